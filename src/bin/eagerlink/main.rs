@@ -1,0 +1,3 @@
+//! The `eagerlink` command.
+
+fn main() {}

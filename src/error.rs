@@ -1,0 +1,97 @@
+//! The crate's error type.
+
+use std::{fmt, io, sync::Arc};
+
+/// The result of a fallible eagerlink call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What failed, where, and what to do about it. Branch on [`Error::kind`]; the text may change.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+struct Details {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument, a setting or the content of a file is wrong.
+    InvalidInput,
+    /// A device, port, library or GID is missing or down.
+    Unavailable,
+    /// The device cannot do this.
+    Unsupported,
+    /// Locked memory, descriptors or device objects ran out. Freeing some cures it.
+    Exhausted,
+    /// The time allowed passed.
+    TimedOut,
+    /// The peer is dead or unreachable, or it broke the protocol.
+    PeerFailed,
+    /// The peer closed its endpoint.
+    PeerClosed,
+    /// The peer refused the connection.
+    Rejected,
+    /// The message was longer than the receive buffer.
+    Truncated,
+    /// The operation was cancelled.
+    Cancelled,
+    /// The device or the operating system reported another failure.
+    Io,
+}
+
+impl Error {
+    /// An error of `kind` that displays as `message`.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        let message = message.into();
+        Self(Arc::new(Details { kind, message }))
+    }
+
+    /// The class of the error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    #[cold]
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    /// An operating-system failure; `action` completes "cannot ...".
+    #[cold]
+    pub(crate) fn os(action: impl fmt::Display, cause: io::Error) -> Self {
+        let (kind, advice) = match cause.raw_os_error() {
+            Some(libc::EMFILE) => (ErrorKind::Exhausted, "; raise the limit with `ulimit -n`"),
+            Some(libc::ENFILE | libc::ENOMEM | libc::ENOSPC | libc::ENOBUFS) => {
+                (ErrorKind::Exhausted, "")
+            }
+            Some(libc::EOPNOTSUPP | libc::ENOSYS) => (ErrorKind::Unsupported, ""),
+            Some(libc::ETIMEDOUT) => (ErrorKind::TimedOut, ""),
+            _ => (ErrorKind::Io, ""),
+        };
+        Self::new(kind, format!("cannot {action}: {cause}{advice}"))
+    }
+
+    /// As [`Error::os`], with the cause taken from `errno`.
+    #[cold]
+    pub(crate) fn last_os(action: impl fmt::Display) -> Self {
+        Self::os(action, io::Error::last_os_error())
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.message)
+    }
+}
+
+impl std::error::Error for Error {}

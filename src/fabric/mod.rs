@@ -1,0 +1,1 @@
+//! Fabric diagnostics: discovery, port counters and routes of an InfiniBand subnet.

@@ -1,0 +1,1 @@
+//! Per-adapter parameters, their layering, and the eager gate.

@@ -1,0 +1,1 @@
+//! Quantities with a unit or a range, checked once where they are made.

@@ -6,6 +6,14 @@ pub mod fabric;
 
 pub mod params;
 
+#[allow(dead_code, unused_imports)]
+mod provider;
+
+mod sys;
+
 pub mod units;
+
+#[allow(dead_code, unused_imports)]
+pub mod verbs;
 
 pub use error::{Error, ErrorKind, Result};

@@ -1,0 +1,165 @@
+//! The one seam to a device.
+//!
+//! The control path is a set of traits. The data path is libibverbs' own calling convention: a
+//! function pointer, a handle and C work requests ([`work`]), so for an adapter it is the driver's
+//! entry in the ops table with nothing in between.
+//!
+//! Every object keeps its parents alive, so any drop order is right. No `Drop` panics or waits
+//! without a bound.
+
+pub(crate) mod attributes;
+pub(crate) mod pages;
+pub(crate) mod real_time;
+pub(crate) mod schedule;
+pub(crate) mod work;
+
+pub(crate) mod ibverbs;
+
+pub(crate) mod shm;
+
+pub(crate) mod sim;
+
+use std::{any::Any, os::fd::BorrowedFd, sync::Arc};
+
+use crate::{
+    Result,
+    units::{Gid, Lid, Retry},
+};
+use attributes::{
+    Access, DeviceAttributes, Event, GidEntry, Path, PortAttributes, QpCapacity, QpKind, QpState,
+    Transition,
+};
+use pages::Span;
+use schedule::Scheduler;
+use work::{Poller, RecvPoster, SendPoster, Wc};
+
+/// Opens `shm`, `sim`, `sim:OPTIONS`, or an adapter by its name without a port.
+pub(crate) fn open(name: &str) -> Result<Arc<dyn Context>> {
+    match name.split_once(':') {
+        Some(("sim", options)) => sim::open(options),
+        None if name == "sim" => sim::open(""),
+        None if name == "shm" => shm::open(),
+        _ => ibverbs::open(name),
+    }
+}
+
+/// An open device. Objects passed to it must come from it; others are refused with an error.
+pub(crate) trait Context: Any + Send + Sync {
+    fn attributes(&self) -> &DeviceAttributes;
+    /// Ports count from 1.
+    fn port(&self, port: u8) -> Result<PortAttributes>;
+    /// The valid entries only: tables have holes.
+    fn gids(&self, port: u8) -> Result<Vec<GidEntry>>;
+    fn pkeys(&self, port: u8) -> Result<Vec<u16>>;
+    fn create_domain(self: Arc<Self>) -> Result<Arc<dyn Domain>>;
+    fn create_channel(self: Arc<Self>) -> Result<Arc<dyn Channel>>;
+    /// Holds at least `entries`, or fails.
+    fn create_cq(
+        self: Arc<Self>,
+        entries: u32,
+        channel: Option<&Arc<dyn Channel>>,
+    ) -> Result<Arc<dyn CompletionQueue>>;
+    /// The next asynchronous event, already acknowledged. Never blocks.
+    fn next_event(&self) -> Option<Event>;
+    /// Readable while [`Context::next_event`] has something.
+    fn event_fd(&self) -> Result<BorrowedFd<'_>>;
+    fn scheduler(&self) -> Arc<dyn Scheduler>;
+}
+
+/// A protection domain.
+pub(crate) trait Domain: Any + Send + Sync {
+    /// Registers `span`; remote addresses are its virtual addresses.
+    ///
+    /// # Safety
+    /// The memory stays mapped until the region is deregistered, and no Rust reference covers
+    /// bytes while `access` lets the device or a peer write them.
+    #[allow(unsafe_code)]
+    unsafe fn register(self: Arc<Self>, span: Span<'_>, access: Access) -> Result<Box<dyn Region>>;
+    /// A local key that covers all of the process's memory, on a device that needs no pinning.
+    fn universal_lkey(&self) -> Option<u32> {
+        None
+    }
+    fn create_qp(self: Arc<Self>, spec: &QpSpec<'_>) -> Result<Box<dyn QueuePair>>;
+    fn create_srq(self: Arc<Self>, depth: u32, max_sge: u32) -> Result<Arc<dyn SharedRecvQueue>>;
+    fn create_ah(self: Arc<Self>, path: &Path) -> Result<Arc<dyn AddressHandle>>;
+    /// The way back to the sender of a datagram; `header` is the receive buffer's first 40 bytes.
+    fn reply_path(&self, port: u8, completion: &Wc, header: &[u8; 40]) -> Result<Path>;
+}
+
+/// A memory registration. Dropping it deregisters too, but cannot report failure.
+pub(crate) trait Region: Send + Sync {
+    fn lkey(&self) -> u32;
+    fn rkey(&self) -> u32;
+    /// After an error the device may still reach the memory, which must then be leaked.
+    fn deregister(self: Box<Self>) -> Result<()>;
+}
+
+/// Where armed completion queues report.
+pub(crate) trait Channel: Any + Send + Sync {
+    /// Readable while [`Channel::next_event`] has something.
+    fn fd(&self) -> Result<BorrowedFd<'_>>;
+    /// The [`CompletionQueue::id`] of a queue that fired, already acknowledged. Never blocks. The
+    /// queue may turn out to be empty.
+    fn next_event(&self) -> Option<u64>;
+}
+
+pub(crate) trait CompletionQueue: Any + Send + Sync {
+    /// Unique among the context's live completion queues.
+    fn id(&self) -> u64;
+    /// Valid while `self` lives. One thread polls at a time; others may post meanwhile.
+    fn poller(&self) -> Poller;
+    /// Asks for one channel event at the next completion. Poll afterwards: completions that were
+    /// there before raise none.
+    fn arm(&self, solicited_only: bool) -> Result<()>;
+}
+
+pub(crate) trait SharedRecvQueue: Any + Send + Sync {
+    /// Unique among the context's live shared receive queues.
+    fn id(&self) -> u64;
+    /// Valid while `self` lives. Any number of threads may post at once.
+    fn poster(&self) -> RecvPoster;
+    /// Asks for one [`Event::SrqLimitReached`] when fewer than `limit` receives are left.
+    fn arm_limit(&self, limit: u32) -> Result<()>;
+}
+
+/// A resolved destination for datagrams. It must outlive the completions of sends that use it.
+pub(crate) trait AddressHandle: Send + Sync {
+    /// What goes into [`work::DatagramTarget::ah`].
+    fn raw(&self) -> *mut std::ffi::c_void;
+}
+
+/// What [`Domain::create_qp`] makes. Requests are unsignalled unless they ask.
+pub(crate) struct QpSpec<'a> {
+    pub kind: QpKind,
+    pub send_cq: &'a Arc<dyn CompletionQueue>,
+    pub recv_cq: &'a Arc<dyn CompletionQueue>,
+    pub srq: Option<&'a Arc<dyn SharedRecvQueue>>,
+    pub capacity: QpCapacity,
+}
+
+/// A queue pair. Dropping it destroys it too, but cannot report failure.
+///
+/// One thread at a time uses each of its posters and `modify`; it need not be the thread that
+/// polls its completion queues.
+pub(crate) trait QueuePair: Any + Send + Sync {
+    fn number(&self) -> u32;
+    /// What was granted, which can differ from what was asked for in both directions.
+    fn capacity(&self) -> QpCapacity;
+    /// Valid while `self` lives.
+    fn send_poster(&self) -> SendPoster;
+    /// Valid while `self` lives. Not for a queue pair on a shared receive queue.
+    fn recv_poster(&self) -> RecvPoster;
+    fn modify(&self, transition: &Transition) -> Result<()>;
+    fn state(&self) -> Result<QpState>;
+    /// The settings as the device holds them. Meaningful for RC in RTS.
+    fn retry(&self) -> Result<Retry>;
+    /// Whether RDMA writes arriving here are placed in order; `None` if the device cannot be asked.
+    /// Ask in RTS.
+    fn in_order(&self) -> Option<bool>;
+    fn attach_multicast(&self, group: Gid, lid: Lid) -> Result<()>;
+    fn detach_multicast(&self, group: Gid, lid: Lid) -> Result<()>;
+    /// Leaves its multicast groups and stops for good. Its unpolled completions may stay in their
+    /// queues or vanish. After an error the device may still reach posted buffers, which must then
+    /// be leaked.
+    fn destroy(self: Box<Self>) -> Result<()>;
+}

@@ -1,0 +1,1 @@
+//! Bindings to rdma-core, whose libraries are opened at run time.

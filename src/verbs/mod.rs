@@ -1,0 +1,3 @@
+//! Safe wrappers over verbs.
+
+pub(crate) mod raw;

@@ -1,0 +1,43 @@
+//! Verbs without ownership tracking, for the layers above that count their own buffers.
+#![allow(unsafe_code)]
+
+use std::{mem::ManuallyDrop, sync::Arc};
+
+use crate::Result;
+pub(crate) use crate::provider::{
+    AddressHandle, Channel, CompletionQueue, Context, Domain, QpSpec, QueuePair, Region,
+    SharedRecvQueue, attributes::*, pages::*, schedule::*, work::*,
+};
+
+/// Pages and their registration. Drop it only once no work request names it.
+pub(crate) struct Block {
+    pages: ManuallyDrop<Pages>,
+    region: Option<Box<dyn Region>>,
+    pub lkey: u32,
+    pub rkey: u32,
+}
+
+impl Block {
+    /// Registers the first `len` bytes of `pages`.
+    pub fn new(domain: &Arc<dyn Domain>, pages: Pages, len: usize, access: Access) -> Result<Self> {
+        // SAFETY: the pages are unmapped only after a successful deregistration, and the block
+        // gives out nothing but a raw pointer.
+        let region = unsafe { domain.clone().register(pages.span(len), access) }?;
+        let (lkey, rkey) = (region.lkey(), region.rkey());
+        Ok(Self { pages: ManuallyDrop::new(pages), region: Some(region), lkey, rkey })
+    }
+
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        self.pages.start()
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if self.region.take().is_some_and(|region| region.deregister().is_ok()) {
+            // SAFETY: this is the last use of the field, and the device has let go of the pages.
+            unsafe { ManuallyDrop::drop(&mut self.pages) }
+        }
+    }
+}

@@ -41,8 +41,10 @@ impl Mtu {
         }
     }
 
+    pub(crate) const ALLOWED: &str = "256, 512, 1024, 2048 or 4096";
+
     fn refuse(value: impl ToString) -> Error {
-        not_allowed(value, "mtu", "256, 512, 1024, 2048 or 4096")
+        not_allowed(value, "mtu", Self::ALLOWED)
     }
 }
 

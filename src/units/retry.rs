@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
-use super::{AckTimeout, RnrTimer, Rounded, not_allowed, parse_unsigned};
+use super::{AckTimeout, RnrTimer, not_allowed, parse_unsigned};
 use crate::{Error, Result};
 
 /// Both counts are 3-bit fields.
@@ -26,8 +26,10 @@ impl RetryCount {
         self.0
     }
 
+    pub(crate) const ALLOWED: &str = "0 to 7";
+
     fn refuse(value: impl ToString) -> Error {
-        not_allowed(value, "retry_cnt", "0 to 7")
+        not_allowed(value, "retry_cnt", Self::ALLOWED)
     }
 }
 
@@ -73,9 +75,10 @@ impl RnrRetry {
         self.0
     }
 
+    pub(crate) const ALLOWED: &str = "0 to 7, where 7 (or infinite) is without end";
+
     fn refuse(value: impl ToString) -> Error {
-        let allowed = "0 to 7, where 7 (or infinite) is without end";
-        not_allowed(value, "rnr_retry", allowed)
+        not_allowed(value, "rnr_retry", Self::ALLOWED)
     }
 }
 
@@ -149,19 +152,13 @@ impl Retry {
     /// These settings with another `ack_timeout`.
     #[must_use]
     pub const fn with_ack_timeout(self, ack_timeout: AckTimeout) -> Self {
-        Self {
-            ack_timeout,
-            ..self
-        }
+        Self { ack_timeout, ..self }
     }
 
     /// These settings with another `min_rnr_timer`.
     #[must_use]
     pub const fn with_min_rnr_timer(self, min_rnr_timer: RnrTimer) -> Self {
-        Self {
-            min_rnr_timer,
-            ..self
-        }
+        Self { min_rnr_timer, ..self }
     }
 
     /// The nominal time until a send to a silent peer fails, (`retry_cnt` + 1) × `ack_timeout`;
@@ -173,18 +170,13 @@ impl Retry {
 
 impl fmt::Display for Retry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            retry_cnt,
-            rnr_retry,
-            ack_timeout,
-            min_rnr_timer,
-        } = *self;
-        write!(f, "retry_cnt {retry_cnt}, rnr_retry {rnr_retry}, ")?;
-        match ack_timeout.duration() {
-            Some(wait) => write!(f, "ack_timeout {ack_timeout} ({})", Rounded(wait))?,
-            None => write!(f, "ack_timeout {ack_timeout} (never)")?,
-        }
-        let wait = Rounded(min_rnr_timer.duration());
-        write!(f, ", min_rnr_timer {min_rnr_timer} ({wait})")
+        write!(
+            f,
+            "retry_cnt {}, rnr_retry {}, ack_timeout {}, min_rnr_timer {}",
+            self.retry_cnt,
+            self.rnr_retry,
+            self.ack_timeout.describe(),
+            self.min_rnr_timer.describe()
+        )
     }
 }

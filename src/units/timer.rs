@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
-use super::{not_allowed, parse_duration, parse_unsigned};
+use super::{Rounded, not_allowed, parse_duration, parse_unsigned};
 use crate::{Error, Result};
 
 const MAX_CODE: u8 = 31;
@@ -52,10 +52,19 @@ impl AckTimeout {
         }
     }
 
+    /// The code and what it stands for.
+    pub(crate) fn describe(self) -> String {
+        match self.duration() {
+            Some(wait) => format!("{self} ({})", Rounded(wait)),
+            None => format!("{self} (never)"),
+        }
+    }
+
+    pub(crate) const ALLOWED: &str =
+        "0 to 31 (4.096 us x 2^n; 0 is never), or a duration up to 8796s such as 67ms";
+
     fn refuse(value: impl ToString) -> Error {
-        let allowed =
-            "0 to 31 (4.096 us x 2^n; 0 is never), or a duration up to 8796s such as 67ms";
-        not_allowed(value, "ack_timeout", allowed)
+        not_allowed(value, "ack_timeout", Self::ALLOWED)
     }
 }
 
@@ -129,9 +138,16 @@ impl RnrTimer {
         })
     }
 
+    /// The code and what it stands for.
+    pub(crate) fn describe(self) -> String {
+        format!("{self} ({})", Rounded(self.duration()))
+    }
+
+    pub(crate) const ALLOWED: &str =
+        "a code from 0 to 31 (0 is 655 ms), or a duration up to 655.36ms such as 1ms";
+
     fn refuse(value: impl ToString) -> Error {
-        let allowed = "a code from 0 to 31 (0 is 655 ms), or a duration up to 655.36ms such as 1ms";
-        not_allowed(value, "min_rnr_timer", allowed)
+        not_allowed(value, "min_rnr_timer", Self::ALLOWED)
     }
 }
 

@@ -1,0 +1,203 @@
+//! The table of keys. The parser, the environment, `params explain` and the reference page all
+//! derive from it.
+
+use std::{collections::BTreeSet, fmt};
+
+use super::{
+    HostArch, Setting, Source,
+    value::{Count, InlineCap, Placement, Size, Slots, Sourced, Value, Wait},
+};
+use crate::{
+    Result,
+    units::{AckTimeout, Mtu, Quoted, RetryCount, RnrRetry, RnrTimer, not_allowed},
+};
+
+/// Who may set a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Scope {
+    /// Any section, a variable or a call.
+    Tuning,
+    /// As `Tuning`, but not a default section.
+    Device,
+    /// A device's own section turns it on or off; a variable or a call only off.
+    Permission,
+    /// A device's own section alone.
+    Guarantee,
+}
+
+/// One row of the table.
+pub(super) struct Key {
+    pub name: &'static str,
+    pub scope: Scope,
+    pub help: &'static str,
+    pub allowed: fn() -> String,
+    accepts: fn(&str) -> bool,
+    store: fn(&mut Values, &Assignment),
+    pub read: fn(&'static Key, &Values) -> Setting,
+}
+
+macro_rules! keys {
+    ($($scope:ident $name:ident: $kind:ty = $default:literal, $help:literal;)*) => {
+        /// The value of every key, for one device.
+        #[derive(Clone, Debug)]
+        pub(super) struct Values {
+            $(pub $name: Sourced<$kind>,)*
+        }
+
+        impl Default for Values {
+            fn default() -> Self {
+                Self {$(
+                    $name: Sourced {
+                        value: Value::parse($default).expect("built-in values are valid"),
+                        source: Source::BuiltIn,
+                    },
+                )*}
+            }
+        }
+
+        pub(super) static KEYS: &[Key] = &[$(Key {
+            name: stringify!($name),
+            scope: Scope::$scope,
+            help: $help,
+            allowed: <$kind as Value>::allowed,
+            accepts: |text| <$kind as Value>::parse(text).is_some(),
+            store: |values, assignment| {
+                let value = Value::parse(&assignment.text).expect("assignments are checked");
+                values.$name = Sourced { value, source: assignment.source.clone() };
+            },
+            read: |key, values| Setting::new(key, &values.$name),
+        },)*];
+    };
+}
+
+keys! {
+    Permission use_eager_rdma: bool = "0",
+        "Permits the eager ring on this device. It guarantees nothing by itself.";
+    Guarantee in_order_placement: Placement = "query",
+        "How it is known that the last byte of a write lands last.";
+    Guarantee in_order_hosts: BTreeSet<HostArch> = "x86_64",
+        "The host architectures on which `guaranteed` holds.";
+    Tuning retry_cnt: RetryCount = "7",
+        "Retransmissions after an ACK timeout or a sequence error.";
+    Tuning rnr_retry: RnrRetry = "7",
+        "Retransmissions when the peer has no receive posted.";
+    Tuning ack_timeout: AckTimeout = "18",
+        "How long a sender waits for an acknowledgement. A duration rounds up.";
+    Tuning min_rnr_timer: RnrTimer = "12",
+        "How long a receiver with no receive posted makes the sender wait. A duration rounds up.";
+    Tuning mtu: Option<Mtu> = "port",
+        "A cap on the port's active MTU.";
+    Tuning max_inline_data: InlineCap = "220",
+        "A cap on the bytes that are copied into a work request.";
+    Device ignore_device: bool = "0",
+        "Leaves the device out when one is chosen automatically.";
+    Tuning eager_rdma_num: Slots = "32",
+        "Slots in an eager ring.";
+    Tuning max_eager_rdma: Count<1024> = "8",
+        "Rings that an endpoint grants on a device.";
+    Tuning eager_rdma_threshold: Count<65535> = "16",
+        "Messages from a peer before it gets a ring.";
+    Tuning max_connections: Count<65535> = "32",
+        "Reliable connections on a device before further peers stay on datagrams.";
+    Tuning register_threshold: Option<Size> = "256k",
+        "The size from which unregistered memory is registered for one transfer, not pipelined.";
+    Tuning max_unexpected: Size = "64m",
+        "A cap on the payload held for messages that no receive has matched yet.";
+    Tuning peer_timeout: Wait<1> = "30s",
+        "How long a peer may leave probes unanswered before it counts as failed.";
+    Tuning linger: Wait<0> = "10s",
+        "How long dropping an endpoint waits for what it sent to be acknowledged.";
+}
+
+pub(super) const VENDOR_ID: &str = "vendor_id";
+pub(super) const PART_ID: &str = "vendor_part_id";
+
+/// Open MPI's keys that have no meaning here, and why.
+pub(super) const FOREIGN_KEYS: &[(&str, &str)] = &[
+    (
+        "receive_queues",
+        "eagerlink uses one queue pair for each peer and sizes its receive buffers itself",
+    ),
+    (
+        "rdmacm_reject_causes_connect_error",
+        "eagerlink does not reject connections to settle who connects, so the quirk cannot matter",
+    ),
+];
+
+impl Key {
+    /// The key called `name`, in any letter case.
+    pub fn find(name: &str) -> Option<&'static Self> {
+        KEYS.iter().find(|key| key.name.eq_ignore_ascii_case(name))
+    }
+
+    /// The environment variable that sets it.
+    pub fn variable(&self) -> String {
+        format!("EAGERLINK_{}", self.name.to_ascii_uppercase())
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+/// A checked `key = value`.
+#[derive(Clone, Debug)]
+pub(super) struct Assignment {
+    pub key: &'static Key,
+    pub source: Source,
+    text: String,
+}
+
+impl Assignment {
+    pub fn new(key: &'static Key, value: &str, source: Source) -> Result<Self> {
+        let text = value.trim().to_ascii_lowercase();
+        if !(key.accepts)(&text) {
+            return Err(not_allowed(value, key.name, &(key.allowed)()));
+        }
+        Ok(Self { key, source, text })
+    }
+
+    pub fn apply(&self, values: &mut Values) {
+        (self.key.store)(values, self);
+    }
+
+    /// Whether it sets a switch to off.
+    pub fn turns_off(&self) -> bool {
+        bool::parse(&self.text) == Some(false)
+    }
+
+    pub fn vouches(&self) -> bool {
+        Placement::parse(&self.text) == Some(Placement::Guaranteed)
+    }
+}
+
+/// Says that `name` is no key, and which one may have been meant.
+pub(super) fn unknown_key(name: &str) -> String {
+    let names = KEYS.iter().map(|key| key.name);
+    let names = names.chain(FOREIGN_KEYS.iter().map(|key| key.0));
+    let meant = match name.to_ascii_lowercase().as_str() {
+        // What Open MPI and libibverbs call these.
+        "retry_count" | "ib_retry_count" => Some("retry_cnt"),
+        "timeout" | "ib_timeout" => Some("ack_timeout"),
+        "eager_rdma" => Some("use_eager_rdma"),
+        "part_id" => Some(PART_ID),
+        name => nearest(name, names.chain([VENDOR_ID, PART_ID])),
+    };
+    match meant {
+        Some(meant) => format!("unknown key {} (did you mean {meant}?)", Quoted(name)),
+        None => format!("unknown key {}", Quoted(name)),
+    }
+}
+
+/// The closest of `names`, if `wrong` could be a slip for it.
+pub(super) fn nearest<'a>(wrong: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let tolerance = |name: &str| name.len().div_ceil(3).min(4);
+    names
+        .filter(|name| name.len().abs_diff(wrong.len()) <= tolerance(name))
+        .map(|name| (strsim::osa_distance(wrong, name), name))
+        .filter(|&(distance, name)| distance <= tolerance(name))
+        .min()
+        .map(|(_, name)| name)
+}

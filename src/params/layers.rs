@@ -1,0 +1,272 @@
+//! Gathering files, variables and explicit values, and resolving them for one device.
+
+use std::{
+    env, fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use super::{
+    ParamsFile, Settings, Source, Unapplied,
+    file::Section,
+    keys::{Assignment, KEYS, Key, Scope, Values, nearest, unknown_key},
+};
+use crate::{
+    Error, Result,
+    units::{AckTimeout, RetryCount, RnrRetry, RnrTimer},
+};
+
+/// The name and the text of each file in `hca-params/`.
+const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/hca_params.rs"));
+const SYSTEM_FILE: &str = "/etc/eagerlink/hca-params.ini";
+const FILES_VARIABLE: &str = "EAGERLINK_PARAMS";
+const FILES_ONLY: &str = "only a device's own section in a params file can set it";
+
+/// Every layer of parameters, loaded and checked. Cloning is cheap.
+///
+/// From weakest to strongest, the layers are: built-in values, the shipped files,
+/// `/etc/eagerlink/hca-params.ini`, the files in `EAGERLINK_PARAMS` (colon-separated), files given
+/// to the [builder](Self::builder), `EAGERLINK_<KEY>` variables, and values given to the builder.
+/// Files merge key by key, and a device's own section beats any file's default section.
+///
+/// ```
+/// use eagerlink::params::Params;
+///
+/// let params = Params::builder().set("ack_timeout", "67ms").load()?;
+/// assert_eq!(params.settings(0x2c9, 4123).retry().ack_timeout.get(), 14);
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Params(Arc<Layers>);
+
+#[derive(Default)]
+struct Layers {
+    /// The sections of all files, weakest first.
+    sections: Vec<Section>,
+    /// Variables, then explicit values.
+    overrides: Vec<Assignment>,
+    warnings: Vec<String>,
+}
+
+impl Params {
+    /// Loads the shipped files, the system's file and the environment.
+    pub fn load() -> Result<Self> {
+        Self::builder().load()
+    }
+
+    /// Starts a set of parameters with more files or explicit values.
+    pub fn builder() -> ParamsBuilder {
+        ParamsBuilder::default()
+    }
+
+    /// What was suspect but not wrong, each with its file and line or its variable.
+    pub fn warnings(&self) -> &[String] {
+        &self.0.warnings
+    }
+
+    /// The settings of the device that reports these ids.
+    pub fn settings(&self, vendor_id: u32, part_id: u32) -> Settings {
+        let mut values = Values::default();
+        let mut unapplied = Vec::new();
+        // Old Soft-RoCE reports 0/0. That must not make a default section its own.
+        let is_own = |section: &Section| {
+            (vendor_id, part_id) != (0, 0) && section.covers(vendor_id, part_id)
+        };
+        let sections = || self.0.sections.iter();
+
+        for section in sections().filter(|section| section.is_default() && !is_own(section)) {
+            unapplied.extend_from_slice(&section.foreign);
+            for assignment in &section.assignments {
+                if assignment.key.scope == Scope::Tuning {
+                    assignment.apply(&mut values);
+                } else {
+                    let reason = "a default section sets tuning values only";
+                    unapplied.push(Unapplied::new(
+                        assignment.key.name,
+                        assignment.source.clone(),
+                        reason,
+                    ));
+                }
+            }
+        }
+        for section in sections().filter(|section| is_own(section)) {
+            unapplied.extend_from_slice(&section.foreign);
+            for assignment in &section.assignments {
+                assignment.apply(&mut values);
+            }
+        }
+        for assignment in &self.0.overrides {
+            assignment.apply(&mut values);
+        }
+        Settings::new(vendor_id, part_id, values, unapplied)
+    }
+}
+
+impl fmt::Debug for Params {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Params")
+            .field("sections", &self.0.sections.len())
+            .field("overrides", &self.0.overrides)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Adds files and explicit values to [`Params`]. Nothing is read or checked before
+/// [`load`](Self::load). Of two files, or two values for one key, the later wins.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct ParamsBuilder {
+    files: Vec<Input>,
+    explicit: Vec<(String, String)>,
+    ignore_environment: bool,
+}
+
+#[derive(Clone, Debug)]
+enum Input {
+    Path(PathBuf),
+    Text { label: String, text: String },
+}
+
+impl ParamsBuilder {
+    /// Adds the file at `path`, which must exist.
+    pub fn file(mut self, path: impl AsRef<Path>) -> Self {
+        self.files.push(Input::Path(path.as_ref().into()));
+        self
+    }
+
+    /// Adds a file that is already in memory. Errors and sources call it `label`.
+    pub fn text(mut self, label: impl Into<String>, text: impl Into<String>) -> Self {
+        self.files.push(Input::Text { label: label.into(), text: text.into() });
+        self
+    }
+
+    /// Sets `key` for every device, over files and variables. `use_eager_rdma` can only be turned
+    /// off this way, and the two `in_order_` keys cannot be set.
+    pub fn set(mut self, key: impl Into<String>, value: impl ToString) -> Self {
+        self.explicit.push((key.into(), value.to_string()));
+        self
+    }
+
+    /// Sets `retry_cnt` for every device.
+    pub fn retry_cnt(self, count: RetryCount) -> Self {
+        self.set("retry_cnt", count)
+    }
+
+    /// Sets `rnr_retry` for every device.
+    pub fn rnr_retry(self, count: RnrRetry) -> Self {
+        self.set("rnr_retry", count)
+    }
+
+    /// Sets `ack_timeout` for every device.
+    pub fn ack_timeout(self, timeout: AckTimeout) -> Self {
+        self.set("ack_timeout", timeout)
+    }
+
+    /// Sets `min_rnr_timer` for every device.
+    pub fn min_rnr_timer(self, timer: RnrTimer) -> Self {
+        self.set("min_rnr_timer", timer)
+    }
+
+    /// Turns the eager ring off on every device.
+    pub fn disable_eager_rdma(self) -> Self {
+        self.set("use_eager_rdma", 0)
+    }
+
+    /// Leaves out `/etc/eagerlink/hca-params.ini` and every `EAGERLINK_` variable, so that the
+    /// result is the same on any machine.
+    pub fn ignore_environment(mut self) -> Self {
+        self.ignore_environment = true;
+        self
+    }
+
+    /// Reads and checks every layer.
+    pub fn load(self) -> Result<Params> {
+        let mut layers = Layers::default();
+        for (label, text) in SHIPPED {
+            layers.add_file(ParamsFile::parse(label, text)?);
+        }
+        if !self.ignore_environment {
+            layers.add_environment_files()?;
+            layers.add_variables()?;
+        }
+        for input in &self.files {
+            layers.add_file(match input {
+                Input::Path(path) => ParamsFile::read(path)?,
+                Input::Text { label, text } => ParamsFile::parse(label, text)?,
+            });
+        }
+        for (name, value) in &self.explicit {
+            let key = Key::find(name.trim()).ok_or_else(|| Error::invalid(unknown_key(name)))?;
+            if key.scope == Scope::Guarantee {
+                return Err(Error::invalid(format!("cannot set {}: {FILES_ONLY}", key.name)));
+            }
+            layers.add_override(Assignment::new(key, value, Source::Explicit)?);
+        }
+        Ok(Params(Arc::new(layers)))
+    }
+}
+
+impl Layers {
+    fn add_file(&mut self, file: ParamsFile) {
+        self.sections.extend(file.sections);
+        self.warnings.extend(file.warnings);
+    }
+
+    fn add_environment_files(&mut self) -> Result<()> {
+        // A file that is there but unreadable may say `never`, so only its absence is fine.
+        if !matches!(Path::new(SYSTEM_FILE).try_exists(), Ok(false)) {
+            self.add_file(ParamsFile::read(SYSTEM_FILE)?);
+        }
+        let list = env::var_os(FILES_VARIABLE).unwrap_or_default();
+        for path in env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()) {
+            let file = ParamsFile::read(path)
+                .map_err(|error| Error::invalid(format!("{error} (named in {FILES_VARIABLE})")))?;
+            self.add_file(file);
+        }
+        Ok(())
+    }
+
+    fn add_variables(&mut self) -> Result<()> {
+        for (name, value) in env::vars_os() {
+            let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
+            let Some(suffix) = name.strip_prefix("EAGERLINK_").filter(|_| !value.is_empty()) else {
+                continue;
+            };
+            match Key::find(suffix).filter(|key| key.variable() == name) {
+                Some(key) if key.scope == Scope::Guarantee => {
+                    self.warnings.push(format!("{name} is ignored: {FILES_ONLY}"));
+                }
+                Some(key) => {
+                    let source = Source::Variable { name: name.as_ref().into() };
+                    let assignment = Assignment::new(key, &value, source)
+                        .map_err(|error| Error::invalid(format!("{name}: {error}")))?;
+                    self.add_override(assignment);
+                }
+                // Other parts of the library have variables too, so only near misses warn.
+                None => {
+                    let keys = KEYS.iter().map(|key| key.name);
+                    if let Some(meant) =
+                        nearest(&suffix.to_ascii_lowercase(), keys).and_then(Key::find)
+                    {
+                        self.warnings.push(format!(
+                            "unknown variable {name} (did you mean {}?) is ignored",
+                            meant.variable()
+                        ));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add_override(&mut self, assignment: Assignment) {
+        if assignment.key.scope == Scope::Permission && !assignment.turns_off() {
+            self.warnings.push(format!(
+                "{} can only turn eager RDMA off; to permit it, set use_eager_rdma = 1 in the device's section of a params file",
+                assignment.source
+            ));
+        } else {
+            self.overrides.push(assignment);
+        }
+    }
+}

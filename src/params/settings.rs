@@ -1,0 +1,236 @@
+//! What the layers come to for one device.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use super::{
+    GateDecision, GateFacts, gate,
+    keys::{KEYS, Key, Values},
+    value::{Sourced, Value},
+};
+use crate::units::{Mtu, Retry};
+
+/// The value of every key for one device, from [`Params::settings`](super::Params::settings).
+/// Cloning is cheap.
+///
+/// ```
+/// let settings = eagerlink::params::Params::load()?.settings(0x2c9, 4123);
+/// for setting in settings.iter() {
+///     println!("{} = {} ({})", setting.key(), setting.text(), setting.source());
+/// }
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub(super) vendor_id: u32,
+    pub(super) part_id: u32,
+    pub(super) values: Arc<Values>,
+    unapplied: Arc<[Unapplied]>,
+}
+
+impl Settings {
+    pub(super) fn new(
+        vendor_id: u32,
+        part_id: u32,
+        values: Values,
+        unapplied: Vec<Unapplied>,
+    ) -> Self {
+        Self { vendor_id, part_id, values: values.into(), unapplied: unapplied.into() }
+    }
+
+    /// Decides whether a receiver may use the eager ring on a connection with these `facts`.
+    /// It depends on nothing else.
+    pub fn eager_gate(&self, facts: &GateFacts) -> GateDecision {
+        gate::decide(self, facts)
+    }
+
+    /// The retransmission settings of a reliable connection.
+    pub fn retry(&self) -> Retry {
+        Retry {
+            retry_cnt: self.values.retry_cnt.value,
+            rnr_retry: self.values.rnr_retry.value,
+            ack_timeout: self.values.ack_timeout.value,
+            min_rnr_timer: self.values.min_rnr_timer.value,
+        }
+    }
+
+    /// The cap on the port's MTU, if there is one.
+    pub fn mtu(&self) -> Option<Mtu> {
+        self.values.mtu.value
+    }
+
+    /// The cap on inline data in bytes; `u32::MAX` if only the probe limits it.
+    pub fn max_inline_data(&self) -> u32 {
+        self.values.max_inline_data.value.0.unwrap_or(u32::MAX)
+    }
+
+    /// Whether to leave the device out when one is chosen automatically.
+    pub fn ignore_device(&self) -> bool {
+        self.values.ignore_device.value
+    }
+
+    /// Slots in an eager ring: a power of two from 8 to 128.
+    pub fn eager_rdma_num(&self) -> usize {
+        self.values.eager_rdma_num.value.0
+    }
+
+    /// Rings that an endpoint grants on this device.
+    pub fn max_eager_rdma(&self) -> usize {
+        self.values.max_eager_rdma.value.0
+    }
+
+    /// Messages from a peer before it gets a ring.
+    pub fn eager_rdma_threshold(&self) -> usize {
+        self.values.eager_rdma_threshold.value.0
+    }
+
+    /// Reliable connections on this device before further peers stay on datagrams.
+    pub fn max_connections(&self) -> usize {
+        self.values.max_connections.value.0
+    }
+
+    /// The size from which unregistered memory is registered for one transfer instead of
+    /// pipelined; `usize::MAX` is never.
+    pub fn register_threshold(&self) -> usize {
+        self.values.register_threshold.value.map_or(usize::MAX, |size| size.0)
+    }
+
+    /// The cap on the payload held for unmatched messages, in bytes.
+    pub fn max_unexpected(&self) -> usize {
+        self.values.max_unexpected.value.0
+    }
+
+    /// How long a peer may leave probes unanswered before it counts as failed.
+    pub fn peer_timeout(&self) -> Duration {
+        self.values.peer_timeout.value.0
+    }
+
+    /// How long dropping an endpoint waits for what it sent to be acknowledged.
+    pub fn linger(&self) -> Duration {
+        self.values.linger.value.0
+    }
+
+    /// Every key, with its value and source.
+    pub fn iter(&self) -> impl Iterator<Item = Setting> {
+        KEYS.iter().map(|key| (key.read)(key, &self.values))
+    }
+
+    /// The key called `key`, if there is one.
+    pub fn get(&self, key: &str) -> Option<Setting> {
+        Key::find(key).map(|key| (key.read)(key, &self.values))
+    }
+
+    /// Lines that concern this device and have no effect, with the reasons.
+    pub fn unapplied(&self) -> &[Unapplied] {
+        &self.unapplied
+    }
+}
+
+/// One key's value and source.
+#[derive(Clone, Debug)]
+pub struct Setting {
+    key: &'static Key,
+    number: Option<u64>,
+    text: String,
+    source: Source,
+}
+
+impl Setting {
+    pub(super) fn new(key: &'static Key, Sourced { value, source }: &Sourced<impl Value>) -> Self {
+        Self { key, number: value.number(), text: value.show(), source: source.clone() }
+    }
+
+    /// The key's name.
+    pub fn key(&self) -> &str {
+        self.key.name
+    }
+
+    /// What the key does.
+    pub fn help(&self) -> &str {
+        self.key.help
+    }
+
+    /// The values that the key takes.
+    pub fn allowed(&self) -> String {
+        (self.key.allowed)()
+    }
+
+    /// The value as a number: a timer's code, bytes, a count, nanoseconds, or 0 or 1 for a switch.
+    /// It is `None` for a word, and where there is no cap.
+    pub fn number(&self) -> Option<u64> {
+        self.number
+    }
+
+    /// The value for people.
+    pub fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// Where the value came from.
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+}
+
+/// Where a value came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// Nothing set the key.
+    BuiltIn,
+    /// A line of a params file.
+    #[non_exhaustive]
+    File {
+        /// The file's path or label.
+        path: Arc<str>,
+        /// The line, counted from 1.
+        line: usize,
+    },
+    /// An environment variable.
+    #[non_exhaustive]
+    Variable {
+        /// Its name.
+        name: Arc<str>,
+    },
+    /// A call on [`ParamsBuilder`](super::ParamsBuilder), or the flag behind one.
+    Explicit,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::BuiltIn => f.write_str("built-in"),
+            Self::File { path, line } => write!(f, "{path}:{line}"),
+            Self::Variable { name } => f.write_str(name),
+            Self::Explicit => f.write_str("a flag or API call"),
+        }
+    }
+}
+
+/// A line of a params file that is understood and has no effect.
+#[derive(Clone, Debug)]
+pub struct Unapplied {
+    key: &'static str,
+    source: Source,
+    reason: &'static str,
+}
+
+impl Unapplied {
+    pub(super) fn new(key: &'static str, source: Source, reason: &'static str) -> Self {
+        Self { key, source, reason }
+    }
+
+    /// The key that the line sets.
+    pub fn key(&self) -> &str {
+        self.key
+    }
+
+    /// The file and line.
+    pub fn source(&self) -> &Source {
+        &self.source
+    }
+
+    /// Why it has no effect.
+    pub fn reason(&self) -> &str {
+        self.reason
+    }
+}

@@ -1,3 +1,78 @@
 //! The `eagerlink` command.
+//!
+//! Each command is a module with a clap `Args` type, whose doc comment is its help, and
+//! `fn run(Args, &Output) -> eagerlink::Result<Outcome>`.
 
-fn main() {}
+mod common;
+
+mod completions;
+
+mod params;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use eagerlink::{ErrorKind, Result};
+
+use common::{Outcome, Output};
+
+/// Kernel-bypass RDMA: devices and their parameters, benchmarks, experiments and fabric diagnostics
+#[derive(Debug, Parser)]
+#[command(name = "eagerlink", version)]
+#[command(after_help = "Exit status: 0 fine; 1 the run failed or the check found a problem; \
+                        2 bad usage or a bad input file.")]
+struct Cli {
+    /// Print one JSON object on standard output, and nothing else
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+macro_rules! commands {
+    ($($name:ident => $module:ident,)*) => {
+        #[derive(Debug, clap::Subcommand)]
+        enum Command {
+            $($name(Box<$module::Args>),)*
+        }
+
+        impl Command {
+            fn run(self, out: &Output) -> Result<Outcome> {
+                match self {
+                    $(Self::$name(args) => $module::run(*args, out),)*
+                }
+            }
+        }
+    };
+}
+
+commands! {
+    Params => params,
+
+    Completions => completions,
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    match cli.command.run(&Output::new(cli.json)) {
+        Ok(Outcome::Fine) => ExitCode::SUCCESS,
+        Ok(Outcome::Problem) => ExitCode::FAILURE,
+        Err(error) => {
+            common::note(format_args!("error: {error}"));
+            match error.kind() {
+                ErrorKind::InvalidInput => ExitCode::from(2),
+                _ => ExitCode::FAILURE,
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_two_flags_of_a_command_clash() {
+        super::Cli::command().debug_assert();
+    }
+}

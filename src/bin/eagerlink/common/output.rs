@@ -1,0 +1,113 @@
+//! Standard output and standard error. Unlike `println!`, nothing here panics on a closed pipe.
+
+use std::{
+    fmt::Display,
+    io::{self, Write},
+};
+
+use eagerlink::{Error, ErrorKind, Result};
+use serde_json::Value;
+
+/// How a command that ran to its end turned out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Exit status 0.
+    Fine,
+    /// The check found a problem: exit status 1.
+    Problem,
+}
+
+/// Standard output, for people or as JSON.
+#[derive(Debug)]
+pub struct Output {
+    json: bool,
+}
+
+impl Output {
+    pub fn new(json: bool) -> Self {
+        Self { json }
+    }
+
+    /// Whether `--json` was given.
+    pub fn is_json(&self) -> bool {
+        self.json
+    }
+
+    /// Prints the result of a command: `json` with `--json`, and otherwise `text`.
+    pub fn report(&self, json: &Value, text: impl Display) -> Result<()> {
+        if self.is_json() { write_out(format_args!("{json:#}\n")) } else { self.text(text) }
+    }
+
+    /// Prints `text`, ending its last line, unless `--json` was given. Text from users or the
+    /// fabric must have passed through a [`Table`](super::Table) or [`printable`].
+    pub fn text(&self, text: impl Display) -> Result<()> {
+        if self.is_json() {
+            return Ok(());
+        }
+        let text = text.to_string();
+        write_out(format_args!("{}\n", text.strip_suffix('\n').unwrap_or(&text)))
+    }
+}
+
+fn write_out(text: impl Display) -> Result<()> {
+    let mut stdout = io::BufWriter::new(io::stdout().lock());
+    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+        // A reader such as `head` has seen enough. The exit status still tells the result.
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::new(ErrorKind::Io, format!("cannot write to standard output: {cause}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Prints a line on standard error.
+pub fn note(message: impl Display) {
+    let line = printable(message) + "\n";
+    // There is nowhere left to report a failure of standard error.
+    let _ = io::stderr().write_all(line.as_bytes());
+}
+
+/// Prints a warning on standard error.
+pub fn warn(message: impl Display) {
+    note(format_args!("warning: {message}"));
+}
+
+/// `text` on one line, with whatever could steer a terminal or reverse the text escaped.
+pub fn printable(text: impl Display) -> String {
+    let mut safe = String::new();
+    for c in text.to_string().chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// One line of CSV, without its ending. A field that a spreadsheet would run as a formula gets a
+/// leading apostrophe.
+pub fn csv_row(fields: impl IntoIterator<Item = impl Display>) -> String {
+    let escape = |field| {
+        let mut field = printable(field);
+        if field.trim_start().starts_with(['=', '+', '-', '@']) && field.parse::<f64>().is_err() {
+            field.insert(0, '\'');
+        }
+        if field.contains([',', '"']) {
+            field = format!("\"{}\"", field.replace('"', "\"\""));
+        }
+        field
+    };
+    fields.into_iter().map(escape).collect::<Vec<_>>().join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn csv_fields_stay_text() {
+        let row = csv_row(["sim:loss=0.1,seed=7", "say \"hi\"", "=1+1", "-2.5", "a\nb"]);
+        assert_eq!(row, r#""sim:loss=0.1,seed=7","say ""hi""",'=1+1,-2.5,a\nb"#);
+    }
+}

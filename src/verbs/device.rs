@@ -1,0 +1,281 @@
+//! One open port of one device.
+
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use super::{
+    Capabilities, DeviceOptions, PortAddress, open, probe,
+    raw::{
+        Context, DeviceAttributes, Domain, GidEntry, GidKind, GlobalRoute, LinkLayer, Path,
+        PortAttributes, QpKind, QueuePair, Scheduler,
+    },
+};
+use crate::{
+    Result,
+    params::{GateDecision, GateFacts, InOrderAnswer, Settings},
+    units::{Gid, Lid, Mtu, Retry},
+};
+
+/// One open port of one device, with its GID, its settings and a protection domain.
+///
+/// Clones share all of that. Whatever is made from a device keeps it open.
+///
+/// ```
+/// use eagerlink::verbs::Device;
+///
+/// let device = Device::open("shm")?;
+/// println!("{}: MTU {}, {}", device.name(), device.mtu(), device.retry());
+/// assert!(device.capabilities().atomics);
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Device {
+    port: Arc<Port>,
+    domain: Arc<dyn Domain>,
+}
+
+struct Port {
+    context: Arc<dyn Context>,
+    scheduler: Arc<dyn Scheduler>,
+    name: String,
+    number: u8,
+    attributes: PortAttributes,
+    gid: GidEntry,
+    settings: Settings,
+    max_inline: [OnceLock<u32>; 3],
+}
+
+impl Device {
+    /// Opens `shm`, `sim`, `sim:OPTIONS`, an adapter at its first active port (`mlx5_0`), or one
+    /// port of an adapter (`mlx5_0:2`), with the parameters of
+    /// [`Params::load`](crate::params::Params::load).
+    ///
+    /// # Errors
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if the device is missing or its port is
+    /// down. No other device is tried.
+    pub fn open(name: &str) -> Result<Self> {
+        Self::options().open(name)
+    }
+
+    /// For opening a device with other parameters or another GID.
+    pub fn options() -> DeviceOptions {
+        DeviceOptions::default()
+    }
+
+    /// The names of this machine's adapters, then `shm`.
+    pub fn list() -> Vec<String> {
+        let mut names = open::adapter_names();
+        names.push("shm".into());
+        names
+    }
+
+    pub(crate) fn from_context(
+        context: Arc<dyn Context>,
+        number: u8,
+        options: &DeviceOptions,
+    ) -> Result<Self> {
+        let attributes = open::active_port(&*context, number)?;
+        let DeviceAttributes { name, vendor_id, vendor_part_id, .. } = context.attributes();
+        let name = if number == 1 { name.clone() } else { format!("{name}:{number}") };
+        let settings = options.load_params()?.settings(*vendor_id, *vendor_part_id);
+        let gid = options.choose_gid(&name, attributes.link_layer, &context.gids(number)?)?;
+        tracing::debug!(device = name, index = gid.index, gid = %gid.gid, "chose a GID");
+        let domain = context.clone().create_domain()?;
+        let (scheduler, max_inline) = (context.scheduler(), Default::default());
+        let port = Port { context, scheduler, name, number, attributes, gid, settings, max_inline };
+        Ok(Self { port: Arc::new(port), domain })
+    }
+
+    /// The same port with a protection domain of its own: neither one's queue pairs can reach
+    /// the other's memory.
+    pub fn with_new_domain(&self) -> Result<Self> {
+        Ok(Self { port: self.port.clone(), domain: self.context().clone().create_domain()? })
+    }
+
+    /// The device's name, with `:PORT` for a port other than the first.
+    pub fn name(&self) -> &str {
+        &self.port.name
+    }
+
+    /// `ibverbs`, `shm` or `sim`.
+    pub fn provider(&self) -> &'static str {
+        self.attributes().provider
+    }
+
+    /// The vendor, as parameter files name it.
+    pub fn vendor_id(&self) -> u32 {
+        self.attributes().vendor_id
+    }
+
+    /// The part, as parameter files name it.
+    pub fn vendor_part_id(&self) -> u32 {
+        self.attributes().vendor_part_id
+    }
+
+    /// The firmware's version.
+    pub fn firmware(&self) -> &str {
+        &self.attributes().firmware
+    }
+
+    /// What the port's cable speaks.
+    pub fn link_layer(&self) -> LinkLayer {
+        self.port.attributes.link_layer
+    }
+
+    /// The port's LID when it was opened; 0 off InfiniBand.
+    pub fn lid(&self) -> Lid {
+        self.port.attributes.lid
+    }
+
+    /// The GID in use.
+    pub fn gid(&self) -> Gid {
+        self.port.gid.gid
+    }
+
+    /// Where [`Device::gid`] is in the port's table.
+    pub fn gid_index(&self) -> u32 {
+        self.port.gid.index
+    }
+
+    /// The protocol that [`Device::gid`] stands for.
+    pub fn gid_kind(&self) -> GidKind {
+        self.port.gid.kind
+    }
+
+    /// The port's MTU, or the `mtu` parameter if that is lower.
+    pub fn mtu(&self) -> Mtu {
+        self.port.attributes.active_mtu.min(self.settings().mtu().unwrap_or(Mtu::MAX))
+    }
+
+    /// The parameters that apply to this device.
+    pub fn settings(&self) -> &Settings {
+        &self.port.settings
+    }
+
+    /// The retry settings that connections get unless they ask for others.
+    pub fn retry(&self) -> Retry {
+        self.settings().retry()
+    }
+
+    /// The device's limits and optional features.
+    pub fn capabilities(&self) -> Capabilities {
+        let device = self.attributes();
+        Capabilities {
+            max_queue_pairs: device.max_qp,
+            max_queue_depth: device.max_qp_wr,
+            max_segments: device.max_sge,
+            max_completions: device.max_cqe,
+            max_shared_queue_depth: device.max_srq_wr,
+            max_outstanding_reads: device.max_rd_atomic,
+            max_message: self.port.attributes.max_message,
+            atomics: device.atomics,
+            multicast: device.multicast,
+            iwarp: device.iwarp,
+            remote_read_of_caller_memory: device.remote_read_of_any_memory,
+            remote_write_to_caller_memory: device.remote_write_to_any_memory,
+        }
+    }
+
+    /// Whether the device runs on a virtual clock, so that its timings describe a model.
+    pub fn is_simulated(&self) -> bool {
+        self.scheduler().is_virtual()
+    }
+
+    /// The time on the device's clock, from an arbitrary start.
+    pub fn now(&self) -> Duration {
+        self.scheduler().now()
+    }
+
+    /// Lets `duration` pass on the device's clock. A simulated fabric runs meanwhile.
+    pub fn sleep(&self, duration: Duration) {
+        let until = self.now().saturating_add(duration);
+        match self.is_simulated().then(|| self.scheduler().waiter(&[], &[])) {
+            Some(Ok(waiter)) => {
+                while self.now() < until {
+                    waiter.wait(until);
+                }
+            }
+            _ => std::thread::sleep(duration),
+        }
+    }
+
+    /// Whether an eager ring may be used for messages that arrive here, and why.
+    ///
+    /// It asks a loopback RC queue pair in RTS, because mlx5 answers no in any earlier state.
+    pub fn eager_gate(&self) -> Result<GateDecision> {
+        if self.attributes().iwarp {
+            return Ok(self.settings().eager_gate(&GateFacts::new(InOrderAnswer::CannotAsk)));
+        }
+        Ok(self.gate_for(&*probe::loopback(self)?))
+    }
+
+    /// What a peer needs in order to reach this port.
+    pub fn address(&self) -> PortAddress {
+        let global =
+            self.link_layer() != LinkLayer::InfiniBand || self.port.attributes.grh_required;
+        PortAddress::routed(self.lid(), self.gid(), global)
+    }
+
+    pub(crate) fn context(&self) -> &Arc<dyn Context> {
+        &self.port.context
+    }
+
+    pub(crate) fn scheduler(&self) -> &Arc<dyn Scheduler> {
+        &self.port.scheduler
+    }
+
+    pub(crate) fn domain(&self) -> &Arc<dyn Domain> {
+        &self.domain
+    }
+
+    pub(crate) fn attributes(&self) -> &DeviceAttributes {
+        self.context().attributes()
+    }
+
+    pub(crate) fn port_number(&self) -> u8 {
+        self.port.number
+    }
+
+    pub(crate) fn port_attributes(&self) -> &PortAttributes {
+        &self.port.attributes
+    }
+
+    pub(crate) fn path_to(&self, peer: &PortAddress) -> Path {
+        let global = self.address().needs_global_route_to(peer).then(|| GlobalRoute {
+            gid: peer.gid(),
+            source_gid_index: self.gid_index() as u8,
+            hop_limit: u8::MAX,
+            traffic_class: 0,
+            flow_label: 0,
+        });
+        let port = self.port_number();
+        Path { port, lid: peer.lid(), source_path_bits: 0, service_level: 0, global }
+    }
+
+    /// 0 if no queue pair of `kind` can be made just now; a later call then probes again.
+    pub(crate) fn max_inline(&self, kind: QpKind) -> u32 {
+        let known = &self.port.max_inline[kind as usize];
+        known.get().copied().unwrap_or_else(|| {
+            let limit = self.settings().max_inline_data();
+            probe::max_inline(self, kind, limit).map_or(0, |found| *known.get_or_init(|| found))
+        })
+    }
+
+    /// The gate for writes that arrive at `qp`, an RC queue pair in RTS.
+    pub(crate) fn gate_for(&self, qp: &dyn QueuePair) -> GateDecision {
+        self.settings().eager_gate(&GateFacts::new(match qp.in_order() {
+            Some(true) => InOrderAnswer::Yes,
+            Some(false) => InOrderAnswer::No,
+            None => InOrderAnswer::CannotAsk,
+        }))
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({} at {})", self.name(), self.address())
+    }
+}

@@ -178,10 +178,11 @@ pub(super) fn unknown_key(name: &str) -> String {
     let names = KEYS.iter().map(|key| key.name);
     let names = names.chain(FOREIGN_KEYS.iter().map(|key| key.0));
     let meant = match name.to_ascii_lowercase().as_str() {
-        // What Open MPI and libibverbs call these.
+        // What Open MPI and libibverbs call these, and short forms.
         "retry_count" | "ib_retry_count" => Some("retry_cnt"),
         "timeout" | "ib_timeout" => Some("ack_timeout"),
         "eager_rdma" => Some("use_eager_rdma"),
+        "max_inline" => Some("max_inline_data"),
         "part_id" => Some(PART_ID),
         name => nearest(name, names.chain([VENDOR_ID, PART_ID])),
     };

@@ -186,6 +186,7 @@ impl ParamsBuilder {
             layers.add_file(ParamsFile::parse(label, text)?);
         }
         if !self.ignore_environment {
+            layers.add_optional_file(Path::new(SYSTEM_FILE))?;
             layers.add_environment_files()?;
             layers.add_variables()?;
         }
@@ -212,11 +213,15 @@ impl Layers {
         self.warnings.extend(file.warnings);
     }
 
-    fn add_environment_files(&mut self) -> Result<()> {
-        // A file that is there but unreadable may say `never`, so only its absence is fine.
-        if !matches!(Path::new(SYSTEM_FILE).try_exists(), Ok(false)) {
-            self.add_file(ParamsFile::read(SYSTEM_FILE)?);
+    /// A file that is there but unreadable may say `never`, so only its absence is fine.
+    fn add_optional_file(&mut self, path: &Path) -> Result<()> {
+        if !matches!(path.try_exists(), Ok(false)) {
+            self.add_file(ParamsFile::read(path)?);
         }
+        Ok(())
+    }
+
+    fn add_environment_files(&mut self) -> Result<()> {
         let list = env::var_os(FILES_VARIABLE).unwrap_or_default();
         for path in env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()) {
             let file = ParamsFile::read(path)
@@ -268,5 +273,22 @@ impl Layers {
         } else {
             self.overrides.push(assignment);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Layers;
+
+    #[test]
+    fn the_system_file_may_be_absent_but_not_unreadable() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("hca-params.ini");
+        let mut layers = Layers::default();
+        layers.add_optional_file(&path).unwrap();
+        std::fs::write(&path, "[x]\nvendor_id = 1\nvendor_part_id = 2").unwrap();
+        layers.add_optional_file(&path).unwrap();
+        assert!(layers.sections[0].covers(1, 2));
+        assert!(layers.add_optional_file(folder.path()).is_err());
     }
 }

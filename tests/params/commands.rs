@@ -1,0 +1,190 @@
+//! The commands as scripts use them. Variables are tested here, where each run has its own.
+
+use std::{
+    fs,
+    process::{Command, Output},
+};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::{assert_mentions, default_section, own_section};
+
+const EXPLAIN: &str = "params explain --vendor 0xabc --part 5";
+
+/// A folder to run `eagerlink` in.
+struct Folder(TempDir);
+
+impl Folder {
+    fn with(files: &[(&str, &str)]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, text) in files {
+            fs::write(folder.path().join(name), text).unwrap();
+        }
+        Self(folder)
+    }
+
+    /// `line` is the arguments, after any `NAME=value` words as in a shell.
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_eagerlink"));
+        command.env_clear().current_dir(&self.0);
+        let mut words = line.split_whitespace().peekable();
+        while let Some(variable) = words.next_if(|word| word.contains('=')) {
+            command.envs(variable.split_once('='));
+        }
+        command.args(words);
+        command
+    }
+
+    fn run(&self, line: &str) -> Output {
+        self.command(line).output().unwrap()
+    }
+
+    #[track_caller]
+    fn json(&self, line: &str) -> Value {
+        let output = self.run(&format!("{line} --json"));
+        assert!(output.status.success(), "{}", stderr(&output));
+        serde_json::from_slice(&output.stdout).unwrap()
+    }
+}
+
+fn stderr(output: &Output) -> String {
+    String::from_utf8_lossy(&output.stderr).into()
+}
+
+#[test]
+fn check_reports_counts_and_warnings() {
+    let text = default_section("") + &own_section("") + &own_section("mut = 256");
+    let folder = Folder::with(&[("a.ini", &text), ("empty.ini", "")]);
+    let warning = "a.ini:12: unknown key \"mut\" (did you mean mtu?) is ignored";
+    let files = json!([
+        { "path": "a.ini", "sections": 3, "id_pairs": 2, "warnings": [warning] },
+        { "path": "empty.ini", "sections": 0, "id_pairs": 0, "warnings": [] },
+    ]);
+    assert_eq!(folder.json("params check a.ini empty.ini")["files"], files);
+    let strict = folder.run("params check --strict a.ini");
+    assert_eq!(strict.status.code(), Some(1));
+    assert_mentions(stderr(&strict), &[warning]);
+}
+
+#[test]
+fn bad_input_exits_with_2_and_prints_no_result() {
+    let folder = Folder::with(&[("bad.ini", &own_section("mtu = 9000"))]);
+    let cases: [(String, &[&str]); 8] = [
+        ("params check bad.ini gone.ini".into(), &["bad.ini:4:", "gone.ini"]),
+        (format!("{EXPLAIN} --params gone.ini"), &["gone.ini"]),
+        (format!("EAGERLINK_PARAMS=gone.ini {EXPLAIN}"), &["gone.ini", "EAGERLINK_PARAMS"]),
+        (format!("EAGERLINK_RETRY_CNT=8 {EXPLAIN}"), &["EAGERLINK_RETRY_CNT", "0 to 7"]),
+        (format!("{EXPLAIN} --retry-cnt -1"), &["0 to 7"]),
+        (format!("{EXPLAIN} --host-arch vax"), &["x86_64"]),
+        (format!("{EXPLAIN} --set in_order_placement=guaranteed"), &["params file"]),
+        ("params explain --vendor 1".into(), &["--part"]),
+    ];
+    for (line, causes) in cases {
+        let output = folder.run(&format!("{line} --json"));
+        assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0), "{line}");
+        assert_mentions(stderr(&output), causes);
+    }
+}
+
+#[test]
+fn each_layer_beats_the_ones_below() {
+    let [a, b, c] = [1, 2, 3].map(|count| own_section(&format!("retry_cnt = {count}")));
+    let folder = Folder::with(&[("a", &a), ("b", &b), ("c", &c)]);
+    let files = "EAGERLINK_PARAMS=a::b:";
+    let cases = [
+        (format!("EAGERLINK_RETRY_CNT= {EXPLAIN}"), 7, "built-in"),
+        (format!("{files} {EXPLAIN}"), 2, "b:4"),
+        (format!("{files} {EXPLAIN} --params a --params c"), 3, "c:4"),
+        (format!("{files} EAGERLINK_RETRY_CNT=4 {EXPLAIN} --params c"), 4, "EAGERLINK_RETRY_CNT"),
+        (format!("EAGERLINK_RETRY_CNT=4 {EXPLAIN} --retry-cnt 5"), 5, "a flag or API call"),
+    ];
+    for (line, value, source) in cases {
+        let setting = &folder.json(&line)["settings"]["retry_cnt"];
+        assert_eq!((&setting["value"], &setting["source"]), (&json!(value), &json!(source)));
+    }
+}
+
+#[test]
+fn explain_gives_the_numbers_that_the_device_gets() {
+    let flags = "--ack-timeout 67ms --min-rnr-timer 1ms --rnr-retry infinite --set linger=1ms";
+    let report = Folder::with(&[]).json(&format!("EAGERLINK_MAX_UNEXPECTED=1K {EXPLAIN} {flags}"));
+    let keys = ["ack_timeout", "min_rnr_timer", "rnr_retry", "linger", "max_unexpected", "mtu"];
+    let values = keys.map(|key| &report["settings"][key]["value"]);
+    assert_eq!(json!(values), json!([14, 14, 7, 1_000_000, 1024, null]));
+}
+
+#[test]
+fn variables_and_flags_shut_the_gate_and_never_open_it() {
+    let folder = Folder::with(&[]);
+    let connectx_6 = "params explain --vendor 0x2c9 --part 4123 --device-says-in-order";
+    assert_eq!(folder.json(connectx_6)["eager_rdma"], true);
+    let cases = [
+        (format!("EAGERLINK_USE_EAGER_RDMA=0 {connectx_6}"), "EAGERLINK_USE_EAGER_RDMA"),
+        (format!("MLX5_RELAXED_PACKET_ORDERING_ON=all {connectx_6}"), "MLX5_RELAXED_PACKET"),
+        (format!("{connectx_6} --no-eager"), "turned off"),
+        (format!("EAGERLINK_USE_EAGER_RDMA=1 {EXPLAIN} --device-says-in-order"), "not permitted"),
+        ("EAGERLINK_IN_ORDER_PLACEMENT=guaranteed params explain --vendor 0x2c9 --part 4123 --host-arch x86_64".into(), "query"),
+    ];
+    for (line, reason) in cases {
+        let report = folder.json(&line);
+        assert_eq!(report["eager_rdma"], false, "{line}");
+        assert_mentions(&report["reason"], &[reason]);
+    }
+}
+
+#[test]
+fn a_variable_that_does_nothing_warns() {
+    let warnings = |variable| stderr(&Folder::with(&[]).run(&format!("{variable} {EXPLAIN}")));
+    assert_mentions(warnings("EAGERLINK_USE_EAGER_RDMA=1"), &["can only turn eager RDMA off"]);
+    assert_mentions(warnings("EAGERLINK_IN_ORDER_HOSTS=aarch64"), &["is ignored"]);
+    assert_mentions(warnings("EAGERLINK_RETRY_COUNT=1"), &["did you mean EAGERLINK_RETRY_CNT?"]);
+    assert_eq!(warnings("EAGERLINK_DEVICE=shm"), "");
+}
+
+#[test]
+fn explain_supposes_that_mlx5_says_no_only_where_it_can_be_asked() {
+    let text = "[x]\nvendor_id = 0x2c9\nvendor_part_id = 4099, 4123\nuse_eager_rdma = 1\n\
+                in_order_placement = guaranteed\nin_order_hosts = x86_64, aarch64";
+    let folder = Folder::with(&[("a", text)]);
+    let opens = |(part, host)| {
+        let line =
+            format!("params explain --params a --vendor 713 --part {part} --host-arch {host}");
+        folder.json(&line)["eager_rdma"] == true
+    };
+    let cases = [(4123, "x86_64"), (4123, "aarch64"), (4099, "x86_64"), (4099, "ia64")];
+    assert_eq!(cases.map(opens), [false, true, true, false]);
+}
+
+#[test]
+fn a_file_name_cannot_steer_the_terminal() {
+    let name = "\x1b[2J\".ini";
+    let folder = Folder::with(&[(name, &own_section("use_eager_rdma = 1\ncolour = red"))]);
+    for line in [format!("params check {name}"), format!("{EXPLAIN} --params {name}")] {
+        let output = folder.run(&line);
+        assert!(output.status.success());
+        assert!(![output.stdout, output.stderr].concat().contains(&0x1b));
+    }
+    assert_eq!(folder.json(&format!("params check {name}"))["files"][0]["path"], name);
+}
+
+#[test]
+fn a_closed_pipe_is_fine_and_a_full_disk_is_not() {
+    let folder = Folder::with(&[]);
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let closed = folder.command(EXPLAIN).stdout(writer).output().unwrap();
+    assert_eq!((closed.status.code(), stderr(&closed)), (Some(0), String::new()));
+    let full = fs::File::options().write(true).open("/dev/full").unwrap();
+    let full = folder.command(EXPLAIN).stdout(full).output().unwrap();
+    assert_eq!(full.status.code(), Some(1));
+    assert_mentions(stderr(&full), &["cannot write to standard output"]);
+}
+
+#[test]
+fn completions_know_the_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = Folder::with(&[]).run(&format!("completions {shell}")).stdout;
+        assert_mentions(String::from_utf8(script).unwrap(), &["device-says-in-order"]);
+    }
+}

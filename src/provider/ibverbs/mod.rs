@@ -1,15 +1,88 @@
 //! Adapters, through libibverbs.
+//!
+//! The control path calls the library. The data path is the driver's own entries in the context's
+//! ops table, handed out as they are.
+#![allow(unsafe_code)]
 
-use std::sync::Arc;
+mod adapter;
+mod completion;
+mod convert;
+mod domain;
+mod explain;
+mod handle;
+mod layout;
+mod port;
+mod queue_pair;
+
+use std::{io, slice, sync::Arc};
 
 use super::Context;
-use crate::{Error, ErrorKind, Result};
+use crate::{
+    Error, ErrorKind, Result,
+    sys::{self, c, verbs::Verbs},
+};
+use adapter::Adapter;
 
-pub(crate) fn open(_name: &str) -> Result<Arc<dyn Context>> {
-    Err(Error::new(ErrorKind::Unavailable, "this build has no ibverbs provider"))
+pub(crate) fn open(name: &str) -> Result<Arc<dyn Context>> {
+    let list = DeviceList::new()
+        .map_err(|error| Error::new(error.kind(), format!("cannot open {name:?}: {error}")))?;
+    match list.devices().find(|(found, _)| found == name) {
+        // SAFETY: the list keeps its devices alive.
+        Some((_, device)) => Ok(Arc::new(unsafe { Adapter::open(list.verbs, device) }?)),
+        None => Err(explain::no_such_device(name, &list.names())),
+    }
 }
 
 /// The adapters' names. An error says why libibverbs cannot be used here.
 pub(crate) fn names() -> Result<Vec<String>> {
-    Err(Error::new(ErrorKind::Unavailable, "this build has no ibverbs provider"))
+    Ok(DeviceList::new()?.names())
+}
+
+struct DeviceList {
+    verbs: &'static Verbs,
+    /// Null where the kernel has no RDMA support.
+    start: *mut *mut c::ibv_device,
+    len: usize,
+}
+
+impl DeviceList {
+    fn new() -> Result<Self> {
+        let verbs = sys::verbs::get()?;
+        let mut len = 0;
+        // SAFETY: the pointer is to a local.
+        let start = unsafe { (verbs.ibv_get_device_list)(&mut len) };
+        let cause = io::Error::last_os_error();
+        if start.is_null() && cause.raw_os_error() != Some(libc::ENOSYS) {
+            let error = Error::os("list the RDMA devices", cause);
+            return Err(match error.kind() {
+                ErrorKind::Exhausted => error,
+                _ => Error::new(ErrorKind::Unavailable, error.to_string()),
+            });
+        }
+        Ok(Self { verbs, start, len: len.max(0) as usize })
+    }
+
+    fn devices(&self) -> impl Iterator<Item = (String, *mut c::ibv_device)> {
+        let devices = if self.start.is_null() {
+            &[]
+        } else {
+            // SAFETY: the list has this many entries until it is freed.
+            unsafe { slice::from_raw_parts(self.start, self.len) }
+        };
+        // SAFETY: the list keeps its devices alive, and their names do not change.
+        devices.iter().map(|&device| (convert::text(unsafe { &(*device).name }), device))
+    }
+
+    fn names(&self) -> Vec<String> {
+        self.devices().map(|(name, _)| name).collect()
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        if !self.start.is_null() {
+            // SAFETY: this is the list's last use. Devices that were opened outlive it.
+            unsafe { (self.verbs.ibv_free_device_list)(self.start) };
+        }
+    }
 }

@@ -1,0 +1,322 @@
+//! An open adapter: its attributes, its ops table and its asynchronous events.
+
+use std::{
+    any::Any,
+    ffi::c_int,
+    fmt, io, mem,
+    os::fd::BorrowedFd,
+    path::PathBuf,
+    process,
+    sync::{
+        Arc, Once,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use super::{
+    completion::{CompChannel, Cq},
+    convert::{Zeroed, count, text},
+    domain::Pd,
+    explain,
+    handle::check,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    provider::{
+        Channel, CompletionQueue, Context, Domain,
+        attributes::{DeviceAttributes, Event, GidEntry, PortAttributes},
+        real_time::RealTime,
+        schedule::Scheduler,
+        work::{PollFn, PostFn, RecvWr, SendWr},
+    },
+    sys::{c, verbs::Verbs},
+};
+
+pub(super) struct Adapter {
+    pub verbs: &'static Verbs,
+    context: OpenContext,
+    pub ops: DataPath,
+    pub attributes: DeviceAttributes,
+    pub limits: c::ibv_device_attr,
+    /// The device's folder in sysfs.
+    pub sysfs: PathBuf,
+    /// InfiniBand or RoCE, as opposed to iWARP, EFA and the like.
+    pub ib_transport: bool,
+}
+
+/// The driver's entry points, with the seam's types in their signatures.
+pub(super) struct DataPath {
+    pub post_send: PostFn<SendWr>,
+    pub post_recv: PostFn<RecvWr>,
+    pub post_srq_recv: Option<PostFn<RecvWr>>,
+    pub poll: PollFn,
+    pub arm: Option<unsafe extern "C" fn(*mut c::ibv_cq, c_int) -> c_int>,
+}
+
+struct OpenContext {
+    raw: *mut c::ibv_context,
+    verbs: &'static Verbs,
+    process: u32,
+}
+
+// SAFETY: libibverbs lets any thread use a context, and locks inside.
+unsafe impl Send for OpenContext {}
+// SAFETY: as above.
+unsafe impl Sync for OpenContext {}
+
+impl Drop for OpenContext {
+    fn drop(&mut self) {
+        if self.process == process::id() {
+            // SAFETY: every object of the context keeps it alive, so this is its last use.
+            unsafe { (self.verbs.ibv_close_device)(self.raw) };
+        }
+    }
+}
+
+impl Adapter {
+    /// # Safety
+    /// `device` is in a device list of `verbs` that has not been freed.
+    pub unsafe fn open(verbs: &'static Verbs, device: *mut c::ibv_device) -> Result<Self> {
+        protect_against_fork(verbs);
+        // SAFETY: the caller's contract. The public fields of a device never change.
+        let facts = unsafe { *device };
+        let name = text(&facts.name);
+        // SAFETY: the caller's contract.
+        let raw = unsafe { (verbs.ibv_open_device)(device) };
+        if raw.is_null() {
+            let cause = io::Error::last_os_error();
+            return Err(explain::open(&name, &text(&facts.dev_name), cause));
+        }
+        let context = OpenContext { raw, verbs, process: process::id() };
+
+        let mut limits = c::ibv_device_attr::zeroed();
+        // SAFETY: the context is open, and the pointer is to a local.
+        check(unsafe { (verbs.ibv_query_device)(raw, &mut limits) })
+            .map_err(|cause| Error::os(format_args!("query {name}"), cause))?;
+        // SAFETY: the context is open, and these fields are fixed from then on.
+        let (ops, async_fd) = unsafe { ((*raw).ops, (*raw).async_fd) };
+        set_nonblocking(async_fd)?;
+        let Some(ops) = DataPath::new(&ops) else {
+            let message = format!("cannot use {name}: its driver cannot post or poll");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        };
+        let mut attributes = attributes(name, &limits, facts.transport_type);
+        if ops.post_srq_recv.is_none() {
+            attributes.max_srq_wr = 0;
+        }
+        let sysfs = text(&facts.ibdev_path).into();
+        let ib_transport = facts.transport_type == c::IBV_TRANSPORT_IB;
+        Ok(Self { verbs, context, ops, attributes, limits, sysfs, ib_transport })
+    }
+
+    pub fn raw(&self) -> *mut c::ibv_context {
+        self.context.raw
+    }
+
+    pub fn in_own_process(&self) -> bool {
+        self.context.process == process::id()
+    }
+
+    /// A forked child shares the parent's kernel objects, so what it did to them, destroying them
+    /// above all, would happen to the parent.
+    pub fn check_process(&self) -> Result<()> {
+        if self.in_own_process() {
+            return Ok(());
+        }
+        let message = format!("cannot use {self} in a forked child: open it again there");
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+
+    /// `object` as a `T` of this adapter; `owner` tells which adapter a `T` is of.
+    pub fn own<T: Any + Send + Sync>(
+        &self,
+        noun: &str,
+        object: Arc<dyn Any + Send + Sync>,
+        owner: fn(&T) -> &Self,
+    ) -> Result<Arc<T>> {
+        object.downcast().ok().filter(|object| std::ptr::eq(owner(object), self)).ok_or_else(|| {
+            Error::invalid(format!("cannot use a {noun} of another open device on {self}"))
+        })
+    }
+
+    fn async_fd(&self) -> c_int {
+        // SAFETY: the context is open, and the field is fixed.
+        unsafe { (*self.raw()).async_fd }
+    }
+}
+
+impl fmt::Display for Adapter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.attributes.name)
+    }
+}
+
+impl Context for Adapter {
+    fn attributes(&self) -> &DeviceAttributes {
+        &self.attributes
+    }
+
+    fn port(&self, port: u8) -> Result<PortAttributes> {
+        self.port_attributes(port)
+    }
+
+    fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        self.gid_table(port)
+    }
+
+    fn pkeys(&self, port: u8) -> Result<Vec<u16>> {
+        self.pkey_table(port)
+    }
+
+    fn create_domain(self: Arc<Self>) -> Result<Arc<dyn Domain>> {
+        Ok(Arc::new(Pd::new(&self)?))
+    }
+
+    fn create_channel(self: Arc<Self>) -> Result<Arc<dyn Channel>> {
+        Ok(Arc::new(CompChannel::new(&self)?))
+    }
+
+    fn create_cq(
+        self: Arc<Self>,
+        entries: u32,
+        channel: Option<&Arc<dyn Channel>>,
+    ) -> Result<Arc<dyn CompletionQueue>> {
+        Ok(Arc::new(Cq::new(&self, entries, channel)?))
+    }
+
+    fn next_event(&self) -> Option<Event> {
+        let mut raw = c::ibv_async_event::zeroed();
+        // SAFETY: the context is open, and the pointer is to a local.
+        if !self.in_own_process()
+            || unsafe { (self.verbs.ibv_get_async_event)(self.raw(), &mut raw) } != 0
+        {
+            return None;
+        }
+        // SAFETY: destroying the event's object waits for the acknowledgement, which comes once,
+        // after the last look at the object.
+        unsafe {
+            let event = translate(&raw);
+            (self.verbs.ibv_ack_async_event)(&mut raw);
+            Some(event)
+        }
+    }
+
+    fn event_fd(&self) -> Result<BorrowedFd<'_>> {
+        // SAFETY: it stays open as long as the context.
+        Ok(unsafe { BorrowedFd::borrow_raw(self.async_fd()) })
+    }
+
+    fn scheduler(&self) -> Arc<dyn Scheduler> {
+        Arc::new(RealTime)
+    }
+}
+
+impl DataPath {
+    #[allow(clippy::missing_transmute_annotations)]
+    fn new(ops: &c::ibv_context_ops) -> Option<Self> {
+        // SAFETY: the signatures differ only in what their pointers point to, and `layout` proves
+        // those structures alike.
+        unsafe {
+            Some(Self {
+                post_send: mem::transmute(ops.post_send?),
+                post_recv: mem::transmute(ops.post_recv?),
+                post_srq_recv: mem::transmute(ops.post_srq_recv),
+                poll: mem::transmute(ops.poll_cq?),
+                arm: ops.req_notify_cq,
+            })
+        }
+    }
+}
+
+fn attributes(
+    name: String,
+    device: &c::ibv_device_attr,
+    transport: c::ibv_transport_type,
+) -> DeviceAttributes {
+    DeviceAttributes {
+        name,
+        provider: "ibverbs",
+        vendor_id: device.vendor_id,
+        vendor_part_id: device.vendor_part_id,
+        firmware: text(&device.fw_ver),
+        node_guid: u64::from_be(device.node_guid),
+        ports: device.phys_port_cnt,
+        max_qp: count(device.max_qp),
+        max_qp_wr: count(device.max_qp_wr),
+        max_sge: count(device.max_sge),
+        max_cqe: count(device.max_cqe),
+        max_srq_wr: if device.max_srq > 0 { count(device.max_srq_wr) } else { 0 },
+        // rdma_cm reads 255 as "the most there is".
+        max_rd_atomic: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).clamp(0, 254) as u8,
+        iwarp: transport == c::IBV_TRANSPORT_IWARP,
+        atomics: device.atomic_cap != c::IBV_ATOMIC_NONE,
+        multicast: device.max_mcast_grp > 0,
+        remote_read_of_any_memory: true,
+        remote_write_to_any_memory: true,
+        host_id: None,
+    }
+}
+
+/// # Safety
+/// The event has not been acknowledged.
+unsafe fn translate(event: &c::ibv_async_event) -> Event {
+    // SAFETY: each is called only for the types of event that set its member of the union, and the
+    // object is alive until the acknowledgement.
+    let (qp, cq, srq, port) = unsafe {
+        (
+            || (*event.element.qp).qp_num,
+            || (*event.element.cq).cq_context as u64,
+            || (*event.element.srq).srq_context as u64,
+            || event.element.port_num as u8,
+        )
+    };
+    match event.event_type {
+        c::IBV_EVENT_QP_FATAL => Event::QpFatal(qp()),
+        c::IBV_EVENT_QP_REQ_ERR => Event::QpInvalidRequest(qp()),
+        c::IBV_EVENT_QP_ACCESS_ERR => Event::QpAccessViolation(qp()),
+        c::IBV_EVENT_COMM_EST => Event::CommunicationEstablished(qp()),
+        c::IBV_EVENT_QP_LAST_WQE_REACHED => Event::LastWqeReached(qp()),
+        c::IBV_EVENT_CQ_ERR => Event::CqError(cq()),
+        c::IBV_EVENT_SRQ_LIMIT_REACHED => Event::SrqLimitReached(srq()),
+        c::IBV_EVENT_SRQ_ERR => Event::SrqError(srq()),
+        c::IBV_EVENT_PORT_ACTIVE => Event::PortActive(port()),
+        c::IBV_EVENT_PORT_ERR => Event::PortDown(port()),
+        c::IBV_EVENT_LID_CHANGE
+        | c::IBV_EVENT_PKEY_CHANGE
+        | c::IBV_EVENT_GID_CHANGE
+        | c::IBV_EVENT_SM_CHANGE
+        | c::IBV_EVENT_CLIENT_REREGISTER => Event::PortChanged(port()),
+        c::IBV_EVENT_DEVICE_FATAL => Event::DeviceFatal,
+        other => Event::Other(other),
+    }
+}
+
+/// Before Linux 5.12, a write after `fork` moves the parent to a new copy of a registered page
+/// while the adapter keeps the old one. libibverbs prevents that by hiding registered pages from
+/// children, if it is told before the first registration. On later kernels this does nothing.
+fn protect_against_fork(verbs: &Verbs) {
+    static DONE: Once = Once::new();
+    DONE.call_once(|| {
+        // SAFETY: the call takes no pointer.
+        if let Err(cause) = check(unsafe { (verbs.ibv_fork_init)() }) {
+            tracing::warn!(
+                "cannot protect registered memory against fork: {cause}; if this process forks, \
+                 start it with RDMAV_FORK_SAFE=1"
+            );
+        }
+    });
+}
+
+/// An id for a queue, which travels in its context pointer and so comes back with its events.
+pub(super) fn new_id() -> usize {
+    static NEXT: AtomicUsize = AtomicUsize::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+pub(super) fn set_nonblocking(fd: c_int) -> Result<()> {
+    // SAFETY: both commands take integers.
+    let result = unsafe {
+        libc::fcntl(fd, libc::F_SETFL, libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK)
+    };
+    if result < 0 { Err(Error::last_os("make an event descriptor non-blocking")) } else { Ok(()) }
+}

@@ -1,0 +1,115 @@
+//! Completion queues and their channels.
+
+use std::{os::fd::BorrowedFd, ptr, sync::Arc};
+
+use super::{
+    adapter::{Adapter, new_id, set_nonblocking},
+    explain,
+    handle::{Handle, check},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    provider::{Channel, CompletionQueue, work::Poller},
+    sys::c,
+};
+
+pub(super) struct CompChannel(Handle<c::ibv_comp_channel>);
+
+impl CompChannel {
+    pub fn new(adapter: &Arc<Adapter>) -> Result<Self> {
+        adapter.check_process()?;
+        let verbs = adapter.verbs;
+        // SAFETY: the context is open, and the result is a new channel or null.
+        let handle = unsafe {
+            let raw = (verbs.ibv_create_comp_channel)(adapter.raw());
+            Handle::new(adapter, "completion channel", raw, verbs.ibv_destroy_comp_channel)
+        };
+        let channel = Self(handle.map_err(|cause| {
+            Error::os(format_args!("create a completion channel on {adapter}"), cause)
+        })?);
+        set_nonblocking(channel.raw_fd())?;
+        Ok(channel)
+    }
+
+    fn raw_fd(&self) -> i32 {
+        // SAFETY: the channel is alive, and the field is fixed.
+        unsafe { (*self.0.raw()).fd }
+    }
+}
+
+impl Channel for CompChannel {
+    fn fd(&self) -> Result<BorrowedFd<'_>> {
+        // SAFETY: it stays open as long as the channel.
+        Ok(unsafe { BorrowedFd::borrow_raw(self.raw_fd()) })
+    }
+
+    fn next_event(&self) -> Option<u64> {
+        let adapter = &self.0.adapter;
+        let (mut cq, mut id) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is alive, and the pointers are to locals.
+        if !adapter.in_own_process()
+            || unsafe { (adapter.verbs.ibv_get_cq_event)(self.0.raw(), &mut cq, &mut id) } != 0
+        {
+            return None;
+        }
+        // SAFETY: destroying the queue that fired waits for this acknowledgement.
+        unsafe { (adapter.verbs.ibv_ack_cq_events)(cq, 1) };
+        Some(id as u64)
+    }
+}
+
+pub(super) struct Cq {
+    pub handle: Handle<c::ibv_cq>,
+    id: usize,
+    _channel: Option<Arc<CompChannel>>,
+}
+
+impl Cq {
+    pub fn new(
+        adapter: &Arc<Adapter>,
+        entries: u32,
+        channel: Option<&Arc<dyn Channel>>,
+    ) -> Result<Self> {
+        adapter.check_process()?;
+        let action = format!("create a completion queue of {entries} entries on {adapter}");
+        explain::within(&action, "max_cqe", entries, adapter.attributes.max_cqe)?;
+        let channel = channel
+            .map(|it| {
+                adapter.own("completion channel", it.clone(), |it: &CompChannel| &it.0.adapter)
+            })
+            .transpose()?;
+        let raw_channel = channel.as_ref().map_or(ptr::null_mut(), |channel| channel.0.raw());
+        let (verbs, id) = (adapter.verbs, new_id());
+        let (size, context) = (entries.max(1) as i32, ptr::without_provenance_mut(id));
+        // SAFETY: the context and the channel are alive, and the result is a new queue or null.
+        let handle = unsafe {
+            let raw = (verbs.ibv_create_cq)(adapter.raw(), size, context, raw_channel, 0);
+            Handle::new(adapter, "completion queue", raw, verbs.ibv_destroy_cq)
+        };
+        let handle = handle.map_err(|cause| explain::allocation(&action, cause))?;
+        // SAFETY: the queue is alive, and nothing resizes it.
+        let granted = unsafe { (*handle.raw()).cqe };
+        explain::within(&action, "largest queue", entries, granted.max(0) as u32)?;
+        Ok(Self { handle, id, _channel: channel })
+    }
+}
+
+impl CompletionQueue for Cq {
+    fn id(&self) -> u64 {
+        self.id as u64
+    }
+
+    fn poller(&self) -> Poller {
+        Poller { poll: self.handle.adapter.ops.poll, queue: self.handle.raw().cast() }
+    }
+
+    fn arm(&self, solicited_only: bool) -> Result<()> {
+        let adapter = &self.handle.adapter;
+        let arm = adapter.ops.arm.ok_or_else(|| {
+            Error::new(ErrorKind::Unsupported, format!("{adapter} has no completion events"))
+        })?;
+        // SAFETY: the queue is alive, and this is its driver's function.
+        check(unsafe { arm(self.handle.raw(), solicited_only.into()) })
+            .map_err(|cause| Error::os(format_args!("arm a completion queue on {adapter}"), cause))
+    }
+}

@@ -1,0 +1,236 @@
+//! Turns a bare `errno` from a driver into an error that names the cause and the remedy.
+
+use std::{fs, io};
+
+use super::adapter::Adapter;
+use crate::{
+    Error, ErrorKind, Result,
+    provider::attributes::{LinkLayer, Path, PortState, QpCapacity, QpKind, Transition},
+};
+
+pub(super) fn no_such_device(name: &str, adapters: &[String]) -> Error {
+    let advice = match adapters {
+        [] => "this machine has no RDMA adapter (`eagerlink doctor` says why); `shm` needs none"
+            .into(),
+        _ => format!("use {}, shm or sim", adapters.join(", ")),
+    };
+    Error::new(ErrorKind::Unavailable, format!("there is no device {name:?}: {advice}"))
+}
+
+/// `node` is the device's file under `/dev/infiniband`.
+pub(super) fn open(name: &str, node: &str, cause: io::Error) -> Error {
+    let advice = match cause.raw_os_error() {
+        Some(libc::EACCES | libc::EPERM) => {
+            "give this user read and write access to it, as rdma-core's udev rules do, or pass it \
+             to the container with `--device`"
+        }
+        Some(libc::ENOENT | libc::ENXIO | libc::ENODEV) => {
+            "run `modprobe ib_uverbs`, or pass it to the container with `--device`"
+        }
+        _ => return allocation(&format!("open {name}"), cause),
+    };
+    let message = format!("cannot open {name}: /dev/infiniband/{node}: {cause}; {advice}");
+    Error::new(ErrorKind::Unavailable, message)
+}
+
+/// Refuses a `value` above the device's `limit`, which `ibv_devinfo -v` calls `name`.
+pub(super) fn within(action: &str, name: &str, value: u32, limit: u32) -> Result<()> {
+    if value <= limit {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("cannot {action}: {value} is above the device's {name} of {limit}")))
+}
+
+/// For a call whose `EINVAL` has one likely `reason`.
+pub(super) fn refusal(action: &str, reason: &str, cause: io::Error) -> Error {
+    match cause.raw_os_error() {
+        Some(libc::EINVAL) => Error::invalid(format!("cannot {action}: {reason}")),
+        _ => Error::os(action, cause),
+    }
+}
+
+/// For a call that pins memory: regions and queues all count against the locked-memory limit.
+pub(super) fn allocation(action: &str, cause: io::Error) -> Error {
+    let reason = match (cause.raw_os_error(), locked_memory_limit()) {
+        // The kernel says `EPERM` where the limit is 0.
+        (Some(libc::ENOMEM | libc::EAGAIN), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => {
+            let pinned = pinned_memory().filter(|&bytes| bytes > 0);
+            let used = pinned.map(|bytes| format!(", of which {} is in use", size(bytes)));
+            format!(
+                "the locked-memory limit is {}{}; raise it with `ulimit -l`",
+                size(limit),
+                used.unwrap_or_default()
+            )
+        }
+        (Some(libc::ENOMEM | libc::EAGAIN), None) => {
+            "the device or the host is out of resources; free some, or ask for less".into()
+        }
+        _ => return Error::os(action, cause),
+    };
+    Error::new(ErrorKind::Exhausted, format!("cannot {action}: {reason}"))
+}
+
+pub(super) fn register(adapter: &Adapter, len: usize, cause: io::Error) -> Error {
+    let action = format!("register {} on {adapter}", size(len as u64));
+    let largest = adapter.limits.max_mr_size;
+    let reason = match cause.raw_os_error() {
+        _ if len == 0 => "a region cannot be empty".into(),
+        _ if len as u64 > largest => format!("the device's max_mr_size is {}", size(largest)),
+        Some(libc::EFAULT) => "the memory is unmapped, read-only or part of a file".into(),
+        Some(libc::EINVAL) => {
+            format!("{cause}; huge pages before Linux 5.12 need RDMAV_HUGEPAGES_SAFE=1")
+        }
+        _ => return allocation(&action, cause),
+    };
+    Error::invalid(format!("cannot {action}: {reason}"))
+}
+
+/// Refuses what the device's attributes rule out, since drivers give one `errno` for all of it.
+pub(super) fn check_qp(adapter: &Adapter, kind: QpKind, asked: &QpCapacity) -> Result<()> {
+    let (action, device) = (creating_qp(adapter, kind), &adapter.attributes);
+    if device.iwarp && kind != QpKind::Rc {
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            format!("cannot {action}: iWARP has only RC"),
+        ));
+    }
+    within(&action, "max_qp_wr", asked.send_depth.max(asked.recv_depth), device.max_qp_wr)?;
+    within(&action, "max_sge", asked.send_sge.max(asked.recv_sge), device.max_sge)
+}
+
+pub(super) fn create_qp(
+    adapter: &Adapter,
+    kind: QpKind,
+    asked: &QpCapacity,
+    cause: io::Error,
+) -> Error {
+    let action = creating_qp(adapter, kind);
+    if cause.raw_os_error() != Some(libc::EINVAL) {
+        return allocation(&action, cause);
+    }
+    // No attribute gives the inline limit, and larger entries leave room for fewer of them.
+    let QpCapacity { send_depth, send_sge, inline, .. } = asked;
+    Error::invalid(format!(
+        "cannot {action}: it refuses {send_depth} sends with {send_sge} scatter entries and \
+         max_inline_data {inline}; lower one of them"
+    ))
+}
+
+fn creating_qp(adapter: &Adapter, kind: QpKind) -> String {
+    let kind = match kind {
+        QpKind::Rc => "an RC",
+        QpKind::Uc => "a UC",
+        QpKind::Ud => "a UD",
+    };
+    format!("create {kind} queue pair on {adapter}")
+}
+
+pub(super) fn modify(adapter: &Adapter, number: u32, to: &Transition, cause: io::Error) -> Error {
+    let action = |state| format!("move queue pair {number} to {state}");
+    let most_reads = adapter.attributes.max_rd_atomic;
+    let too_many = |reads| format!("{reads} outstanding reads are above the device's {most_reads}");
+    let (state, fault) = match *to {
+        Transition::Init { port, pkey_index, qkey, .. } => {
+            let fault = match adapter.pkey_table(port) {
+                Err(error) => Some(error.to_string()),
+                Ok(_) if cause.raw_os_error() == Some(libc::EPERM) && qkey >> 31 == 1 => {
+                    Some(format!("Q_Key {qkey:#x} is privileged; use one below 0x80000000"))
+                }
+                Ok(table) => (usize::from(pkey_index) >= table.len().max(1)).then(|| {
+                    format!("P_Key index {pkey_index} is past the port's {} entries", table.len())
+                }),
+            };
+            ("INIT", fault)
+        }
+        Transition::Rtr(Some(remote)) => match adapter.port_attributes(remote.path.port) {
+            _ if remote.max_dest_rd_atomic > most_reads => {
+                ("RTR", Some(too_many(remote.max_dest_rd_atomic)))
+            }
+            Ok(port) if remote.mtu.bytes() > port.active_mtu.bytes() => {
+                ("RTR", Some(format!("MTU {} is above the port's {}", remote.mtu, port.active_mtu)))
+            }
+            _ => return path(adapter, &action("RTR"), &remote.path, cause),
+        },
+        Transition::Rtr(None) => ("RTR", None),
+        Transition::Rts { max_rd_atomic, .. } => {
+            ("RTS", (max_rd_atomic > most_reads).then(|| too_many(max_rd_atomic)))
+        }
+        Transition::Error => ("the error state", None),
+        Transition::Reset => ("RESET", None),
+    };
+    let action = format!("{} on {adapter}", action(state));
+    match fault {
+        Some(fault) => Error::invalid(format!("cannot {action}: {fault}")),
+        None => {
+            refusal(&action, "it cannot get there from its state; if it failed, reset it", cause)
+        }
+    }
+}
+
+/// For a call that resolves `path`.
+pub(super) fn path(adapter: &Adapter, action: &str, path: &Path, cause: io::Error) -> Error {
+    let port = match adapter.port_attributes(path.port) {
+        Ok(port) => port,
+        Err(error) => return error,
+    };
+    let gids = adapter.gid_table(path.port).unwrap_or_default();
+    let source = path.global.and_then(|route| {
+        gids.iter().find(|entry| entry.index == u32::from(route.source_gid_index))
+    });
+    let ends = match (path.global, source) {
+        (Some(route), Some(source)) => format!("from GID {} to GID {}", source.gid, route.gid),
+        (Some(route), None) => format!("to GID {}", route.gid),
+        (None, _) => format!("from LID {} to LID {}", port.lid, path.lid),
+    };
+    let action = format!("{action} on {adapter}:{} {ends}", path.port);
+    let (kind, reason) = match (path.global, cause.raw_os_error()) {
+        _ if port.state != PortState::Active => {
+            (ErrorKind::Unavailable, "the port is not active; run `eagerlink doctor`".into())
+        }
+        (None, _) if port.grh_required => {
+            (ErrorKind::InvalidInput, "this port needs the peer's GID".into())
+        }
+        (Some(route), _) if source.is_none() => (
+            ErrorKind::Unavailable,
+            format!("the port has no GID at index {}", route.source_gid_index),
+        ),
+        (_, Some(libc::ETIMEDOUT | libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ENODATA)) => (
+            ErrorKind::PeerFailed,
+            format!(
+                "{cause}; check that the two addresses can ping each other, or choose another GID index"
+            ),
+        ),
+        _ if port.link_layer == LinkLayer::InfiniBand && path.lid.get() == 0 => {
+            (ErrorKind::InvalidInput, "the peer has no LID; is a subnet manager running?".into())
+        }
+        (_, Some(libc::EINVAL)) => (
+            ErrorKind::InvalidInput,
+            format!("{cause}; both ends need the same link layer, and GIDs of one IP version"),
+        ),
+        _ => return Error::os(action, cause),
+    };
+    Error::new(kind, format!("cannot {action}: {reason}"))
+}
+
+/// `RLIMIT_MEMLOCK` in bytes; `None` if there is no limit.
+pub(crate) fn locked_memory_limit() -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: the pointer is to a local.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as _)
+}
+
+fn pinned_memory() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
+    line.split_whitespace().next()?.parse::<u64>().ok()?.checked_mul(1024)
+}
+
+/// `bytes` in the largest unit that divides it.
+pub(crate) fn size(bytes: u64) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    match units.into_iter().find(|&(shift, _)| bytes > 0 && bytes.trailing_zeros() >= shift) {
+        Some((shift, unit)) => format!("{} {unit}", bytes >> shift),
+        None => format!("{bytes} bytes"),
+    }
+}

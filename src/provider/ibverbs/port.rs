@@ -1,0 +1,125 @@
+//! An adapter's ports and their GID and P_Key tables.
+
+use std::fs;
+
+use super::{
+    adapter::Adapter,
+    convert::{Zeroed, count, gid_from_c, mtu_from_c},
+    handle::check,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    provider::attributes::{GidEntry, GidKind, LinkLayer, PortAttributes, PortState},
+    sys::c,
+    units::Lid,
+};
+
+/// Valid GIDs of all ports that one call asks for. The kernel takes less than 64 KiB of them.
+const GIDS_AT_ONCE: usize = 1024;
+
+impl Adapter {
+    pub fn port_attributes(&self, port: u8) -> Result<PortAttributes> {
+        let attr = self.query_port(port)?;
+        let ethernet = is_ethernet(&attr);
+        let flagged = u32::from(attr.flags) & c::IB_UVERBS_QPF_GRH_REQUIRED != 0;
+        Ok(PortAttributes {
+            state: match attr.state {
+                c::IBV_PORT_INIT => PortState::Init,
+                c::IBV_PORT_ARMED => PortState::Armed,
+                c::IBV_PORT_ACTIVE | c::IBV_PORT_ACTIVE_DEFER => PortState::Active,
+                _ => PortState::Down,
+            },
+            // EFA is neither, but like RoCE it has no LIDs and no subnet manager.
+            link_layer: if ethernet || !self.ib_transport {
+                LinkLayer::Ethernet
+            } else {
+                LinkLayer::InfiniBand
+            },
+            lid: Lid::new(attr.lid),
+            sm_lid: Lid::new(attr.sm_lid),
+            active_mtu: mtu_from_c(attr.active_mtu),
+            max_message: attr.max_msg_sz,
+            grh_required: flagged || ethernet || !self.ib_transport,
+        })
+    }
+
+    pub fn gid_table(&self, port: u8) -> Result<Vec<GidEntry>> {
+        let attr = self.query_port(port)?;
+        let mut entries =
+            self.gids_in_one_call(port).unwrap_or_else(|| self.gids_one_by_one(port, &attr));
+        // An unused slot on InfiniBand can show the subnet prefix with no GUID after it.
+        entries.retain(|entry| entry.gid.to_bytes()[8..] != [0; 8] || self.attributes.iwarp);
+        entries.retain(|entry| !entry.gid.is_zero());
+        Ok(entries)
+    }
+
+    pub fn pkey_table(&self, port: u8) -> Result<Vec<u16>> {
+        let read = |index: u16| {
+            let mut pkey = 0;
+            // SAFETY: the context is open, and the pointer is to a local.
+            check(unsafe { (self.verbs.ibv_query_pkey)(self.raw(), port, index.into(), &mut pkey) })
+                .map(|()| u16::from_be(pkey))
+                .map_err(|cause| {
+                    Error::os(format_args!("read P_Key {index} of {self}:{port}"), cause)
+                })
+        };
+        (0..self.query_port(port)?.pkey_tbl_len).map(read).collect()
+    }
+
+    fn query_port(&self, port: u8) -> Result<c::ibv_port_attr> {
+        let ports = self.attributes.ports;
+        if !(1..=ports).contains(&port) {
+            let message = format!("{self} has no port {port}: its ports are 1 to {ports}");
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        }
+        let mut attr = c::ibv_port_attr::zeroed();
+        // SAFETY: the context is open, and the pointer is to a local.
+        check(unsafe { (self.verbs.ibv_query_port)(self.raw(), port, &mut attr) })
+            .map_err(|cause| Error::os(format_args!("query {self}:{port}"), cause))?;
+        Ok(attr)
+    }
+
+    fn gids_in_one_call(&self, port: u8) -> Option<Vec<GidEntry>> {
+        let query = self.verbs._ibv_query_gid_table?;
+        let mut table = vec![c::ibv_gid_entry::zeroed(); GIDS_AT_ONCE];
+        let entry_size = size_of::<c::ibv_gid_entry>();
+        // SAFETY: the context is open, and the table has this many entries of this size.
+        let found = unsafe { query(self.raw(), table.as_mut_ptr(), table.len(), 0, entry_size) };
+        table.truncate(usize::try_from(found).ok()?);
+        table.retain(|entry| entry.port_num == u32::from(port));
+        let convert = |entry: c::ibv_gid_entry| GidEntry {
+            index: entry.gid_index,
+            gid: gid_from_c(entry.gid),
+            kind: match entry.gid_type {
+                c::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
+                c::IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
+                _ => GidKind::InfiniBand,
+            },
+        };
+        Some(table.into_iter().map(convert).collect())
+    }
+
+    /// For libraries before rdma-core 32. A slot that cannot be read is a hole, not the end.
+    fn gids_one_by_one(&self, port: u8, attr: &c::ibv_port_attr) -> Vec<GidEntry> {
+        let read = |index: u32| {
+            let mut gid = c::ibv_gid::zeroed();
+            // SAFETY: the context is open, and the pointer is to a local.
+            check(unsafe { (self.verbs.ibv_query_gid)(self.raw(), port, index as i32, &mut gid) })
+                .ok()?;
+            let gid = Some(gid_from_c(gid)).filter(|gid| !gid.is_zero())?;
+            let file = self.sysfs.join(format!("ports/{port}/gid_attrs/types/{index}"));
+            let kind = match fs::read_to_string(file) {
+                _ if !is_ethernet(attr) || !self.ib_transport => GidKind::InfiniBand,
+                Ok(kind) if kind.trim() == "RoCE v2" => GidKind::RoceV2,
+                // Kernels without that file have only version 1.
+                _ => GidKind::RoceV1,
+            };
+            Some(GidEntry { index, gid, kind })
+        };
+        (0..count(attr.gid_tbl_len)).filter_map(read).collect()
+    }
+}
+
+fn is_ethernet(port: &c::ibv_port_attr) -> bool {
+    u32::from(port.link_layer) == c::IBV_LINK_LAYER_ETHERNET
+}

@@ -9,6 +9,8 @@ pub mod params;
 #[allow(dead_code, unused_imports)]
 mod provider;
 
+pub mod sim;
+
 mod sys;
 
 pub mod units;

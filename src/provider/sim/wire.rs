@@ -1,0 +1,183 @@
+//! Between two adapters: rates, delay, faults, and the receiver's buffer.
+
+use std::{collections::VecDeque, ops::Range};
+
+use super::{
+    agenda::{Happening, Nanos},
+    clock::SHORTEST_STEP,
+    packet::{Body, Packet},
+    world::World,
+};
+use crate::{
+    provider::{attributes::Access, work::MULTICAST_QPN},
+    units::Lid,
+};
+
+/// 100 Gb/s.
+const LINK_BYTES_PER_SECOND: u64 = 12_500_000_000;
+/// A reordered packet or a copy is late by up to this, plus the fabric's delay.
+const LONGEST_HOLD: Nanos = 2_000;
+/// Shuffled placement cuts a packet into this many pieces.
+const PIECES: usize = 4;
+
+/// What has happened to the packets of a fabric, acknowledgements included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Packets that adapters sent. A multicast packet counts once for each member.
+    pub sent: u64,
+    /// Packets that an adapter took from its buffer and acted on or discarded.
+    pub delivered: u64,
+    /// Packets dropped by `loss`.
+    pub lost: u64,
+    /// Packets dropped because a link was down or no adapter had the LID.
+    pub unreachable: u64,
+    /// Packets dropped because `rx_buffer` was full.
+    pub overflowed: u64,
+    /// Copies made by `duplicate`.
+    pub duplicated: u64,
+    /// Packets held back by `reorder`.
+    pub reordered: u64,
+    /// Delivered packets that found no queue pair ready for them, had a wrong key or address, or
+    /// on UC and UD found no receive or belonged to a broken message.
+    pub discarded: u64,
+    /// RC request packets that were sent again.
+    pub retransmitted: u64,
+    /// Times that an acknowledgement was overdue.
+    pub ack_timeouts: u64,
+    /// NAKs sent for a gap in the sequence numbers.
+    pub sequence_naks: u64,
+    /// NAKs sent because no receive was posted.
+    pub rnr_naks: u64,
+}
+
+/// Packets that have reached an adapter and wait for it.
+#[derive(Default)]
+pub(super) struct Inbox {
+    packets: VecDeque<Box<Packet>>,
+    bytes: u64,
+    /// The pieces of the oldest packet that are not yet in memory, once it has been cut.
+    unplaced: Vec<Range<usize>>,
+}
+
+fn time_for(bytes: u64, rate: u64) -> Nanos {
+    (bytes * 1_000_000_000).div_ceil(rate)
+}
+
+impl World {
+    /// Sends a packet as soon as its adapter's link is free.
+    pub fn launch(&mut self, packet: Packet) {
+        self.last_activity = self.agenda.now;
+        let adapter = &mut self.adapters[packet.source];
+        let start = adapter.link_free_at.max(self.agenda.now);
+        adapter.link_free_at = start + time_for(packet.wire_bytes(), LINK_BYTES_PER_SECOND);
+        let (arrival, link_up) = (adapter.link_free_at + self.options.delay, adapter.link_up);
+        if !link_up {
+            self.counters.sent += 1;
+            self.counters.unreachable += 1;
+        } else if let Some(members) = self.multicast_members(&packet) {
+            for (lid, destination_qp) in members {
+                self.carry(arrival, lid, Box::new(Packet { destination_qp, ..packet.clone() }));
+            }
+        } else {
+            self.carry(arrival, packet.path.lid, Box::new(packet));
+        }
+    }
+
+    fn multicast_members(&self, packet: &Packet) -> Option<Vec<(Lid, u32)>> {
+        if packet.destination_qp != MULTICAST_QPN {
+            return None;
+        }
+        let members = self.groups.get(&(packet.path.global?.gid, packet.path.lid))?;
+        Some(members.iter().map(|&qp| (self.qps[qp].lid, qp)).collect())
+    }
+
+    fn carry(&mut self, mut arrival: Nanos, to: Lid, packet: Box<Packet>) {
+        self.counters.sent += 1;
+        if self.random.chance(self.options.loss) {
+            self.counters.lost += 1;
+            return;
+        }
+        if self.random.chance(self.options.duplicate) {
+            self.counters.duplicated += 1;
+            let late = arrival + self.hold();
+            self.agenda.schedule(late, Happening::Arrive(to, packet.clone()));
+        }
+        if self.random.chance(self.options.reorder) {
+            self.counters.reordered += 1;
+            arrival += self.hold();
+        }
+        self.agenda.schedule(arrival, Happening::Arrive(to, packet));
+    }
+
+    fn hold(&mut self) -> Nanos {
+        1 + self.random.below(LONGEST_HOLD + self.options.delay)
+    }
+
+    pub fn arrive(&mut self, lid: Lid, packet: Box<Packet>) {
+        let Some(adapter) = self.adapters.get_mut(lid).filter(|adapter| adapter.link_up) else {
+            self.counters.unreachable += 1;
+            return;
+        };
+        let (inbox, bytes) = (&mut adapter.inbox, packet.wire_bytes());
+        let idle = inbox.packets.is_empty();
+        if !idle && inbox.bytes + bytes > adapter.options.rx_buffer {
+            self.counters.overflowed += 1;
+            return;
+        }
+        inbox.bytes += bytes;
+        inbox.packets.push_back(packet);
+        match adapter.options.rx_rate {
+            None if idle => self.process(lid),
+            _ if idle => self.schedule_processing(lid),
+            _ => {}
+        }
+    }
+
+    pub fn process(&mut self, lid: Lid) {
+        self.last_activity = self.agenda.now;
+        let oldest = self.adapters.get_mut(lid).and_then(|it| it.inbox.packets.pop_front());
+        let Some(packet) = oldest else { return };
+        if self.place_one_piece(lid, &packet) {
+            self.adapters[lid].inbox.packets.push_front(packet);
+            // No shorter than the step of a poll, so that a reader sees this state.
+            return self.agenda.schedule(self.agenda.now + SHORTEST_STEP, Happening::Process(lid));
+        }
+        let inbox = &mut self.adapters[lid].inbox;
+        inbox.bytes -= packet.wire_bytes();
+        let mut unplaced = std::mem::take(&mut inbox.unplaced);
+        unplaced.sort_by_key(|piece| piece.start);
+        self.counters.delivered += 1;
+        self.receive(lid, &packet, &unplaced);
+        self.schedule_processing(lid);
+    }
+
+    fn schedule_processing(&mut self, lid: Lid) {
+        let adapter = &self.adapters[lid];
+        if let Some(packet) = adapter.inbox.packets.front() {
+            let rate = adapter.options.rx_rate.unwrap_or(u64::MAX);
+            let done = self.agenda.now + time_for(packet.wire_bytes(), rate);
+            self.agenda.schedule(done, Happening::Process(lid));
+        }
+    }
+
+    /// Stores part of a write ahead of the rest, if placement is out of order here. The final
+    /// piece is left for [`World::receive`], so that no acknowledgement or completion is early.
+    fn place_one_piece(&mut self, lid: Lid, packet: &Packet) -> bool {
+        let Body::Write(_, remote) = packet.body else { return false };
+        let Some(domain) = self.would_take_write(lid, packet, remote) else { return false };
+        let (memory, adapter) = (self.memory.of(domain), &mut self.adapters[lid]);
+        let (unplaced, len) = (&mut adapter.inbox.unplaced, packet.data.len());
+        let shuffled = adapter.options.shuffled || memory.allows(remote, Access::RELAXED_ORDERING);
+        if shuffled && unplaced.is_empty() {
+            let pieces = (0..PIECES).map(|piece| len * piece / PIECES..len * (piece + 1) / PIECES);
+            unplaced.extend(pieces.filter(|piece| !piece.is_empty()));
+            self.random.shuffle(unplaced);
+        }
+        if unplaced.len() < 2 {
+            return false;
+        }
+        let piece = unplaced.swap_remove(0);
+        memory.write(remote.skip(piece.start as u64), &packet.data[piece]).is_ok()
+    }
+}

@@ -1,0 +1,157 @@
+//! All the state of one fabric, and its adapters.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::{Index, IndexMut},
+};
+
+use super::{
+    agenda::{Agenda, Happening, Nanos},
+    completion::{Cq, Srq},
+    memory::Memory,
+    options::{AdapterOptions, FabricOptions},
+    queue_pair::Qp,
+    random::Random,
+    table::{Id, Table},
+    wakeups::{Notice, Wakeups},
+    wire::{Counters, Inbox},
+};
+use crate::{
+    Error, ErrorKind, Result,
+    provider::attributes::Event,
+    units::{Gid, Lid},
+};
+
+const LAST_UNICAST_LID: usize = 0xbfff;
+
+pub(super) fn guid(lid: Lid) -> u64 {
+    0x0273_696d << 32 | u64::from(lid.get())
+}
+
+pub(super) fn gid(lid: Lid) -> Gid {
+    Gid::from_bytes((0xfe80 << 112 | u128::from(guid(lid))).to_be_bytes())
+}
+
+pub(super) struct Adapter {
+    pub options: AdapterOptions,
+    pub link_up: bool,
+    pub locked_bytes: u64,
+    /// The mailbox of its asynchronous events.
+    pub events: Id,
+    /// Queue pairs with something to transmit, which take turns packet by packet.
+    pub senders: VecDeque<Id>,
+    pub transmit_scheduled: bool,
+    pub link_free_at: Nanos,
+    pub inbox: Inbox,
+}
+
+/// Adapters by LID, from 1.
+#[derive(Default)]
+pub(super) struct Adapters(Vec<Option<Adapter>>);
+
+impl Adapters {
+    pub fn get_mut(&mut self, lid: Lid) -> Option<&mut Adapter> {
+        self.0.get_mut(usize::from(lid.get()).checked_sub(1)?)?.as_mut()
+    }
+
+    /// A LID is reused only when no new one is left.
+    fn vacancy(&mut self) -> Option<usize> {
+        if self.0.len() < LAST_UNICAST_LID {
+            self.0.push(None);
+            return Some(self.0.len() - 1);
+        }
+        self.0.iter().position(Option::is_none)
+    }
+}
+
+impl Index<Lid> for Adapters {
+    type Output = Adapter;
+
+    fn index(&self, lid: Lid) -> &Adapter {
+        self.0[usize::from(lid.get()) - 1].as_ref().expect("a handle keeps its adapter open")
+    }
+}
+
+impl IndexMut<Lid> for Adapters {
+    fn index_mut(&mut self, lid: Lid) -> &mut Adapter {
+        self.get_mut(lid).expect("a handle keeps its adapter open")
+    }
+}
+
+#[derive(Default)]
+pub(super) struct World {
+    pub options: FabricOptions,
+    pub agenda: Agenda,
+    pub random: Random,
+    pub counters: Counters,
+    /// When a packet last moved.
+    pub last_activity: Nanos,
+    pub adapters: Adapters,
+    pub domains_made: u64,
+    pub memory: Memory,
+    pub qps: Table<Qp>,
+    pub cqs: Table<Cq>,
+    pub srqs: Table<Srq>,
+    /// The members of each multicast group.
+    pub groups: BTreeMap<(Gid, Lid), Vec<Id>>,
+    pub wakeups: Wakeups,
+}
+
+impl World {
+    pub fn new(options: FabricOptions) -> Self {
+        Self { options, random: Random::new(options.seed), ..Self::default() }
+    }
+
+    /// Does all that is due, except tasks.
+    pub fn run_due(&mut self) {
+        while let Some(happening) = self.agenda.pop_due() {
+            match happening {
+                Happening::Transmit(lid) => self.transmit(lid),
+                Happening::Arrive(lid, packet) => self.arrive(lid, packet),
+                Happening::Process(lid) => self.process(lid),
+                Happening::QpTimer(qp) => self.qp_timer(qp),
+                Happening::QpFatal(qp) => self.qp_fatal(qp),
+                Happening::TaskTimer(task) => self.wakeups.task_timer(&mut self.agenda, task),
+                Happening::Alarm(waiter) => self.wakeups.alarm(&mut self.agenda, waiter),
+            }
+        }
+    }
+
+    pub fn add_adapter(&mut self, options: AdapterOptions) -> Result<Lid> {
+        let slot = self.adapters.vacancy().ok_or_else(|| {
+            let message = format!("a simulated fabric holds {LAST_UNICAST_LID} adapters");
+            Error::new(ErrorKind::Exhausted, message)
+        })?;
+        self.adapters.0[slot] = Some(Adapter {
+            options,
+            link_up: true,
+            locked_bytes: 0,
+            events: self.wakeups.add_mailbox()?,
+            senders: VecDeque::new(),
+            transmit_scheduled: false,
+            link_free_at: 0,
+            inbox: Inbox::default(),
+        });
+        Ok(Lid::new(slot as u16 + 1))
+    }
+
+    pub fn remove_adapter(&mut self, lid: Lid) {
+        if let Some(adapter) = self.adapters.0[usize::from(lid.get()) - 1].take() {
+            self.wakeups.remove_mailbox(adapter.events);
+        }
+    }
+
+    pub fn set_link(&mut self, lid: Lid, up: bool) -> Result<()> {
+        let adapter = self.adapters.get_mut(lid).ok_or_else(|| {
+            Error::invalid(format!("no open adapter of this simulated fabric has LID {lid}"))
+        })?;
+        if std::mem::replace(&mut adapter.link_up, up) != up {
+            self.raise(lid, if up { Event::PortActive(1) } else { Event::PortDown(1) });
+        }
+        Ok(())
+    }
+
+    pub fn raise(&mut self, lid: Lid, event: Event) {
+        self.wakeups.post(self.adapters[lid].events, Notice::Async(event));
+    }
+}

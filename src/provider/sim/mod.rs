@@ -20,6 +20,8 @@ mod requester;
 mod responder;
 mod scheduler;
 mod table;
+#[cfg(test)]
+mod tests;
 mod transmit;
 mod wakeups;
 mod wire;

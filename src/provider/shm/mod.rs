@@ -1,10 +1,43 @@
 //! Verbs between the processes of one host, over shared memory.
+//!
+//! The requester's processor plays both adapters. It carries out writes, reads and atomics on
+//! mappings of the peer's regions ([`connected`], and [`fast_write`] for the one that matters
+//! most). A send claims a receive that the peer has [`offers`]ed and leaves its bytes in a
+//! [`staging`] queue, from which the peer's [`inbox`] copies them when its [`cq`] is polled.
+//! Descriptors travel over a [`link`] to the peer's [`service`] thread, off the data path.
+#![allow(unsafe_code)]
 
-use std::sync::Arc;
+mod channel;
+mod connected;
+mod cq;
+mod datagram;
+mod device;
+mod domain;
+mod doorbell;
+mod fast_write;
+mod hub;
+mod inbox;
+mod keys;
+mod layout;
+mod link;
+mod offers;
+mod queue_pair;
+mod recv_queue;
+mod remote;
+mod request;
+mod send_queue;
+mod service;
+mod socket;
+mod staging;
+#[cfg(test)]
+mod tests;
 
-use super::Context;
-use crate::{Error, ErrorKind, Result};
+pub(crate) use device::open;
 
-pub(crate) fn open() -> Result<Arc<dyn Context>> {
-    Err(Error::new(ErrorKind::Unavailable, "this build has no shm provider"))
-}
+const MAX_QP: u32 = 1 << 14;
+const MAX_QP_WR: u32 = 1 << 14;
+const MAX_SGE: usize = 16;
+const MAX_INLINE: u32 = 16 << 10;
+const MAX_MESSAGE: u32 = 1 << 31;
+const MAX_CQE: u32 = 1 << 22;
+const MTU_BYTES: u32 = 4096;

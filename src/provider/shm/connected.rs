@@ -1,0 +1,336 @@
+//! Carrying out one request of an RC or UC queue pair.
+//!
+//! A request is complete before the next starts, so a fence has nothing to wait for.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{
+            AtomicU64,
+            Ordering::{Relaxed, SeqCst},
+        },
+    },
+    time::{Duration, Instant},
+};
+
+use super::{
+    fast_write::place,
+    keys::Grant,
+    layout::Phase,
+    link::{Link, Window},
+    offers::{Claim, UNPROTECTED},
+    remote::RemoteInbox,
+    request::{Request, scatter},
+    socket::topic,
+    staging::{MAX_FRAGMENT, Record},
+};
+use crate::{
+    Error, ErrorKind,
+    provider::{
+        attributes::{Access, QpKind, QpState},
+        work::{opcode, send_flag, status},
+    },
+    units::{Retry, RnrRetry, RnrTimer},
+};
+
+/// Why a request did not succeed.
+enum Setback {
+    /// The peer does not answer, but may yet.
+    Silence,
+    /// The peer is gone or has failed.
+    Dead,
+    NoReceive,
+    /// The staging queue is full.
+    NoRoom,
+    /// The peer refuses it, with this completion status.
+    Refused(u32),
+}
+
+use Setback::*;
+
+/// What the oldest request has done so far.
+#[derive(Default)]
+struct Attempt {
+    /// The receive that it holds, and the peer's epoch at that time.
+    claim: Option<(Claim, u32)>,
+    staged: u32,
+    silent_since: Option<Instant>,
+    unready_since: Option<Instant>,
+}
+
+pub(super) struct Connection {
+    pub link: Arc<Link>,
+    pub remote: Arc<RemoteInbox>,
+    kind: QpKind,
+    number: u32,
+    /// What the peer's header holds if it is connected to us.
+    fingerprint: u64,
+    /// The peer's epoch when it last took a request.
+    established: u32,
+    attempt: Attempt,
+}
+
+impl Connection {
+    pub fn new(
+        link: Arc<Link>,
+        remote: Arc<RemoteInbox>,
+        kind: QpKind,
+        number: u32,
+        fingerprint: u64,
+    ) -> Self {
+        let attempt = Attempt::default();
+        Self { link, remote, kind, number, fingerprint, established: 0, attempt }
+    }
+
+    /// Takes `request` as far as it can go. Returns its status, or `None` if it must be run again.
+    pub fn run(&mut self, request: Request<'_>, retry: &Retry) -> Option<u32> {
+        let status = match self.try_once(request) {
+            Ok(()) => status::SUCCESS,
+            Err(NoRoom) => {
+                self.remote.notify(&self.link, true);
+                return None;
+            }
+            // Nobody tells a UC sender that its message was dropped.
+            Err(_) if self.kind == QpKind::Uc => status::SUCCESS,
+            Err(Dead) => status::RETRY_EXCEEDED,
+            Err(Silence) => outlasted(&mut self.attempt.silent_since, retry.time_to_failure())
+                .then_some(status::RETRY_EXCEEDED)?,
+            Err(NoReceive) => {
+                let patience = self.rnr_patience(retry.rnr_retry);
+                outlasted(&mut self.attempt.unready_since, patience)
+                    .then_some(status::RNR_RETRY_EXCEEDED)?
+            }
+            Err(Refused(status)) => {
+                let why = match status {
+                    status::REMOTE_ACCESS => topic::ACCESS_VIOLATION,
+                    _ if self.attempt.claim.is_some() => topic::FAILED_RECEIVE,
+                    _ => topic::INVALID_REQUEST,
+                };
+                self.remote.fail(&self.link, self.established, why);
+                status
+            }
+        };
+        self.attempt = Attempt::default();
+        Some(status)
+    }
+
+    fn rnr_patience(&self, retries: RnrRetry) -> Option<Duration> {
+        let timer = RnrTimer::new(self.remote.header().rnr_timer.load(Relaxed) as u8);
+        (retries != RnrRetry::INFINITE)
+            .then(|| timer.unwrap_or_default().duration() * retries.get().into())
+    }
+
+    /// The peer's phase, if it takes requests from us.
+    fn responder(&mut self) -> Result<Phase, Setback> {
+        let header = self.remote.header();
+        let phase = header.phase();
+        let was_reset = self.attempt.claim.is_some_and(|(_, epoch)| epoch != phase.epoch());
+        if self.link.is_gone() || phase.state() == QpState::Error || was_reset {
+            if self.attempt.claim.is_some() {
+                self.remote.offers().report_orphan();
+            }
+            return Err(Dead);
+        }
+        if !phase.receives()
+            || header.peer.load(Relaxed) != self.fingerprint
+            || header.kind.load(Relaxed) != self.kind as u32
+        {
+            return Err(Silence);
+        }
+        if self.established != phase.epoch() {
+            self.established = phase.epoch();
+            if phase.state() == QpState::Rtr {
+                self.link.tell(topic::ESTABLISHED, self.remote.number);
+            }
+        }
+        Ok(phase)
+    }
+
+    fn try_once(&mut self, request: Request<'_>) -> Result<(), Setback> {
+        let epoch = self.responder()?.epoch();
+        match request.wr().opcode {
+            opcode::SEND | opcode::SEND_WITH_IMM => self.send(request, epoch),
+            opcode::WRITE | opcode::WRITE_WITH_IMM => self.write(request, epoch),
+            opcode::READ => self.read(request, epoch),
+            _ => self.atomic(request),
+        }
+    }
+
+    /// The receive for this request, taken only once there is room for a record of `len` bytes.
+    fn reserve(&mut self, epoch: u32, len: u32) -> Result<Claim, Setback> {
+        if !self.remote.mailbox.staging.has_room(len) {
+            return Err(NoRoom);
+        }
+        if let Some((claim, _)) = self.attempt.claim {
+            return Ok(claim);
+        }
+        let claim = self.remote.claim(&self.link, epoch).ok_or(NoReceive)?;
+        self.attempt.claim = Some((claim, epoch));
+        Ok(claim)
+    }
+
+    fn stage(&self, request: Request<'_>, record: Record, urgent: bool) -> Result<(), Setback> {
+        let end = self.remote.mailbox.staging.push(record, |payload| {
+            // SAFETY: a payload has room for `MAX_FRAGMENT` bytes, and no record is longer.
+            unsafe { request.gather(record.offset as usize, payload, record.len as usize) }
+        });
+        self.remote.notify(&self.link, urgent);
+        if self.remote.has_accepted(record.epoch, end) { Ok(()) } else { Err(Dead) }
+    }
+
+    fn send(&mut self, request: Request<'_>, epoch: u32) -> Result<(), Setback> {
+        let total = request.len() as u32;
+        loop {
+            let offset = self.attempt.staged;
+            let len = (total - offset).min(MAX_FRAGMENT);
+            let claim = self.reserve(epoch, len)?;
+            let last = request.last_record(epoch, claim.slot, self.number);
+            if claim.capacity == UNPROTECTED || claim.capacity < total {
+                // The receiver finds the same fault from the length alone.
+                let _ = self.stage(request, last, true);
+                return Err(Refused(match claim.capacity {
+                    UNPROTECTED => status::REMOTE_OPERATION,
+                    _ => status::REMOTE_INVALID_REQUEST,
+                }));
+            }
+            if offset + len == total {
+                let solicited = request.has(send_flag::SOLICITED);
+                return self.stage(request, Record { offset, len, ..last }, solicited);
+            }
+            self.stage(request, Record { flags: 0, offset, len, ..last }, false)?;
+            self.attempt.staged += len;
+        }
+    }
+
+    fn write(&mut self, request: Request<'_>, epoch: u32) -> Result<(), Setback> {
+        // SAFETY: a write's target is of this kind, and any bits are a value of it.
+        let target = unsafe { request.wr().target.rdma };
+        self.permit(Access::REMOTE_WRITE)?;
+        let window = (request.len() > 0)
+            .then(|| self.window(target.rkey, Access::REMOTE_WRITE, target.remote_addr, request))
+            .transpose()?;
+        let announced = request.wr().opcode == opcode::WRITE_WITH_IMM;
+        let claim = announced.then(|| self.reserve(epoch, 0)).transpose()?;
+        let sges = request.sges();
+        if let (Some(window), Some(last)) = (window, sges.iter().rposition(|sge| sge.length > 0)) {
+            // SAFETY: the window covers the range, the request's memory is readable, and its last
+            // piece is not empty.
+            unsafe { place(&sges[..last], sges[last], window.locate(target.remote_addr)) };
+        }
+        let Some(claim) = claim else { return Ok(()) };
+        let record = request.last_record(epoch, claim.slot, self.number);
+        self.stage(request, record, request.has(send_flag::SOLICITED))
+    }
+
+    fn read(&mut self, request: Request<'_>, epoch: u32) -> Result<(), Setback> {
+        // SAFETY: a read's target is of this kind, and any bits are a value of it.
+        let target = unsafe { request.wr().target.rdma };
+        let (key, mut address, access) = (target.rkey, target.remote_addr, Access::REMOTE_READ);
+        self.permit(access)?;
+        if request.len() == 0 {
+            return Ok(());
+        }
+        if self.grant(key, access, address, request)?.mappable {
+            let window = self.window(key, access, address, request)?;
+            // SAFETY: the window covers the range, and a read's memory is writable.
+            unsafe { scatter(request.sges(), 0, window.locate(address), request.len() as usize) };
+        } else {
+            for &sge in request.sges() {
+                // SAFETY: a read's memory is writable.
+                unsafe { self.link.read(key, address, sge) }
+                    .map_err(|error| self.unfetched(key, &error))?;
+                address = address.wrapping_add(sge.length.into());
+            }
+        }
+        // If the key or the queue pair died meanwhile, the memory may have been put to other use.
+        // Checking a key includes the fence that keeps both checks after the copy.
+        self.grant(key, access, target.remote_addr, request)?;
+        if self.responder()?.epoch() == epoch { Ok(()) } else { Err(Dead) }
+    }
+
+    fn atomic(&self, request: Request<'_>) -> Result<(), Setback> {
+        // SAFETY: an atomic's target is of this kind, and any bits are a value of it.
+        let target = unsafe { request.wr().target.atomic };
+        self.permit(Access::REMOTE_ATOMIC)?;
+        if !target.remote_addr.is_multiple_of(8) {
+            return Err(Refused(status::REMOTE_INVALID_REQUEST));
+        }
+        let window = self.window(target.rkey, Access::REMOTE_ATOMIC, target.remote_addr, request)?;
+        let word = window.locate(target.remote_addr).cast::<u64>();
+        if !word.is_aligned() {
+            return Err(Refused(status::REMOTE_ACCESS));
+        }
+        // SAFETY: it is aligned, and the window covers the request's length, which is 8.
+        let word = unsafe { AtomicU64::from_ptr(word) };
+        let before = match request.wr().opcode {
+            opcode::FETCH_ADD => word.fetch_add(target.compare_add, SeqCst),
+            _ => word
+                .compare_exchange(target.compare_add, target.swap, SeqCst, SeqCst)
+                .unwrap_or_else(|found| found),
+        };
+        // SAFETY: the source is a local of 8 bytes, and an atomic's memory is writable.
+        unsafe { scatter(request.sges(), 0, (&raw const before).cast(), 8) };
+        Ok(())
+    }
+
+    /// Checks that the peer's queue pair allows this kind of request.
+    fn permit(&self, access: Access) -> Result<(), Setback> {
+        let allowed = Access(self.remote.header().access.load(Relaxed)).contains(access);
+        if allowed { Ok(()) } else { Err(Refused(status::REMOTE_INVALID_REQUEST)) }
+    }
+
+    fn check(&self, grant: &Grant, access: Access, address: u64, request: Request<'_>) -> bool {
+        grant.allows(self.remote.header().domain.load(Relaxed), access, address, request.len())
+    }
+
+    fn grant(
+        &self,
+        key: u32,
+        access: Access,
+        address: u64,
+        request: Request<'_>,
+    ) -> Result<Grant, Setback> {
+        let grant = self.link.directory.keys.grant(key);
+        let grant = grant.filter(|grant| self.check(grant, access, address, request));
+        grant.ok_or(Refused(status::REMOTE_ACCESS))
+    }
+
+    /// A mapping that covers the request's length from `address`.
+    fn window(
+        &self,
+        key: u32,
+        access: Access,
+        address: u64,
+        request: Request<'_>,
+    ) -> Result<Arc<Window>, Setback> {
+        let grant = self.grant(key, access, address, request)?;
+        let window = self.link.window(key, grant).map_err(|error| self.unfetched(key, &error))?;
+        // The peer can rewrite its table, but not what we kept when we mapped the region.
+        let covered = self.check(&window.grant, access, address, request);
+        covered.then_some(window).ok_or(Refused(status::REMOTE_ACCESS))
+    }
+
+    #[cold]
+    fn unfetched(&self, key: u32, error: &Error) -> Setback {
+        match error.kind() {
+            _ if !self.link.directory.keys.is_live(key) => Refused(status::REMOTE_ACCESS),
+            ErrorKind::PeerFailed => Dead,
+            // One of us is short of descriptors or memory, or the peer is stopped.
+            _ => Silence,
+        }
+    }
+
+    /// The peer's phase and the mapping of `key`, if writes under it are allowed.
+    pub fn writable(&mut self, key: u32, address: u64) -> Option<(Phase, Arc<Window>)> {
+        let phase = self.responder().ok()?;
+        self.permit(Access::REMOTE_WRITE).ok()?;
+        let window = self.link.mapped(key)?;
+        let domain = self.remote.header().domain.load(Relaxed);
+        window.grant.allows(domain, Access::REMOTE_WRITE, address, 0).then_some((phase, window))
+    }
+}
+
+/// Whether a condition first seen at `since`, or now, has lasted for `limit`; `None` is no limit.
+fn outlasted(since: &mut Option<Instant>, limit: Option<Duration>) -> bool {
+    limit.is_some_and(|limit| since.get_or_insert_with(Instant::now).elapsed() >= limit)
+}

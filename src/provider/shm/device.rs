@@ -1,0 +1,259 @@
+//! An open `shm` device: its identity, its limits and its one port.
+
+use std::{
+    any::Any,
+    collections::HashSet,
+    fs,
+    os::{fd::BorrowedFd, unix::fs::MetadataExt},
+    ptr,
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    MAX_CQE, MAX_MESSAGE, MAX_QP, MAX_QP_WR, MAX_SGE,
+    channel::{Bell, Channel},
+    cq::Cq,
+    domain::Domain,
+    hub::Hub,
+    layout::MAX_CQ,
+    offers,
+    service::Service,
+    socket::part,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    provider::{
+        self, CompletionQueue, Context,
+        attributes::{
+            DeviceAttributes, Event, GidEntry, GidKind, LinkLayer, PortAttributes, PortState,
+        },
+        real_time::RealTime,
+        schedule::Scheduler,
+        work::MULTICAST_QPN,
+    },
+    units::{Gid, Lid, Mtu},
+};
+
+/// "shm" in ASCII.
+const VENDOR_ID: u32 = 0x73_686d;
+
+/// InfiniBand keeps 0 and 1 for management.
+const FIRST_QP_NUMBER: u32 = 2;
+
+pub(crate) fn open() -> Result<Arc<dyn Context>> {
+    Ok(Device::open()?)
+}
+
+pub(super) struct Device {
+    pub hub: Arc<Hub>,
+    attributes: DeviceAttributes,
+    numbers: Mutex<Numbers>,
+    _service: Service,
+}
+
+#[derive(Default)]
+struct Numbers {
+    queue_pairs: HashSet<u32>,
+    next_queue_pair: u32,
+    doorbells: HashSet<u32>,
+}
+
+impl Device {
+    pub fn open() -> Result<Arc<Self>> {
+        let hub = Arc::new(Hub::new(random_gid()?)?);
+        let attributes = DeviceAttributes {
+            name: "shm".into(),
+            provider: "shm",
+            vendor_id: VENDOR_ID,
+            vendor_part_id: 0,
+            firmware: env!("CARGO_PKG_VERSION").into(),
+            node_guid: u128::from_be_bytes(hub.gid.to_bytes()) as u64,
+            ports: 1,
+            max_qp: MAX_QP,
+            max_qp_wr: MAX_QP_WR,
+            max_sge: MAX_SGE as u32,
+            max_cqe: MAX_CQE,
+            max_srq_wr: offers::MAX_DEPTH,
+            max_rd_atomic: 16,
+            iwarp: false,
+            atomics: true,
+            multicast: false,
+            remote_read_of_any_memory: peers_may_read_directly(),
+            remote_write_to_any_memory: false,
+            host_id: Some(host_id()),
+        };
+        let _service = Service::start(hub.clone())?;
+        Ok(Arc::new(Self { hub, attributes, numbers: Mutex::default(), _service }))
+    }
+
+    /// `object` as our own type, if this device made it.
+    pub fn own<T: Any + Send + Sync>(
+        &self,
+        object: Arc<dyn Any + Send + Sync>,
+        what: &str,
+        maker: impl Fn(&T) -> &Arc<Self>,
+    ) -> Result<Arc<T>> {
+        let object = object.downcast().ok().filter(|object| ptr::eq(&**maker(object), self));
+        object.ok_or_else(|| {
+            Error::invalid(format!("cannot use this {what} on shm: another open device made it"))
+        })
+    }
+
+    /// Numbers go round, so that a late message seldom finds a stranger.
+    pub fn take_qp_number(&self) -> Option<u32> {
+        let mut numbers = self.numbers.lock();
+        while numbers.queue_pairs.len() < MAX_QP as usize {
+            let number = numbers.next_queue_pair.max(FIRST_QP_NUMBER);
+            numbers.next_queue_pair = (number + 1) % MULTICAST_QPN;
+            if numbers.queue_pairs.insert(number) {
+                return Some(number);
+            }
+        }
+        None
+    }
+
+    pub fn release_qp_number(&self, number: u32) {
+        self.numbers.lock().queue_pairs.remove(&number);
+    }
+
+    fn take_doorbell(&self) -> Option<u32> {
+        let mut numbers = self.numbers.lock();
+        (0..MAX_CQ as u32).find(|&index| numbers.doorbells.insert(index))
+    }
+
+    pub fn release_doorbell(&self, index: u32) {
+        self.numbers.lock().doorbells.remove(&index);
+    }
+}
+
+impl Context for Device {
+    fn attributes(&self) -> &DeviceAttributes {
+        &self.attributes
+    }
+
+    fn port(&self, port: u8) -> Result<PortAttributes> {
+        check_port(port)?;
+        Ok(PortAttributes {
+            state: PortState::Active,
+            link_layer: LinkLayer::Memory,
+            lid: Lid::new(0),
+            sm_lid: Lid::new(0),
+            active_mtu: Mtu::MAX,
+            max_message: MAX_MESSAGE,
+            grh_required: true,
+        })
+    }
+
+    fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        check_port(port)?;
+        Ok(vec![GidEntry { index: 0, gid: self.hub.gid, kind: GidKind::InfiniBand }])
+    }
+
+    fn pkeys(&self, port: u8) -> Result<Vec<u16>> {
+        check_port(port)?;
+        Ok(vec![0xffff])
+    }
+
+    fn create_domain(self: Arc<Self>) -> Result<Arc<dyn provider::Domain>> {
+        Ok(Arc::new(Domain { id: self.hub.serial(), device: self }))
+    }
+
+    fn create_channel(self: Arc<Self>) -> Result<Arc<dyn provider::Channel>> {
+        Ok(Arc::new(Channel::new(self)?))
+    }
+
+    fn create_cq(
+        self: Arc<Self>,
+        entries: u32,
+        channel: Option<&Arc<dyn provider::Channel>>,
+    ) -> Result<Arc<dyn CompletionQueue>> {
+        check_limit("a completion queue", "entries", entries, MAX_CQE)?;
+        let channel = channel
+            .map(|channel| self.own(channel.clone(), "channel", |own: &Channel| &own.device))
+            .transpose()?;
+        let index = self.take_doorbell().ok_or_else(|| {
+            let message = format!("cannot create a completion queue on shm: all {MAX_CQ} are used");
+            Error::new(ErrorKind::Exhausted, message)
+        })?;
+        let bell = Bell::new(self.hub.clone(), index, channel.as_deref());
+        Ok(Arc::new(Cq::new(self, bell)))
+    }
+
+    fn next_event(&self) -> Option<Event> {
+        self.hub.next_event()
+    }
+
+    fn event_fd(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.hub.event_fd())
+    }
+
+    fn scheduler(&self) -> Arc<dyn Scheduler> {
+        Arc::new(RealTime)
+    }
+}
+
+pub(super) fn check_port(port: u8) -> Result<()> {
+    match port {
+        1 => Ok(()),
+        _ => Err(Error::new(ErrorKind::Unavailable, format!("shm has no port {port}, only port 1"))),
+    }
+}
+
+/// What is granted of `what`: at least one, and an error past `max`.
+pub(super) fn check_limit(object: &str, what: &str, asked: u32, max: u32) -> Result<u32> {
+    if asked > max {
+        let message = format!("cannot create {object} for {asked} {what} on shm: the most is {max}");
+        return Err(Error::invalid(message));
+    }
+    Ok(asked.max(1))
+}
+
+fn random_gid() -> Result<Gid> {
+    let mut bytes = [0u8; 16];
+    // SAFETY: the pointer and the length are those of a local.
+    while unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) } < 0 {
+        let cause = std::io::Error::last_os_error();
+        if cause.kind() != std::io::ErrorKind::Interrupted {
+            return Err(Error::os("choose an address on shm", cause));
+        }
+    }
+    // A unique local address: neither multicast nor link-local.
+    bytes[0] = 0xfd;
+    Ok(Gid::from_bytes(bytes))
+}
+
+/// Equal where abstract sockets are shared and the peer would be trusted.
+fn host_id() -> u64 {
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host_name());
+    let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |facts| facts.ino());
+    // SAFETY: the call takes no argument.
+    let user = unsafe { libc::geteuid() };
+    // FNV-1a, because the standard hasher may differ between the builds of two peers.
+    let bytes = boot.into_iter().chain(namespace.to_le_bytes()).chain(user.to_le_bytes());
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
+}
+
+fn host_name() -> Vec<u8> {
+    let mut name = vec![0; 256];
+    // SAFETY: the pointer and the length are those of `name`.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len()) };
+    name
+}
+
+/// Whether `process_vm_readv` can be expected to work between this process and its like.
+fn peers_may_read_directly() -> bool {
+    // Yama always lets a process read itself, so the call below does not reveal it.
+    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
+    let (source, mut copy) = (1u8, 0u8);
+    let (local, remote) = (part(&raw mut copy, 1), part(&raw const source, 1));
+    // SAFETY: both ranges are locals, and the `prctl` takes no argument.
+    let works = unsafe {
+        libc::prctl(libc::PR_GET_DUMPABLE) == 1
+            && libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) == 1
+    };
+    works && scope.ok().is_none_or(|scope| scope.trim() == "0")
+}

@@ -1,0 +1,279 @@
+//! The receiving half of a queue pair: its state, and turning staged records into completions.
+
+use std::{
+    collections::VecDeque,
+    ffi::{c_int, c_void},
+    os::fd::BorrowedFd,
+    ptr,
+    sync::{
+        Arc,
+        atomic::{
+            AtomicU32, AtomicU64,
+            Ordering::{Relaxed, SeqCst},
+        },
+    },
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    cq::{Output, Seat},
+    datagram,
+    hub::Hub,
+    layout::{Header, Mailbox, Phase, Shared},
+    offers::UNPROTECTED,
+    recv_queue::{Receives, RecvQueue},
+    request::scatter,
+    staging::{self, MAX_FRAGMENT, Record, flag},
+};
+use crate::provider::{
+    attributes::{Event, QpKind, QpState},
+    work::{RecvPoster, RecvWr, Wc, status, wc_flag, wc_opcode},
+};
+
+pub(super) struct Inbox {
+    pub hub: Arc<Hub>,
+    pub number: u32,
+    pub kind: QpKind,
+    pub domain: u32,
+    pub seat: Seat,
+    mailbox: Arc<Shared<Mailbox>>,
+    /// Its lock also guards `head` and `accepting`, so no buffer is written after [`Inbox::stop`].
+    queue: Arc<RecvQueue>,
+    /// The position of the next record.
+    head: AtomicU64,
+    /// The epoch whose records are delivered, or 0.
+    accepting: AtomicU32,
+    /// The ids of receives that were flushed and are not yet polled.
+    flushed: Mutex<VecDeque<u64>>,
+}
+
+impl Inbox {
+    pub fn new(
+        number: u32,
+        kind: QpKind,
+        domain: u32,
+        seat: Seat,
+        mailbox: Arc<Shared<Mailbox>>,
+        queue: Arc<RecvQueue>,
+    ) -> Self {
+        let header = &mailbox.header;
+        header.kind.store(kind as u32, Relaxed);
+        header.domain.store(domain, Relaxed);
+        header.doorbell.store(seat.bell.index, Relaxed);
+        header.member.store(seat.member, Relaxed);
+        datagram::prepare(&mailbox);
+        let hub = seat.bell.hub.clone();
+        let (head, accepting, flushed) = Default::default();
+        let inbox =
+            Self { hub, number, kind, domain, seat, mailbox, queue, head, accepting, flushed };
+        inbox.reset();
+        inbox
+    }
+
+    #[inline]
+    pub fn header(&self) -> &Header {
+        &self.mailbox.header
+    }
+
+    #[inline]
+    pub fn state(&self) -> QpState {
+        self.header().phase().state()
+    }
+
+    /// What a sender must map.
+    pub fn files(&self) -> [Option<BorrowedFd<'_>>; 2] {
+        [self.mailbox.file(), self.queue.shared_file()]
+    }
+
+    fn shares_receives(&self) -> bool {
+        self.queue.shared_file().is_some()
+    }
+
+    /// The word that is zero while nothing is staged. It moves only in [`Inbox::poll`].
+    pub fn presence(&self) -> &AtomicU64 {
+        self.mailbox.staging.presence(self.head.load(Relaxed))
+    }
+
+    /// Enters the error state. What is staged is still delivered, and the rest then flushed.
+    #[cold]
+    pub fn fail(&self) {
+        if self.header().enter(QpState::Error, |phase| phase.state() != QpState::Error) {
+            self.announce_failure();
+        }
+    }
+
+    pub fn announce_failure(&self) {
+        self.seat.ring();
+        self.seat.bell.alert(true);
+        if self.shares_receives() {
+            self.hub.raise(Event::LastWqeReached(self.number));
+        }
+    }
+
+    /// Starts a new epoch, with nothing posted.
+    pub fn reset(&self) {
+        let epoch = self.hub.serial();
+        let mut receives = self.stop(Phase::new(epoch, QpState::Reset));
+        receives.admit(epoch);
+        self.accepting.store(epoch, Relaxed);
+        // A poll clears away the records of the last epoch.
+        self.seat.ring();
+    }
+
+    pub fn destroy(&self) {
+        self.stop(Phase::new(0, QpState::Error));
+    }
+
+    fn stop(&self, phase: Phase) -> Receives<'_> {
+        let mut receives = self.queue.lock();
+        self.header().phase.store(phase.0, SeqCst);
+        self.stop_accepting(&mut receives);
+        if !self.shares_receives() {
+            receives.withdraw();
+        }
+        self.flushed.lock().clear();
+        receives
+    }
+
+    fn stop_accepting(&self, receives: &mut Receives<'_>) {
+        let epoch = self.accepting.swap(0, Relaxed);
+        receives.dismiss(epoch);
+        if epoch != 0 && self.shares_receives() {
+            receives.take_back_orphans();
+        }
+    }
+
+    /// Hands over completions, and says whether the next poll must come back.
+    #[inline]
+    pub fn poll(&self, output: &mut Output<'_>) -> bool {
+        let staging = &self.mailbox.staging;
+        let mut receives = self.queue.lock();
+        // Read first: whatever a sender was told is accepted was staged before the failure.
+        let failed = self.state() == QpState::Error;
+        let start = self.head.load(Relaxed);
+        let mut head = start;
+        while let Some(record) = staging.peek(head) {
+            // A writer that keeps pace must not hold the caller for ever.
+            if output.room() == 0 || head - start >= staging::CAPACITY {
+                return true;
+            }
+            if self.take(&mut receives, record, staging.payload(head), output).is_none() {
+                staging.truncate(head);
+                self.hub.raise(Event::QpFatal(self.number));
+                self.abort(&mut receives);
+                return true;
+            }
+            head = record.end(head);
+            self.head.store(head, Relaxed);
+            staging.release(head);
+        }
+        failed && self.flush(&mut receives, output)
+    }
+
+    /// Acts on one record; `None` if it makes no sense.
+    #[inline]
+    fn take(
+        &self,
+        receives: &mut Receives<'_>,
+        record: Record,
+        payload: *const u8,
+        output: &mut Output<'_>,
+    ) -> Option<()> {
+        let has = |flag| record.flags & flag != 0;
+        if record.len > MAX_FRAGMENT || !has(flag::PRESENT) {
+            return None;
+        }
+        if record.epoch != self.accepting.load(Relaxed) || record.epoch == 0 {
+            return Some(());
+        }
+        if has(flag::WRITER_DIED) {
+            let is_earlier = |ticket| ((ticket as u32).wrapping_sub(record.offset) as i32) < 0;
+            receives.take_back(|claimant, ticket| claimant == record.epoch && is_earlier(ticket));
+            return Some(());
+        }
+        let (slot, sges) = receives.get(record.slot)?;
+        let end = record.offset.checked_add(record.len)?;
+        let status = if has(flag::WRITE) {
+            status::SUCCESS
+        } else if slot.capacity == UNPROTECTED {
+            status::LOCAL_PROTECTION
+        } else if end > slot.capacity {
+            status::LOCAL_LENGTH
+        } else {
+            // SAFETY: the length is at most `MAX_FRAGMENT`, and the buffers are ours while posted.
+            unsafe { scatter(sges, record.offset as usize, payload, record.len as usize) };
+            if !has(flag::LAST) {
+                return Some(());
+            }
+            status::SUCCESS
+        };
+        receives.remove(record.slot);
+        let immediate = if has(flag::IMMEDIATE) { wc_flag::WITH_IMM } else { 0 };
+        output.push(Wc {
+            wr_id: slot.wr_id,
+            status,
+            opcode: if has(flag::WRITE) { wc_opcode::RECV_WRITE_WITH_IMM } else { wc_opcode::RECV },
+            byte_len: end,
+            imm_data: record.immediate,
+            qp_num: self.number,
+            src_qp: record.source,
+            wc_flags: immediate | if self.kind == QpKind::Ud { wc_flag::GRH } else { 0 },
+            ..Wc::default()
+        });
+        if status != status::SUCCESS {
+            self.abort(receives);
+        }
+        Some(())
+    }
+
+    /// Fails, and drops whatever else is staged.
+    #[cold]
+    fn abort(&self, receives: &mut Receives<'_>) {
+        self.fail();
+        self.stop_accepting(receives);
+        self.seat.ring();
+    }
+
+    #[cold]
+    fn flush(&self, receives: &mut Receives<'_>, output: &mut Output<'_>) -> bool {
+        self.stop_accepting(receives);
+        if self.shares_receives() {
+            return false;
+        }
+        let mut flushed = self.flushed.lock();
+        while output.room() > 0 {
+            if flushed.is_empty() {
+                *flushed = receives.withdraw().into();
+            }
+            let Some(wr_id) = flushed.pop_front() else { return false };
+            let (status, opcode) = (status::FLUSHED, wc_opcode::RECV);
+            output.push(Wc { wr_id, status, opcode, qp_num: self.number, ..Wc::default() });
+        }
+        true
+    }
+
+    pub fn poster(&self) -> RecvPoster {
+        RecvPoster { post, queue: ptr::from_ref(self).cast_mut().cast() }
+    }
+}
+
+unsafe extern "C" fn post(
+    queue: *mut c_void,
+    chain: *mut RecvWr,
+    refused: *mut *mut RecvWr,
+) -> c_int {
+    // SAFETY: `queue` is from `Inbox::poster`, and the rest is the contract of posting.
+    unsafe {
+        let inbox = &*queue.cast::<Inbox>();
+        if inbox.shares_receives() || inbox.state() == QpState::Reset {
+            *refused = chain;
+            return libc::EINVAL;
+        }
+        let errno = inbox.queue.post(chain, refused);
+        if inbox.state() == QpState::Error {
+            inbox.announce_failure();
+        }
+        errno
+    }
+}

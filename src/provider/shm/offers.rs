@@ -1,0 +1,154 @@
+//! Posted receives as senders see them: a ring of offers, claimed in order.
+//!
+//! An offer names one receive and its length. So the sender knows at once that there is none, or
+//! that it is too short, and messages from several senders get the receives that an adapter would
+//! have given them, in whatever order the owner polls. A claim leaves the claimant's mark in the
+//! offer's place, which lets the owner take back exactly what a dead sender held.
+
+use std::sync::atomic::{
+    AtomicU32, AtomicU64,
+    Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst},
+};
+
+use super::layout::Line;
+
+const MAX_RING: usize = 1 << 15;
+
+/// The ring is longer than the queue is deep, so it never wraps onto the cursor.
+pub(super) const MAX_DEPTH: u32 = MAX_RING as u32 - 1;
+
+/// The capacity offered for a receive whose local keys do not cover it.
+pub(super) const UNPROTECTED: u32 = u32::MAX;
+
+/// An entry is a 16-bit lap, this bit, a 15-bit slot, and 32 bits of capacity or of claimant.
+const CLAIMED: u64 = 1 << 47;
+
+#[repr(C)]
+pub(super) struct Offers {
+    settings: Line<Settings>,
+    /// The ticket of the next offer to claim. Tickets count the offers ever made.
+    cursor: Line<AtomicU64>,
+    ring: [AtomicU64; MAX_RING],
+}
+
+#[repr(C)]
+struct Settings {
+    ring_bits: AtomicU32,
+    id: AtomicU32,
+    limit: AtomicU32,
+    orphans: AtomicU32,
+}
+
+/// A receive that one sender has the right to fill.
+#[derive(Clone, Copy)]
+pub(super) struct Claim {
+    pub ticket: u64,
+    pub slot: u16,
+    pub capacity: u32,
+}
+
+impl Offers {
+    /// Sizes the ring for `depth` receives, and returns its length.
+    pub fn prepare(&self, depth: u32, id: u32) -> u64 {
+        let len = (depth + 1).next_power_of_two();
+        self.settings.ring_bits.store(len.ilog2(), Relaxed);
+        self.settings.id.store(id, Relaxed);
+        len.into()
+    }
+
+    /// The shared receive queue that this belongs to.
+    pub fn id(&self) -> u32 {
+        self.settings.id.load(Relaxed)
+    }
+
+    /// Where `ticket` goes, and the lap that marks it there.
+    #[inline]
+    fn place(&self, ticket: u64) -> (&AtomicU64, u64) {
+        let bits = self.settings.ring_bits.load(Relaxed).min(MAX_RING.ilog2());
+        let lap = (ticket >> bits).wrapping_add(1) & 0xffff;
+        (&self.ring[ticket as usize & ((1 << bits) - 1)], lap)
+    }
+
+    #[inline]
+    fn entry(&self, ticket: u64) -> Option<u64> {
+        let (place, lap) = self.place(ticket);
+        Some(place.load(Acquire)).filter(|entry| entry >> 48 == lap)
+    }
+
+    #[inline]
+    pub fn offer(&self, ticket: u64, slot: u16, capacity: u32) {
+        let (place, lap) = self.place(ticket);
+        place.store(lap << 48 | u64::from(slot) << 32 | u64::from(capacity), Release);
+    }
+
+    /// The slot and the claimant of `ticket`, if it is claimed and still in the ring.
+    #[inline]
+    pub fn claimant(&self, ticket: u64) -> Option<(u16, u32)> {
+        let entry = self.entry(ticket).filter(|entry| entry & CLAIMED != 0)?;
+        Some((slot_of(entry), entry as u32))
+    }
+
+    /// Takes the oldest offer for the queue pair whose epoch is `claimant`.
+    #[inline]
+    pub fn claim(&self, claimant: u32) -> Option<Claim> {
+        // Each further round means that another sender won. The bound is against a corrupt ring.
+        for _ in 0..2 * MAX_RING {
+            let ticket = self.cursor.load(Acquire);
+            let Some(entry) = self.entry(ticket) else {
+                if self.cursor.load(Acquire) == ticket {
+                    return None;
+                }
+                continue;
+            };
+            let mark = entry >> 32 << 32 | CLAIMED | u64::from(claimant);
+            let won = entry & CLAIMED == 0
+                && self.place(ticket).0.compare_exchange(entry, mark, SeqCst, Relaxed).is_ok();
+            // Losers move the cursor too, in case the winner has died.
+            self.pass(ticket);
+            if won {
+                return Some(Claim { ticket, slot: slot_of(entry), capacity: entry as u32 });
+            }
+        }
+        None
+    }
+
+    fn pass(&self, ticket: u64) {
+        let _ = self.cursor.compare_exchange(ticket, ticket.wrapping_add(1), AcqRel, Relaxed);
+    }
+
+    /// A ticket above all that are claimed now, and not above any that will be.
+    pub fn frontier(&self) -> u64 {
+        let ticket = self.cursor.load(Acquire);
+        if self.claimant(ticket).is_some() {
+            self.pass(ticket);
+        }
+        self.cursor.load(Acquire)
+    }
+
+    pub fn arm_limit(&self, limit: u32) {
+        self.settings.limit.store(limit, SeqCst);
+    }
+
+    /// Whether `claim` left fewer offers than the armed limit. That disarms it.
+    #[inline]
+    pub fn crossed_limit(&self, claim: Claim) -> bool {
+        let limit = self.settings.limit.load(Relaxed);
+        limit != 0
+            && self.entry(claim.ticket.wrapping_add(limit.into())).is_none()
+            && self.settings.limit.swap(0, SeqCst) != 0
+    }
+
+    /// Tells the owner of a claim for a queue pair that stopped meanwhile.
+    pub fn report_orphan(&self) {
+        self.settings.orphans.store(1, SeqCst);
+    }
+
+    #[inline]
+    pub fn take_orphan_report(&self) -> bool {
+        self.settings.orphans.load(Relaxed) != 0 && self.settings.orphans.swap(0, SeqCst) != 0
+    }
+}
+
+fn slot_of(entry: u64) -> u16 {
+    (entry >> 32) as u16 % MAX_RING as u16
+}

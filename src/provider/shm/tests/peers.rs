@@ -1,0 +1,153 @@
+//! Peers that die, fork or write nonsense.
+
+use std::{mem, sync::atomic::Ordering::Relaxed, thread};
+
+use super::{datagram::Turn, layout::map_sealed, link::Link, rig::*, staging::Record};
+use crate::{
+    ErrorKind,
+    provider::{
+        attributes::*,
+        work::{send_flag::*, status::*, *},
+    },
+    units::Retry,
+};
+
+#[test]
+fn what_a_closed_peer_staged_is_received_and_later_requests_fail() {
+    let (a, b) = (End::new(), End::new());
+    let ((qp, peer), mut buffer) = (pair(&a, &b, None), [0; 3]);
+    receive(peer.recv_poster(), 1, &mut buffer[..]);
+    send(&qp, 1, b"bye");
+    let (gid, path) = (a.device.hub.gid, a.path());
+    drop((qp, a));
+    b.await_event(Event::PeerGone(gid));
+    send(&peer, 2, b"x");
+    let mut outcomes = [b.outcome(), b.outcome()];
+    outcomes.sort_unstable();
+    assert_eq!((outcomes, &buffer), ([(1, SUCCESS), (2, RETRY_EXCEEDED)], b"bye"));
+
+    drop(peer);
+    assert!(b.device.hub.links.lock().all().is_empty());
+    assert_eq!(b.domain.clone().create_ah(&path).err().unwrap().kind(), ErrorKind::PeerFailed);
+    let late = b.qp(QpKind::Rc, None);
+    connect(&late, path, 2, Retry::default());
+    send(&late, 3, b"x");
+    assert_eq!(b.outcome(), (3, RETRY_EXCEEDED));
+}
+
+#[test]
+fn a_shared_receive_that_a_dead_sender_claimed_is_offered_again() {
+    let (a, b) = (End::new(), End::new());
+    let srq = b.domain.clone().create_srq(2, 1).unwrap();
+    let (doomed, healthy) = (pair(&a, &b, Some(&srq)), pair(&a, &b, Some(&srq)));
+    let mut buffer = [0; 1];
+    receive(srq.poster(), 99, &mut buffer[..]);
+    let link = Link::to(&a.device.hub, b.device.hub.gid).unwrap();
+    let remote = link.inbox(doomed.1.number()).unwrap();
+    remote.claim(&link, remote.header().phase().epoch()).unwrap();
+    // The ring of offers wraps onto the claim.
+    for id in 0..10 {
+        receive(srq.poster(), id, &mut buffer[..]);
+        send(&healthy.0, id, b"x");
+        assert_eq!((a.outcome(), b.outcome()), ((id, SUCCESS), (id, SUCCESS)));
+    }
+    drop(doomed);
+    send(&healthy.0, 10, b"x");
+    assert_eq!(b.outcome(), (99, SUCCESS));
+}
+
+#[test]
+fn a_datagram_writer_that_dies_with_the_lock_loses_no_receive() {
+    let (a, b) = (End::new(), End::new());
+    let (qp, peer) = (a.qp(QpKind::Ud, None), b.qp(QpKind::Ud, None));
+    let mut buffer = [0; GRH_BYTES + 2];
+    receive(peer.recv_poster(), 1, &mut buffer[..]);
+    let link = Link::to(&a.device.hub, b.device.hub.gid).unwrap();
+    let remote = link.inbox(peer.number()).unwrap();
+    thread::scope(|scope| {
+        let die = || {
+            mem::forget(Turn::take(&remote.mailbox).unwrap());
+            remote.claim(&link, remote.header().phase().epoch()).unwrap();
+        };
+        scope.spawn(die).join().unwrap();
+    });
+
+    let address = a.domain.clone().create_ah(&b.path()).unwrap();
+    let mut wr = request(opcode::SEND, 0, INLINE);
+    wr.target.ud = DatagramTarget { ah: address.raw(), remote_qpn: peer.number(), remote_qkey: QKEY };
+    let completion = eventually(|| {
+        post(&qp, wr, &[sge(b"hi")]);
+        b.poll()
+    });
+    assert_eq!((completion.wr_id, completion.src_qp), (1, qp.number()));
+    let (header, payload) = buffer.split_first_chunk().unwrap();
+    let back = b.domain.reply_path(1, &completion, header).unwrap();
+    assert_eq!((payload, back.global.unwrap().gid), (&b"hi"[..], a.device.hub.gid));
+}
+
+#[test]
+fn a_corrupt_record_fails_its_queue_pair_alone() {
+    for bad_length in [true, false] {
+        let (a, b) = (End::new(), End::new());
+        let (victim, healthy, mut buffer) = (pair(&a, &b, None), pair(&a, &b, None), [0; 1]);
+        receive(victim.1.recv_poster(), 1, &mut buffer[..]);
+        let link = Link::to(&a.device.hub, b.device.hub.gid).unwrap();
+        let remote = link.inbox(victim.1.number()).unwrap();
+        let (staging, epoch) = (&remote.mailbox.staging, remote.header().phase().epoch());
+        staging.push(Record { epoch, slot: 77, ..Record::default() }, drop);
+        if bad_length {
+            staging.presence(0).store(u64::MAX, Relaxed);
+        }
+        remote.notify(&link, false);
+        assert_eq!(b.outcome(), (1, FLUSHED));
+        b.await_event(Event::QpFatal(victim.1.number()));
+
+        receive(healthy.1.recv_poster(), 2, &mut buffer[..]);
+        send(&healthy.0, 2, b"x");
+        assert_eq!(b.outcome(), (2, SUCCESS));
+    }
+}
+
+#[test]
+fn a_file_that_could_shrink_or_is_too_small_is_not_mapped() {
+    let unsealed = tempfile::tempfile().unwrap();
+    unsealed.set_len(4096).unwrap();
+    assert!(map_sealed(unsealed.into(), 1).is_err());
+    let pages = crate::provider::pages::Pages::shareable(1).unwrap();
+    let file = || pages.file().unwrap().try_clone_to_owned().unwrap();
+    assert!(map_sealed(file(), pages.len() as u64).is_ok());
+    assert!(map_sealed(file(), pages.len() as u64 + 1).is_err());
+}
+
+#[test]
+fn a_deregistered_region_is_unmapped_without_a_call_on_the_reader() {
+    let (a, b) = (End::new(), End::new());
+    let ((qp, _peer), region) = (pair(&a, &b, None), b.block(8));
+    post(&qp, aimed(request(opcode::WRITE, 1, SIGNALED), &region, 0), &[sge(b"x")]);
+    let (link, key) = (Link::to(&a.device.hub, b.device.hub.gid).unwrap(), region.rkey);
+    assert!(link.mapped(key).is_some());
+    drop(region);
+    eventually(|| {
+        thread::sleep(std::time::Duration::from_millis(10));
+        link.mapped(key).is_none().then_some(())
+    });
+}
+
+#[test]
+fn dropping_everything_in_a_forked_child_leaves_the_parent_working() {
+    let (a, b) = (End::new(), End::new());
+    let ((qp, peer), region) = (pair(&a, &b, None), b.block(8));
+    // SAFETY: the child only drops its copies and exits.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        drop((qp, peer, region, a, b));
+        // SAFETY: the call takes no pointer.
+        unsafe { libc::_exit(0) };
+    }
+    let mut status = -1;
+    // SAFETY: the pointer is to a local.
+    eventually(|| (unsafe { libc::waitpid(child, &mut status, libc::WNOHANG) } == child).then_some(()));
+    assert_eq!(status, 0);
+    post(&qp, aimed(request(opcode::WRITE, 1, SIGNALED), &region, 0), &[sge(b"x")]);
+    assert_eq!((a.outcome(), contents(&region, 1)[0]), ((1, SUCCESS), b'x'));
+}

@@ -255,7 +255,8 @@ impl Connection {
         if !target.remote_addr.is_multiple_of(8) {
             return Err(Refused(status::REMOTE_INVALID_REQUEST));
         }
-        let window = self.window(target.rkey, Access::REMOTE_ATOMIC, target.remote_addr, request)?;
+        let window =
+            self.window(target.rkey, Access::REMOTE_ATOMIC, target.remote_addr, request)?;
         let word = window.locate(target.remote_addr).cast::<u64>();
         if !word.is_aligned() {
             return Err(Refused(status::REMOTE_ACCESS));

@@ -208,7 +208,8 @@ impl Rota {
                 Some(Member::Receives { inbox, rings }) => {
                     let again = inbox.poll(output);
                     *rings = (*rings + 1) % RINGS_TO_HEAT;
-                    if let Some(hot) = self.hot.iter_mut().find(|hot| Arc::ptr_eq(&hot.inbox, inbox))
+                    if let Some(hot) =
+                        self.hot.iter_mut().find(|hot| Arc::ptr_eq(&hot.inbox, inbox))
                     {
                         hot.presence = inbox.presence();
                     } else if *rings == 0 {
@@ -253,7 +254,9 @@ unsafe extern "C" fn poll(queue: *mut c_void, room: c_int, into: *mut Wc) -> c_i
     unsafe {
         let cq = &*queue.cast::<Cq>();
         let rota = &mut *cq.rota.get();
-        if !(*cq.doorbell).has_rung() && rota.due.is_empty() && !rota.hot.iter().any(Hot::has_record)
+        if !(*cq.doorbell).has_rung()
+            && rota.due.is_empty()
+            && !rota.hot.iter().any(Hot::has_record)
         {
             return 0;
         }

@@ -197,14 +197,17 @@ impl Context for Device {
 pub(super) fn check_port(port: u8) -> Result<()> {
     match port {
         1 => Ok(()),
-        _ => Err(Error::new(ErrorKind::Unavailable, format!("shm has no port {port}, only port 1"))),
+        _ => {
+            Err(Error::new(ErrorKind::Unavailable, format!("shm has no port {port}, only port 1")))
+        }
     }
 }
 
 /// What is granted of `what`: at least one, and an error past `max`.
 pub(super) fn check_limit(object: &str, what: &str, asked: u32, max: u32) -> Result<u32> {
     if asked > max {
-        let message = format!("cannot create {object} for {asked} {what} on shm: the most is {max}");
+        let message =
+            format!("cannot create {object} for {asked} {what} on shm: the most is {max}");
         return Err(Error::invalid(message));
     }
     Ok(asked.max(1))

@@ -174,7 +174,9 @@ impl Poster {
         } + u64::from(last.length);
         debug_assert_eq!(len, total_len(sges));
         let offset = target.remote_addr.wrapping_sub(shortcut.start);
-        if last.length == 0 || len > self.max_inline.into() || offset.checked_add(len)? > shortcut.len
+        if last.length == 0
+            || len > self.max_inline.into()
+            || offset.checked_add(len)? > shortcut.len
         {
             return None;
         }

@@ -94,7 +94,9 @@ impl KeyTable {
     pub fn covers(&self, domain: u32, access: Access, sges: &[Sge]) -> bool {
         sges.iter().all(|sge| {
             let allows = |grant: Grant| grant.allows(domain, access, sge.addr, sge.length.into());
-            sge.lkey == UNIVERSAL_LKEY || sge.length == 0 || self.grant(sge.lkey).is_some_and(allows)
+            sge.lkey == UNIVERSAL_LKEY
+                || sge.length == 0
+                || self.grant(sge.lkey).is_some_and(allows)
         })
     }
 }

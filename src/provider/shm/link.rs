@@ -141,8 +141,10 @@ impl Link {
 
     /// Maps the queue pair `number`. `PeerFailed` means that there is none.
     pub fn inbox(&self, number: u32) -> Result<Arc<RemoteInbox>> {
-        let (mailbox, offers) =
-            self.line.fetch(topic::MAILBOX, number).map_err(|cause| unreachable(self.gid, cause))?;
+        let (mailbox, offers) = self
+            .line
+            .fetch(topic::MAILBOX, number)
+            .map_err(|cause| unreachable(self.gid, cause))?;
         let offers = offers.map(Shared::adopt).transpose()?;
         Ok(Arc::new(RemoteInbox::new(number, Shared::adopt(mailbox)?, offers)))
     }

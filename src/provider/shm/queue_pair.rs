@@ -119,7 +119,8 @@ impl Qp {
 
 fn grant(asked: QpCapacity, shares_receives: bool) -> Result<QpCapacity> {
     let limited = |what, asked, max| check_limit("a queue pair", what, asked, max);
-    let receives = |what, asked, max| if shares_receives { Ok(0) } else { limited(what, asked, max) };
+    let receives =
+        |what, asked, max| if shares_receives { Ok(0) } else { limited(what, asked, max) };
     Ok(QpCapacity {
         send_depth: limited("sends", asked.send_depth, MAX_QP_WR)?,
         recv_depth: receives("receives", asked.recv_depth, MAX_QP_WR)?,

@@ -175,7 +175,8 @@ impl Receives<'_> {
     /// The receive in slot `index` and its list, if one is posted there.
     #[inline]
     pub fn get(&self, index: u16) -> Option<(Slot, &[Sge])> {
-        let slot = *self.state.slots.get(usize::from(index)).filter(|slot| slot.ticket.is_some())?;
+        let slot =
+            *self.state.slots.get(usize::from(index)).filter(|slot| slot.ticket.is_some())?;
         let first = usize::from(index) * self.queue.max_sge as usize;
         Some((slot, &self.state.sges[first..][..slot.count as usize]))
     }

@@ -75,7 +75,9 @@ impl<'a> Request<'a> {
     #[inline]
     pub unsafe fn gather(&self, offset: usize, to: *mut u8, len: usize) {
         // SAFETY: the pieces are readable by the contract of `new`, and `at + len` stays in range.
-        pieces(self.sges, offset, len, |piece, at, len| unsafe { ptr::copy(piece, to.add(at), len) })
+        pieces(self.sges, offset, len, |piece, at, len| unsafe {
+            ptr::copy(piece, to.add(at), len)
+        })
     }
 }
 

@@ -179,7 +179,11 @@ impl Socket {
                 (*entry).cmsg_level = libc::SOL_SOCKET;
                 (*entry).cmsg_type = libc::SCM_RIGHTS;
                 (*entry).cmsg_len = libc::CMSG_LEN(bytes) as _;
-                ptr::copy_nonoverlapping(files.as_ptr(), libc::CMSG_DATA(entry).cast(), files.len());
+                ptr::copy_nonoverlapping(
+                    files.as_ptr(),
+                    libc::CMSG_DATA(entry).cast(),
+                    files.len(),
+                );
             }
             check(libc::sendmsg(self.raw(), &header, libc::MSG_NOSIGNAL)).map(drop)
         }
@@ -248,8 +252,9 @@ impl Socket {
     pub fn wake(&self, gid: Gid, channel: u32) -> io::Result<()> {
         let (name, flags) = (Name::new(gid, channel), libc::MSG_NOSIGNAL);
         // SAFETY: one byte is read from a literal; the address and its length are those of `name`.
-        let sent =
-            unsafe { libc::sendto(self.raw(), c"".as_ptr().cast(), 1, flags, name.as_ptr(), name.1) };
+        let sent = unsafe {
+            libc::sendto(self.raw(), c"".as_ptr().cast(), 1, flags, name.as_ptr(), name.1)
+        };
         check(sent).map(drop)
     }
 

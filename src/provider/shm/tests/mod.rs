@@ -31,7 +31,8 @@ fn short_cut_writes_place_every_length_exactly() {
 
 #[test]
 fn the_short_cut_notices_bounds_dead_keys_and_failed_queue_pairs() {
-    for (case, status) in [REMOTE_ACCESS, REMOTE_ACCESS, RETRY_EXCEEDED, FLUSHED].iter().enumerate() {
+    for (case, status) in [REMOTE_ACCESS, REMOTE_ACCESS, RETRY_EXCEEDED, FLUSHED].iter().enumerate()
+    {
         let (a, b) = (End::new(), End::new());
         let ((qp, peer), ring) = (pair(&a, &b, None), b.block(100));
         let mut write = aimed(request(opcode::WRITE, 1, INLINE), &ring, 96);
@@ -116,7 +117,12 @@ fn a_short_receive_fails_both_ends_and_flushes_the_rest() {
     for (qp, other, path) in [(&qp, &peer, b.path()), (&peer, &qp, a.path())] {
         qp.modify(&Transition::Reset).unwrap();
         initialise(qp);
-        connect(qp, path, other.number(), Retry::default().with_rnr_retry(RnrRetry::new(1).unwrap()));
+        connect(
+            qp,
+            path,
+            other.number(),
+            Retry::default().with_rnr_retry(RnrRetry::new(1).unwrap()),
+        );
     }
     receive(peer.recv_poster(), 4, &mut buffer[..]);
     send(&qp, 4, b"up");

@@ -74,7 +74,8 @@ fn a_datagram_writer_that_dies_with_the_lock_loses_no_receive() {
 
     let address = a.domain.clone().create_ah(&b.path()).unwrap();
     let mut wr = request(opcode::SEND, 0, INLINE);
-    wr.target.ud = DatagramTarget { ah: address.raw(), remote_qpn: peer.number(), remote_qkey: QKEY };
+    wr.target.ud =
+        DatagramTarget { ah: address.raw(), remote_qpn: peer.number(), remote_qkey: QKEY };
     let completion = eventually(|| {
         post(&qp, wr, &[sge(b"hi")]);
         b.poll()
@@ -146,7 +147,9 @@ fn dropping_everything_in_a_forked_child_leaves_the_parent_working() {
     }
     let mut status = -1;
     // SAFETY: the pointer is to a local.
-    eventually(|| (unsafe { libc::waitpid(child, &mut status, libc::WNOHANG) } == child).then_some(()));
+    eventually(|| {
+        (unsafe { libc::waitpid(child, &mut status, libc::WNOHANG) } == child).then_some(())
+    });
     assert_eq!(status, 0);
     post(&qp, aimed(request(opcode::WRITE, 1, SIGNALED), &region, 0), &[sge(b"x")]);
     assert_eq!((a.outcome(), contents(&region, 1)[0]), ((1, SUCCESS), b'x'));

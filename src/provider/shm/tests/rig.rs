@@ -42,7 +42,13 @@ impl End {
         let gid = self.device.hub.gid;
         let route =
             GlobalRoute { gid, source_gid_index: 0, hop_limit: 1, traffic_class: 0, flow_label: 0 };
-        Path { port: 1, lid: Lid::new(0), source_path_bits: 0, service_level: 0, global: Some(route) }
+        Path {
+            port: 1,
+            lid: Lid::new(0),
+            source_path_bits: 0,
+            service_level: 0,
+            global: Some(route),
+        }
     }
 
     /// In INIT, or for UD in RTS.

@@ -12,3 +12,6 @@ pub use capabilities::Capabilities;
 pub use device::Device;
 pub use open::DeviceOptions;
 pub use crate::provider::attributes::{Event, GidKind, LinkLayer, PortState, QpState};
+
+mod doctor;
+pub use doctor::Check;

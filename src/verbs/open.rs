@@ -128,12 +128,12 @@ pub(super) fn active_port(context: &dyn Context, port: u8) -> Result<PortAttribu
     Err(unavailable(format!("port {port} of {name} {problem} (devices here: {known}, sim)")))
 }
 
-fn first_active_port(context: &dyn Context) -> Option<u8> {
+pub(super) fn first_active_port(context: &dyn Context) -> Option<u8> {
     (1..=context.attributes().ports)
         .find(|&port| context.port(port).is_ok_and(|port| port.state == PortState::Active))
 }
 
-fn split_port(name: &str) -> Result<(&str, Option<u8>)> {
+pub(super) fn split_port(name: &str) -> Result<(&str, Option<u8>)> {
     match name.split_once(':') {
         None | Some(("sim", _)) => Ok((name, None)),
         Some((device, port)) => match port.parse() {

@@ -7,6 +7,8 @@ mod common;
 
 mod completions;
 
+mod doctor;
+
 mod params;
 
 use std::process::ExitCode;
@@ -47,6 +49,8 @@ macro_rules! commands {
 }
 
 commands! {
+    Doctor => doctor,
+
     Params => params,
 
     Completions => completions,

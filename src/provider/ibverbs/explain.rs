@@ -6,15 +6,12 @@ use super::adapter::Adapter;
 use crate::{
     Error, ErrorKind, Result,
     provider::attributes::{LinkLayer, Path, PortState, QpCapacity, QpKind, Transition},
+    units::Quoted,
 };
 
-pub(super) fn no_such_device(name: &str, adapters: &[String]) -> Error {
-    let advice = match adapters {
-        [] => "this machine has no RDMA adapter (`eagerlink doctor` says why); `shm` needs none"
-            .into(),
-        _ => format!("use {}, shm or sim", adapters.join(", ")),
-    };
-    Error::new(ErrorKind::Unavailable, format!("there is no device {name:?}: {advice}"))
+pub(super) fn no_such_device(name: &str) -> Error {
+    let message = format!("there is no device {}; `eagerlink doctor` may say why", Quoted(name));
+    Error::new(ErrorKind::Unavailable, message)
 }
 
 /// `node` is the device's file under `/dev/infiniband`.

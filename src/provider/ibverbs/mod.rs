@@ -20,22 +20,25 @@ use super::Context;
 use crate::{
     Error, ErrorKind, Result,
     sys::{self, c, verbs::Verbs},
+    units::Quoted,
 };
 use adapter::Adapter;
+pub(crate) use explain::{locked_memory_limit, size};
 
 pub(crate) fn open(name: &str) -> Result<Arc<dyn Context>> {
-    let list = DeviceList::new()
-        .map_err(|error| Error::new(error.kind(), format!("cannot open {name:?}: {error}")))?;
+    let list = DeviceList::new().map_err(|error| {
+        Error::new(error.kind(), format!("cannot open {}: {error}", Quoted(name)))
+    })?;
     match list.devices().find(|(found, _)| found == name) {
         // SAFETY: the list keeps its devices alive.
         Some((_, device)) => Ok(Arc::new(unsafe { Adapter::open(list.verbs, device) }?)),
-        None => Err(explain::no_such_device(name, &list.names())),
+        None => Err(explain::no_such_device(name)),
     }
 }
 
 /// The adapters' names. An error says why libibverbs cannot be used here.
 pub(crate) fn names() -> Result<Vec<String>> {
-    Ok(DeviceList::new()?.names())
+    Ok(DeviceList::new()?.devices().map(|(name, _)| name).collect())
 }
 
 struct DeviceList {
@@ -71,10 +74,6 @@ impl DeviceList {
         };
         // SAFETY: the list keeps its devices alive, and their names do not change.
         devices.iter().map(|&device| (convert::text(unsafe { &(*device).name }), device))
-    }
-
-    fn names(&self) -> Vec<String> {
-        self.devices().map(|(name, _)| name).collect()
     }
 }
 

@@ -1,0 +1,342 @@
+//! Finds what keeps RDMA from working on this machine, and what to do about it.
+
+use std::{fmt::Display, fs, net::Ipv6Addr, path::Path, sync::Arc};
+
+use super::{
+    Device, DeviceOptions,
+    open::{first_active_port, split_port},
+    raw::{Context, GidKind, LinkLayer, PortState},
+};
+use crate::{
+    Result,
+    provider::{self, ibverbs},
+    sys,
+};
+
+/// What the default pools and queues of one endpoint need.
+const ENOUGH_LOCKED_MEMORY: u64 = 8 << 20;
+
+const WITHOUT_RDMA: &str = "Processes on this host can still talk through the `shm` device";
+
+/// One finding of [`DeviceOptions::diagnose`].
+///
+/// ```
+/// use eagerlink::verbs::Device;
+///
+/// for check in Device::options().diagnose(None)? {
+///     if let Some(advice) = check.advice() {
+///         println!("{}: {}. {advice}.", check.name(), check.finding());
+///     }
+/// }
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Check {
+    name: String,
+    finding: String,
+    advice: Option<String>,
+}
+
+impl Check {
+    /// What was checked: `libibverbs`, `locked memory`, `mlx5_0:1 link` and so on.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Whether there is nothing to mend.
+    pub fn is_ok(&self) -> bool {
+        self.advice.is_none()
+    }
+
+    /// What was found.
+    pub fn finding(&self) -> &str {
+        &self.finding
+    }
+
+    /// The remedy, if the check failed.
+    pub fn advice(&self) -> Option<&str> {
+        self.advice.as_deref()
+    }
+}
+
+impl DeviceOptions {
+    /// Checks the libraries, the locked-memory limit, and each adapter's driver, permissions, links
+    /// and GIDs. With a `device`, it checks only what that one needs.
+    ///
+    /// # Errors
+    /// Only for a malformed device name or bad parameters. Anything else is a failed [`Check`].
+    pub fn diagnose(&self, device: Option<&str>) -> Result<Vec<Check>> {
+        let options = self.clone().params(self.load_params()?);
+        let mut doctor = Doctor { options, checks: Vec::new() };
+        match device.map(split_port).transpose()? {
+            Some((name, _)) if name == "shm" || name.split(':').next() == Some("sim") => {
+                doctor.software_device(device.unwrap_or(name));
+            }
+            Some(adapter) => doctor.adapters(Some(adapter)),
+            None => {
+                doctor.adapters(None);
+                doctor.software_device("shm");
+            }
+        }
+        Ok(doctor.checks)
+    }
+}
+
+struct Doctor {
+    options: DeviceOptions,
+    checks: Vec<Check>,
+}
+
+impl Doctor {
+    fn pass(&mut self, name: impl Display, finding: impl Display) {
+        let (name, finding) = (name.to_string(), finding.to_string());
+        self.checks.push(Check { name, finding, advice: None });
+    }
+
+    fn fail(&mut self, name: impl Display, finding: impl Display, advice: impl Display) {
+        let (name, finding) = (name.to_string(), finding.to_string());
+        self.checks.push(Check { name, finding, advice: Some(advice.to_string()) });
+    }
+
+    /// The crate's errors give the remedy after a semicolon.
+    fn fail_with(&mut self, name: impl Display, error: impl Display) {
+        let error = error.to_string();
+        let (finding, advice) =
+            error.split_once("; ").unwrap_or((&error, "look in `dmesg` for the cause"));
+        let mut advice = advice.to_owned();
+        if let Some(first) = advice.get_mut(..1) {
+            first.make_ascii_uppercase();
+        }
+        self.fail(name, finding, advice);
+    }
+
+    fn software_device(&mut self, name: &str) {
+        match self.options.open(name) {
+            Ok(_) => self.pass(name, "works, and needs no adapter, library or locked memory"),
+            Err(error) => self.fail_with(name, error),
+        }
+    }
+
+    fn adapters(&mut self, only: Option<(&str, Option<u8>)>) {
+        let mut usable = match ibverbs::names() {
+            Ok(names) => names,
+            Err(error) => {
+                return self.fail_with("libibverbs", format_args!("{error}. {WITHOUT_RDMA}"));
+            }
+        };
+        self.pass("libibverbs", "loaded");
+        let mut unusable = folder_names("/sys/class/infiniband");
+        unusable.retain(|name| !usable.contains(name));
+        let known = [&usable[..], &unusable].concat();
+        if let Some((name, _)) = only {
+            usable.retain(|it| it == name);
+            unusable.retain(|it| it == name);
+        }
+        if known.is_empty() {
+            let advice = "Load the adapter's kernel driver, or make a software adapter with \
+                          `rdma link add rxe0 type rxe netdev INTERFACE`";
+            return self.fail(
+                "adapters",
+                "the kernel has none",
+                format_args!("{advice}. {WITHOUT_RDMA}"),
+            );
+        }
+        match only {
+            Some((name, _)) if !known.iter().any(|it| it == name) => {
+                let advice = format!("Use one of {}", known.join(", "));
+                return self.fail("adapters", format_args!("there is no {name}"), advice);
+            }
+            _ => self.pass("adapters", known.join(", ")),
+        }
+        self.locked_memory();
+        unusable.iter().for_each(|name| self.missing_driver(name));
+        let mut iwarp = false;
+        for name in usable {
+            match provider::open(&name) {
+                Ok(context) => {
+                    iwarp |= context.attributes().iwarp;
+                    self.adapter(&context, only.and_then(|(_, port)| port));
+                }
+                Err(error) => self.fail_with(format_args!("{name} access"), error),
+            }
+        }
+        self.rdma_cm(iwarp);
+    }
+
+    fn locked_memory(&mut self) {
+        let name = "locked memory";
+        let Some(limit) = ibverbs::locked_memory_limit() else {
+            return self.pass(name, "unlimited");
+        };
+        let finding = format!("limited to {}", ibverbs::size(limit));
+        if may_exceed_locked_memory_limit() {
+            self.pass(name, format_args!("{finding}, which CAP_IPC_LOCK lifts"));
+        } else if limit >= ENOUGH_LOCKED_MEMORY {
+            self.pass(name, format_args!("{finding}, enough for one endpoint's default buffers"));
+        } else {
+            let advice = format!(
+                "Raise it to {} or more: `ulimit -l unlimited`, `memlock` in \
+                 /etc/security/limits.conf, systemd's `LimitMEMLOCK=infinity`, or Docker's \
+                 `--ulimit memlock=-1`",
+                ibverbs::size(ENOUGH_LOCKED_MEMORY)
+            );
+            self.fail(name, finding, advice);
+        }
+    }
+
+    /// For an adapter that the kernel has and libibverbs does not list.
+    fn missing_driver(&mut self, adapter: &str) {
+        let class = Path::new("/sys/class/infiniband_verbs");
+        let node = folder_names(class).into_iter().find(|node| {
+            fs::read_to_string(class.join(node).join("ibdev")).is_ok_and(|it| it.trim() == adapter)
+        });
+        let name = format!("{adapter} driver");
+        match node.map(|node| Path::new("/dev/infiniband").join(node)) {
+            None => self.fail(name, "the kernel does not offer it to programs", "Run `modprobe ib_uverbs`"),
+            Some(node) if !node.exists() => self.fail(
+                format_args!("{adapter} access"),
+                format_args!("{} is missing", node.display()),
+                "In a container, pass it in with `--device`; elsewhere run `udevadm trigger`",
+            ),
+            Some(_) => self.fail(
+                name,
+                "libibverbs has no provider driver for it",
+                "Install the drivers (Debian: ibverbs-providers; Fedora: libibverbs), or update rdma-core",
+            ),
+        }
+    }
+
+    fn adapter(&mut self, context: &Arc<dyn Context>, only: Option<u8>) {
+        let device = context.attributes();
+        let finding = format!("vendor {:#x}, part {}", device.vendor_id, device.vendor_part_id);
+        self.pass(format_args!("{} access", device.name), finding);
+        // Many adapters have a second port that was never cabled.
+        let spare = only.is_none() && first_active_port(&**context).is_some();
+        for port in only.map_or(1..=device.ports, |port| port..=port) {
+            let name = format!("{}:{port}", device.name);
+            if self.link(&**context, port, &name, spare) && self.gid(&**context, port, &name) {
+                let gate = Device::from_context(context.clone(), port, &self.options)
+                    .and_then(|device| device.eager_gate());
+                match gate {
+                    Ok(_) if device.iwarp => {}
+                    Ok(_) => self.pass(format_args!("{name} queue pair"), "reaches RTS"),
+                    Err(error) => self.fail_with(format_args!("{name} queue pair"), error),
+                }
+            }
+        }
+    }
+
+    /// Whether the port is active.
+    fn link(&mut self, context: &dyn Context, port: u8, name: &str, spare: bool) -> bool {
+        let (link, manager) = (format!("{name} link"), format!("{name} subnet manager"));
+        let attributes = match context.port(port) {
+            Ok(attributes) => attributes,
+            Err(error) => {
+                self.fail(link, error, "Name a port that exists");
+                return false;
+            }
+        };
+        let infiniband = attributes.link_layer == LinkLayer::InfiniBand;
+        match attributes.state {
+            PortState::Active => {
+                self.pass(link, format_args!("active, MTU {}", attributes.active_mtu));
+                if infiniband {
+                    let (manager_lid, lid) = (attributes.sm_lid, attributes.lid);
+                    self.pass(
+                        manager,
+                        format_args!("at LID {manager_lid}; this port has LID {lid}"),
+                    );
+                }
+                return true;
+            }
+            PortState::Init | PortState::Armed if infiniband => {
+                self.pass(link, "up");
+                let advice =
+                    "Start `opensm` on one host of the fabric, or the switch's own manager";
+                self.fail(manager, "none has configured this port", advice);
+            }
+            _ if spare => self.pass(link, "down; another port is active"),
+            _ if infiniband => {
+                self.fail(link, "down", "Check the cable, and that the switch's port is enabled")
+            }
+            _ => self.fail(
+                link,
+                "down",
+                "Check the cable, and run `ip link set INTERFACE up` (`rdma link` names it)",
+            ),
+        }
+        false
+    }
+
+    /// Whether the port has a GID to use.
+    fn gid(&mut self, context: &dyn Context, port: u8, port_name: &str) -> bool {
+        let name = format!("{port_name} GID");
+        let chosen = context.port(port).and_then(|attributes| {
+            self.options.choose_gid(port_name, attributes.link_layer, &context.gids(port)?)
+        });
+        let entry = match chosen {
+            Ok(entry) => entry,
+            Err(error) => {
+                self.fail_with(name, error);
+                return false;
+            }
+        };
+        let address = Ipv6Addr::from(entry.gid);
+        let link_local = address
+            .to_ipv4_mapped()
+            .map_or(address.is_unicast_link_local(), |v4| v4.is_link_local());
+        let finding = format!("{} at index {}", entry.gid, entry.index);
+        match entry.kind {
+            GidKind::InfiniBand => self.pass(name, finding),
+            _ if link_local => self.fail(
+                name,
+                format_args!("{finding} is link-local, so it is not routable"),
+                "Give the interface an address with `ip addr add ADDRESS/PREFIX dev INTERFACE` \
+                 (`rdma link` names it), and leave the choice of GID index open",
+            ),
+            GidKind::RoceV1 => {
+                self.pass(name, format_args!("{finding}, RoCE v1: no router passes it"))
+            }
+            GidKind::RoceV2 => self.pass(name, format_args!("{finding}, RoCE v2")),
+        }
+        true
+    }
+
+    fn rdma_cm(&mut self, needed: bool) {
+        const NODE: &str = "/dev/infiniband/rdma_cm";
+        let problem = match sys::rdmacm::get() {
+            Err(error) => error.to_string(),
+            Ok(_) => match fs::File::options().read(true).write(true).open(NODE) {
+                Ok(_) => return self.pass("rdma_cm", "available"),
+                Err(cause) => format!(
+                    "cannot open {NODE}: {cause}; run `modprobe rdma_ucm`, and give this user access"
+                ),
+            },
+        };
+        if needed {
+            self.fail_with("rdma_cm", problem);
+        } else {
+            self.pass("rdma_cm", "not available; only iWARP and `verbs::cm` need it");
+        }
+    }
+}
+
+fn folder_names(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<String> =
+        entries.map(|it| it.file_name().to_string_lossy().into()).collect();
+    names.sort();
+    names
+}
+
+/// Whether the process has `CAP_IPC_LOCK`, which counts only outside a user namespace.
+fn may_exceed_locked_memory_limit() -> bool {
+    const CAP_IPC_LOCK: u64 = 1 << 14;
+    let read = |file| fs::read_to_string(file).unwrap_or_default();
+    let status = read("/proc/self/status");
+    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    let capabilities = effective.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
+    let in_namespace =
+        read("/proc/self/uid_map").split_whitespace().nth(2).is_some_and(|n| n != "4294967295");
+    capabilities.unwrap_or(0) & CAP_IPC_LOCK != 0 && !in_namespace
+}

@@ -1,0 +1,148 @@
+//! Opening adapters: ports, GIDs and the in-order query.
+
+mod host_rig {
+    use std::fs;
+
+    use eagerlink::{
+        ErrorKind::Unavailable,
+        params::Params,
+        verbs::{Device, GidKind, LinkLayer},
+    };
+
+    use crate::{
+        assert_fails,
+        standin::{self, Release},
+    };
+
+    /// Whether the gate opens under a params file that vouches for the adapter.
+    fn gate_when_vouched_for(name: &str) -> bool {
+        let device = Device::open(name).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let section = format!(
+            "[vouched]\nvendor_id = {}\nvendor_part_id = {}\nuse_eager_rdma = 1\n\
+             in_order_placement = guaranteed\nin_order_hosts = {}\n",
+            device.vendor_id(),
+            device.vendor_part_id(),
+            std::env::consts::ARCH,
+        );
+        fs::write(&file, section).unwrap();
+        let params = Params::builder().file(file.path()).load().unwrap();
+        Device::options().params(params).open(name).unwrap().eager_gate().unwrap().is_open()
+    }
+
+    fn gate(name: &str) -> bool {
+        Device::open(name).unwrap().eager_gate().unwrap().is_open()
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn the_gate_follows_an_adapter_that_answers_only_in_rts() {
+        standin::run(|| {
+            assert_eq!(
+                ["mlx5_0", "vf0", "unordered0", "mlx4_0"].map(gate),
+                [true, true, false, false]
+            )
+        });
+    }
+
+    #[test]
+    #[cfg(target_arch = "x86_64")]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn a_file_can_vouch_only_for_an_adapter_that_cannot_be_asked() {
+        standin::run(|| {
+            assert_eq!(["mlx4_0", "unordered0"].map(gate_when_vouched_for), [true, false])
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn a_library_without_the_query_shuts_the_gate_unless_a_file_vouches() {
+        standin::run_with(Release::Old, &[], || {
+            assert!(!gate("mlx5_0"));
+            assert!(gate_when_vouched_for("mlx5_0"));
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn infiniband_is_addressed_by_lid_unless_the_port_needs_a_route_header() {
+        standin::run(|| {
+            let device = Device::open("mlx5_0").unwrap();
+            assert_eq!((device.link_layer(), device.lid().get()), (LinkLayer::InfiniBand, 0x101));
+            assert_eq!((device.mtu().bytes(), device.vendor_part_id()), (4096, 4123));
+            assert!(!device.address().is_global());
+            assert!(Device::open("vf0").unwrap().address().is_global());
+        });
+    }
+
+    fn assert_roce0_uses_its_routable_gid() {
+        let device = Device::open("roce0").unwrap();
+        assert_eq!((device.gid_index(), device.gid_kind()), (9, GidKind::RoceV2));
+        assert_eq!(device.gid(), "192.0.2.7".parse().unwrap());
+        assert_fails(
+            Device::options().gid_index(0).open("roce0"),
+            Unavailable,
+            &["index 0", "6 ("],
+        );
+        assert_fails(Device::options().gid_index(1).open("mlx5_0"), Unavailable, &["index 1"]);
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn a_gid_is_found_in_a_table_with_holes() {
+        standin::run(assert_roce0_uses_its_routable_gid);
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn an_old_library_takes_gid_types_from_sysfs() {
+        let sysfs = tempfile::tempdir().unwrap();
+        let types = sysfs.path().join("roce0/ports/1/gid_attrs/types");
+        fs::create_dir_all(&types).unwrap();
+        for (index, kind) in (6..=9).zip(["IB/RoCE v1\n", "RoCE v2\n"].into_iter().cycle()) {
+            fs::write(types.join(index.to_string()), kind).unwrap();
+        }
+        let variables = [("STANDIN_SYSFS", sysfs.path().to_str().unwrap())];
+        standin::run_with(Release::Old, &variables, assert_roce0_uses_its_routable_gid);
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn an_unusable_adapter_is_an_error_that_says_why() {
+        standin::run(|| {
+            assert_fails(Device::open("down0"), Unavailable, &["down0", "down"]);
+            assert_fails(Device::open("mlx4_0:1"), Unavailable, &["mlx4_0", "down"]);
+            assert_fails(Device::open("nosm0"), Unavailable, &["nosm0", "subnet manager"]);
+            assert_fails(
+                Device::open("denied0"),
+                Unavailable,
+                &["/dev/infiniband/uverbs10", "access"],
+            );
+            assert_fails(Device::open("mlx5_0:2"), Unavailable, &["no port 2"]);
+            assert_fails(Device::open("mlx5_9"), Unavailable, &["mlx5_9", "mlx5_0"]);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn the_default_adapter_is_the_first_active_port() {
+        standin::run_with(Release::Current, &[("STANDIN_DEVICES", "mlx4_0,down0")], || {
+            assert_eq!(Device::options().open_adapter().unwrap().unwrap().name(), "mlx4_0:2");
+        });
+    }
+}
+
+mod rxe {
+    use eagerlink::verbs::{Device, GidKind, LinkLayer};
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn soft_roce_reports_its_ids_its_ipv4_gid_and_a_shut_gate() {
+        let device = Device::open("rxe1").unwrap();
+        assert_eq!((device.vendor_id(), device.link_layer()), (0xff_ffff, LinkLayer::Ethernet));
+        assert_eq!((device.gid_index(), device.gid_kind()), (1, GidKind::RoceV2));
+        assert_eq!(device.gid(), "10.77.0.2".parse().unwrap());
+        assert_eq!((device.mtu().bytes(), device.capabilities().max_completions), (4096, 32767));
+        assert!(!device.eager_gate().unwrap().is_open());
+    }
+}

@@ -1,0 +1,174 @@
+//! `eagerlink doctor`.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+const EAGERLINK: &str = env!("CARGO_BIN_EXE_eagerlink");
+
+struct Report {
+    status: i32,
+    checks: Vec<Value>,
+}
+
+impl Report {
+    /// Runs `command`, which ends in `eagerlink`, with `doctor --json` and `flags`.
+    fn of(command: &mut Command, flags: &[&str]) -> Self {
+        let output = command.args(["doctor", "--json"]).args(flags).output().unwrap();
+        let json: Value =
+            serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+        Self {
+            status: output.status.code().unwrap(),
+            checks: json["checks"].as_array().unwrap().clone(),
+        }
+    }
+
+    /// Asserts that just these checks failed, each with advice that has this part.
+    #[track_caller]
+    fn assert_problems(&self, expected: &[(&str, &str)]) {
+        let failed: Vec<_> = self.checks.iter().filter(|check| check["ok"] == false).collect();
+        assert_eq!(failed.len(), expected.len(), "{failed:#?}");
+        for (name, part) in expected {
+            let matches =
+                |it: &&Value| it["name"] == *name && it["advice"].as_str().unwrap().contains(part);
+            assert!(failed.iter().any(matches), "no {name:?} with {part:?} in {failed:#?}");
+        }
+        assert_eq!(self.status, i32::from(!expected.is_empty()));
+    }
+
+    fn passed(&self, name: &str) -> bool {
+        self.checks.iter().any(|check| check["name"] == name && check["ok"] == true)
+    }
+}
+
+fn without_libibverbs() -> Command {
+    let mut command = Command::new(EAGERLINK);
+    command.env("EAGERLINK_LIBIBVERBS", "/nonexistent/libibverbs.so.1");
+    command
+}
+
+#[test]
+fn a_machine_without_libibverbs_is_told_that_shm_still_works() {
+    let report = Report::of(&mut without_libibverbs(), &[]);
+    report.assert_problems(&[("libibverbs", "still talk through the `shm` device")]);
+    assert!(report.passed("shm"));
+    let text = without_libibverbs().arg("doctor").output().unwrap().stdout;
+    assert!(
+        String::from_utf8(text)
+            .unwrap()
+            .contains("libibverbs: Correct or unset EAGERLINK_LIBIBVERBS")
+    );
+}
+
+#[test]
+fn shm_and_sim_need_nothing_installed() {
+    for device in ["shm", "sim:seed=7"] {
+        let report = Report::of(&mut without_libibverbs(), &["--device", device]);
+        report.assert_problems(&[]);
+        assert!(report.passed(device));
+    }
+}
+
+#[test]
+#[cfg(target_env = "gnu")]
+fn a_library_that_is_not_libibverbs_is_refused() {
+    let report = Report::of(Command::new(EAGERLINK).env("EAGERLINK_LIBIBVERBS", "libm.so.6"), &[]);
+    report.assert_problems(&[("libibverbs", "Update rdma-core")]);
+}
+
+mod host_rig {
+    use super::*;
+    use crate::standin::{self, Release};
+
+    fn report(devices: &str, flags: &[&str]) -> Report {
+        let mut command = Command::new(EAGERLINK);
+        command.env("EAGERLINK_LIBIBVERBS", standin::library(Release::Current));
+        let mut report = Report::of(command.env("STANDIN_DEVICES", devices), flags);
+        // The host's own limit and adapters are not under test.
+        let ours = |check: &Value| {
+            let name = check["name"].as_str().unwrap();
+            name != "locked memory" && !name.ends_with(" driver")
+        };
+        if report.checks.iter().any(|check| !ours(check) && check["ok"] == false) {
+            report.checks.retain(ours);
+            report.status = report.checks.iter().any(|check| check["ok"] == false).into();
+        }
+        report
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn healthy_adapters_pass_even_with_a_spare_port_down() {
+        let report = report("mlx5_0,mlx4_0,roce0", &[]);
+        report.assert_problems(&[]);
+        for name in ["mlx5_0:1 subnet manager", "mlx4_0:2 queue pair", "roce0:1 GID"] {
+            assert!(report.passed(name), "{name}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn each_fault_gets_its_own_remedy() {
+        report("mlx5_0,down0,nosm0,denied0,linklocal0", &[]).assert_problems(&[
+            ("down0:1 link", "cable"),
+            ("nosm0:1 subnet manager", "opensm"),
+            ("denied0 access", "read and write access"),
+            ("linklocal0:1 GID", "ip addr add"),
+        ]);
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn a_named_device_is_the_only_one_checked() {
+        let named = |flags| report("mlx5_0,mlx4_0,roce0,down0", flags);
+        named(&["--device", "mlx5_0"]).assert_problems(&[]);
+        named(&["--device", "mlx4_0:1"]).assert_problems(&[("mlx4_0:1 link", "cable")]);
+        named(&["--device", "mlx5_0:3"]).assert_problems(&[("mlx5_0:3 link", "exists")]);
+        named(&["--device", "mlx5_7"]).assert_problems(&[("adapters", "mlx5_0")]);
+        named(&["--device", "roce0", "--gid-index", "2"])
+            .assert_problems(&[("roce0:1 GID", "9 (")]);
+    }
+}
+
+mod rxe {
+    use super::*;
+
+    const AS_NOBODY: &str = "setpriv --reuid 65534 --regid 65534 --clear-groups";
+
+    /// Runs the doctor for `rxe0` after the shell commands `before`, in a mount namespace that
+    /// takes what they mount away with it. A descriptor reaches the program wherever it was built.
+    fn report(before: &str, user: &str) -> Report {
+        let script = format!("{before} && exec {user} /proc/self/fd/3 \"$@\" 3<\"$0\"");
+        let mut command = Command::new("unshare");
+        Report::of(
+            command.args(["--mount", "bash", "-c", &script, EAGERLINK]),
+            &["--device", "rxe0"],
+        )
+    }
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn an_ordinary_user_passes_with_8_mib_of_locked_memory_and_not_with_64_kib() {
+        let enough = report("ulimit -l 8192", AS_NOBODY);
+        enough.assert_problems(&[]);
+        assert!(enough.passed("rxe0:1 queue pair") && enough.passed("rdma_cm"));
+        report("ulimit -l 64", AS_NOBODY).assert_problems(&[("locked memory", "ulimit -l")]);
+    }
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn a_device_file_that_is_forbidden_or_missing_is_reported() {
+        let forbid = "mount -t tmpfs none /mnt && cp -a /dev/infiniband/* /mnt && chmod 600 /mnt/uverbs* \
+                      && mount --bind /mnt /dev/infiniband";
+        report(forbid, AS_NOBODY).assert_problems(&[("rxe0 access", "read and write access")]);
+        report("mount -t tmpfs none /dev/infiniband", "")
+            .assert_problems(&[("rxe0 access", "--device")]);
+    }
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn a_missing_provider_driver_is_reported() {
+        report("mount -t tmpfs none /etc/libibverbs.d", "")
+            .assert_problems(&[("rxe0 driver", "ibverbs-providers")]);
+    }
+}

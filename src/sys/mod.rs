@@ -6,6 +6,7 @@
 pub(crate) mod library;
 #[allow(dead_code)]
 pub(crate) mod rdmacm;
+pub(crate) mod umad;
 pub(crate) mod verbs;
 
 #[cfg(test)]

@@ -1,0 +1,143 @@
+//! `opensm-subnet.lst`: a line for each direction of each link, with all numbers in hex.
+//!
+//! ```text
+//! { CA Ports:01 SystemGUID:10 NodeGUID:10 PortGUID:11 VenID:2C9 DevID:0 Rev:0 {node1} LID:1 PN:1 }
+//!   { SW ... } PHY=4x LOG=ACT SPD=50
+//! ```
+
+use std::collections::HashMap;
+
+use super::{
+    Lines,
+    assembly::Assembly,
+    scan::{self, Scan, physical_port},
+};
+use crate::{
+    Result,
+    fabric::{
+        NodeKind, PortState, Rate,
+        model::{Model, NodeData, PortId, printable},
+    },
+};
+
+pub(super) fn recognises(line: &str) -> bool {
+    line.starts_with('{') && line.contains("Ports:")
+}
+
+struct End<'a> {
+    kind: NodeKind,
+    port_count: u8,
+    system_guid: u64,
+    guid: u64,
+    port_guid: u64,
+    vendor_id: u32,
+    device_id: u32,
+    description: &'a str,
+    lid: u16,
+    number: u8,
+}
+
+fn field<T: TryFrom<u64>>(scan: &mut Scan<'_>, label: &str) -> Option<T> {
+    scan.literal(label)?;
+    scan.hex()
+}
+
+impl<'a> End<'a> {
+    fn parse(scan: &mut Scan<'a>) -> Option<Self> {
+        scan.literal("{")?;
+        let kind = match scan.word()?.trim_end_matches("-SM") {
+            "SW" => NodeKind::Switch,
+            "CA" => NodeKind::Ca,
+            "Rt" => NodeKind::Router,
+            _ => return None,
+        };
+        let end = Self {
+            kind,
+            port_count: physical_port(field(scan, "Ports:")?)?,
+            system_guid: field(scan, "SystemGUID:")?,
+            guid: field(scan, "NodeGUID:")?,
+            port_guid: field(scan, "PortGUID:")?,
+            vendor_id: field(scan, "VenID:")?,
+            device_id: field(scan, "DevID:")?,
+            description: scan.until("{").and_then(|_| scan.until("} LID:"))?,
+            lid: scan.hex()?,
+            number: field(scan, "PN:")?,
+        };
+        scan.literal("}").map(|()| end)
+    }
+
+    fn node(&self) -> NodeData {
+        // Old releases print the device id in the upper half of 32 bits.
+        let device_id = u16::try_from(self.device_id).unwrap_or((self.device_id >> 16) as u16);
+        NodeData {
+            system_guid: self.system_guid,
+            vendor_id: self.vendor_id,
+            device_id,
+            description: printable(self.description),
+            ..NodeData::new(self.kind, self.guid, self.port_count)
+        }
+    }
+}
+
+struct Row<'a> {
+    ends: [End<'a>; 2],
+    state: PortState,
+    rate: Option<Rate>,
+    has_speed: bool,
+}
+
+impl<'a> Row<'a> {
+    fn parse(line: &'a str) -> Option<Self> {
+        let mut scan = Scan(line);
+        let ends = [End::parse(&mut scan)?, End::parse(&mut scan)?];
+        let width = scan.word()?.strip_prefix("PHY=")?;
+        let state = match scan.word()?.strip_prefix("LOG=")? {
+            "ACT" => PortState::Active,
+            "ARM" => PortState::Armed,
+            "INI" => PortState::Initialize,
+            "DWN" => PortState::Down,
+            _ => return None,
+        };
+        let speed = match scan.word() {
+            Some(word) => Some(word.strip_prefix("SPD=")?),
+            None => None,
+        };
+        let rate = scan::rate(width, speed.unwrap_or("??"))?;
+        Some(Self { ends, state, rate, has_speed: speed.is_some() })
+    }
+}
+
+pub(super) fn read(lines: &mut Lines<'_>) -> Result<Model> {
+    let mut assembly = Assembly::default();
+    let mut by_guid = HashMap::new();
+    let mut has_speeds = false;
+    while lines.advance()? {
+        let row = Row::parse(lines.text()).filter(|row| row.has_speed || !has_speeds);
+        let row = row.ok_or_else(|| lines.expected("a line of opensm-subnet.lst"))?;
+        has_speeds = row.has_speed;
+        let mut port_of = |end: &End<'_>| -> Result<PortId> {
+            let node = match by_guid.get(&(end.kind, end.guid)) {
+                Some(&node) => node,
+                None => assembly.add_node(lines, end.node())?,
+            };
+            by_guid.insert((end.kind, end.guid), node);
+            let port = assembly.port(lines, lines.number(), node, end.number)?;
+            let addressed = assembly.model.addressed(port);
+            let addressed = &mut assembly.model[addressed];
+            (addressed.guid, addressed.lid) = (end.port_guid, end.lid);
+            Ok(port)
+        };
+        let ports = [port_of(&row.ends[0])?, port_of(&row.ends[1])?];
+        assembly.link(lines, lines.number(), ports)?;
+        let near = &mut assembly.model[ports[0]];
+        (near.state, near.rate) = (Some(row.state), row.rate);
+    }
+    let mut model = assembly.finish(lines)?;
+    model.lacks_lmc = true;
+    // The first two lines of a longer file can be the two directions of one link.
+    if model.nodes.len() == 2 && model.nodes.iter().any(NodeData::is_switch) {
+        let warning = "the file ends after two nodes; is it cut short?";
+        model.warnings.push(lines.locate(lines.number(), warning));
+    }
+    Ok(model)
+}

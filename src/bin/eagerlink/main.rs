@@ -9,6 +9,8 @@ mod completions;
 
 mod doctor;
 
+mod fabric;
+
 mod params;
 
 use std::process::ExitCode;
@@ -52,6 +54,8 @@ commands! {
     Doctor => doctor,
 
     Params => params,
+
+    Fabric => fabric,
 
     Completions => completions,
 }

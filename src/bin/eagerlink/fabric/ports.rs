@@ -1,0 +1,79 @@
+//! `eagerlink fabric ports`.
+
+use eagerlink::{
+    Result,
+    fabric::{DirectedPath, Node, Topology},
+    units::Lid,
+};
+use serde_json::{Value, json};
+
+use super::{
+    describe::{failure_json, guid, node_json, or_dash, place, port_details_json},
+    flags::{SubnetArgs, usage, warn_about},
+};
+use crate::common::{Output, Table, printable};
+
+/// Show the state of each port of one node
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The node's LID
+    #[arg(long, conflicts_with = "path")]
+    lid: Option<Lid>,
+    /// A directed route to the node, such as 0,1,5; 0 is the local node
+    #[arg(long, value_name = "ROUTE", default_value = "0")]
+    path: DirectedPath,
+    #[command(flatten)]
+    subnet: SubnetArgs,
+}
+
+pub fn run(args: &Args, out: &Output) -> Result<bool> {
+    let is_live = args.subnet.topology.is_none();
+    let topology = match (&args.subnet.topology, args.lid) {
+        (Some(file), _) => Topology::read(file)?,
+        (None, Some(lid)) => args.subnet.client()?.inspect_lid(lid)?,
+        (None, None) => args.subnet.client()?.inspect_path(&args.path)?,
+    };
+    let node = match args.lid {
+        _ if is_live => follow(&topology, &DirectedPath::default())?,
+        Some(lid) => {
+            let port = topology.port_with_lid(lid);
+            port.ok_or_else(|| usage(format!("no port in the file has LID {lid}")))?.node()
+        }
+        None => follow(&topology, &args.path)?,
+    };
+    warn_about(&topology);
+
+    let last_heading = if is_live { "lid" } else { "cabled to" };
+    let mut table = Table::new(["port", "state", "physical", "rate", last_heading]);
+    for port in node.ports() {
+        let unknown = if is_live { "no answer" } else { "-" };
+        table.row([
+            port.number().to_string(),
+            port.state().map_or(unknown.to_owned(), |state| state.to_string()),
+            or_dash(port.physical_state()),
+            or_dash(port.rate()),
+            if is_live { or_dash(port.lid()) } else { or_dash(port.peer().map(place)) },
+        ]);
+    }
+    let json = json!({
+        "node": node_json(node),
+        "ports": node.ports().map(port_details_json).collect::<Value>(),
+        "query_failures": topology.failures().len(),
+        "failures": topology.failures().map(|failure| failure_json(&failure)).collect::<Value>(),
+    });
+    let heading = printable(format_args!("{} {node}, GUID {}", node.kind(), guid(node.guid())));
+    out.report(&json, format_args!("{heading}\n\n{table}"))?;
+    Ok(topology.failures().len() == 0)
+}
+
+fn follow<'t>(topology: &'t Topology, path: &DirectedPath) -> Result<Node<'t>> {
+    let origin = topology.origin();
+    let origin =
+        origin.ok_or_else(|| usage("the file does not say where it was made; use --lid"))?;
+    path.ports().iter().try_fold(origin.node(), |node, &number| {
+        let peer = node.port(number).and_then(|port| port.peer());
+        let peer =
+            peer.ok_or_else(|| usage(format!("in the file, {node} has no link at port {number}")))?;
+        Ok(peer.node())
+    })
+}

@@ -37,6 +37,10 @@ pub struct Device {
     domain: Arc<dyn Domain>,
 }
 
+/// Tells protection domains apart. Whatever holds one also keeps its domain alive.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct DomainId(usize);
+
 struct Port {
     context: Arc<dyn Context>,
     scheduler: Arc<dyn Scheduler>,
@@ -160,6 +164,11 @@ impl Device {
         self.settings().retry()
     }
 
+    /// The inline bytes that an RC queue pair gets: what a probe finds, under the parameters' cap.
+    pub fn max_inline_data(&self) -> u32 {
+        self.max_inline(QpKind::Rc)
+    }
+
     /// The device's limits and optional features.
     pub fn capabilities(&self) -> Capabilities {
         let device = self.attributes();
@@ -229,6 +238,10 @@ impl Device {
 
     pub(crate) fn domain(&self) -> &Arc<dyn Domain> {
         &self.domain
+    }
+
+    pub(super) fn domain_id(&self) -> DomainId {
+        DomainId(Arc::as_ptr(&self.domain).addr())
     }
 
     pub(crate) fn attributes(&self) -> &DeviceAttributes {

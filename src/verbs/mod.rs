@@ -1,17 +1,67 @@
-//! Safe wrappers over verbs.
+//! Verbs with no `unsafe` in the caller.
+//!
+//! A [`Device`] makes everything else. Posting a [`Request`] to a [`QueuePair`] moves its
+//! [`Buffer`] into the queue, and the [`Completion`] or the [`PostError`] gives it back, so no
+//! reference can cover bytes that the device is using. Memory that peers may write is
+//! [`ExposedMemory`], which is only ever copied in and out. Objects keep their parents alive, so
+//! they may be dropped, or forgotten, in any order.
+//!
+//! ```
+//! use eagerlink::verbs::{Device, Operation, Rc, Request};
+//! use std::time::Duration;
+//!
+//! let device = Device::open("shm")?;
+//! let mut cq = device.completion_queue(256)?;
+//! let sender = device.queue_pair::<Rc>().build(&cq)?;
+//! let mut receiver = device.queue_pair::<Rc>().build(&cq)?;
+//! receiver.receive(0, device.buffer(64)?)?;
+//!
+//! // Between processes, exchange `address().to_bytes()` in any way you like.
+//! let (from, to) = (sender.address(), receiver.address());
+//! let (mut sender, _receiver) = (sender.connect(&to)?, receiver.connect(&from)?);
+//!
+//! let mut message = device.buffer(64)?;
+//! message.extend_from_slice(b"hello")?;
+//! sender.post(Request::send(message))?;
+//! for _ in 0..2 {
+//!     let completion = cq.wait(Duration::from_secs(10))?;
+//!     completion.result()?;
+//!     if completion.operation() == Operation::Receive {
+//!         assert_eq!(&completion.into_buffer().unwrap()[..], b"hello");
+//!     }
+//! }
+//! # Ok::<(), eagerlink::Error>(())
+//! ```
 
 mod address;
 mod capabilities;
 mod device;
+mod events;
+mod memory;
 mod open;
 mod probe;
+mod queue_pair;
 pub(crate) mod raw;
+mod work;
 
+pub use crate::provider::attributes::{Event, GidKind, LinkLayer, PortState, QpState};
 pub use address::PortAddress;
 pub use capabilities::Capabilities;
 pub use device::Device;
+pub use events::CompletionChannel;
+pub use memory::{
+    Buffer, BufferPool, Buffers, ExposedMemory, MemoryOptions, RawSegments, RegisterError,
+    Registration, RemoteAccess, RemoteMemory, Segment, Slice,
+};
 pub use open::DeviceOptions;
-pub use crate::provider::attributes::{Event, GidKind, LinkLayer, PortState, QpState};
+pub use queue_pair::{
+    Connected, Destination, Init, Kind, QpAddress, QueuePair, QueuePairBuilder, Rc, Rtr, Rts,
+    SharedReceiveQueue, SharesReceives, Supports, Uc, Ud,
+};
+pub use work::{
+    Batch, Completion, CompletionQueue, Inline, Operation, Piece, PostError, Request, Sink, Source,
+    Status, op,
+};
 
 mod doctor;
 pub use doctor::Check;

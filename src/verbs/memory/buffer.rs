@@ -1,0 +1,357 @@
+//! Owned pieces of registered memory.
+#![allow(unsafe_code)]
+
+use std::{
+    any::Any,
+    fmt, io,
+    ops::{Deref, DerefMut, Range},
+    ptr::NonNull,
+    slice,
+    sync::Arc,
+};
+
+use crossbeam_queue::ArrayQueue;
+
+use super::{
+    RemoteMemory,
+    registered::{Registered, not_owned_by},
+};
+use crate::{
+    Error, Result,
+    verbs::{
+        device::DomainId,
+        raw::{Access, Sge},
+    },
+};
+
+/// One registration, cut into buffers that never overlap. No peer can write it.
+pub(super) struct Arena {
+    pub memory: Registered,
+    /// Where a pool's buffers wait.
+    pub idle: Option<ArrayQueue<Box<Descriptor>>>,
+}
+
+/// A buffer's particulars, behind a pointer so that posting moves one word.
+pub(super) struct Descriptor {
+    /// The start, the length in use and the local key.
+    used: Sge,
+    capacity: u32,
+    domain: DomainId,
+    /// The rest of a [`Buffers`] list.
+    next: Option<Buffer>,
+    /// `None` while idle, since the arena then owns the descriptor.
+    arena: Option<Arc<Arena>>,
+}
+
+impl Descriptor {
+    /// # Safety
+    /// The range lies within `memory`, which no peer may write, and no other descriptor covers it.
+    pub unsafe fn new(memory: &Registered, offset: usize, capacity: u32) -> Box<Self> {
+        let addr = memory.start.wrapping_add(offset).expose_provenance() as u64;
+        let used = Sge { addr, length: 0, lkey: memory.lkey };
+        let domain = memory.device.domain_id();
+        Box::new(Self { used, capacity, domain, next: None, arena: None })
+    }
+}
+
+/// Registered bytes with one owner: the caller, or the queue that they were posted to.
+///
+/// Like a `Vec<u8>` that cannot grow, a buffer has a capacity, and derefs to the bytes in use. A
+/// send or a write takes the bytes in use. A receive or a read may fill the capacity, and its
+/// completion sets the length. No peer can write to a buffer in any other way.
+///
+/// ```
+/// use eagerlink::verbs::Device;
+///
+/// let mut buffer = Device::open("shm")?.buffer(4096)?;
+/// buffer.extend_from_slice(b"hello")?;
+/// buffer[0] = b'j';
+/// assert_eq!(&buffer[..], b"jello");
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
+pub struct Buffer(NonNull<Descriptor>);
+
+// SAFETY: a buffer owns its descriptor and its bytes as a `Box` would, and the arena is `Sync`.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// # Safety
+    /// `descriptor` was made for the memory of `arena`.
+    pub(super) unsafe fn new(mut descriptor: Box<Descriptor>, arena: Arc<Arena>) -> Self {
+        descriptor.used.length = 0;
+        descriptor.arena = Some(arena);
+        Self(Box::leak(descriptor).into())
+    }
+
+    /// One buffer over all of `memory`, which is at most `u32::MAX` bytes.
+    pub(super) fn sole(memory: Registered) -> Self {
+        assert!(!memory.access.contains(Access::REMOTE_WRITE));
+        // SAFETY: this is the only descriptor that the memory will have.
+        unsafe {
+            let descriptor = Descriptor::new(&memory, 0, memory.len as u32);
+            Self::new(descriptor, Arc::new(Arena { memory, idle: None }))
+        }
+    }
+
+    /// The most bytes that the buffer can hold.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.descriptor().capacity as usize
+    }
+
+    /// Sets the length in use. Bytes that come into view keep what they last held: zeros at
+    /// first, later perhaps an earlier message.
+    ///
+    /// # Errors
+    /// If `len` is more than the capacity.
+    #[inline]
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        if len > self.capacity() {
+            return Err(self.too_small(len));
+        }
+        self.descriptor_mut().used.length = len as u32;
+        Ok(())
+    }
+
+    /// Sets the length to 0.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.descriptor_mut().used.length = 0;
+    }
+
+    /// Appends `bytes`.
+    ///
+    /// # Errors
+    /// If they do not all fit; the buffer is then unchanged.
+    #[inline]
+    pub fn extend_from_slice(&mut self, bytes: &[u8]) -> Result<()> {
+        let start = self.len();
+        self.set_len(start + bytes.len())?;
+        self[start..].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    /// For posting only `range` of the capacity. The completion gives back the whole buffer.
+    #[inline]
+    pub fn slice(self, range: Range<usize>) -> Slice {
+        Slice { buffer: self, range }
+    }
+
+    /// What a peer needs in order to read the bytes in use, if the buffer was made with
+    /// [`MemoryOptions::remote_read`](super::MemoryOptions::remote_read). The key covers the
+    /// buffer's whole pool, for as long as that lives.
+    pub fn remote(&self) -> Option<RemoteMemory> {
+        let Descriptor { used, arena, .. } = self.descriptor();
+        let memory = &arena.as_ref()?.memory;
+        let remote = RemoteMemory::new(used.addr, used.length.into(), memory.rkey);
+        memory.access.contains(Access::REMOTE_READ).then_some(remote)
+    }
+
+    /// Deregisters a buffer from [`MemoryOptions::register`](super::MemoryOptions::register), and
+    /// returns the value that it was made from.
+    ///
+    /// # Errors
+    /// If it was not made from a `T`, or the device does not let go of it.
+    pub fn into_owner<T: Any>(mut self) -> Result<T> {
+        let sole = self.descriptor_mut().arena.take_if(|arena| arena.idle.is_none());
+        sole.and_then(Arc::into_inner).ok_or_else(not_owned_by::<T>)?.memory.into_owner()
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn domain(&self) -> DomainId {
+        self.descriptor().domain
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn used(&self) -> Sge {
+        self.descriptor().used
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn whole(&self) -> Sge {
+        Sge { length: self.descriptor().capacity, ..self.used() }
+    }
+
+    /// Sets the length to what a device reported, which is not trusted to fit.
+    #[inline(always)]
+    pub(in crate::verbs) fn set_received(&mut self, len: u32) {
+        let descriptor = self.descriptor_mut();
+        descriptor.used.length = len.min(descriptor.capacity);
+    }
+
+    #[inline(always)]
+    fn descriptor(&self) -> &Descriptor {
+        // SAFETY: the buffer owns the descriptor.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    fn descriptor_mut(&mut self) -> &mut Descriptor {
+        // SAFETY: the buffer owns the descriptor.
+        unsafe { self.0.as_mut() }
+    }
+
+    #[inline(always)]
+    fn start(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.used().addr as usize)
+    }
+
+    #[cold]
+    fn too_small(&self, len: usize) -> Error {
+        Error::invalid(format!("{len} bytes do not fit a buffer of {}", self.capacity()))
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the length is within the capacity, all of which is initialised and kept alive by
+        // the arena. The device writes it only while it is posted, and then the queue owns `self`.
+        unsafe { slice::from_raw_parts(self.start(), self.used().length as usize) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and no other buffer overlaps this one.
+        unsafe { slice::from_raw_parts_mut(self.start(), self.used().length as usize) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl io::Write for Buffer {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let taken = bytes.len().min(self.capacity() - self.len());
+        self.extend_from_slice(&bytes[..taken]).map_err(io::Error::other)?;
+        Ok(taken)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from `Box::leak`, and this is its last use.
+        recycle(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+/// Apart from `drop`, so that a buffer's address is never taken and it can stay in a register.
+#[inline(never)]
+fn recycle(mut descriptor: Box<Descriptor>) {
+    // A loop, because a refused batch can make a list too long for recursion.
+    Buffers(descriptor.next.take()).for_each(drop);
+    if let Some(arena) = descriptor.arena.take()
+        && let Some(idle) = &arena.idle
+    {
+        // The queue has room for every buffer of the pool.
+        let _ = idle.push(descriptor);
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} of {} bytes)", self.len(), self.capacity())
+    }
+}
+
+/// Part of a [`Buffer`], for posting. A range past the capacity fails the post.
+///
+/// After a receive or a read into a slice, the buffer's length is the end of what arrived.
+#[derive(Debug)]
+pub struct Slice {
+    pub(in crate::verbs) buffer: Buffer,
+    pub(in crate::verbs) range: Range<usize>,
+}
+
+/// The buffers of a request, in the order in which they were posted.
+#[derive(Default)]
+pub struct Buffers(Option<Buffer>);
+
+impl Buffers {
+    #[inline(always)]
+    pub(in crate::verbs) fn one(buffer: Buffer) -> Self {
+        Self(Some(buffer))
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn first(&self) -> Option<&Buffer> {
+        self.0.as_ref()
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn first_mut(&mut self) -> Option<&mut Buffer> {
+        self.0.as_mut()
+    }
+
+    /// The first buffer. Any others are dropped.
+    #[inline(always)]
+    pub(in crate::verbs) fn into_first(self) -> Option<Buffer> {
+        let mut first = self.0?;
+        if first.descriptor().next.is_some() {
+            first.descriptor_mut().next = None;
+        }
+        Some(first)
+    }
+
+    pub(in crate::verbs) fn for_each_mut(&mut self, mut visit: impl FnMut(&mut Buffer)) {
+        let mut link = &mut self.0;
+        while let Some(buffer) = link {
+            visit(buffer);
+            link = &mut buffer.descriptor_mut().next;
+        }
+    }
+
+    /// These buffers, then those of `rest`.
+    #[inline]
+    pub(in crate::verbs) fn followed_by(mut self, rest: Self) -> Self {
+        let mut link = &mut self.0;
+        while let Some(buffer) = link {
+            link = &mut buffer.descriptor_mut().next;
+        }
+        *link = rest.0;
+        self
+    }
+}
+
+impl Iterator for Buffers {
+    type Item = Buffer;
+
+    #[inline]
+    fn next(&mut self) -> Option<Buffer> {
+        let mut first = self.0.take()?;
+        self.0 = first.descriptor_mut().next.take();
+        Some(first)
+    }
+}
+
+impl fmt::Debug for Buffers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let all = std::iter::successors(self.first(), |it| it.descriptor().next.as_ref());
+        f.debug_list().entries(all).finish()
+    }
+}

@@ -1,0 +1,16 @@
+//! Registered memory: buffers for local work, and memory that peers may write.
+
+mod buffer;
+mod exposed;
+mod options;
+mod pool;
+mod registered;
+mod remote;
+mod unmanaged;
+
+pub use buffer::{Buffer, Buffers, Slice};
+pub use exposed::ExposedMemory;
+pub use options::{MemoryOptions, RegisterError};
+pub use pool::BufferPool;
+pub use remote::{RemoteAccess, RemoteMemory};
+pub use unmanaged::{RawSegments, Registration, Segment};

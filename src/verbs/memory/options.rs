@@ -1,0 +1,186 @@
+//! The ways to get registered memory.
+
+use std::fmt;
+
+use super::{
+    Buffer, BufferPool, ExposedMemory, RemoteAccess,
+    registered::{Registered, check_len},
+};
+use crate::{
+    Error, Result,
+    verbs::{
+        Device,
+        raw::{Access, Pages},
+    },
+};
+
+impl Device {
+    /// For registered memory other than the three plain kinds below.
+    pub fn memory(&self) -> MemoryOptions<'_> {
+        MemoryOptions { device: self, access: Access::LOCAL_WRITE, huge_pages: false }
+    }
+
+    /// An empty buffer with a registration of its own.
+    pub fn buffer(&self, capacity: usize) -> Result<Buffer> {
+        self.memory().buffer(capacity)
+    }
+
+    /// `count` buffers of `capacity` bytes, under one registration.
+    pub fn buffer_pool(&self, count: usize, capacity: usize) -> Result<BufferPool> {
+        self.memory().buffer_pool(count, capacity)
+    }
+
+    /// `len` zeroed bytes that peers may use as `access` says.
+    pub fn expose(&self, len: usize, access: RemoteAccess) -> Result<ExposedMemory> {
+        self.memory().expose(len, access)
+    }
+}
+
+/// How to allocate and register memory, from [`Device::memory`].
+///
+/// ```
+/// use eagerlink::verbs::Device;
+///
+/// let device = Device::open("shm")?;
+/// let readable = device.memory().remote_read().buffer(1 << 20)?;
+/// assert!(readable.remote().is_some());
+///
+/// let buffer = device.memory().register(vec![1_u8, 2, 3])?;
+/// assert_eq!(buffer.into_owner::<Vec<u8>>()?, [1, 2, 3]);
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct MemoryOptions<'a> {
+    pub(super) device: &'a Device,
+    access: Access,
+    huge_pages: bool,
+}
+
+impl MemoryOptions<'_> {
+    /// Lets peers read the memory. One key covers a whole pool.
+    pub fn remote_read(self) -> Self {
+        Self { access: self.access | Access::REMOTE_READ, ..self }
+    }
+
+    /// Lets the host place incoming bytes in any order, which is faster for bulk data on some
+    /// machines. Completions still imply that the data is there; polling the memory does not.
+    pub fn relaxed_ordering(self) -> Self {
+        Self { access: self.access | Access::RELAXED_ORDERING, ..self }
+    }
+
+    /// Allocates from the kernel's reserve of 2 MiB pages, and fails if that is too small.
+    pub fn huge_pages(self) -> Self {
+        Self { huge_pages: true, ..self }
+    }
+
+    /// An empty buffer with a registration of its own.
+    pub fn buffer(&self, capacity: usize) -> Result<Buffer> {
+        check_len(self.device, capacity, self.max_capacity())?;
+        self.allocate(capacity, self.access).map(Buffer::sole)
+    }
+
+    /// `count` buffers of `capacity` bytes, under one registration.
+    pub fn buffer_pool(&self, count: usize, capacity: usize) -> Result<BufferPool> {
+        check_len(self.device, capacity, self.max_capacity())?;
+        let len = capacity.next_multiple_of(BufferPool::ALIGNMENT).saturating_mul(count);
+        Ok(BufferPool::new(self.allocate(len, self.access)?, capacity as u32))
+    }
+
+    /// `len` zeroed bytes that peers may use as `access` says.
+    pub fn expose(&self, len: usize, access: RemoteAccess) -> Result<ExposedMemory> {
+        self.allocate(len, self.access(access)).map(ExposedMemory)
+    }
+
+    /// A full buffer over the caller's bytes: a `Vec<u8>`, a `Box<[u8]>`, a mapped file.
+    /// [`Buffer::into_owner`] gives them back.
+    ///
+    /// Where libibverbs' fork protection is on, a child loses every page that they touch.
+    pub fn register<T>(&self, owner: T) -> Result<Buffer, RegisterError<T>>
+    where
+        T: AsMut<[u8]> + Send + 'static,
+    {
+        let memory = Registered::of_owner(self.device, owner, self.max_capacity(), self.access)
+            .map_err(|(error, owner)| RegisterError { error, owner })?;
+        let mut buffer = Buffer::sole(memory);
+        buffer.set_received(u32::MAX);
+        Ok(buffer)
+    }
+
+    /// Lets peers use the caller's bytes as `access` says, where the device's
+    /// [`Capabilities`](crate::verbs::Capabilities) allow. [`ExposedMemory::into_owner`] gives them
+    /// back.
+    pub fn expose_owned<T>(
+        &self,
+        owner: T,
+        access: RemoteAccess,
+    ) -> Result<ExposedMemory, RegisterError<T>>
+    where
+        T: AsMut<[u8]> + Send + 'static,
+    {
+        Registered::of_owner(self.device, owner, isize::MAX as usize, self.access(access))
+            .map(ExposedMemory)
+            .map_err(|(error, owner)| RegisterError { error, owner })
+    }
+
+    pub(super) fn access(&self, remote: RemoteAccess) -> Access {
+        self.access | remote.0
+    }
+
+    /// A buffer always fits one message, so posting it needs no check.
+    fn max_capacity(&self) -> usize {
+        self.device.port_attributes().max_message as usize
+    }
+
+    fn allocate(&self, len: usize, access: Access) -> Result<Registered> {
+        check_len(self.device, len, isize::MAX as usize)?;
+        let remote = [Access::REMOTE_READ, Access::REMOTE_WRITE, Access::REMOTE_ATOMIC];
+        // Shareable pages cost a descriptor, and only peers that map memory need them.
+        let shared = self.device.attributes().host_id.is_some()
+            && remote.into_iter().any(|right| access.contains(right));
+        let pages = match (self.huge_pages, shared) {
+            (true, _) => Pages::huge(len),
+            (false, true) => Pages::shareable(len),
+            (false, false) => Pages::private(len),
+        };
+        Registered::of_pages(self.device, pages?, len, access)
+    }
+}
+
+/// A failure to register the caller's memory, which it gives back.
+pub struct RegisterError<T> {
+    error: Error,
+    owner: T,
+}
+
+impl<T> RegisterError<T> {
+    /// What went wrong.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The memory that was not registered.
+    pub fn into_owner(self) -> T {
+        self.owner
+    }
+}
+
+impl<T> fmt::Display for RegisterError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl<T> fmt::Debug for RegisterError<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.error, f)
+    }
+}
+
+impl<T> std::error::Error for RegisterError<T> {}
+
+impl<T> From<RegisterError<T>> for Error {
+    fn from(failure: RegisterError<T>) -> Self {
+        failure.error
+    }
+}

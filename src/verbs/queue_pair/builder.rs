@@ -1,0 +1,290 @@
+//! Choosing a queue pair's sizes and options.
+
+use std::{fmt, marker::PhantomData, sync::Arc};
+
+use super::{
+    Init, Kind, QueuePair, Rc, SharedReceiveQueue, SharesReceives, Ud,
+    address::DEFAULT_QKEY,
+    kind::raw_kind,
+    queues::{Queues, Shape},
+    shared::SharedQueue,
+};
+use crate::{
+    Error, ErrorKind, Result,
+    units::{Mtu, Retry},
+    verbs::{
+        CompletionQueue, Device, PortAddress,
+        raw::{Path, QpCapacity},
+    },
+};
+
+const DEFAULT_DEPTH: u32 = 64;
+const MAX_SERVICE_LEVEL: u8 = 15;
+
+/// The top bit of a P_Key says whether the port is a full member of the partition.
+const FULL_MEMBER: u16 = 0x8000;
+
+impl Device {
+    /// Starts on a queue pair of kind `K`: [`Rc`], [`Uc`](super::Uc) or [`Ud`].
+    pub fn queue_pair<K: Kind>(&self) -> QueuePairBuilder<'_, K> {
+        QueuePairBuilder {
+            device: self,
+            capacity: QpCapacity {
+                send_depth: DEFAULT_DEPTH,
+                recv_depth: DEFAULT_DEPTH,
+                send_sge: 1,
+                recv_sge: 1,
+                inline: 0,
+            },
+            inline: None,
+            pkey: None,
+            shared: None,
+            options: Options {
+                retry: self.retry(),
+                mtu: self.mtu(),
+                qkey: DEFAULT_QKEY,
+                pkey_index: 0,
+                service_level: 0,
+                traffic_class: None,
+                hop_limit: None,
+            },
+            kind: PhantomData,
+        }
+    }
+}
+
+/// What a queue pair's transitions and paths are made from.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Options {
+    pub retry: Retry,
+    pub mtu: Mtu,
+    pub qkey: u32,
+    pub pkey_index: u16,
+    pub service_level: u8,
+    traffic_class: Option<u8>,
+    hop_limit: Option<u8>,
+}
+
+impl Options {
+    pub fn path(&self, device: &Device, peer: &PortAddress) -> Path {
+        // These two fields travel in the global route header, so asking for either asks for one.
+        let global = self.traffic_class.is_some() || self.hop_limit.is_some();
+        let peer = if global { PortAddress::new(peer.lid(), peer.gid()) } else { *peer };
+        let mut path = Path { service_level: self.service_level, ..device.path_to(&peer) };
+        if let Some(route) = &mut path.global {
+            route.traffic_class = self.traffic_class.unwrap_or(route.traffic_class);
+            route.hop_limit = self.hop_limit.unwrap_or(route.hop_limit);
+        }
+        path
+    }
+}
+
+/// The sizes and options of a [`QueuePair`], from [`Device::queue_pair`].
+///
+/// ```
+/// use eagerlink::{units::RnrRetry, verbs::{Device, Rc}};
+///
+/// let device = Device::open("shm")?;
+/// let cq = device.completion_queue(16 + 128)?;
+/// let qp = device
+///     .queue_pair::<Rc>()
+///     .send_depth(16)
+///     .receive_depth(128)
+///     .retry(device.retry().with_rnr_retry(RnrRetry::new(0)?))
+///     .build(&cq)?;
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
+#[must_use]
+pub struct QueuePairBuilder<'a, K> {
+    device: &'a Device,
+    capacity: QpCapacity,
+    inline: Option<u32>,
+    pkey: Option<u16>,
+    shared: Option<Arc<SharedQueue>>,
+    options: Options,
+    kind: PhantomData<K>,
+}
+
+impl<K: Kind> QueuePairBuilder<'_, K> {
+    /// Requests in flight in the send queue; 64 by default.
+    pub fn send_depth(mut self, depth: u32) -> Self {
+        self.capacity.send_depth = depth;
+        self
+    }
+
+    /// Receives posted at once; 64 by default.
+    pub fn receive_depth(mut self, depth: u32) -> Self {
+        self.capacity.recv_depth = depth;
+        self
+    }
+
+    /// Buffers in one request of the send queue; 1 by default.
+    pub fn send_segments(mut self, segments: u32) -> Self {
+        self.capacity.send_sge = segments;
+        self
+    }
+
+    /// Buffers in one receive; 1 by default.
+    pub fn receive_segments(mut self, segments: u32) -> Self {
+        self.capacity.recv_sge = segments;
+        self
+    }
+
+    /// The inline bytes that the queue pair must take. By default it takes what the device grants
+    /// to this kind, up to the `max_inline_data` parameter.
+    pub fn max_inline(mut self, bytes: u32) -> Self {
+        self.inline = Some(bytes);
+        self
+    }
+
+    /// An MTU below the device's.
+    pub fn mtu(mut self, mtu: Mtu) -> Self {
+        self.options.mtu = mtu.min(self.device.mtu());
+        self
+    }
+
+    /// The partition, which must be in the port's P_Key table; by default the table's first. Full
+    /// membership is used if the port has it.
+    pub fn pkey(mut self, pkey: u16) -> Self {
+        self.pkey = Some(pkey);
+        self
+    }
+
+    /// The service level of outgoing packets, 0 to 15; 0 by default.
+    pub fn service_level(mut self, level: u8) -> Self {
+        self.options.service_level = level;
+        self
+    }
+
+    /// The traffic class of outgoing packets, which on RoCE v2 is the DSCP and ECN byte; 0 by
+    /// default. On InfiniBand it adds a global route header.
+    pub fn traffic_class(mut self, class: u8) -> Self {
+        self.options.traffic_class = Some(class);
+        self
+    }
+
+    /// The routers that outgoing packets may cross; 255 by default. On InfiniBand it adds a global
+    /// route header.
+    pub fn hop_limit(mut self, hops: u8) -> Self {
+        self.options.hop_limit = Some(hops);
+        self
+    }
+
+    /// Creates the queue pair, with all its completions going to `cq`.
+    ///
+    /// # Errors
+    /// If a size is past the device's limit, or `cq` has too few entries left for both depths.
+    pub fn build(self, cq: &CompletionQueue) -> Result<QueuePair<K, Init>> {
+        self.build_split(cq, cq)
+    }
+
+    /// As [`build`](Self::build), with a completion queue for each direction.
+    pub fn build_split(
+        self,
+        send_cq: &CompletionQueue,
+        receive_cq: &CompletionQueue,
+    ) -> Result<QueuePair<K, Init>> {
+        let queue_pair = self.build_in_reset(send_cq, receive_cq)?;
+        queue_pair.initialise()?;
+        Ok(queue_pair)
+    }
+
+    /// Leaves every transition to the caller, who makes them through [`QueuePair::raw`].
+    pub(crate) fn build_in_reset(
+        mut self,
+        send_cq: &CompletionQueue,
+        receive_cq: &CompletionQueue,
+    ) -> Result<QueuePair<K, Init>> {
+        self.check_limits()?;
+        if let Some(pkey) = self.pkey {
+            self.options.pkey_index = pkey_index(self.device, pkey)?;
+        }
+        let kind = raw_kind::<K>();
+        let inline = self.inline.unwrap_or_else(|| self.device.max_inline(kind));
+        let shape = Shape {
+            kind,
+            capacity: QpCapacity { inline, ..self.capacity },
+            max_message: match K::DATAGRAMS {
+                true => self.options.mtu.bytes(),
+                false => self.device.port_attributes().max_message,
+            },
+        };
+        let queues = Queues::new(self.device, shape, send_cq, receive_cq, self.shared)?;
+        let granted = queues.send.limits.inline;
+        if self.inline.is_some_and(|asked| granted < asked) {
+            let name = self.device.name();
+            let message = format!("{name} grants {granted} inline bytes, not {inline}");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(QueuePair::new(queues, self.options))
+    }
+
+    fn check_limits(&self) -> Result<()> {
+        let (device, capacity) = (self.device, &self.capacity);
+        let (depth, segments) = (device.attributes().max_qp_wr, device.attributes().max_sge);
+        check_size(device, "send depth", capacity.send_depth, depth)?;
+        check_size(device, "receive depth", capacity.recv_depth, depth)?;
+        check_size(device, "number of send segments", capacity.send_sge, segments)?;
+        let segments = segments.saturating_sub(K::DATAGRAMS.into());
+        check_size(device, "number of receive segments", capacity.recv_sge, segments)?;
+        match self.options.service_level {
+            0..=MAX_SERVICE_LEVEL => Ok(()),
+            level => Err(Error::invalid(format!("{level} is no service level: they are 0 to 15"))),
+        }
+    }
+}
+
+impl<K: SharesReceives> QueuePairBuilder<'_, K> {
+    /// Takes receives from `queue`, and has none of its own. The queue's depth is reserved once in
+    /// each completion queue that its queue pairs use.
+    pub fn shared_receives(mut self, queue: &SharedReceiveQueue<K>) -> Self {
+        self.shared = Some(queue.shared().clone());
+        self
+    }
+}
+
+impl QueuePairBuilder<'_, Rc> {
+    /// The retry settings of this connection; by default [`Device::retry`].
+    pub fn retry(mut self, retry: Retry) -> Self {
+        self.options.retry = retry;
+        self
+    }
+}
+
+impl QueuePairBuilder<'_, Ud> {
+    /// The key that datagrams to this queue pair must carry; by default `0x11111111`.
+    pub fn qkey(mut self, qkey: u32) -> Self {
+        self.options.qkey = qkey;
+        self
+    }
+}
+
+impl<K> fmt::Debug for QueuePairBuilder<'_, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QueuePairBuilder")
+            .field("capacity", &self.capacity)
+            .field("options", &self.options)
+            .finish_non_exhaustive()
+    }
+}
+
+pub(super) fn check_size(device: &Device, what: &str, size: u32, most: u32) -> Result<()> {
+    if (1..=most).contains(&size) {
+        return Ok(());
+    }
+    let name = device.name();
+    Err(Error::invalid(format!("the {what} on {name} is 1 to {most}, not {size}")))
+}
+
+fn pkey_index(device: &Device, pkey: u16) -> Result<u16> {
+    let table = device.context().pkeys(device.port_number())?;
+    let partition = pkey & !FULL_MEMBER;
+    let find = |wanted| table.iter().position(|&entry| partition != 0 && entry == wanted);
+    find(partition | FULL_MEMBER).or_else(|| find(partition)).map(|at| at as u16).ok_or_else(|| {
+        let valid = table.iter().filter(|&entry| entry & !FULL_MEMBER != 0);
+        let known: Vec<_> = valid.map(|entry| format!("{entry:#06x}")).collect();
+        let (name, known) = (device.name(), known.join(", "));
+        let message = format!("{name} is not in partition {pkey:#06x}; its P_Keys are {known}");
+        Error::new(ErrorKind::Unavailable, message)
+    })
+}

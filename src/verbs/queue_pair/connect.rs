@@ -1,0 +1,158 @@
+//! From state to state.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use super::{Connected, Init, Kind, QpAddress, QueuePair, Rc, Rtr, Rts, Ud, address::MASK_24};
+use crate::{
+    Error, Result,
+    params::GateDecision,
+    units::Retry,
+    verbs::{
+        Device,
+        raw::{Access, RemoteQp, Transition},
+    },
+};
+
+impl<K: Connected> QueuePair<K, Init> {
+    /// Connects to `peer`, which must do the same with this one's [`address`](Self::address). No
+    /// packet is sent. Post the first receives before this, so that they are there in time.
+    ///
+    /// # Errors
+    /// If the device refuses the address. The queue pair is then dropped, as after any failed
+    /// transition.
+    pub fn connect(self, peer: &QpAddress) -> Result<QueuePair<K, Rts>> {
+        self.ready_to_receive(peer)?.ready_to_send()
+    }
+
+    /// The first half of [`connect`](Self::connect), which is enough for receiving.
+    pub fn ready_to_receive(mut self, peer: &QpAddress) -> Result<QueuePair<K, Rtr>> {
+        let remote = RemoteQp {
+            path: self.options.path(self.device(), &peer.port),
+            mtu: self.options.mtu.min(peer.mtu),
+            number: peer.number,
+            psn: peer.psn,
+            max_dest_rd_atomic: max_reads(self.device()),
+            min_rnr_timer: self.options.retry.min_rnr_timer,
+        };
+        self.peer = Some(*peer);
+        self.relabel(Some(peer));
+        self.modify("RTR", Transition::Rtr(Some(remote)))?;
+        Ok(self.into_state())
+    }
+}
+
+impl QueuePair<Rc, Init> {
+    /// Replaces the retry settings that the next connection will have.
+    pub fn set_retry(&mut self, retry: Retry) {
+        self.options.retry = retry;
+    }
+
+    /// For a queue pair that was taken to RTS through [`QueuePair::raw`], with these settings.
+    pub(crate) fn assume_connected(
+        mut self,
+        peer: impl std::fmt::Display,
+        retry: Retry,
+        max_rd_atomic: u8,
+    ) -> QueuePair<Rc, Rts> {
+        self.queues.send.limits.reads = max_rd_atomic != 0;
+        self.options.retry = retry;
+        self.relabel(Some(&peer));
+        self.into_state()
+    }
+}
+
+impl QueuePair<Ud, Init> {
+    /// Starts sending and receiving.
+    pub fn activate(self) -> Result<QueuePair<Ud, Rts>> {
+        self.modify("RTR", Transition::Rtr(None))?;
+        self.into_state::<Rtr>().ready_to_send()
+    }
+}
+
+impl<K: Kind> QueuePair<K, Rtr> {
+    /// The second half of [`connect`](QueuePair::connect).
+    pub fn ready_to_send(mut self) -> Result<QueuePair<K, Rts>> {
+        let max_rd_atomic = max_reads(self.device()).min(self.peer.map_or(0, |it| it.max_reads));
+        self.queues.send.limits.reads = max_rd_atomic != 0;
+        let retry = self.options.retry;
+        self.modify("RTS", Transition::Rts { psn: self.psn, retry, max_rd_atomic })?;
+        Ok(self.into_state())
+    }
+}
+
+impl QueuePair<Rc, Rts> {
+    /// The retry settings as the device holds them.
+    pub fn retry(&self) -> Result<Retry> {
+        self.raw().retry()
+    }
+
+    /// Whether the last byte of a write that arrives here may be trusted to land last, and why.
+    /// That holds only for memory without relaxed ordering.
+    pub fn eager_gate(&self) -> GateDecision {
+        self.device().gate_for(self.raw())
+    }
+}
+
+impl<K: Kind, S> QueuePair<K, S> {
+    /// Moves to the error state. What is in flight, and whatever is posted later, completes as
+    /// [`Flushed`](crate::verbs::Status::Flushed).
+    pub fn fail(&mut self) -> Result<()> {
+        self.modify("the error state", Transition::Error)
+    }
+
+    /// Starts again from any state, with the same number and a new [`address`](Self::address).
+    ///
+    /// What is in flight completes as [`Flushed`](crate::verbs::Status::Flushed), and keeps its
+    /// completion entries until then. On a shared receive queue, [`fail`](Self::fail) and poll
+    /// first: a device may erase unpolled completions, whose buffers then stay in the shared queue.
+    ///
+    /// # Errors
+    /// [`Exhausted`](crate::ErrorKind::Exhausted) if requests are in flight and a completion queue
+    /// has no room for their queue's depth a second time.
+    pub fn reset(self) -> Result<QueuePair<K, Init>> {
+        let previous = self.psn;
+        let mut fresh = QueuePair::new(self.queues.reset()?, self.options);
+        // Half the sequence space away, late packets of the old connection are out of the window.
+        fresh.psn = (previous + MASK_24 / 2 + fresh.psn % 4096) & MASK_24;
+        fresh.initialise()?;
+        Ok(fresh)
+    }
+
+    /// What peers may ask of this queue pair. Each registration has its own say too.
+    pub(crate) fn access(&self) -> Access {
+        let mut access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
+        if K::RELIABLE {
+            access = access | Access::REMOTE_READ;
+            if self.device().attributes().atomics {
+                access = access | Access::REMOTE_ATOMIC;
+            }
+        }
+        access
+    }
+
+    pub(super) fn initialise(&self) -> Result<()> {
+        let access = self.access();
+        let (pkey_index, qkey) = (self.options.pkey_index, self.options.qkey);
+        let port = self.device().port_number();
+        self.modify("INIT", Transition::Init { port, pkey_index, access, qkey })
+    }
+
+    fn modify(&self, state: &str, transition: Transition) -> Result<()> {
+        self.raw().modify(&transition).map_err(|error| {
+            Error::new(error.kind(), format!("cannot move {} to {state}: {error}", self.label()))
+        })
+    }
+}
+
+/// The reads and atomics that a queue pair has under way in each direction.
+pub(super) fn max_reads(device: &Device) -> u8 {
+    device.attributes().max_rd_atomic.min(16)
+}
+
+/// A first sequence number that differs between incarnations of one queue-pair number, yet repeats
+/// on a simulated clock.
+pub(super) fn first_psn(device: &Device, number: u32) -> u32 {
+    let mut hasher = DefaultHasher::new();
+    (device.now(), number).hash(&mut hasher);
+    hasher.finish() as u32 & MASK_24
+}

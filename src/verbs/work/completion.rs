@@ -1,0 +1,226 @@
+//! The end of a request.
+
+use std::fmt;
+
+use crate::{
+    Error, ErrorKind, Result,
+    verbs::{
+        Buffer, Buffers,
+        raw::{GRH_BYTES, Wc, status, wc_flag, wc_opcode},
+    },
+};
+
+/// What a completed request was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operation {
+    /// A send.
+    Send,
+    /// An RDMA write.
+    Write,
+    /// An RDMA read.
+    Read,
+    /// A compare-and-swap.
+    CompareSwap,
+    /// A fetch-and-add.
+    FetchAdd,
+    /// A receive.
+    Receive,
+    /// A receive that a peer's RDMA write with immediate data used up. Its buffers are empty.
+    WriteReceived,
+}
+
+/// How a request ended. On RC, any failure also fails the queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Status {
+    /// It was carried out. On UC and UD that does not mean that it arrived.
+    Success,
+    /// The queue pair failed, was reset or was dropped first. It may or may not have taken effect.
+    Flushed,
+    /// The message was longer than the receive.
+    LocalLength,
+    /// A local key did not cover its segment.
+    LocalProtection,
+    /// The remote key did not allow the access.
+    RemoteAccess,
+    /// The peer found the request invalid, as when its receive was too short.
+    RemoteInvalidRequest,
+    /// The peer could not carry the request out.
+    RemoteOperation,
+    /// No acknowledgement came within `retry_cnt` tries.
+    RetryExceeded,
+    /// The peer posted no receive within `rnr_retry` tries.
+    RnrRetryExceeded,
+    /// Another `ibv_wc_status`.
+    Other(u32),
+}
+
+impl Status {
+    #[inline]
+    fn from_code(code: u32) -> Self {
+        match code {
+            status::SUCCESS => Self::Success,
+            status::FLUSHED => Self::Flushed,
+            status::LOCAL_LENGTH => Self::LocalLength,
+            status::LOCAL_PROTECTION => Self::LocalProtection,
+            status::REMOTE_ACCESS => Self::RemoteAccess,
+            status::REMOTE_INVALID_REQUEST => Self::RemoteInvalidRequest,
+            status::REMOTE_OPERATION => Self::RemoteOperation,
+            status::RETRY_EXCEEDED => Self::RetryExceeded,
+            status::RNR_RETRY_EXCEEDED => Self::RnrRetryExceeded,
+            other => Self::Other(other),
+        }
+    }
+}
+
+/// A request that is over, with its buffers. Dropping it drops them.
+#[must_use = "a completion may report a failure"]
+pub struct Completion {
+    pub(super) id: u64,
+    pub(super) operation: Operation,
+    pub(super) buffers: Buffers,
+    pub(super) error: Option<Error>,
+    /// With `byte_len` as [`Completion::byte_len`] gives it, and what a failure leaves undefined
+    /// zeroed.
+    pub(in crate::verbs) wc: Wc,
+    /// The header of a datagram that was received.
+    pub(in crate::verbs) header: Option<[u8; GRH_BYTES]>,
+}
+
+impl Completion {
+    /// The id that the request was given.
+    #[inline(always)]
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// What the request was. Unlike the opcode in `ibv_wc`, it is right after a failure too.
+    #[inline(always)]
+    pub fn operation(&self) -> Operation {
+        match self.operation {
+            Operation::Receive if self.wc.opcode == wc_opcode::RECV_WRITE_WITH_IMM => {
+                Operation::WriteReceived
+            }
+            other => other,
+        }
+    }
+
+    /// How the request ended.
+    #[inline(always)]
+    pub fn status(&self) -> Status {
+        Status::from_code(self.wc.status)
+    }
+
+    /// The failure, if any, with both ends, the retry settings and what to try.
+    #[inline(always)]
+    pub fn result(&self) -> Result<()> {
+        self.error.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// The number of the local queue pair.
+    #[inline(always)]
+    pub fn queue_pair(&self) -> u32 {
+        self.wc.qp_num
+    }
+
+    /// The bytes that arrived here, without any datagram header. It is 0 for a send, a write and a
+    /// failure.
+    #[inline(always)]
+    pub fn byte_len(&self) -> usize {
+        self.wc.byte_len as usize
+    }
+
+    /// The immediate data that came with a received message.
+    #[inline(always)]
+    pub fn immediate(&self) -> Option<u32> {
+        let present =
+            self.operation == Operation::Receive && self.wc.wc_flags & wc_flag::WITH_IMM != 0;
+        present.then(|| u32::from_be(self.wc.imm_data))
+    }
+
+    /// The number of the queue pair that sent a received datagram.
+    /// [`QueuePair::reply_to`](crate::verbs::QueuePair::reply_to) gives the rest of its address.
+    #[inline(always)]
+    pub fn source_queue_pair(&self) -> Option<u32> {
+        self.header.map(|_| self.wc.src_qp)
+    }
+
+    /// What the remote word held before a successful atomic into a buffer.
+    pub fn previous(&self) -> Option<u64> {
+        let atomic = matches!(self.operation, Operation::CompareSwap | Operation::FetchAdd);
+        let word = self.buffer().filter(|_| atomic && self.error.is_none())?.last_chunk()?;
+        Some(u64::from_ne_bytes(*word))
+    }
+
+    /// The request's first buffer, if it had any.
+    #[inline(always)]
+    pub fn buffer(&self) -> Option<&Buffer> {
+        self.buffers.first()
+    }
+
+    /// The request's first buffer, if it had any. Others are dropped.
+    #[inline(always)]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffers.into_first()
+    }
+
+    /// All the request's buffers.
+    #[inline(always)]
+    pub fn into_buffers(self) -> Buffers {
+        self.buffers
+    }
+}
+
+impl fmt::Debug for Completion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Completion")
+            .field("id", &self.id)
+            .field("operation", &self.operation())
+            .field("status", &self.status())
+            .field("byte_len", &self.byte_len())
+            .field("buffers", &self.buffers)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Words for the failure in `wc`, on the queue called `label`. `first` says that the request was
+/// the first on its connection.
+pub(super) fn explain(wc: &Wc, operation: Operation, label: &str, first: bool) -> Error {
+    let (kind, advice) = match Status::from_code(wc.status) {
+        Status::Flushed => (ErrorKind::Cancelled, ""),
+        Status::LocalLength => (ErrorKind::Truncated, "; post larger receives"),
+        Status::RetryExceeded if first => (
+            ErrorKind::PeerFailed,
+            "; no request on this connection was ever acknowledged, so check that the peer has \
+             connected and that the two addresses reach each other",
+        ),
+        Status::RetryExceeded => (
+            ErrorKind::PeerFailed,
+            "; check the peer and the fabric, or raise retry_cnt or ack_timeout",
+        ),
+        Status::RnrRetryExceeded => (
+            ErrorKind::PeerFailed,
+            "; have the peer post receives sooner, or raise rnr_retry or its min_rnr_timer",
+        ),
+        Status::RemoteAccess => {
+            (ErrorKind::InvalidInput, "; check the key, the range and the rights that it gives")
+        }
+        Status::LocalProtection | Status::RemoteInvalidRequest => (ErrorKind::InvalidInput, ""),
+        _ => (ErrorKind::Io, ""),
+    };
+    let request = match operation {
+        Operation::Send => "a send",
+        Operation::Write => "an RDMA write",
+        Operation::Read => "an RDMA read",
+        Operation::CompareSwap => "a compare-and-swap",
+        Operation::FetchAdd => "a fetch-and-add",
+        Operation::Receive | Operation::WriteReceived => "a receive",
+    };
+    let cause = status::describe(wc.status);
+    let vendor = match wc.vendor_err {
+        0 => String::new(),
+        code => format!(", vendor error {code:#x}"),
+    };
+    Error::new(kind, format!("{request} on {label} failed: {cause}{vendor}{advice}"))
+}

@@ -1,0 +1,27 @@
+//! The data path: a request goes into a slot of a work queue, and comes out as a completion.
+
+mod batch;
+mod completion;
+mod completion_queue;
+mod ledger;
+pub mod op;
+mod payload;
+mod post_error;
+mod receive_queue;
+mod request;
+mod ring;
+mod send_queue;
+
+pub use batch::Batch;
+pub use completion::{Completion, Operation, Status};
+pub use completion_queue::CompletionQueue;
+pub use payload::{Inline, Piece, Sink, Source};
+pub use post_error::PostError;
+pub use request::Request;
+
+pub(super) use ledger::Ledger;
+pub(super) use payload::Limits;
+pub(super) use post_error::Fault;
+pub(super) use receive_queue::ReceiveQueue;
+pub(super) use ring::{Position, Ring};
+pub(super) use send_queue::SendQueue;

@@ -1,0 +1,126 @@
+//! A post that did not happen.
+
+use std::{fmt, io};
+
+use super::{Limits, Ring};
+use crate::{
+    Error, ErrorKind,
+    verbs::{Buffer, Buffers},
+};
+
+/// Why a request was refused.
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    Full,
+    ForeignBuffer,
+    ForeignDestination,
+    BadSlice,
+    TooManySegments,
+    InlineTooLong { bytes: u64 },
+    MessageTooLong { bytes: u64 },
+    RemoteTooSmall { bytes: u64 },
+    SinkTooSmall { wanted: u64 },
+    NotAWord,
+    NoAtomics,
+    NoReads,
+    SharedReceives,
+    Device { errno: i32 },
+}
+
+/// A request that was not posted. It gives the buffers back, and the queue is as it was.
+///
+/// `?` turns it into an [`Error`], and drops the buffers.
+#[derive(Debug)]
+pub struct PostError {
+    /// `None` for a full queue, which is routine and must not allocate.
+    error: Option<Error>,
+    buffers: Buffers,
+}
+
+impl PostError {
+    #[cold]
+    #[inline(never)]
+    pub(in crate::verbs) fn new(
+        fault: Fault,
+        buffers: Buffers,
+        ring: &Ring,
+        limits: &Limits,
+    ) -> Self {
+        let Limits { segments, inline, message, .. } = limits;
+        let reason = match fault {
+            Fault::Full => return Self { error: None, buffers },
+            Fault::Device { errno } => {
+                let cause = io::Error::from_raw_os_error(errno.abs());
+                let error = Error::os(format_args!("post to {}", ring.label()), cause);
+                return Self { error: Some(error), buffers };
+            }
+            Fault::ForeignBuffer => "the buffer is of another device or protection domain".into(),
+            Fault::ForeignDestination => {
+                "the destination is of another device or protection domain".into()
+            }
+            Fault::BadSlice => "the slice is not within its buffer, or is an empty target".into(),
+            Fault::TooManySegments => {
+                format!("the queue takes {segments} segments a request; build it with more")
+            }
+            Fault::InlineTooLong { bytes } => {
+                format!("{bytes} bytes are more than the {inline} that go inline; use a buffer")
+            }
+            Fault::MessageTooLong { bytes } => {
+                format!("{bytes} bytes are more than the {message} of one message")
+            }
+            Fault::RemoteTooSmall { bytes } => format!("{bytes} bytes do not fit the remote range"),
+            Fault::SinkTooSmall { wanted } => format!("{wanted} bytes do not fit the buffer"),
+            Fault::NotAWord => {
+                "an atomic needs 8 aligned remote bytes and one local segment".into()
+            }
+            Fault::NoAtomics => "the device has no atomics".into(),
+            Fault::NoReads => "the peer serves no reads or atomics on this connection".into(),
+            Fault::SharedReceives => "it takes its receives from a shared queue".into(),
+        };
+        let kind = match fault {
+            Fault::NoAtomics | Fault::NoReads => ErrorKind::Unsupported,
+            _ => ErrorKind::InvalidInput,
+        };
+        let reason: String = reason;
+        let error = Error::new(kind, format!("cannot post to {}: {reason}", ring.label()));
+        Self { error: Some(error), buffers }
+    }
+
+    /// Whether the queue was full. Poll its completion queue and post again.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.error.is_none()
+    }
+
+    /// What went wrong. A full queue is [`ErrorKind::Exhausted`].
+    pub fn error(&self) -> Error {
+        self.error.clone().unwrap_or_else(|| {
+            Error::new(ErrorKind::Exhausted, "the work queue is full; poll its completions first")
+        })
+    }
+
+    /// The request's first buffer, if it had any. Others are dropped.
+    #[inline]
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffers.into_first()
+    }
+
+    /// All the buffers that were not posted.
+    pub fn into_buffers(self) -> Buffers {
+        self.buffers
+    }
+}
+
+impl fmt::Display for PostError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error().fmt(f)
+    }
+}
+
+impl std::error::Error for PostError {}
+
+impl From<PostError> for Error {
+    fn from(failure: PostError) -> Self {
+        failure.error()
+    }
+}

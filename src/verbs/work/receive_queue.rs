@@ -1,0 +1,103 @@
+//! The posting side of a receive queue, shared or not.
+#![allow(unsafe_code)]
+
+use std::{mem::ManuallyDrop, sync::Arc};
+
+use super::{
+    Fault, Limits, Position, PostError, Ring, Sink,
+    payload::{Role, SegmentList},
+    ring::Tag,
+    send_queue::withdraw,
+};
+use crate::{
+    Result,
+    verbs::{
+        Buffers, Device,
+        raw::{Access, Block, GRH_BYTES, Pages, RecvPoster},
+    },
+};
+
+pub(in crate::verbs) struct ReceiveQueue {
+    /// The slot for the next receive.
+    pub position: Position,
+    poster: RecvPoster,
+    limits: Limits,
+}
+
+impl ReceiveQueue {
+    /// Slots for receives. For `datagrams` each has a place for the header, apart from the
+    /// caller's buffers.
+    pub fn ring(
+        device: &Device,
+        queue_pair: u32,
+        depth: u32,
+        segments: u32,
+        datagrams: bool,
+    ) -> Result<Arc<Ring>> {
+        let len = depth as usize * GRH_BYTES;
+        let headers =
+            || Block::new(device.domain(), Pages::private(len)?, len, Access::LOCAL_WRITE);
+        let headers = datagrams.then(headers).transpose()?;
+        Ok(Ring::new(queue_pair, depth, segments, headers.map(|block| (block, GRH_BYTES as u32))))
+    }
+
+    /// # Safety
+    /// As for [`SendQueue::new`](super::SendQueue::new), with a ring from [`ReceiveQueue::ring`].
+    pub unsafe fn new(position: Position, poster: RecvPoster, limits: Limits) -> Self {
+        Self { position, poster, limits }
+    }
+
+    /// # Safety
+    /// `datagrams` is what the ring was made with.
+    #[inline(always)]
+    pub unsafe fn post<P: Sink>(
+        &mut self,
+        id: u64,
+        into: P,
+        datagrams: bool,
+    ) -> Result<(), PostError> {
+        let slot = self.position.slot();
+        if slot.tag() != Tag::FREE {
+            return Err(self.refuse(Fault::Full, into.into_buffers()));
+        }
+        // SAFETY: a free slot is the posting side's.
+        let entry = unsafe { &mut *slot.entry() };
+        // SAFETY: the list is the entry's own, and has room for the limit after any header.
+        let mut list = unsafe {
+            SegmentList::new(entry.request.receive.sg_list.add(datagrams.into()), &self.limits)
+        };
+        if let Err(fault) = into.describe(Role::Sink, &mut list) {
+            return Err(self.refuse(fault, into.into_buffers()));
+        }
+        entry.request.receive.num_sge = list.count as i32 + i32::from(datagrams);
+        entry.id = id;
+        entry.buffers = ManuallyDrop::new(into.into_buffers());
+        let shape = if P::WHOLE_BUFFER { Tag::NONE } else { Tag::SCATTERED };
+        slot.set_tag(Tag::RECEIVE | shape | if datagrams { Tag::DATAGRAM } else { Tag::NONE });
+        // SAFETY: the request is complete, and the slot owns its buffers until the completion.
+        if let Err(refused) = unsafe { self.poster.post(&raw mut (*slot.entry()).request.receive) }
+        {
+            // SAFETY: the device did not take the request.
+            let buffers = unsafe { withdraw(slot) };
+            return Err(self.refuse(Fault::Device { errno: refused.errno }, buffers));
+        }
+        self.position.advance();
+        Ok(())
+    }
+
+    /// Moves to a free slot if there is one. A shared queue's receives complete in any order.
+    #[inline]
+    pub fn seek_free_slot(&mut self) {
+        for _ in 0..self.position.ring().depth() {
+            if self.position.slot().tag() == Tag::FREE {
+                break;
+            }
+            self.position.advance();
+        }
+    }
+
+    #[inline(always)]
+    fn refuse(&self, fault: Fault, buffers: Buffers) -> PostError {
+        PostError::new(fault, buffers, self.position.ring(), &self.limits)
+    }
+}

@@ -1,0 +1,337 @@
+//! The table of requests in flight, shared by a work queue and the completion queues that serve it.
+//!
+//! A request's `wr_id` is the address of its slot. A slot belongs to the posting side while its
+//! tag is [`Tag::FREE`], and to the polling side otherwise. Each hands it over with a release
+//! store, so the two may be different threads and neither locks.
+#![allow(unsafe_code)]
+
+use std::{
+    cell::UnsafeCell,
+    mem::ManuallyDrop,
+    ops::BitOr,
+    ptr::{self, NonNull},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+use parking_lot::Mutex;
+
+use super::Operation;
+use crate::verbs::{
+    Buffers,
+    raw::{AddressHandle, Block, RecvWr, SendWr, Sge},
+};
+
+/// The longest run of unsignalled requests.
+const MAX_RUN: u32 = 64;
+
+/// What a slot holds. The common cases are bare operations, which one comparison finds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tag(u32);
+
+impl Tag {
+    pub const FREE: Self = Self(0);
+    pub const SEND: Self = Self(1);
+    pub const WRITE: Self = Self(2);
+    pub const RECEIVE: Self = Self(3);
+    pub const READ: Self = Self(4);
+    pub const COMPARE_SWAP: Self = Self(5);
+    pub const FETCH_ADD: Self = Self(6);
+    /// An unsignalled request that has been reported. The next signalled one frees its slot.
+    pub const REPORTED: Self = Self(7);
+    const OPERATION: u32 = 7;
+
+    pub const NONE: Self = Self(0);
+    /// The device reports it only if it fails.
+    pub const UNSIGNALLED: Self = Self(1 << 3);
+    /// The caller hears of it only if it fails.
+    pub const SILENT: Self = Self(1 << 4);
+    /// A receive into anything but one whole buffer.
+    pub const SCATTERED: Self = Self(1 << 5);
+    /// A receive whose first segment takes the datagram's header.
+    pub const DATAGRAM: Self = Self(1 << 6);
+    /// The first request of its send queue.
+    pub const FIRST: Self = Self(1 << 7);
+    const RUN_SHIFT: u32 = 8;
+
+    #[inline(always)]
+    pub fn has(self, flag: Self) -> bool {
+        self.0 & flag.0 != 0
+    }
+
+    #[inline(always)]
+    pub fn is_plain_send_or_write(self) -> bool {
+        self.0.wrapping_sub(Self::SEND.0) <= Self::WRITE.0 - Self::SEND.0
+    }
+
+    /// Whether the slot holds a request, and with it the request's buffers.
+    pub fn is_in_flight(self) -> bool {
+        self != Self::FREE && self != Self::REPORTED
+    }
+
+    #[inline(always)]
+    pub fn operation(self) -> Operation {
+        match Self(self.0 & Self::OPERATION) {
+            Self::SEND => Operation::Send,
+            Self::WRITE => Operation::Write,
+            Self::READ => Operation::Read,
+            Self::COMPARE_SWAP => Operation::CompareSwap,
+            Self::FETCH_ADD => Operation::FetchAdd,
+            _ => Operation::Receive,
+        }
+    }
+
+    /// How many unsignalled requests came just before this one.
+    #[inline(always)]
+    pub fn run(self) -> u32 {
+        self.0 >> Self::RUN_SHIFT
+    }
+
+    /// What the next request's tag takes from this one.
+    #[inline(always)]
+    pub fn carry(self, unsignalled: bool) -> Self {
+        if unsignalled { Self((self.run() + 1) << Self::RUN_SHIFT) } else { Self::NONE }
+    }
+
+    /// What this tag took from the one before.
+    pub fn carried(self) -> Self {
+        Self(self.run() << Self::RUN_SHIFT | self.0 & Self::FIRST.0)
+    }
+}
+
+impl BitOr for Tag {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// Both kinds start with `wr_id`, `next`, `sg_list` and `num_sge`.
+#[repr(C)]
+pub union WorkRequest {
+    pub(super) send: SendWr,
+    pub(super) receive: RecvWr,
+}
+
+/// The part of a slot that belongs to one side at a time.
+#[repr(C)]
+#[expect(missing_debug_implementations, reason = "it is not exported")]
+pub struct Entry {
+    pub(super) id: u64,
+    /// Owned only while the tag says that a request is in flight, or a batch has staged one.
+    pub(super) buffers: ManuallyDrop<Buffers>,
+    /// Built once; a post changes only what differs.
+    pub(super) request: WorkRequest,
+    /// The last address handle used here, kept so that repeated sends touch no reference count.
+    pub(super) handle: Option<Arc<dyn AddressHandle>>,
+    /// The tag that a batch will publish.
+    pub(super) staged: Tag,
+}
+
+#[repr(C)]
+pub(super) struct Slot {
+    tag: AtomicU32,
+    /// A request here is signalled whatever it asks, so that a full queue always drains.
+    pub must_signal: bool,
+    next: *const Slot,
+    entry: UnsafeCell<Entry>,
+    ring: *const Ring,
+}
+
+impl Slot {
+    /// # Safety
+    /// `wr_id` is that of a request whose ring outlives `'a`.
+    #[inline(always)]
+    pub unsafe fn of<'a>(wr_id: u64) -> &'a Self {
+        // SAFETY: the caller's contract.
+        unsafe { &*ptr::with_exposed_provenance(wr_id as usize) }
+    }
+
+    pub fn wr_id(&self) -> u64 {
+        ptr::from_ref(self).expose_provenance() as u64
+    }
+
+    #[inline(always)]
+    pub fn tag(&self) -> Tag {
+        Tag(self.tag.load(Ordering::Acquire))
+    }
+
+    /// Hands the slot over. After the polling side has done so, the ring may be freed at once.
+    #[inline(always)]
+    pub fn set_tag(&self, tag: Tag) {
+        self.tag.store(tag.0, Ordering::Release);
+    }
+
+    /// For the slot's owner alone to use.
+    #[inline(always)]
+    pub fn entry(&self) -> *mut Entry {
+        self.entry.get()
+    }
+
+    #[inline(always)]
+    pub fn next(&self) -> &Self {
+        // SAFETY: the slots of a ring point to each other, and live equally long.
+        unsafe { &*self.next }
+    }
+
+    pub fn ring(&self) -> &Ring {
+        // SAFETY: the ring owns the slot, and never moves out of its `Arc`.
+        unsafe { &*self.ring }
+    }
+
+    /// The slot `count` places before this one.
+    pub fn before(&self, count: u32) -> &Self {
+        let slots = self.ring().slots();
+        let index = (ptr::from_ref(self).addr() - slots.as_ptr().addr()) / size_of::<Self>();
+        &slots[(index + slots.len() - count as usize) % slots.len()]
+    }
+}
+
+/// The slots of one work queue. It is dropped only once the device has let go of their buffers.
+pub(in crate::verbs) struct Ring {
+    slots: NonNull<[Slot]>,
+    /// Each slot's gather or scatter list.
+    segments: NonNull<[Sge]>,
+    /// Where datagram headers land.
+    _headers: Option<Block>,
+    /// The number of its queue pair; 0 for a shared receive queue.
+    pub(super) queue_pair: u32,
+    /// Who this is, for error messages.
+    label: Mutex<String>,
+}
+
+// SAFETY: the pointers are to allocations that the ring owns. An entry, with its segments, is used
+// only by the side that the tag names, and all that it holds is `Send`.
+unsafe impl Send for Ring {}
+// SAFETY: as above.
+unsafe impl Sync for Ring {}
+
+impl Ring {
+    /// `depth` slots, at least one, each with room for `segments`. If there are `headers`, each
+    /// list gets one more segment in front, which names that many bytes of the block.
+    pub fn new(
+        queue_pair: u32,
+        depth: u32,
+        segments: u32,
+        headers: Option<(Block, u32)>,
+    ) -> Arc<Self> {
+        let stride = segments as usize + usize::from(headers.is_some());
+        let mut lists = vec![Sge::default(); depth as usize * stride].into_boxed_slice();
+        if let Some((block, length)) = &headers {
+            for (index, list) in (0..).zip(lists.chunks_mut(stride)) {
+                let addr = block.start().expose_provenance() as u64 + index * u64::from(*length);
+                list[0] = Sge { addr, length: *length, lkey: block.lkey };
+            }
+        }
+        let segments = NonNull::from(Box::leak(lists));
+        Arc::new_cyclic(|ring| Self {
+            slots: link_slots(ring, depth, segments.cast().as_ptr(), stride),
+            segments,
+            _headers: headers.map(|(block, _)| block),
+            queue_pair,
+            label: Mutex::default(),
+        })
+    }
+
+    pub fn depth(&self) -> u32 {
+        self.slots.len() as u32
+    }
+
+    pub fn label(&self) -> String {
+        self.label.lock().clone()
+    }
+
+    pub fn set_label(&self, label: String) {
+        *self.label.lock() = label;
+    }
+
+    /// Whether every request has been reported.
+    pub fn is_idle(&self) -> bool {
+        self.slots().iter().all(|slot| !slot.tag().is_in_flight())
+    }
+
+    fn slots(&self) -> &[Slot] {
+        // SAFETY: the ring owns the slots, and what changes in them is in cells.
+        unsafe { self.slots.as_ref() }
+    }
+}
+
+fn link_slots(ring: &Weak<Ring>, depth: u32, lists: *mut Sge, stride: usize) -> NonNull<[Slot]> {
+    let first = Box::into_raw(Box::<[Slot]>::new_uninit_slice(depth as usize)).cast::<Slot>();
+    let signal_every = (depth / 2).clamp(1, MAX_RUN);
+    for index in 0..depth {
+        let place = first.wrapping_add(index as usize);
+        let wr_id = place.expose_provenance() as u64;
+        let send = SendWr {
+            wr_id,
+            sg_list: lists.wrapping_add(index as usize * stride),
+            ..SendWr::new(0)
+        };
+        let slot = Slot {
+            tag: AtomicU32::new(Tag::FREE.0),
+            must_signal: (index + 1) % signal_every == 0 || index + 1 == depth,
+            next: first.wrapping_add(((index + 1) % depth) as usize),
+            entry: UnsafeCell::new(Entry {
+                id: 0,
+                buffers: ManuallyDrop::default(),
+                request: WorkRequest { send },
+                handle: None,
+                staged: Tag::NONE,
+            }),
+            ring: ring.as_ptr(),
+        };
+        // SAFETY: the allocation has `depth` places.
+        unsafe { place.write(slot) };
+    }
+    NonNull::slice_from_raw_parts(NonNull::new(first).expect("a box is not null"), depth as usize)
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        // SAFETY: both came from boxes, fully initialised, and this is their last use.
+        let (slots, _segments) =
+            unsafe { (Box::from_raw(self.slots.as_ptr()), Box::from_raw(self.segments.as_ptr())) };
+        for slot in slots {
+            if slot.tag().is_in_flight() {
+                drop(ManuallyDrop::into_inner(slot.entry.into_inner().buffers));
+            }
+        }
+    }
+}
+
+/// A ring and one of its slots.
+#[derive(Clone)]
+pub(in crate::verbs) struct Position {
+    slot: NonNull<Slot>,
+    ring: Arc<Ring>,
+}
+
+// SAFETY: it is a shared reference into a `Ring`, which is `Sync`.
+unsafe impl Send for Position {}
+// SAFETY: as above.
+unsafe impl Sync for Position {}
+
+impl Position {
+    pub fn start_of(ring: Arc<Ring>) -> Self {
+        Self { slot: NonNull::from(&ring.slots()[0]), ring }
+    }
+
+    pub fn ring(&self) -> &Arc<Ring> {
+        &self.ring
+    }
+
+    #[inline(always)]
+    pub(super) fn slot(&self) -> &Slot {
+        // SAFETY: the slot is one of `self.ring`'s.
+        unsafe { self.slot.as_ref() }
+    }
+
+    #[inline(always)]
+    pub(super) fn advance(&mut self) {
+        self.slot = self.slot().next().into();
+    }
+}

@@ -13,10 +13,10 @@ use crate::{assert_mentions, default_section, own_section};
 const EXPLAIN: &str = "params explain --vendor 0xabc --part 5";
 
 /// A folder to run `eagerlink` in.
-struct Folder(TempDir);
+pub struct Folder(TempDir);
 
 impl Folder {
-    fn with(files: &[(&str, &str)]) -> Self {
+    pub fn with(files: &[(&str, &str)]) -> Self {
         let folder = tempfile::tempdir().unwrap();
         for (name, text) in files {
             fs::write(folder.path().join(name), text).unwrap();
@@ -25,7 +25,7 @@ impl Folder {
     }
 
     /// `line` is the arguments, after any `NAME=value` words as in a shell.
-    fn command(&self, line: &str) -> Command {
+    pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_eagerlink"));
         command.env_clear().current_dir(&self.0);
         let mut words = line.split_whitespace().peekable();
@@ -36,19 +36,19 @@ impl Folder {
         command
     }
 
-    fn run(&self, line: &str) -> Output {
+    pub fn run(&self, line: &str) -> Output {
         self.command(line).output().unwrap()
     }
 
     #[track_caller]
-    fn json(&self, line: &str) -> Value {
+    pub fn json(&self, line: &str) -> Value {
         let output = self.run(&format!("{line} --json"));
         assert!(output.status.success(), "{}", stderr(&output));
         serde_json::from_slice(&output.stdout).unwrap()
     }
 }
 
-fn stderr(output: &Output) -> String {
+pub fn stderr(output: &Output) -> String {
     String::from_utf8_lossy(&output.stderr).into()
 }
 
@@ -70,7 +70,7 @@ fn check_reports_counts_and_warnings() {
 #[test]
 fn bad_input_exits_with_2_and_prints_no_result() {
     let folder = Folder::with(&[("bad.ini", &own_section("mtu = 9000"))]);
-    let cases: [(String, &[&str]); 8] = [
+    let cases: [(String, &[&str]); 10] = [
         ("params check bad.ini gone.ini".into(), &["bad.ini:4:", "gone.ini"]),
         (format!("{EXPLAIN} --params gone.ini"), &["gone.ini"]),
         (format!("EAGERLINK_PARAMS=gone.ini {EXPLAIN}"), &["gone.ini", "EAGERLINK_PARAMS"]),
@@ -78,6 +78,8 @@ fn bad_input_exits_with_2_and_prints_no_result() {
         (format!("{EXPLAIN} --retry-cnt -1"), &["0 to 7"]),
         (format!("{EXPLAIN} --host-arch vax"), &["x86_64"]),
         (format!("{EXPLAIN} --set in_order_placement=guaranteed"), &["params file"]),
+        ("params explain".into(), &["--device"]),
+        ("params explain --device shm --device-says-in-order".into(), &["cannot be used with"]),
         ("params explain --vendor 1".into(), &["--part"]),
     ];
     for (line, causes) in cases {

@@ -2,10 +2,15 @@
 
 #[cfg(feature = "cli")]
 mod commands;
+#[cfg(feature = "cli")]
+mod devices;
 mod files;
 mod gate;
 mod layers;
 mod reference;
+#[cfg(feature = "cli")]
+#[path = "../standin/mod.rs"]
+mod standin;
 mod units;
 
 use eagerlink::params::{Params, ParamsBuilder, Settings};

@@ -11,6 +11,8 @@ mod doctor;
 
 mod fabric;
 
+mod devices;
+
 mod params;
 
 use std::process::ExitCode;
@@ -52,6 +54,8 @@ macro_rules! commands {
 
 commands! {
     Doctor => doctor,
+
+    Devices => devices,
 
     Params => params,
 

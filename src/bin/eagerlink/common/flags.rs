@@ -7,6 +7,7 @@ use eagerlink::{
     Result,
     params::{Params, ParamsBuilder},
     units::{AckTimeout, RetryCount, RnrRetry, RnrTimer},
+    verbs::DeviceOptions,
 };
 
 use super::warn;
@@ -148,6 +149,12 @@ pub fn load(builder: ParamsBuilder) -> Result<Params> {
     let params = builder.load()?;
     params.warnings().iter().for_each(warn);
     Ok(params)
+}
+
+/// How to open a device with these params and `--gid-index`.
+pub fn device_options(params: &Params, gid_index: Option<u8>) -> DeviceOptions {
+    let options = DeviceOptions::default().params(params.clone());
+    gid_index.map(u32::from).into_iter().fold(options, DeviceOptions::gid_index)
 }
 
 fn flag(name: &str, value: Option<impl Display>) -> Option<OsString> {

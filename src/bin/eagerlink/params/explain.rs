@@ -4,19 +4,49 @@ use eagerlink::{
     Result,
     params::{GateDecision, GateFacts, HostArch, InOrderAnswer, Params, Setting, Settings},
     units::parse_id,
+    verbs::Device,
 };
 use serde_json::{Map, Value, json};
 
-use crate::common::{Outcome, Output, ParamsArgs, RetryArgs, Table, load, printable};
+use crate::common::{
+    Outcome, Output, ParamsArgs, RetryArgs, Table, device_options, load, printable,
+};
 
 /// Show whether a device gets the eager ring and why, and each setting with its source
 #[derive(Debug, clap::Args)]
+#[command(
+    override_usage = "eagerlink params explain [OPTIONS] <--device <NAME>|--vendor <ID> --part <ID>>"
+)]
 pub struct Args {
+    /// A device of this machine: shm, sim[:OPTIONS], or an adapter such as mlx5_0[:PORT]
+    #[arg(
+        long,
+        value_name = "NAME",
+        conflicts_with = "supposed",
+        required_unless_present = "supposed"
+    )]
+    device: Option<String>,
+    /// The entry of that port's GID table to use [default: chosen by type and address]
+    #[arg(long, value_name = "N", conflicts_with = "supposed")]
+    gid_index: Option<u8>,
+    #[command(flatten)]
+    supposed: Option<Supposed>,
+    #[command(flatten)]
+    files: ParamsArgs,
+    #[command(flatten)]
+    retry: RetryArgs,
+}
+
+/// A device that need not be present.
+#[derive(Debug, clap::Args)]
+#[command(about = None, long_about = None)]
+#[group(id = "supposed", requires_all = ["vendor", "part"])]
+struct Supposed {
     /// The vendor id of a device that need not be present
-    #[arg(long, value_name = "ID", value_parser = parse_id)]
+    #[arg(long, value_name = "ID", value_parser = parse_id, required = false)]
     vendor: u32,
     /// Its part id
-    #[arg(long, value_name = "ID", value_parser = parse_id)]
+    #[arg(long, value_name = "ID", value_parser = parse_id, required = false)]
     part: u32,
     /// Suppose that it answers yes to the in-order query
     #[arg(long)]
@@ -24,30 +54,50 @@ pub struct Args {
     /// Suppose that its host has this architecture [default: this host's]
     #[arg(long, value_name = "ARCH")]
     host_arch: Option<HostArch>,
-    #[command(flatten)]
-    files: ParamsArgs,
-    #[command(flatten)]
-    retry: RetryArgs,
 }
 
 /// A real or a supposed device.
 struct Subject {
+    device: Option<Device>,
     vendor_id: u32,
     part_id: u32,
     settings: Settings,
     gate: GateDecision,
 }
 
+/// One setting, as the device gets it.
+struct Row {
+    key: String,
+    value: Value,
+    text: String,
+    source: String,
+}
+
 pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
     let params = load(args.retry.apply(args.files.builder()))?;
-    let subject = suppose(args, &params, args.vendor, args.part);
+    let subject = match (&args.device, &args.supposed) {
+        (Some(name), _) => ask(device_options(&params, args.gid_index).open(name)?)?,
+        (None, Some(supposed)) => suppose(supposed, &params),
+        (None, None) => unreachable!("clap requires --device or --vendor"),
+    };
     out.report(&subject.json(), subject.text())?;
     Ok(Outcome::Fine)
 }
 
-fn suppose(args: &Args, params: &Params, vendor_id: u32, part_id: u32) -> Subject {
-    let host = args.host_arch.unwrap_or(HostArch::CURRENT);
-    let answer = if args.device_says_in_order {
+fn ask(device: Device) -> Result<Subject> {
+    Ok(Subject {
+        vendor_id: device.vendor_id(),
+        part_id: device.vendor_part_id(),
+        settings: device.settings().clone(),
+        gate: device.eager_gate()?,
+        device: Some(device),
+    })
+}
+
+fn suppose(supposed: &Supposed, params: &Params) -> Subject {
+    let (vendor_id, part_id) = (supposed.vendor, supposed.part);
+    let host = supposed.host_arch.unwrap_or(HostArch::CURRENT);
+    let answer = if supposed.device_says_in_order {
         InOrderAnswer::Yes
     } else if host.is_x86() && driver_has_the_query(vendor_id, part_id) {
         InOrderAnswer::No
@@ -56,7 +106,7 @@ fn suppose(args: &Args, params: &Params, vendor_id: u32, part_id: u32) -> Subjec
     };
     let settings = params.settings(vendor_id, part_id);
     let gate = settings.eager_gate(&GateFacts::new(answer).with_host_arch(host));
-    Subject { vendor_id, part_id, settings, gate }
+    Subject { device: None, vendor_id, part_id, settings, gate }
 }
 
 /// Whether the ids are those of mlx5 or EFA, the drivers that answer the in-order query.
@@ -69,40 +119,61 @@ fn driver_has_the_query(vendor_id: u32, part_id: u32) -> bool {
 }
 
 impl Subject {
-    fn json(&self) -> Value {
-        let setting = |setting: Setting| {
-            let value = match setting.number() {
-                Some(number) => json!(number),
-                None if setting.key().starts_with("in_order_") => json!(setting.text()),
-                None => Value::Null,
-            };
-            let source = setting.source().to_string();
-            (
-                setting.key().to_owned(),
-                json!({ "value": value, "text": setting.text(), "source": source }),
-            )
+    fn row(&self, setting: &Setting) -> Row {
+        let (key, source) = (setting.key().to_owned(), setting.source());
+        // These two settings are only caps.
+        let granted = match (&self.device, setting.key()) {
+            (Some(device), "mtu") => Some((device.mtu().bytes(), "the port")),
+            (Some(device), "max_inline_data") => Some((device.max_inline_data(), "a probe")),
+            _ => None,
         };
+        if let Some((bytes, origin)) = granted
+            && setting.number() != Some(bytes.into())
+        {
+            let source = match setting.number() {
+                Some(cap) => format!("{origin}, under the cap of {cap} ({source})"),
+                None => origin.into(),
+            };
+            return Row { key, value: json!(bytes), text: bytes.to_string(), source };
+        }
+        let value = match setting.number() {
+            None if key.starts_with("in_order_") => json!(setting.text()),
+            number => json!(number),
+        };
+        Row { key, value, text: setting.text().into(), source: source.to_string() }
+    }
+
+    fn rows(&self) -> impl Iterator<Item = Row> {
+        self.settings.iter().map(|setting| self.row(&setting))
+    }
+
+    fn json(&self) -> Value {
+        let settings = self.rows().map(|row| {
+            (row.key, json!({ "value": row.value, "text": row.text, "source": row.source }))
+        });
         let unapplied = self.settings.unapplied().iter().map(|line| {
             json!({ "key": line.key(), "source": line.source().to_string(), "reason": line.reason() })
         });
         json!({
+            "device": self.device.as_ref().map(Device::name),
             "vendor_id": self.vendor_id,
             "vendor_part_id": self.part_id,
             "eager_rdma": self.gate.is_open(),
             "reason": self.gate.reason(),
-            "settings": self.settings.iter().map(setting).collect::<Map<_, _>>(),
+            "settings": settings.collect::<Map<_, _>>(),
             "not_applied": unapplied.collect::<Vec<_>>(),
         })
     }
 
     fn text(&self) -> String {
         let mut table = Table::new(["key", "value", "source"]);
-        for setting in self.settings.iter() {
-            table.row([setting.key(), setting.text(), &setting.source().to_string()]);
+        for row in self.rows() {
+            table.row([row.key, row.text, row.source]);
         }
+        let name = self.device.as_ref().map(|device| printable(device.name()) + ": ");
+        let ids = format!("vendor {:#x}, part {}", self.vendor_id, self.part_id);
         let gate = printable(&self.gate);
-        let mut text =
-            format!("vendor {:#x}, part {}\n{gate}\n\n{table}", self.vendor_id, self.part_id);
+        let mut text = format!("{}{ids}\n{gate}\n\n{table}", name.unwrap_or_default());
         if !self.settings.unapplied().is_empty() {
             let mut table = Table::new(["not applied", "source", "why"]);
             for line in self.settings.unapplied() {

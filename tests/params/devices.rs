@@ -1,0 +1,140 @@
+//! `devices` and `params explain --device`, which ask a device that is there.
+
+use serde_json::{Value, json};
+
+use crate::{
+    assert_mentions,
+    commands::{Folder, stderr},
+};
+
+#[track_caller]
+fn listed(report: &Value, name: &str) -> Value {
+    let devices = report["devices"].as_array().unwrap();
+    devices.iter().find(|device| device["name"] == name).expect("it is listed").clone()
+}
+
+fn summary(device: &Value) -> Value {
+    json!(["provider", "vendor_id", "vendor_part_id", "eager_rdma"].map(|key| &device[key]))
+}
+
+fn section(vendor: u32, part: u32, keys: &str) -> String {
+    format!("[x]\nvendor_id = {vendor}\nvendor_part_id = {part}\n{keys}")
+}
+
+fn vouching_for(vendor: u32, part: u32) -> String {
+    let host = std::env::consts::ARCH;
+    let keys =
+        format!("use_eager_rdma = 1\nin_order_placement = guaranteed\nin_order_hosts = {host}");
+    section(vendor, part, &keys)
+}
+
+#[test]
+fn shm_is_listed_with_the_ring_on_unless_that_is_turned_off() {
+    let folder = Folder::with(&[("never", &section(0x73686d, 0, "in_order_placement = never"))]);
+    let shm = listed(&folder.json("devices"), "shm");
+    assert_eq!(summary(&shm), json!(["shm", 0x73686d, 0, true]));
+    assert_mentions(&shm["reason"], &["hca-params/software.ini:", "query"]);
+    for (flags, reason) in [("--no-eager", "turned off"), ("--params never", "never:4")] {
+        let shm = listed(&folder.json(&format!("devices {flags}")), "shm");
+        assert_eq!(shm["eager_rdma"], false);
+        assert_mentions(&shm["reason"], &[reason]);
+    }
+    let table = String::from_utf8(folder.run("devices").stdout).unwrap();
+    assert_mentions(table, &["eager RDMA", "0x73686d", "shm: use_eager_rdma = 1"]);
+}
+
+#[test]
+fn a_missing_device_is_an_error_and_no_other_is_shown() {
+    for command in ["devices", "params explain"] {
+        let output = Folder::with(&[]).run(&format!("{command} --device absent0 --json"));
+        assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
+        assert_mentions(stderr(&output), &["absent0", "shm"]);
+    }
+}
+
+#[test]
+fn explain_gives_what_a_device_grants_under_the_caps() {
+    let granted = |flags| {
+        let report = Folder::with(&[]).json(&format!("params explain --device shm {flags}"));
+        ["mtu", "max_inline_data"].map(|key| report["settings"][key]["value"].as_u64().unwrap())
+    };
+    assert_eq!(granted("--set mtu=512 --set max_inline_data=40"), [512, 40]);
+    let [mtu, inline] = granted("--set mtu=port --set max_inline_data=1M");
+    assert_eq!(mtu, 4096);
+    assert!((41..1 << 20).contains(&inline), "{inline}");
+}
+
+#[test]
+fn a_simulated_adapter_is_asked_in_rts_and_its_no_stands() {
+    let folder = Folder::with(&[("vouch", &vouching_for(0x2c9, 4123))]);
+    let opens = |options| {
+        let line = format!("params explain --device sim:vendor=0x2c9,part=4123,{options}");
+        [line.clone(), line + " --params vouch"]
+            .map(|line| folder.json(&line)["eager_rdma"] == true)
+    };
+    assert_eq!(opens("placement=ordered"), [true, true]);
+    assert_eq!(opens("placement=shuffled"), [false, false]);
+    assert_eq!(opens("query=absent"), [false, true]);
+}
+
+mod rxe {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn only_a_guarantee_opens_the_gate() {
+        let permit = section(0xffffff, 0, "use_eager_rdma = 1");
+        let folder = Folder::with(&[("permit", &permit), ("vouch", &vouching_for(0xffffff, 0))]);
+        for (flags, open) in [("", false), ("--params permit", false), ("--params vouch", true)] {
+            let report = folder.json(&format!("devices {flags}"));
+            for name in ["rxe0", "rxe1"] {
+                assert_eq!(summary(&listed(&report, name)), json!(["ibverbs", 0xffffff, 0, open]));
+            }
+        }
+    }
+}
+
+mod host_rig {
+    use super::*;
+    use crate::standin::{self, Release};
+
+    fn on_stand_in(release: Release, line: &str) -> Value {
+        let folder = Folder::with(&[]);
+        let mut command = folder.command(&format!("{line} --json"));
+        let output =
+            command.env("EAGERLINK_LIBIBVERBS", standin::library(release)).output().unwrap();
+        assert!(output.status.success(), "{}", stderr(&output));
+        serde_json::from_slice(&output.stdout).unwrap()
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn each_adapter_is_listed_with_its_own_answer() {
+        let report = on_stand_in(Release::Current, "devices");
+        let expected = [
+            ("mlx5_0", true, "answers yes"),
+            ("unordered0", false, "answers no"),
+            ("mlx4_0:2", false, "not permitted"),
+            ("down0", false, "is down"),
+            ("shm", true, "answers yes"),
+        ];
+        for (name, open, reason) in expected {
+            let device = listed(&report, name);
+            assert_eq!(device["eager_rdma"], open, "{device}");
+            assert_mentions(&device["reason"], &[reason]);
+        }
+        let too_old = on_stand_in(Release::Old, "devices");
+        assert_mentions(&listed(&too_old, "mlx5_0")["reason"], &["is no guarantee"]);
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn explain_says_when_the_device_grants_less_than_the_cap() {
+        let line = "params explain --device roce0 --set mtu=4096";
+        let settings = &on_stand_in(Release::Current, line)["settings"];
+        assert_eq!(settings["mtu"]["value"], 1024);
+        assert_mentions(&settings["mtu"]["source"], &["the port", "4096"]);
+        assert_eq!(settings["max_inline_data"]["value"], 101);
+        assert_mentions(&settings["max_inline_data"]["source"], &["a probe", "220"]);
+    }
+}

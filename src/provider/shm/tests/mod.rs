@@ -2,6 +2,7 @@
 
 mod peers;
 mod rig;
+mod scarcity;
 
 use super::{staging::CAPACITY, *};
 use crate::{

@@ -1,6 +1,6 @@
 //! The crate's error type.
 
-use std::{fmt, io, sync::Arc};
+use std::{any::Any, fmt, io, sync::Arc};
 
 /// The result of a fallible eagerlink call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -12,6 +12,8 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: ErrorKind,
     message: String,
+    /// What a higher layer knows besides the text.
+    attachment: Option<Box<dyn Any + Send + Sync>>,
 }
 
 /// The class of an [`Error`].
@@ -47,12 +49,22 @@ impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self(Arc::new(Details { kind, message }))
+        Self(Arc::new(Details { kind, message, attachment: None }))
     }
 
     /// The class of the error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    #[cold]
+    pub(crate) fn attach(&self, attachment: impl Any + Send + Sync) -> Self {
+        let (kind, message) = (self.kind(), self.to_string());
+        Self(Arc::new(Details { kind, message, attachment: Some(Box::new(attachment)) }))
+    }
+
+    pub(crate) fn attachment<T: Any>(&self) -> Option<&T> {
+        self.0.attachment.as_ref()?.downcast_ref()
     }
 
     #[cold]
@@ -95,3 +107,7 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+// Nothing in an error ever changes, so unwinding cannot leave one half-made.
+impl std::panic::UnwindSafe for Error {}
+impl std::panic::RefUnwindSafe for Error {}

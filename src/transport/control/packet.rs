@@ -1,0 +1,131 @@
+//! The datagrams that control tasks exchange.
+
+use crate::{
+    transport::{
+        address::Address,
+        credits::{BASE_WINDOW, MAX_WINDOW},
+        wire::{Reader, WIRE_VERSION},
+    },
+    units::Mtu,
+};
+
+const MAGIC: [u8; 3] = *b"egl";
+
+/// No packet is longer.
+pub(super) const MAX_LEN: usize = 128;
+
+/// What a connection is for. Window access gets its own where messages do not take RC on that device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::transport) enum Purpose {
+    Messages = 0,
+    Windows = 1,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Offer {
+    pub qpn: u32,
+    pub psn: u32,
+    pub credits: u8,
+    pub max_rd_atomic: u8,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Hello {
+    pub purpose: Purpose,
+    /// The id that the sender has for us.
+    pub id: u64,
+    pub mtu: Mtu,
+    pub datagram_qpn: u32,
+    /// The connection is RC if both ends offer it.
+    pub offer: Option<Offer>,
+    /// The sender can receive.
+    pub ready: bool,
+    /// The sender knows that we can.
+    pub established: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Body {
+    Hello(Hello),
+    Probe,
+    Alive,
+    /// With the number of messages received, if the sender closed in good order.
+    Goodbye(Option<u64>),
+    GoodbyeSeen,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::transport) struct Packet {
+    /// The receiver's key.
+    pub(super) key: u64,
+    pub(super) from: Address,
+    pub(super) body: Body,
+}
+
+impl Packet {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(MAX_LEN);
+        bytes.extend(MAGIC.into_iter().chain([WIRE_VERSION]));
+        bytes.extend(self.key.to_le_bytes().into_iter().chain(self.from.to_bytes()));
+        match self.body {
+            Body::Hello(hello) => {
+                let bits = u8::from(hello.ready) | u8::from(hello.established) << 1;
+                bytes.extend([0, hello.purpose as u8, bits, hello.mtu.code() as u8]);
+                bytes.extend(
+                    hello.id.to_le_bytes().into_iter().chain(hello.datagram_qpn.to_le_bytes()),
+                );
+                if let Some(offer) = hello.offer {
+                    bytes
+                        .extend(offer.qpn.to_le_bytes().into_iter().chain(offer.psn.to_le_bytes()));
+                    bytes.extend([offer.credits, offer.max_rd_atomic]);
+                }
+            }
+            Body::Probe => bytes.push(1),
+            Body::Alive => bytes.push(2),
+            Body::Goodbye(None) => bytes.push(3),
+            Body::Goodbye(Some(received)) => {
+                bytes.extend([4].into_iter().chain(received.to_le_bytes()))
+            }
+            Body::GoodbyeSeen => bytes.push(5),
+        }
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        let mut reader = Reader(bytes);
+        if reader.array()? != MAGIC || reader.u8()? != WIRE_VERSION {
+            return None;
+        }
+        let key = reader.u64()?;
+        let from = Address::from_bytes(&reader.array::<{ Address::LEN }>()?).ok()?;
+        let body = match reader.u8()? {
+            0 => Body::Hello(Hello::decode(&mut reader)?),
+            1 => Body::Probe,
+            2 => Body::Alive,
+            3 => Body::Goodbye(None),
+            4 => Body::Goodbye(Some(reader.u64()?)),
+            5 => Body::GoodbyeSeen,
+            _ => return None,
+        };
+        reader.0.is_empty().then_some(Self { key, from, body })
+    }
+}
+
+impl Hello {
+    fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+        let [purpose, bits, mtu] = reader.array()?;
+        let purpose = *[Purpose::Messages, Purpose::Windows].get(usize::from(purpose))?;
+        let (mtu, id, datagram_qpn) = (Mtu::from_code(mtu.into())?, reader.u64()?, reader.u32()?);
+        let mut offer = None;
+        if !reader.0.is_empty() {
+            let (qpn, psn, [credits, max_rd_atomic]) =
+                (reader.u32()?, reader.u32()?, reader.array()?);
+            if !(BASE_WINDOW..=MAX_WINDOW).contains(&credits) {
+                return None;
+            }
+            offer = Some(Offer { qpn, psn, credits, max_rd_atomic });
+        }
+        let (ready, established) = (bits & 1 != 0, bits & 2 != 0);
+        Some(Self { purpose, id, mtu, datagram_qpn, offer, ready, established })
+    }
+}

@@ -1,0 +1,105 @@
+//! The UD queue pair on which a control task talks.
+#![allow(unsafe_code)]
+
+use std::{collections::VecDeque, slice, sync::Arc};
+
+use super::packet::{MAX_LEN, Packet};
+use crate::{
+    Result,
+    transport::{
+        address::Door,
+        rail::{Port, datagram_queue},
+        receives::{Receives, RecvBuffer},
+        send_buffers::SendBuffers,
+        send_queue::{Destination, SendQueue},
+        work_id::Queue,
+    },
+    verbs::raw::{Channel, CompletionQueue, GRH_BYTES, Wc, status},
+};
+
+const RECEIVES: usize = 256;
+const SENDS: usize = 64;
+/// Past this many waiting packets, new ones are dropped as the fabric might drop them.
+const OUTBOX: usize = 1 << 14;
+
+pub(super) struct Socket {
+    queue: SendQueue,
+    receives: Receives,
+    buffers: SendBuffers,
+    outbox: VecDeque<(Destination, Vec<u8>)>,
+    cq: Arc<dyn CompletionQueue>,
+    pub channel: Arc<dyn Channel>,
+    pub port: Arc<Port>,
+}
+
+impl Socket {
+    pub fn open(port: Arc<Port>) -> Result<Self> {
+        let context = port.device.context();
+        let channel = context.clone().create_channel()?;
+        let cq = context.clone().create_cq((RECEIVES + SENDS) as u32, Some(&channel))?;
+        let (queue, receives) = datagram_queue(&port.device, &cq, RECEIVES, GRH_BYTES + MAX_LEN)?;
+        let buffers = SendBuffers::new(port.device.domain(), MAX_LEN, SENDS)?;
+        Ok(Self { queue, receives, buffers, outbox: VecDeque::new(), cq, channel, port })
+    }
+
+    pub fn door(&self) -> Door {
+        Door { port: self.port.device.address(), qpn: self.queue.number }
+    }
+
+    pub fn destination(&self, door: Door) -> Result<Destination> {
+        let device = &self.port.device;
+        let handle = device.domain().clone().create_ah(&device.path_to(&door.port))?;
+        Ok(Destination { handle, qpn: door.qpn })
+    }
+
+    pub fn send(&mut self, to: Destination, packet: &Packet) {
+        if self.outbox.len() < OUTBOX {
+            self.outbox.push_back((to, packet.encode()));
+        }
+        self.flush();
+    }
+
+    fn flush(&mut self) {
+        while let Some((to, bytes)) = self.outbox.front() {
+            // A refused datagram is a lost one, and is sent again like any other.
+            if let Ok(false) = self.queue.send_datagram(&mut self.buffers, to, 0, &[bytes]) {
+                return;
+            }
+            self.outbox.pop_front();
+        }
+    }
+
+    /// Asks the channel to report the next completion.
+    pub fn arm(&self) {
+        while self.channel.next_event().is_some() {}
+        if let Err(error) = self.cq.arm(false) {
+            tracing::warn!(%error, "cannot arm the control queue");
+        }
+    }
+
+    /// The next datagram: `Some(None)` if it is not a packet of this wire version.
+    pub fn receive(&mut self) -> Option<Option<Packet>> {
+        let mut completion = [Wc::default()];
+        // SAFETY: `self` keeps the queue alive, and is its only poller.
+        while unsafe { self.cq.poller().poll(&mut completion) } == 1 {
+            let [Wc { wr_id, status, byte_len, .. }] = completion;
+            if Queue::of(wr_id) == Queue::DatagramSend {
+                self.queue.complete(wr_id);
+                self.queue.release(&mut self.buffers);
+                self.flush();
+            } else if status != status::FLUSHED {
+                let buffer = RecvBuffer(wr_id);
+                let len = if status == status::SUCCESS { byte_len as usize } else { 0 };
+                // SAFETY: the completion gave the buffer back, and no peer has a key to it.
+                let bytes = unsafe { slice::from_raw_parts(buffer.start(), self.receives.room) };
+                let packet = bytes.get(GRH_BYTES..len).and_then(Packet::decode);
+                // SAFETY: the buffer is this queue's, and the packet is a copy.
+                if let Err(error) = unsafe { self.receives.post(&[buffer]) } {
+                    tracing::warn!(%error, "lost a control receive");
+                }
+                return Some(packet);
+            }
+        }
+        None
+    }
+}

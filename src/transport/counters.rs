@@ -1,0 +1,118 @@
+//! What an endpoint has done, by peer and by path.
+
+use std::fmt;
+
+/// The way a message took.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Path {
+    /// One RDMA write into the receiver's ring.
+    EagerRdma,
+    /// A send into a receive that was posted ahead.
+    SendRecv,
+    /// Announced first, and moved once a receive matched it.
+    Rendezvous,
+    /// Reliable UD.
+    Datagram,
+    /// From an endpoint to itself.
+    Loopback,
+}
+
+const PATHS: usize = 5;
+
+impl Path {
+    /// Every path.
+    pub const ALL: &[Self] =
+        &[Self::EagerRdma, Self::SendRecv, Self::Rendezvous, Self::Datagram, Self::Loopback];
+}
+
+/// `eager-rdma`, `send-recv`, `rendezvous`, `datagram` or `loopback`.
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::EagerRdma => "eager-rdma",
+            Self::SendRecv => "send-recv",
+            Self::Rendezvous => "rendezvous",
+            Self::Datagram => "datagram",
+            Self::Loopback => "loopback",
+        })
+    }
+}
+
+/// Messages in one direction on one path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// How many.
+    pub messages: u64,
+    /// Their lengths, added up.
+    pub bytes: u64,
+}
+
+/// The counts of one peer, or of a whole endpoint.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    sent: [Traffic; PATHS],
+    received: [Traffic; PATHS],
+    /// Requests posted to send queues, credits and other control packets included.
+    pub work_requests: u64,
+    /// Calls of the device's `post_send`.
+    pub doorbells: u64,
+    /// Datagrams that reliable UD sent again.
+    pub retransmissions: u64,
+    /// Rendezvous that read the sender's memory directly.
+    pub zero_copy_receives: u64,
+    /// Packets dropped for a wrong key or wire version. Only an endpoint's total has them.
+    pub rejected_packets: u64,
+}
+
+impl Counters {
+    /// What has left by `path`.
+    pub fn sent(&self, path: Path) -> Traffic {
+        self.sent[path as usize]
+    }
+
+    /// What has arrived by `path`, whether or not a receive has taken it.
+    pub fn received(&self, path: Path) -> Traffic {
+        self.received[path as usize]
+    }
+
+    #[inline(always)]
+    pub(super) fn count_sent(&mut self, path: Path, len: usize) {
+        self.sent[path as usize].add(1, len as u64);
+    }
+
+    #[inline(always)]
+    pub(super) fn count_received(&mut self, path: Path, len: usize) {
+        self.received[path as usize].add(1, len as u64);
+    }
+
+    pub(super) fn messages_sent(&self) -> u64 {
+        self.sent.iter().map(|traffic| traffic.messages).sum()
+    }
+
+    pub(super) fn messages_received(&self) -> u64 {
+        self.received.iter().map(|traffic| traffic.messages).sum()
+    }
+
+    pub(super) fn add(&mut self, other: &Self) {
+        let theirs = other.sent.iter().chain(&other.received);
+        for (mine, theirs) in self.sent.iter_mut().chain(&mut self.received).zip(theirs) {
+            mine.add(theirs.messages, theirs.bytes);
+        }
+        self.work_requests += other.work_requests;
+        self.doorbells += other.doorbells;
+        self.retransmissions += other.retransmissions;
+        self.zero_copy_receives += other.zero_copy_receives;
+    }
+}
+
+impl Traffic {
+    /// A peer can announce any length, so the bytes may wrap.
+    #[inline(always)]
+    fn add(&mut self, messages: u64, bytes: u64) {
+        self.messages += messages;
+        self.bytes = self.bytes.wrapping_add(bytes);
+    }
+}

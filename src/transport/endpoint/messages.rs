@@ -1,0 +1,137 @@
+//! Blocking sends and receives on slices, and probes.
+
+use std::time::Duration;
+
+use super::Endpoint;
+use crate::{
+    Result,
+    transport::{
+        engine::{Blocking, Glance},
+        message::{Envelope, Match, PeerId, Status},
+        operation::Claim,
+    },
+};
+
+impl Endpoint {
+    /// Sends `bytes`, and returns when they can be reused.
+    ///
+    /// Up to [`Endpoint::EAGER_LIMIT`] bytes go at once while the peer has room. A longer message
+    /// waits until a receive matches it. The wait ends with an error if the peer fails.
+    #[inline]
+    pub fn send(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
+        if self.engine.send_by_ring(&Envelope::new(peer, tag), bytes) {
+            return Ok(());
+        }
+        self.send_plainly(peer, tag, bytes)
+    }
+
+    #[inline(never)]
+    fn send_plainly(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
+        self.send_slowly(&Envelope::new(peer, tag), bytes, None)
+    }
+
+    /// As [`Endpoint::send`], with side data or synchronously, and with a timeout.
+    ///
+    /// After a timeout the message is not delivered. If the peer could already read `bytes`
+    /// directly, the connection is stopped and the peer fails.
+    #[inline]
+    pub fn send_with(
+        &mut self,
+        envelope: Envelope,
+        bytes: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        if self.engine.send_by_ring(&envelope, bytes) {
+            return Ok(());
+        }
+        self.send_slowly(&envelope, bytes, timeout)
+    }
+
+    #[inline(never)]
+    fn send_slowly(
+        &mut self,
+        envelope: &Envelope,
+        bytes: &[u8],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
+        if self.engine.try_send(envelope, bytes)? {
+            return Ok(());
+        }
+        self.engine.send_slice(envelope, bytes, timeout)
+    }
+
+    /// Sends `bytes` if they can go eagerly right now, and otherwise returns false.
+    ///
+    /// A peer that is flooded takes nothing this way until it has received some of its messages.
+    #[inline]
+    pub fn try_send(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<bool> {
+        if self.engine.send_by_ring(&envelope, bytes) {
+            return Ok(true);
+        }
+        self.engine.try_send(&envelope, bytes)
+    }
+
+    /// Receives the first message that `wanted` takes.
+    ///
+    /// A message that is longer than `buffer` fills it and gives a
+    /// [`Truncated`](crate::ErrorKind::Truncated) error, whose [`status`](crate::Error::status) has
+    /// the true length. If `wanted` names a peer, the wait ends with an error when that peer fails.
+    #[inline]
+    pub fn recv(&mut self, wanted: Match, buffer: &mut [u8]) -> Result<Status> {
+        match self.engine.recv_from_ring(&wanted, buffer) {
+            Glance::Received(status) => Ok(status),
+            glance => self.recv_slowly(wanted, buffer, None, matches!(glance, Glance::Empty)),
+        }
+    }
+
+    /// As [`Endpoint::recv`], but gives up if no message has matched within `timeout`.
+    ///
+    /// A transfer that has begun goes on while it moves. If it stalls for the timeout and at least a
+    /// second, the connection is stopped and the peer fails.
+    #[inline]
+    pub fn recv_timeout(
+        &mut self,
+        wanted: Match,
+        buffer: &mut [u8],
+        timeout: Duration,
+    ) -> Result<Status> {
+        match self.engine.recv_from_ring(&wanted, buffer) {
+            Glance::Received(status) => Ok(status),
+            glance => {
+                self.recv_slowly(wanted, buffer, Some(timeout), matches!(glance, Glance::Empty))
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn recv_slowly(
+        &mut self,
+        wanted: Match,
+        buffer: &mut [u8],
+        timeout: Option<Duration>,
+        watch_ring: bool,
+    ) -> Result<Status> {
+        if watch_ring && let Some(status) = self.engine.await_in_ring(&wanted, buffer) {
+            return Ok(status);
+        }
+        self.engine.recv_slice(&wanted, buffer, timeout)
+    }
+
+    /// The message that a receive for `wanted` would take now, without taking it. It is an error
+    /// if there is none and the named peer has failed.
+    pub fn probe(&mut self, wanted: Match) -> Result<Option<Status>> {
+        Ok(self.engine.probe(&wanted)?.map(|entry| self.engine.unexpected.status(entry)))
+    }
+
+    /// A matched probe: as [`Endpoint::probe`], and no other receive or probe sees the message again.
+    pub fn claim(&mut self, wanted: Match) -> Result<Option<(Claim, Status)>> {
+        let found = self.engine.probe(&wanted)?;
+        let unexpected = &mut self.engine.unexpected;
+        Ok(found.map(|entry| (Claim(unexpected.claim(entry)), unexpected.status(entry))))
+    }
+
+    /// Receives a claimed message.
+    pub fn recv_claimed(&mut self, claim: Claim, buffer: &mut [u8]) -> Result<Status> {
+        self.engine.recv_claimed_slice(claim, buffer)
+    }
+}

@@ -1,0 +1,228 @@
+//! The endpoint's public face: opening, peers, progress and closing.
+
+mod memory;
+mod messages;
+mod requests;
+
+use std::{fmt, mem::ManuallyDrop, os::fd::BorrowedFd, process, time::Duration};
+
+pub(super) use requests::wait_for_request;
+
+use super::{
+    address::Address,
+    config::{Config, Transport},
+    counters::Counters,
+    engine::Engine,
+    message::PeerId,
+    peer::Link,
+    ring::RingState,
+};
+use crate::{
+    Error, Result, exchange,
+    params::GateDecision,
+    units::Retry,
+    verbs::{Device, raw::Time},
+};
+
+/// Sends and receives tagged messages, with MPI's rules of matching and order.
+///
+/// An endpoint belongs to one thread at a time and makes progress when it is called;
+/// [`SharedEndpoint`](crate::SharedEndpoint) lets threads share one. It still answers handshakes
+/// and liveness probes while its owner computes.
+///
+/// ```
+/// use eagerlink::{Config, Endpoint, Match};
+///
+/// let mut a = Endpoint::open(Config::default())?;
+/// let mut b = Endpoint::open(Config::default())?;
+/// let to_b = a.add_peer(&b.address())?;
+///
+/// a.send(to_b, 7, b"hello")?;
+/// let mut buffer = [0; 64];
+/// let status = b.recv(Match::any().tag(7), &mut buffer)?;
+/// assert_eq!(&buffer[..status.len], b"hello");
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
+pub struct Endpoint {
+    pub(super) engine: ManuallyDrop<Engine>,
+    process: u32,
+    closed: bool,
+}
+
+/// How a peer is reached, and what has passed between the two ends.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PeerInfo {
+    /// The peer's address.
+    pub address: Address,
+    /// The device that reaches it.
+    pub device: Device,
+    /// `None` until it is connected, after it has failed, and for the endpoint itself.
+    pub transport: Option<Transport>,
+    /// The settings of its RC queue pair, read back from the device.
+    pub retry: Option<Retry>,
+    /// Whether messages from it may come by an eager ring, and why. Only RC connections have one.
+    pub gate: Option<GateDecision>,
+    /// Messages to it go by its ring just now.
+    pub sending_by_ring: bool,
+    /// It may write to its ring here just now.
+    pub receiving_by_ring: bool,
+    /// Its counts.
+    pub counters: Counters,
+    /// Why it is lost, if it is.
+    pub failure: Option<Error>,
+}
+
+impl Endpoint {
+    /// The longest message that can go without waiting for its receive to be posted.
+    pub const EAGER_LIMIT: usize = super::wire::SEGMENT;
+
+    /// Opens the devices of `config` and starts answering peers.
+    pub fn open(config: Config) -> Result<Self> {
+        Ok(Self {
+            engine: ManuallyDrop::new(Engine::open(&config)?),
+            process: process::id(),
+            closed: false,
+        })
+    }
+
+    /// What others pass to [`Endpoint::add_peer`] to reach this endpoint.
+    pub fn address(&self) -> Address {
+        self.engine.control.address
+    }
+
+    /// The devices in use: one, or `shm` and then the adapter.
+    pub fn devices(&self) -> impl Iterator<Item = &Device> {
+        self.engine.devices()
+    }
+
+    /// Makes an address known. Nothing is sent until the first send to it or receive from it.
+    ///
+    /// An address that is known already keeps its id, and so does one that contacted us first.
+    /// The endpoint's own address is a peer like any other.
+    pub fn add_peer(&mut self, address: &Address) -> Result<PeerId> {
+        self.engine.add_peer(address, None)
+    }
+
+    /// As [`Endpoint::add_peer`], with retry settings for this connection alone. They have no
+    /// effect on a connection that exists already.
+    pub fn add_peer_with(&mut self, address: &Address, retry: Retry) -> Result<PeerId> {
+        self.engine.add_peer(address, Some(retry))
+    }
+
+    /// Swaps addresses with the first [`Endpoint::connect`] to `host:port`, and adds that peer.
+    pub fn listen(&mut self, host_and_port: &str, timeout: Duration) -> Result<PeerId> {
+        self.add_peer(&Address::from_bytes(&exchange::listen(
+            host_and_port,
+            &self.address().to_bytes(),
+            timeout,
+        )?)?)
+    }
+
+    /// Swaps addresses with the [`Endpoint::listen`] at `host:port`, and adds that peer.
+    pub fn connect(&mut self, host_and_port: &str, timeout: Duration) -> Result<PeerId> {
+        self.add_peer(&Address::from_bytes(&exchange::connect(
+            host_and_port,
+            &self.address().to_bytes(),
+            timeout,
+        )?)?)
+    }
+
+    /// Disconnects a peer at once and frees all that it holds, its unreceived messages included.
+    /// Its pending operations end as cancelled. A failed peer keeps a small record until then.
+    ///
+    /// The two ends can meet again once each has removed the other.
+    pub fn remove_peer(&mut self, peer: PeerId) -> Result<()> {
+        self.engine.remove_peer(peer)
+    }
+
+    /// How `peer` is reached, and its counters.
+    pub fn peer_info(&self, peer: PeerId) -> Result<PeerInfo> {
+        let address = self.engine.control.shared.directory.lock().get(peer)?.address;
+        let state = self.engine.peers.find(peer);
+        let (transport, connection) = match state.map(|state| &state.link) {
+            Some(Link::Rc(connection)) => (Some(Transport::Rc), Some(connection)),
+            Some(Link::Ud(_)) => (Some(Transport::Ud), None),
+            _ => (None, None),
+        };
+        let reader = connection.and_then(|connection| connection.reader.as_ref());
+        Ok(PeerInfo {
+            address,
+            device: self.engine.rails[self.engine.rail_to(&address)?].device().clone(),
+            transport,
+            retry: connection.and_then(|connection| connection.queue.qp.retry().ok()),
+            gate: state.and_then(|state| state.gate.clone()),
+            sending_by_ring: connection.is_some_and(|connection| connection.writer.active),
+            receiving_by_ring: reader.is_some_and(|reader| reader.state != RingState::Suspended),
+            counters: state.map(|state| state.current_counters()).unwrap_or_default(),
+            failure: state.and_then(|state| state.failure.clone()),
+        })
+    }
+
+    /// The counts of all peers together, removed ones included.
+    pub fn counters(&self) -> Counters {
+        self.engine.counters()
+    }
+
+    /// The memory held by messages that no receive has taken, which `max_unexpected` caps.
+    pub fn unexpected_bytes(&self) -> usize {
+        self.engine.unexpected.bytes()
+    }
+
+    /// Takes in what has arrived and sends what is due, without blocking. Returns whether anything
+    /// happened.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        self.engine.progress()
+    }
+
+    /// A descriptor for event loops. After [`Endpoint::prepare_to_wait`] has returned true, it
+    /// becomes readable when the endpoint next needs [`Endpoint::progress`].
+    pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.engine.control.shared.owner.fd()
+    }
+
+    /// Call before each wait on [`Endpoint::event_fd`]. False means that something has happened:
+    /// look at your requests, then call it again.
+    pub fn prepare_to_wait(&mut self) -> bool {
+        let waiter = self.engine.control.shared.owner.clone();
+        waiter.wait(Time::ZERO);
+        self.engine.prepare_to_sleep().map(|until| waiter.set_alarm(until)).is_some()
+    }
+
+    /// Waits until all that was sent is acknowledged, and tells the peers. The error names the
+    /// peers that may have missed messages.
+    ///
+    /// Dropping an endpoint does the same, with the `linger` setting as its timeout.
+    pub fn close(mut self, timeout: Duration) -> Result<()> {
+        self.closed = true;
+        self.engine.close(timeout)
+    }
+}
+
+impl Drop for Endpoint {
+    #[allow(unsafe_code)]
+    fn drop(&mut self) {
+        // A forked child shares the parent's queue pairs, and must leave them alone.
+        if self.process != process::id() {
+            return;
+        }
+        if !self.closed {
+            let linger =
+                self.devices().map(|device| device.settings().linger()).max().unwrap_or_default();
+            if let Err(error) = self.engine.close(linger) {
+                tracing::warn!(%error, "dropped an endpoint");
+            }
+        }
+        // SAFETY: this is the last use of the field.
+        unsafe { ManuallyDrop::drop(&mut self.engine) }
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("devices", &self.devices().collect::<Vec<_>>())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,205 @@
+//! Sending: straight to the device when nothing is in the way, else through the peer's backlog.
+
+use std::slice;
+
+use super::Engine;
+use crate::{
+    Result,
+    transport::{
+        counters::Path,
+        message::{Envelope, Status},
+        operation::{Loan, State},
+        peer::{Link, Peer},
+        send_queue::PostFailed,
+        wire::{Announcement, Outgoing, SEGMENT, Signal, kind},
+    },
+};
+
+impl Engine {
+    /// The fast path. Returns false if the message must go another way.
+    #[inline(always)]
+    pub fn send_by_ring(&mut self, envelope: &Envelope, bytes: &[u8]) -> bool {
+        let Some(peer) = self.peers.get(envelope.peer) else { return false };
+        let Link::Rc(connection) = &mut peer.link else { return false };
+        if envelope.synchronous || bytes.len() > SEGMENT || peer.flooded || !peer.backlog.is_empty()
+        {
+            return false;
+        }
+        let packet = Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, self.flooded);
+        if !connection.can_write_inline(packet.wire_len()) {
+            return false;
+        }
+        peer.counters.count_sent(Path::EagerRdma, bytes.len());
+        let Err(refusal) = connection.write_inline(packet) else { return true };
+        self.fail_now(envelope.peer.slot(), refusal.into());
+        false
+    }
+
+    /// Sends an eager message by any path that can take it now.
+    pub fn send_now(&mut self, envelope: &Envelope, bytes: &[u8]) -> Result<bool> {
+        let slot = self.engage(envelope.peer)?;
+        let peer = &mut self.peers[slot];
+        if !peer.ready
+            || !peer.backlog.is_empty()
+            || !goes_eagerly(peer, bytes.len(), envelope.synchronous)
+        {
+            return Ok(false);
+        }
+        let rail = &mut self.rails[peer.rail];
+        let packet = Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, self.flooded);
+        // SAFETY: the bytes are borrowed until after `transmit`.
+        let staged = unsafe { peer.link.stage(rail, packet) };
+        match staged.and_then(|path| peer.link.transmit(rail, self.flooded).map(|()| path)) {
+            Ok(None) => Ok(false),
+            Ok(Some(path)) => {
+                peer.counters.count_sent(path, bytes.len());
+                if peer.is_busy() {
+                    self.mark_pending(slot);
+                }
+                Ok(true)
+            }
+            Err(refusal) => {
+                self.fail_now(slot, refusal.into());
+                self.engage(envelope.peer).map(|_| false)
+            }
+        }
+    }
+
+    /// As [`Engine::send_now`], with one more try after taking in credits and completions.
+    #[inline]
+    pub fn try_send(&mut self, envelope: &Envelope, bytes: &[u8]) -> Result<bool> {
+        if self.send_now(envelope, bytes)? {
+            return Ok(true);
+        }
+        if bytes.len() > SEGMENT || envelope.synchronous {
+            return Ok(false);
+        }
+        self.turn(false);
+        self.send_now(envelope, bytes)
+    }
+
+    /// Starts a send, and returns its operation.
+    ///
+    /// # Safety
+    /// The loan's memory stays readable and unchanged until the operation is done.
+    #[inline]
+    pub unsafe fn start_send(&mut self, envelope: &Envelope, loan: Loan) -> u32 {
+        // SAFETY: the caller's contract.
+        let bytes = unsafe { slice::from_raw_parts(loan.start, loan.len) };
+        let sent = if self.send_by_ring(envelope, bytes) {
+            Ok(true)
+        } else {
+            self.try_send(envelope, bytes)
+        };
+        let status =
+            Status { peer: envelope.peer, tag: envelope.tag, data: envelope.data, len: loan.len };
+        let index = self.operations.insert(State::Queued, status, loan);
+        match sent {
+            Ok(false) => self.queue_send(index, envelope.synchronous),
+            sent => self.operations.end(index, sent.err()),
+        }
+        index
+    }
+
+    fn queue_send(&mut self, index: u32, synchronous: bool) {
+        let operation = &mut self.operations[index];
+        operation.synchronous = synchronous;
+        let slot = operation.status.peer.slot();
+        self.expose_source(index);
+        self.peers[slot].backlog.push_back(index);
+        self.mark_pending(slot);
+        self.flush(slot);
+    }
+
+    /// Sends what the peer has queued, as far as credits and room allow. Returns whether any went.
+    pub(super) fn flush(&mut self, slot: u32) -> bool {
+        let peer = &self.peers[slot];
+        if !peer.ready || peer.fault.is_some() {
+            return false;
+        }
+        let staged = if peer.has_queued() { self.stage_queued(slot) } else { Ok(false) };
+        let peer = &mut self.peers[slot];
+        // Also after a refusal, so that the batch is left empty.
+        let transmitted = peer.link.transmit(&mut self.rails[peer.rail], self.flooded);
+        match transmitted.and(staged).and_then(|staged| Ok(self.post_reads(slot)? || staged)) {
+            Ok(any) => {
+                self.staged.drain(..).for_each(|index| self.operations.end(index, None));
+                any
+            }
+            Err(refusal) => {
+                self.staged.clear();
+                self.fail(slot, refusal.into());
+                true
+            }
+        }
+    }
+
+    fn stage_queued(&mut self, slot: u32) -> Result<bool, PostFailed> {
+        let Self { peers, rails, operations, staged, flooded, .. } = self;
+        let peer = &mut peers[slot];
+        let (rail_index, rail) = (peer.rail, &mut rails[peer.rail]);
+        let mut any = false;
+        let mut stage = |link: &mut Link, kind, tag, data, payload: &[u8]| {
+            // SAFETY: `flush` transmits next. Payloads are signals, or belong to operations that
+            // end only after that.
+            let path =
+                unsafe { link.stage(rail, Outgoing::new(kind, tag, data, payload, *flooded)) }?;
+            any |= path.is_some();
+            Ok(path)
+        };
+        'blocked: {
+            while let Some(signal) = peer.signals.front() {
+                let (kind, body) = signal.encode();
+                let Some(_) = stage(&mut peer.link, kind, 0, None, &body)? else { break 'blocked };
+                peer.signals.pop_front();
+            }
+            while let Some(&index) = peer.backlog.front() {
+                let send = operations.id_of(index);
+                let operation = &mut operations[index];
+                let Status { tag, data, len, .. } = operation.status;
+                if goes_eagerly(peer, len, operation.synchronous) {
+                    // SAFETY: the operation's memory is readable until it is done.
+                    let bytes = unsafe { slice::from_raw_parts(operation.start, len) };
+                    let Some(path) = stage(&mut peer.link, kind::EAGER, tag, data, bytes)? else {
+                        break 'blocked;
+                    };
+                    peer.counters.count_sent(path, len);
+                    staged.push(index);
+                } else {
+                    let source = operation.readable_source(rail_index);
+                    let (kind, body) =
+                        Signal::Announce(Announcement { send, len: len as u64, source }).encode();
+                    let Some(_) = stage(&mut peer.link, kind, tag, data, &body)? else {
+                        break 'blocked;
+                    };
+                    peer.counters.count_sent(Path::Rendezvous, len);
+                    operation.state = State::Announced;
+                }
+                peer.backlog.pop_front();
+            }
+            while let Some(&index) = peer.streams.front() {
+                let operation = &mut operations[index];
+                let transfer = &mut operation.transfer;
+                let len = (transfer.len - transfer.moved).min(SEGMENT);
+                // SAFETY: as above, and a pull is never longer than the message.
+                let bytes =
+                    unsafe { slice::from_raw_parts(operation.start.add(transfer.moved), len) };
+                let Some(_) = stage(&mut peer.link, kind::DATA, transfer.remote, None, bytes)?
+                else {
+                    break;
+                };
+                transfer.moved += len;
+                if transfer.moved == transfer.len {
+                    staged.push(index);
+                    peer.streams.pop_front();
+                }
+            }
+        }
+        Ok(any)
+    }
+}
+
+#[inline]
+fn goes_eagerly(peer: &Peer, len: usize, synchronous: bool) -> bool {
+    len <= SEGMENT && !synchronous && !peer.flooded
+}

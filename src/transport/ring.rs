@@ -1,0 +1,154 @@
+//! The eager ring: the sender RDMA-writes a packet, and the receiver polls its last byte.
+//!
+//! Slots have one size, and a packet ends where its slot ends. So a flag's place depends on
+//! nothing that arrives, no payload ever lies there, and a packet is one write that never wraps.
+//! The flag alternates from lap to lap, so the receiver never writes to the ring.
+#![allow(unsafe_code)]
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU8, Ordering},
+};
+
+use super::wire::{Incoming, PACKET_ROOM, RemoteMemory, Violation};
+use crate::{
+    Result,
+    verbs::raw::{Access, Block, Domain, Pages},
+};
+
+/// How a flag is read, so that the payload is read after it.
+pub(super) const FLAG_ORDERING: Ordering = Ordering::Acquire;
+
+/// The next slot, and the flag that it carries in this lap.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cursor {
+    /// The address just past the slot.
+    pub end: u64,
+    /// Never 0, which is what a new ring holds.
+    pub flag: u8,
+    first_end: u64,
+    last_end: u64,
+}
+
+impl Cursor {
+    pub fn new(start: u64, slots: u8) -> Self {
+        let end_of = |slot: u8| start.wrapping_add(u64::from(slot) * PACKET_ROOM as u64);
+        Self { end: end_of(1), flag: 1, first_end: end_of(1), last_end: end_of(slots) }
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        if self.end == self.last_end {
+            self.end = self.first_end;
+            self.flag ^= 3;
+        } else {
+            self.end = self.end.wrapping_add(PACKET_ROOM as u64);
+        }
+    }
+}
+
+/// The sender's side of a peer's ring.
+#[derive(Debug)]
+pub(super) struct RingWriter {
+    pub cursor: Cursor,
+    pub rkey: u32,
+    /// Slots that the receiver has emptied.
+    pub credits: u8,
+    pub slots: u8,
+    /// False without a ring, and while it is suspended.
+    pub active: bool,
+}
+
+impl RingWriter {
+    pub fn none() -> Self {
+        Self { cursor: Cursor::new(0, 0), rkey: 0, credits: 0, slots: 0, active: false }
+    }
+
+    pub fn offered(ring: RemoteMemory, slots: u64) -> Result<Self, Violation> {
+        let slots = u8::try_from(slots).ok().filter(|slots| (2..=128).contains(slots));
+        let slots = slots.ok_or("a ring with an impossible number of slots")?;
+        let cursor = Cursor::new(ring.addr, slots);
+        Ok(Self { cursor, rkey: ring.rkey, credits: slots, slots, active: true })
+    }
+
+    pub fn exists(&self) -> bool {
+        self.slots != 0
+    }
+
+    /// Takes the next slot, and returns where a packet of `len` bytes starts in it.
+    #[inline(always)]
+    pub fn claim(&mut self, len: usize) -> u64 {
+        let start = self.cursor.end.wrapping_sub(len as u64);
+        self.credits -= 1;
+        self.cursor.advance();
+        start
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum RingState {
+    Active,
+    /// The sender was asked to stop, and may write until it confirms.
+    Suspending,
+    Suspended,
+}
+
+/// The receiver's side. Its key covers this ring alone, and dies before the memory does.
+pub(super) struct RingReader {
+    cursor: Cursor,
+    block: Block,
+    pub slots: u8,
+    pub state: RingState,
+}
+
+impl RingReader {
+    pub fn new(domain: &Arc<dyn Domain>, slots: u8) -> Result<Self> {
+        let len = usize::from(slots) * PACKET_ROOM;
+        // Never with relaxed ordering, which would let the flag overtake the payload.
+        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
+        let block = Block::new(domain, Pages::shareable(len)?, len, access)?;
+        let cursor = Cursor::new(block.start().expose_provenance() as u64, slots);
+        Ok(Self { cursor, block, slots, state: RingState::Active })
+    }
+
+    pub fn memory(&self) -> RemoteMemory {
+        RemoteMemory { addr: self.block.start() as u64, rkey: self.block.rkey }
+    }
+
+    #[inline(always)]
+    fn slot_end(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.cursor.end as usize)
+    }
+
+    /// Whether the next packet has arrived whole.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        // SAFETY: the cursor stays within the block, whose flags nothing here accesses otherwise.
+        let flag = unsafe { AtomicU8::from_ptr(self.slot_end().sub(1)) };
+        flag.load(FLAG_ORDERING) == self.cursor.flag
+    }
+
+    /// The next packet, if it has arrived whole.
+    ///
+    /// # Safety
+    /// The packet's payload is not read once the ring is dropped.
+    #[inline(always)]
+    pub unsafe fn peek<'a>(&self) -> Option<Result<Incoming<'a>, Violation>> {
+        if !self.is_ready() {
+            return None;
+        }
+        // An adapter lies outside the inner shareable domain that an acquire load orders.
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a barrier touches no memory.
+        unsafe {
+            std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
+        }
+        // SAFETY: the slot lies within the block, which the caller keeps.
+        Some(unsafe { Incoming::ending_at(self.slot_end(), PACKET_ROOM) })
+    }
+
+    #[inline(always)]
+    pub fn advance(&mut self) {
+        self.cursor.advance();
+    }
+}

@@ -6,6 +6,8 @@ pub mod exchange;
 
 pub mod fabric;
 
+pub mod link;
+
 pub mod params;
 
 #[allow(dead_code, unused_imports)]

@@ -1,0 +1,345 @@
+//! A packet link in the style of IPoIB connected mode, though not compatible with it on the wire.
+//!
+//! Packets of up to 65,520 bytes go over RC or UC connections, which are made on first use and
+//! closed when idle. UD carries multicast, and packets for peers without a connected mode. The
+//! link has no flow control and resends nothing: the retry settings decide what a slow receiver
+//! or a lossy fabric costs. After a send error it counts the loss and connects again.
+
+mod address;
+mod builder;
+mod counters;
+mod datagram;
+mod inbound;
+mod outbound;
+mod port;
+mod ring;
+mod wire;
+
+use std::{collections::VecDeque, fmt, os::fd::BorrowedFd, sync::Arc, time::Duration};
+
+pub use address::{LinkAddress, Mode};
+pub use builder::LinkBuilder;
+pub use counters::Counters;
+
+use crate::{
+    Error, Result,
+    units::Mtu,
+    verbs::{
+        Device, PortAddress,
+        raw::{MULTICAST_QPN, NEVER, Time, Waiter, Wc},
+    },
+};
+use datagram::Datagrams;
+use inbound::Inbound;
+use outbound::Outbound;
+use port::{Port, Purpose, Ticket};
+use wire::{Control, Datagram};
+
+/// The longest packet of a link, as in IPoIB connected mode.
+pub const MAX_MTU: usize = 65_520;
+
+/// Datagrams that may wait for the application.
+const DATAGRAM_BACKLOG: usize = 256;
+
+/// A packet that waits for the application.
+enum Arrival {
+    InRing { owner: inbound::Owner, buffer: u16, len: usize },
+    Datagram(Vec<u8>),
+}
+
+/// One end of a packet link. It does its work, handshakes included, only when it is called.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use eagerlink::{link::Link, sim::Fabric, verbs::Device};
+///
+/// let fabric = Fabric::new("")?;
+/// let mut here = Link::builder().open(&Device::open(&fabric.device_name())?)?;
+/// let mut there = Link::builder().open(&Device::open(&fabric.device_name())?)?;
+///
+/// assert!(here.send(&there.address(), &[7; 60_000])?);
+/// let mut packet = Vec::new();
+/// while there.recv(&mut packet)?.is_none() {
+///     Link::wait_any(&mut [&mut here, &mut there], Duration::from_secs(1))?;
+/// }
+/// assert_eq!(packet, [7; 60_000]);
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
+pub struct Link {
+    outbound: Outbound,
+    inbound: Inbound,
+    datagrams: Datagrams,
+    arrivals: VecDeque<(LinkAddress, Arrival)>,
+    waiting_datagrams: usize,
+    counters: Counters,
+    next_timer: Time,
+    /// Something has happened since the last wait.
+    news: bool,
+    waiter: Option<Arc<dyn Waiter>>,
+    port: Port,
+}
+
+impl Link {
+    /// The default settings, to change and then open.
+    pub fn builder() -> LinkBuilder {
+        LinkBuilder::default()
+    }
+
+    fn new(device: &Device, mut settings: LinkBuilder) -> Result<Self> {
+        // Every buffer needs a completion entry, so the device's limit on those caps the rings.
+        let fixed = datagram::SENDS + datagram::RECEIVES + settings.send_depth + settings.recv_depth;
+        let spare = device.attributes().max_cqe.saturating_sub(fixed);
+        settings.max_connections = settings.max_connections.min(spare / settings.recv_depth);
+        let completions = fixed + settings.max_connections * settings.recv_depth;
+        let mut port = Port::new(device, settings, completions)?;
+        Ok(Self {
+            outbound: Outbound::new(&port)?,
+            inbound: Inbound::default(),
+            datagrams: Datagrams::new(&mut port)?,
+            arrivals: VecDeque::new(),
+            waiting_datagrams: 0,
+            counters: Counters::default(),
+            next_timer: NEVER,
+            news: false,
+            waiter: None,
+            port,
+        })
+    }
+
+    /// What peers send to.
+    pub fn address(&self) -> LinkAddress {
+        self.datagrams.address
+    }
+
+    /// The counters, as of the last call that made progress.
+    pub fn counters(&self) -> Counters {
+        self.counters
+    }
+
+    /// The longest packet for `peer`. Until a connection is made it is this end's limit, which
+    /// the peer may then lower.
+    pub fn mtu_to(&self, peer: &LinkAddress) -> usize {
+        match self.is_connected_mode(peer) {
+            true => self.outbound.negotiated_mtu(peer).unwrap_or(self.port.settings.mtu),
+            false => self.datagram_mtu(peer.port_mtu),
+        }
+    }
+
+    /// Sends a copy of `packet`, connecting first if need be. Returns `false`, and takes nothing,
+    /// if the send queue is full or three packets are already waiting for the connection.
+    ///
+    /// What becomes of the packet shows only in the [`Counters`].
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is longer than [`Link::mtu_to`].
+    pub fn send(&mut self, to: &LinkAddress, packet: &[u8]) -> Result<bool> {
+        check_length(packet, self.mtu_to(to), to)?;
+        if !self.is_connected_mode(to) {
+            return self.send_datagram(to.port(), to.qp, &Datagram::Data(packet));
+        }
+        if !self.outbound.has_room(to) {
+            self.progress()?;
+        }
+        let room = self.outbound.has_room(to);
+        if room {
+            self.send_connected(to, packet)?;
+        }
+        Ok(room)
+    }
+
+    /// As [`Link::send`], in one datagram to the other members of the
+    /// [group](LinkBuilder::multicast).
+    pub fn multicast(&mut self, packet: &[u8]) -> Result<bool> {
+        let group = self.port.settings.group.ok_or_else(|| {
+            Error::invalid("this link has no multicast group; give its builder one")
+        })?;
+        check_length(packet, self.datagram_mtu(Mtu::MAX), &group)?;
+        self.send_datagram(group, MULTICAST_QPN, &Datagram::Multicast(packet))
+    }
+
+    /// Puts the next packet into `packet` and returns its sender, or returns `None` at once.
+    ///
+    /// Only this call frees a receive buffer, so calling it too seldom makes senders meet RNR.
+    pub fn recv(&mut self, packet: &mut Vec<u8>) -> Result<Option<LinkAddress>> {
+        if self.arrivals.is_empty() {
+            self.progress()?;
+        }
+        let Some((from, arrival)) = self.arrivals.pop_front() else { return Ok(None) };
+        match arrival {
+            Arrival::InRing { owner, buffer, len } => self.inbound.take(owner, buffer, len, packet),
+            Arrival::Datagram(bytes) => {
+                self.waiting_datagrams -= 1;
+                *packet = bytes;
+            }
+        }
+        self.counters.received += 1;
+        Ok(Some(from))
+    }
+
+    /// Closes the connections to and from `peer`. Packets in flight count as flushed; those that
+    /// have arrived can still be received.
+    pub fn disconnect(&mut self, peer: &LinkAddress) -> Result<()> {
+        self.close_outbound(peer);
+        self.close_inbound(peer)
+    }
+
+    /// Handles completions, handshakes and timers, without blocking.
+    pub fn progress(&mut self) -> Result<()> {
+        self.drain()?;
+        for bytes in self.datagrams.take_arrived() {
+            self.on_datagram(&bytes)?;
+        }
+        if self.datagrams.failed {
+            self.datagrams.restart(&mut self.port, &mut self.counters)?;
+        }
+        while let Some(peer) = self.inbound.broken.pop() {
+            self.close_inbound(&peer)?;
+        }
+        while let Some(peer) = self.outbound.broken.pop() {
+            self.counters.reconnects += 1;
+            self.connect(&peer)?;
+        }
+        let now = self.port.device.now();
+        if now >= self.next_timer {
+            self.news = true;
+            self.next_timer = self.tend_outbound(now).min(self.tend_inbound(now)?);
+        }
+        Ok(())
+    }
+
+    /// Makes progress, and sleeps for at most `timeout` unless something has happened since the
+    /// previous wait. It may return early. Take all the packets that you want before you wait.
+    pub fn wait(&mut self, timeout: Duration) -> Result<()> {
+        Self::wait_any(&mut [self], timeout)
+    }
+
+    /// As [`Link::wait`], for several links that one thread drives. They are all on one simulated
+    /// fabric, or all on other devices.
+    pub fn wait_any(links: &mut [&mut Self], mut timeout: Duration) -> Result<()> {
+        for link in links.iter_mut() {
+            timeout = timeout.min(link.prepare_to_sleep()?);
+        }
+        let channels: Vec<_> = links.iter().map(|link| link.port.channel.clone()).collect();
+        let Some(first) = links.first_mut().filter(|_| !timeout.is_zero()) else { return Ok(()) };
+        let clock = first.port.device.scheduler();
+        let waiter = match (&first.waiter, channels.len()) {
+            (Some(waiter), 1) => waiter.clone(),
+            (None, 1) => first.waiter.insert(clock.waiter(&channels, &[])?).clone(),
+            _ => clock.waiter(&channels, &[])?,
+        };
+        waiter.wait(clock.now().saturating_add(timeout));
+        Ok(())
+    }
+
+    /// For an event loop: makes progress, and returns how long the loop may now sleep on
+    /// [`Link::fd`]. That is zero if something has happened since the previous call.
+    pub fn prepare_to_sleep(&mut self) -> Result<Duration> {
+        if !self.news {
+            while self.port.channel.next_event().is_some() {}
+            self.port.cq.arm(false)?;
+        }
+        self.progress()?;
+        Ok(match std::mem::take(&mut self.news) {
+            true => Duration::ZERO,
+            false => self.next_timer.saturating_sub(self.port.device.now()),
+        })
+    }
+
+    /// Becomes readable when the link has work, after [`Link::prepare_to_sleep`].
+    pub fn fd(&self) -> Result<BorrowedFd<'_>> {
+        self.port.channel.fd()
+    }
+
+    fn is_connected_mode(&self, peer: &LinkAddress) -> bool {
+        self.port.settings.mode != Mode::Ud && peer.mode() != Mode::Ud
+    }
+
+    fn datagram_mtu(&self, theirs: Mtu) -> usize {
+        let on_the_wire = self.port.device.mtu().min(theirs).bytes() as usize;
+        self.port.settings.mtu.min(on_the_wire - wire::HEADER_BYTES)
+    }
+
+    fn send_datagram(&mut self, to: PortAddress, qp: u32, datagram: &Datagram<'_>) -> Result<bool> {
+        if !self.datagrams.has_room_for_data() {
+            self.progress()?;
+        }
+        let room = self.datagrams.has_room_for_data();
+        if room {
+            self.counters.sent += 1;
+            let posted = self.datagrams.send(&self.port, to, qp, datagram);
+            self.counters.unreachable += u64::from(!posted);
+        }
+        Ok(room)
+    }
+
+    /// Empties the completion queue. It only takes note, so any handler may call it.
+    fn drain(&mut self) -> Result<()> {
+        let mut batch = [Wc::default(); 16];
+        loop {
+            let completions = self.port.poll(&mut batch)?;
+            if completions.is_empty() {
+                return Ok(());
+            }
+            self.news = true;
+            let now = self.port.device.now();
+            for completion in completions {
+                let ticket = Ticket::of(completion);
+                match ticket.purpose {
+                    Purpose::Send => self.on_send_completion(ticket, completion, now),
+                    Purpose::Recv => self.on_receive_completion(ticket, completion, now),
+                    _ => self.datagrams.complete(ticket, completion, &mut self.counters),
+                }
+            }
+        }
+    }
+
+    fn on_datagram(&mut self, bytes: &[u8]) -> Result<()> {
+        let Some((from, datagram)) = Datagram::decode(bytes) else {
+            self.counters.malformed += 1;
+            return Ok(());
+        };
+        match datagram {
+            // Adapters loop multicast back to its sender.
+            Datagram::Multicast(_) if from == self.address() => {}
+            Datagram::Data(_) | Datagram::Multicast(_) if self.waiting_datagrams == DATAGRAM_BACKLOG => {
+                self.counters.overflowed += 1;
+            }
+            Datagram::Data(packet) | Datagram::Multicast(packet) => {
+                self.waiting_datagrams += 1;
+                self.arrivals.push_back((from, Arrival::Datagram(packet.into())));
+            }
+            Datagram::Control(id, Control::Request(offer)) => self.on_request(&from, id, offer)?,
+            Datagram::Control(id, notice @ (Control::SenderClosed | Control::Probe)) => {
+                self.on_notice(&from, id, notice)?;
+            }
+            Datagram::Control(id, answer) => self.on_answer(&from, id, answer),
+        }
+        Ok(())
+    }
+}
+
+fn check_length(packet: &[u8], mtu: usize, to: &dyn fmt::Display) -> Result<()> {
+    match packet.len() {
+        len if len > mtu => {
+            Err(Error::invalid(format!("cannot send {len} bytes to {to}: the MTU is {mtu}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Tells its peers, without waiting. Packets in flight are lost.
+impl Drop for Link {
+    fn drop(&mut self) {
+        for peer in [self.outbound.peers(), self.inbound.peers()].concat() {
+            // The queue pairs are destroyed either way.
+            let _ = self.disconnect(&peer);
+        }
+    }
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Link").field("address", &self.address()).finish_non_exhaustive()
+    }
+}

@@ -54,7 +54,8 @@ impl Inbound {
     /// Frees a peer's ring once it has neither a connection nor packets.
     fn release(&mut self, owner: Owner) {
         let connected = |peer| self.connections.get(&peer).is_some_and(|it| it.ring == owner);
-        if !owner.is_none_or(connected) && !self.rings.get(&owner).is_some_and(Ring::holds_packets) {
+        if !owner.is_none_or(connected) && !self.rings.get(&owner).is_some_and(Ring::holds_packets)
+        {
             self.rings.remove(&owner);
         }
     }
@@ -65,7 +66,12 @@ impl Inbound {
 }
 
 impl Link {
-    pub(super) fn on_request(&mut self, peer: &LinkAddress, id: ConnectionId, theirs: Offer) -> Result<()> {
+    pub(super) fn on_request(
+        &mut self,
+        peer: &LinkAddress,
+        id: ConnectionId,
+        theirs: Offer,
+    ) -> Result<()> {
         if let Some(old) = self.inbound.connections.get(peer) {
             if old.id == id {
                 self.datagrams.control(&self.port, peer, id, Control::Accept(old.offer));
@@ -110,7 +116,8 @@ impl Link {
         let queue = port.queue(mode, 1, if shared { 0 } else { depth }, ring.srq.as_ref())?;
         let epoch = port.new_epoch();
         let offer = port.offer(&queue, epoch);
-        let ready = ring.fill(Some(&queue)).and_then(|()| port.connect(&queue, offer, peer, theirs));
+        let ready =
+            ring.fill(Some(&queue)).and_then(|()| port.connect(&queue, offer, peer, theirs));
         if let Err(error) = ready {
             drop(queue);
             if !shared {
@@ -127,7 +134,12 @@ impl Link {
     }
 
     /// Handles a sender's message about a connection that it has been given.
-    pub(super) fn on_notice(&mut self, peer: &LinkAddress, id: ConnectionId, notice: Control) -> Result<()> {
+    pub(super) fn on_notice(
+        &mut self,
+        peer: &LinkAddress,
+        id: ConnectionId,
+        notice: Control,
+    ) -> Result<()> {
         let known = self.inbound.connections.get(peer).is_some_and(|it| it.id == id);
         match notice {
             Control::SenderClosed if known => self.remove_inbound(peer)?,
@@ -175,7 +187,12 @@ impl Link {
     fn remove_inbound(&mut self, peer: &LinkAddress) -> Result<()> {
         // Destroying a queue pair may discard its completions, and with them acknowledged packets.
         self.drain()?;
-        if self.inbound.connections.get(peer).is_some_and(|it| it.queue.modify(&Transition::Error).is_ok()) {
+        if self
+            .inbound
+            .connections
+            .get(peer)
+            .is_some_and(|it| it.queue.modify(&Transition::Error).is_ok())
+        {
             self.drain()?;
         }
         let Some(Connection { queue, ring: owner, .. }) = self.inbound.connections.remove(peer)

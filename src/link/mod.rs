@@ -88,7 +88,8 @@ impl Link {
 
     fn new(device: &Device, mut settings: LinkBuilder) -> Result<Self> {
         // Every buffer needs a completion entry, so the device's limit on those caps the rings.
-        let fixed = datagram::SENDS + datagram::RECEIVES + settings.send_depth + settings.recv_depth;
+        let fixed =
+            datagram::SENDS + datagram::RECEIVES + settings.send_depth + settings.recv_depth;
         let spare = device.attributes().max_cqe.saturating_sub(fixed);
         settings.max_connections = settings.max_connections.min(spare / settings.recv_depth);
         let completions = fixed + settings.max_connections * settings.recv_depth;
@@ -302,7 +303,9 @@ impl Link {
         match datagram {
             // Adapters loop multicast back to its sender.
             Datagram::Multicast(_) if from == self.address() => {}
-            Datagram::Data(_) | Datagram::Multicast(_) if self.waiting_datagrams == DATAGRAM_BACKLOG => {
+            Datagram::Data(_) | Datagram::Multicast(_)
+                if self.waiting_datagrams == DATAGRAM_BACKLOG =>
+            {
                 self.counters.overflowed += 1;
             }
             Datagram::Data(packet) | Datagram::Multicast(packet) => {

@@ -110,17 +110,18 @@ impl Link {
 
     fn enqueue(&mut self, peer: &LinkAddress, buffer: u16, len: usize) {
         let Outbound { connections, pool, free, .. } = &mut self.outbound;
-        let taken = connections.get_mut(peer).zip(pool.as_mut()).is_some_and(|(connection, pool)| {
-            let ticket = Ticket { purpose: Purpose::Send, epoch: connection.id.serial, buffer };
-            let taken = match connection.stage {
-                Stage::Asking { .. } => true,
-                Stage::Open { mtu } => {
-                    len <= mtu && pool.send(&connection.queue, ticket, len, None).is_ok()
-                }
-            };
-            connection.packets.extend(taken.then_some((buffer, len)));
-            taken
-        });
+        let taken =
+            connections.get_mut(peer).zip(pool.as_mut()).is_some_and(|(connection, pool)| {
+                let ticket = Ticket { purpose: Purpose::Send, epoch: connection.id.serial, buffer };
+                let taken = match connection.stage {
+                    Stage::Asking { .. } => true,
+                    Stage::Open { mtu } => {
+                        len <= mtu && pool.send(&connection.queue, ticket, len, None).is_ok()
+                    }
+                };
+                connection.packets.extend(taken.then_some((buffer, len)));
+                taken
+            });
         if !taken {
             free.push(buffer);
             self.counters.other_errors += 1;
@@ -159,12 +160,15 @@ impl Link {
         };
         match (answer, &connection.stage) {
             (Control::Accept(theirs), Stage::Asking { .. }) => {
-                if let Err(error) = self.port.connect(&connection.queue, connection.offer, peer, theirs) {
+                if let Err(error) =
+                    self.port.connect(&connection.queue, connection.offer, peer, theirs)
+                {
                     tracing::warn!(%peer, %error, "a link could not connect");
                     self.counters.unreachable += self.outbound.remove(peer);
                     return;
                 }
-                connection.stage = Stage::Open { mtu: theirs.mtu.min(connection.offer.mtu) as usize };
+                connection.stage =
+                    Stage::Open { mtu: theirs.mtu.min(connection.offer.mtu) as usize };
                 connection.used_at = self.port.device.now();
                 connection.speak_at = connection.used_at + PROBE_INTERVAL;
                 self.counters.connects += 1;

@@ -90,7 +90,8 @@ impl Port {
         match count {
             Ok(count) if !self.stuck.load(Ordering::Relaxed) => Ok(&into[..count]),
             _ => {
-                let message = format!("{} failed under a link; open both again", self.device.name());
+                let message =
+                    format!("{} failed under a link; open both again", self.device.name());
                 Err(Error::new(ErrorKind::Io, message))
             }
         }
@@ -99,8 +100,15 @@ impl Port {
     pub fn pool(&self, buffers: u32, size: usize) -> Result<Pool> {
         let stride = size.next_multiple_of(64);
         let len = buffers as usize * stride;
-        let block = Block::new(self.device.domain(), Pages::private(len)?, len, Access::LOCAL_WRITE)?;
-        Ok(Pool { block: ManuallyDrop::new(block), buffers, size, stride, stuck: self.stuck.clone() })
+        let block =
+            Block::new(self.device.domain(), Pages::private(len)?, len, Access::LOCAL_WRITE)?;
+        Ok(Pool {
+            block: ManuallyDrop::new(block),
+            buffers,
+            size,
+            stride,
+            stuck: self.stuck.clone(),
+        })
     }
 
     /// A queue pair in INIT.
@@ -136,7 +144,13 @@ impl Port {
     }
 
     /// Takes a connected queue pair from INIT to RTS.
-    pub fn connect(&self, queue: &Queue, ours: Offer, peer: &LinkAddress, theirs: Offer) -> Result<()> {
+    pub fn connect(
+        &self,
+        queue: &Queue,
+        ours: Offer,
+        peer: &LinkAddress,
+        theirs: Offer,
+    ) -> Result<()> {
         queue.modify(&Transition::Rtr(Some(RemoteQp {
             path: self.device.path_to(&peer.port()),
             mtu: self.device.mtu().min(peer.port_mtu),

@@ -88,7 +88,8 @@ impl Ring {
     /// pair died. Buffers are used in the order of posting, so one that a later one has overtaken
     /// is lost, unless one of the `connections` is filling it.
     pub fn is_starved(&self, connections: usize) -> bool {
-        let overtaken = |it: &&Use| matches!(it, Use::Posted(place) if *place < self.latest_completed);
+        let overtaken =
+            |it: &&Use| matches!(it, Use::Posted(place) if *place < self.latest_completed);
         let lost = self.uses.iter().filter(overtaken).count().saturating_sub(connections);
         4 * (lost + self.failures) >= 3 * self.uses.len()
     }

@@ -54,7 +54,7 @@ impl<'a> Datagram<'a> {
         let frame = |kind, body| [&from.to_bytes()[..], &[kind, 0], body].concat();
         let (id, control) = match *self {
             Self::Data(packet) => return frame(DATA, packet),
-Self::Multicast(packet) => return frame(MULTICAST, packet),
+            Self::Multicast(packet) => return frame(MULTICAST, packet),
             Self::Control(id, control) => (id, control),
         };
         let (kind, offer) = match control {
@@ -74,8 +74,13 @@ Self::Multicast(packet) => return frame(MULTICAST, packet),
 
     pub fn decode(bytes: &'a [u8]) -> Option<(LinkAddress, Self)> {
         let (header, body) = bytes.split_at_checked(HEADER_BYTES)?;
-        let (from, kind) = (LinkAddress::decode(&header[..LinkAddress::LEN])?, header[LinkAddress::LEN]);
-        match kind { DATA => return Some((from, Self::Data(body))), MULTICAST => return Some((from, Self::Multicast(body))), _ => {} }
+        let (from, kind) =
+            (LinkAddress::decode(&header[..LinkAddress::LEN])?, header[LinkAddress::LEN]);
+        match kind {
+            DATA => return Some((from, Self::Data(body))),
+            MULTICAST => return Some((from, Self::Multicast(body))),
+            _ => {}
+        }
         let (incarnation, body) = body.split_first_chunk()?;
         let (serial, body) = body.split_first_chunk()?;
         let [incarnation, serial] = [*incarnation, *serial].map(u64::from_be_bytes);
@@ -115,6 +120,8 @@ mod tests {
         let bytes = request(9000).encode(&from);
         assert_eq!(Datagram::decode(&bytes), Some((from, request(9000))));
         assert!((0..bytes.len()).all(|len| Datagram::decode(&bytes[..len]).is_none()));
-        assert!([0, 65_521].iter().all(|&mtu| Datagram::decode(&request(mtu).encode(&from)).is_none()));
+        assert!(
+            [0, 65_521].iter().all(|&mtu| Datagram::decode(&request(mtu).encode(&from)).is_none())
+        );
     }
 }

@@ -13,6 +13,8 @@ mod fabric;
 
 mod devices;
 
+mod lab;
+
 mod params;
 
 use std::process::ExitCode;
@@ -60,6 +62,8 @@ commands! {
     Params => params,
 
     Fabric => fabric,
+
+    Lab => lab,
 
     Completions => completions,
 }

@@ -1,0 +1,121 @@
+//! What the rows of a sweep say, in words.
+
+use eagerlink::units::Retry;
+
+use super::{report::rate, trial::Row};
+
+/// One of the four settings.
+struct Knob {
+    name: &'static str,
+    code: fn(&Retry) -> u8,
+}
+
+const KNOBS: [Knob; 4] = [
+    Knob { name: "retry_cnt", code: |retry| retry.retry_cnt.get() },
+    Knob { name: "rnr_retry", code: |retry| retry.rnr_retry.get() },
+    Knob { name: "ack_timeout", code: |retry| retry.ack_timeout.get() },
+    Knob { name: "min_rnr_timer", code: |retry| retry.min_rnr_timer.get() },
+];
+
+#[derive(Default)]
+pub struct Conclusion {
+    pub sentences: Vec<String>,
+    /// Settings that, changed alone, turn a row with errors into one without.
+    pub cured_by: Vec<&'static str>,
+    /// Settings that were varied and never do.
+    pub not_cured_by: Vec<&'static str>,
+}
+
+impl Knob {
+    /// Its distinct values among `rows`.
+    fn values<'a>(&self, rows: impl IntoIterator<Item = &'a Row>) -> Vec<u8> {
+        let mut values: Vec<_> = rows.into_iter().map(|row| (self.code)(&row.retry)).collect();
+        values.sort_unstable();
+        values.dedup();
+        values
+    }
+
+    fn alone_differs(&self, a: &Row, b: &Row) -> bool {
+        let same = |knob: &Knob| (knob.code)(&a.retry) == (knob.code)(&b.retry);
+        KNOBS.iter().all(|knob| same(knob) != (knob.name == self.name))
+    }
+}
+
+pub fn draw(rows: &[Row]) -> Conclusion {
+    let mut conclusion = Conclusion::default();
+    let (clean, lossy): (Vec<_>, Vec<_>) = rows.iter().partition(|row| row.is_clean());
+    let sentences = &mut conclusion.sentences;
+    if !rows.iter().all(Row::is_accounted_for) {
+        sentences.push("Packets were damaged, repeated, or acknowledged and never delivered: suspect the device.".into());
+    }
+    if rows.iter().all(|row| row.link.connects == 0) {
+        sentences
+            .push("No connection could be made: the two devices do not reach each other.".into());
+        return conclusion;
+    }
+    if lossy.is_empty() {
+        sentences.push("Every setting delivered every packet without an error, so this load does not tell them apart.".into());
+        return conclusion;
+    }
+    sentences.extend(causes(&lossy));
+    let Some(best) = clean.iter().max_by(|a, b| a.bytes_per_s.total_cmp(&b.bytes_per_s)) else {
+        let best = lossy.iter().max_by_key(|row| row.tally.delivered).unwrap_or(&lossy[0]);
+        let (delivered, sent) = (best.tally.delivered, best.link.sent);
+        sentences.push(format!(
+            "No setting cured it. The best delivered {delivered} of {sent}: {}.",
+            best.retry
+        ));
+        return conclusion;
+    };
+    for knob in KNOBS.iter().filter(|knob| knob.values(rows).len() > 1) {
+        let name = knob.name;
+        if !clean.iter().any(|a| lossy.iter().any(|b| knob.alone_differs(a, b))) {
+            conclusion.not_cured_by.push(name);
+            sentences.push(format!(
+                "{name} does not cure it: changing it alone never stopped the errors."
+            ));
+            continue;
+        }
+        conclusion.cured_by.push(name);
+        let good = knob.values(clean.iter().copied());
+        let bad: Vec<_> = knob.values(rows).into_iter().filter(|it| !good.contains(it)).collect();
+        sentences.push(match bad.is_empty() {
+            true => format!("{name} cures it in some combinations; see the table."),
+            false => format!(
+                "{name} cures it: there were runs without errors at {}, and none at {}.",
+                list(&good),
+                list(&bad)
+            ),
+        });
+    }
+    sentences.push(format!(
+        "Fastest without errors, at {}: {}.",
+        rate(best.bytes_per_s),
+        best.retry
+    ));
+    conclusion
+}
+
+fn causes(lossy: &[&Row]) -> impl Iterator<Item = String> {
+    let kinds: [(fn(&Row) -> u64, &str); 4] = [
+        (
+            |row| row.link.rnr_retry_exceeded,
+            "the receiver had no buffer posted (RNR_RETRY_EXC_ERR)",
+        ),
+        (
+            |row| row.link.retry_exceeded,
+            "packets were lost or acknowledged too late (RETRY_EXC_ERR)",
+        ),
+        (|row| row.link.other_errors, "of errors that no retry setting covers"),
+        (|row| row.abandoned.into(), "the connection hung or could not be made again"),
+    ];
+    kinds.into_iter().filter_map(|(count, cause)| {
+        let settings = lossy.iter().filter(|row| count(row) > 0).count();
+        let noun = if settings == 1 { "setting" } else { "settings" };
+        (settings > 0).then(|| format!("With {settings} {noun}, sends failed because {cause}."))
+    })
+}
+
+fn list(values: &[u8]) -> String {
+    values.iter().map(u8::to_string).collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,176 @@
+//! The delivered share of each setting, as SVG. Rows vary what answers loss, and columns what
+//! answers a receiver that is not ready.
+
+use std::time::Duration;
+
+use eagerlink::{Error, ErrorKind, Result, units::Retry};
+use plotters::{
+    coord::Shift,
+    prelude::*,
+    style::text_anchor::{HPos, Pos, VPos},
+};
+
+use super::{
+    Sweep,
+    conclusion::Conclusion,
+    report::{self, rate, time},
+    trial::Row,
+};
+use crate::{common::printable, lab::ends::setup_text};
+
+const CELL: (i32, i32) = (190, 68);
+/// Where the first cell is.
+const GRID: (i32, i32) = (220, 120);
+const MARGIN: i32 = 20;
+const LINE: i32 = 19;
+const LEAST_WIDTH: i32 = 820;
+/// A generous width of one character of the notes.
+const CHARACTER: i32 = 8;
+
+const CLEAN: RGBColor = RGBColor(178, 212, 236);
+const FEW_LOST: RGBColor = RGBColor(254, 232, 170);
+const ALL_LOST: RGBColor = RGBColor(226, 92, 62);
+
+type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
+type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
+type Label = [String; 2];
+
+fn row_label(retry: &Retry) -> Label {
+    let timeout = retry.ack_timeout.duration().map_or("never".into(), time);
+    [
+        format!("retry_cnt {}", retry.retry_cnt),
+        format!("ack_timeout {} ({timeout})", retry.ack_timeout),
+    ]
+}
+
+fn column_label(retry: &Retry) -> Label {
+    let timer = retry.min_rnr_timer;
+    [
+        format!("rnr_retry {}", retry.rnr_retry),
+        format!("min_rnr_timer {timer} ({})", time(timer.duration())),
+    ]
+}
+
+/// The distinct labels, and each row's place among them.
+fn axis(rows: &[Row], label: fn(&Retry) -> Label) -> (Vec<Label>, Vec<i32>) {
+    let mut labels = Vec::new();
+    let mut place = |label| {
+        labels.iter().position(|known| *known == label).unwrap_or_else(|| {
+            labels.push(label);
+            labels.len() - 1
+        }) as i32
+    };
+    let places = rows.iter().map(|row| place(label(&row.retry))).collect();
+    (labels, places)
+}
+
+pub fn draw(sweep: &Sweep, conclusion: &Conclusion) -> Result<String> {
+    let (rows, ys) = axis(&sweep.rows, row_label);
+    let (columns, xs) = axis(&sweep.rows, column_label);
+    let width = LEAST_WIDTH.max(GRID.0 + columns.len() as i32 * CELL.0 + MARGIN);
+    let letters = ((width - 2 * MARGIN) / CHARACTER) as usize;
+    let verdict: Vec<_> = conclusion.sentences.iter().flat_map(|it| wrap(it, letters)).collect();
+    let record: Vec<_> =
+        setup_text(&sweep.setup).lines().flat_map(|it| wrap(it, letters)).collect();
+    let legend = GRID.1 + rows.len() as i32 * CELL.1 + MARGIN;
+    let notes = legend + 2 * MARGIN;
+    let height = notes + (verdict.len() + record.len() + 1) as i32 * LINE + MARGIN;
+
+    let paint = |canvas: Canvas<'_>| -> Drawn {
+        canvas.fill(&WHITE)?;
+        write(
+            &canvas,
+            &["Packets delivered, by retry setting".into()],
+            (MARGIN, 26),
+            24,
+            HPos::Left,
+        )?;
+        write(&canvas, &[report::load(sweep)], (MARGIN, 52), 16, HPos::Left)?;
+        for (x, label) in (0..).zip(&columns) {
+            let at = (GRID.0 + x * CELL.0 + CELL.0 / 2, GRID.1 - 2 * LINE + 4);
+            write(&canvas, label, at, 15, HPos::Center)?;
+        }
+        for (y, label) in (0..).zip(&rows) {
+            let at = (GRID.0 - 12, GRID.1 + y * CELL.1 + (CELL.1 - LINE) / 2);
+            write(&canvas, label, at, 15, HPos::Right)?;
+        }
+        for ((row, x), y) in sweep.rows.iter().zip(&xs).zip(&ys) {
+            cell(&canvas, row, sweep.load.messages, (GRID.0 + x * CELL.0, GRID.1 + y * CELL.1))?;
+        }
+        let key = [
+            (CLEAN, "no errors"),
+            (shade(1.0), "few lost"),
+            (shade(0.5), "half lost"),
+            (shade(0.0), "all lost"),
+        ];
+        for (x, (colour, meaning)) in (GRID.0..).step_by(110).zip(key) {
+            canvas
+                .draw(&Rectangle::new([(x, legend - 7), (x + 14, legend + 7)], colour.filled()))?;
+            write(&canvas, &[meaning.into()], (x + 20, legend), 15, HPos::Left)?;
+        }
+        write(&canvas, &verdict, (MARGIN, notes), 16, HPos::Left)?;
+        let style = ("monospace", 14).into_font().color(&RGBColor(90, 90, 90));
+        for (index, line) in (verdict.len() as i32..).zip(&record) {
+            // SVG would collapse the runs of spaces that align the table.
+            canvas.draw_text(
+                &line.replace(' ', "\u{a0}"),
+                &style,
+                (MARGIN, notes + index * LINE + 8),
+            )?;
+        }
+        canvas.present()
+    };
+    let mut svg = String::new();
+    paint(SVGBackend::with_string(&mut svg, (width as u32, height as u32)).into_drawing_area())
+        .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot draw the heat map: {cause}")))?;
+    Ok(svg)
+}
+
+fn cell(canvas: &Canvas<'_>, row: &Row, messages: u64, (x, y): (i32, i32)) -> Drawn {
+    let share = row.tally.delivered as f64 / messages as f64;
+    let colour = if row.is_clean() { CLEAN } else { shade(share) };
+    canvas.draw(&Rectangle::new([(x, y), (x + CELL.0 - 3, y + CELL.1 - 3)], colour.filled()))?;
+    // Rounded down, so that one lost packet never shows as 100%.
+    let percent =
+        format!("{:.1}%", (row.tally.delivered as f64 * 1e3 / messages as f64).floor() / 10.0);
+    let middle = x + CELL.0 / 2;
+    write(canvas, &[percent], (middle, y + 15), 21, HPos::Center)?;
+    let detail = match row.latency_ns {
+        _ if row.abandoned => "abandoned".into(),
+        Some([_, p99, _]) if row.is_clean() => format!("p99 {}", time(Duration::from_nanos(p99))),
+        _ => format!("{} reconnects", row.link.reconnects),
+    };
+    write(canvas, &[rate(row.bytes_per_s), detail], (middle, y + 35), 15, HPos::Center)
+}
+
+fn shade(delivered: f64) -> RGBColor {
+    let mix = |none: u8, all: u8| {
+        (f64::from(none) + (f64::from(all) - f64::from(none)) * delivered) as u8
+    };
+    RGBColor(mix(ALL_LOST.0, FEW_LOST.0), mix(ALL_LOST.1, FEW_LOST.1), mix(ALL_LOST.2, FEW_LOST.2))
+}
+
+fn write(
+    canvas: &Canvas<'_>,
+    lines: &[String],
+    (x, y): (i32, i32),
+    size: u32,
+    side: HPos,
+) -> Drawn {
+    let style = ("sans-serif", size).into_font().color(&BLACK).pos(Pos::new(side, VPos::Center));
+    (0..)
+        .zip(lines)
+        .try_for_each(|(index, line)| canvas.draw_text(line, &style, (x, y + index * LINE)))
+}
+
+/// Breaks `text` at spaces into lines of about `letters`, with nothing in them that XML forbids.
+fn wrap(text: &str, letters: usize) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for word in printable(text).replace(['\u{fffe}', '\u{ffff}'], "?").split_inclusive(' ') {
+        match lines.last_mut() {
+            Some(line) if line.len() + word.len() <= letters => line.push_str(word),
+            _ => lines.push(word.into()),
+        }
+    }
+    lines
+}

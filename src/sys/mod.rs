@@ -4,7 +4,6 @@
 //! needs neither rdma-core's headers nor libclang.
 
 pub(crate) mod library;
-#[allow(dead_code)]
 pub(crate) mod rdmacm;
 pub(crate) mod umad;
 pub(crate) mod verbs;

@@ -63,5 +63,6 @@ pub use work::{
     Status, op,
 };
 
+pub mod cm;
 mod doctor;
 pub use doctor::Check;

@@ -116,7 +116,7 @@ mod host_rig {
             assert_fails(
                 Device::open("denied0"),
                 Unavailable,
-                &["/dev/infiniband/uverbs10", "access"],
+                &["/dev/infiniband/standin10", "access"],
             );
             assert_fails(Device::open("mlx5_0:2"), Unavailable, &["no port 2"]);
             assert_fails(Device::open("mlx5_9"), Unavailable, &["mlx5_9", "mlx5_0"]);

@@ -3,9 +3,15 @@
 #[path = "../standin/mod.rs"]
 mod standin;
 
+mod cm;
 mod devices;
 #[cfg(feature = "cli")]
 mod doctor;
+mod rping;
+mod traffic;
+
+/// How long a test waits for something that should happen at once.
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
 
 /// Asserts that the call fails with this kind of error, and that its text has all these parts.
 #[track_caller]

@@ -63,7 +63,7 @@ struct ibv_device **ibv_get_device_list(int *count)
 		if (!device->model) {
 			*device = (struct device){.model = &models[i], .number = i};
 			strcpy(device->ibv.name, models[i].name);
-			sprintf(device->ibv.dev_name, "uverbs%d", i);
+			sprintf(device->ibv.dev_name, "standin%d", i);
 			snprintf(device->ibv.ibdev_path, IBV_SYSFS_PATH_MAX, "%s/%s", sysfs ? sysfs : "/nonexistent", models[i].name);
 		}
 		if (is_listed(models[i].name))

@@ -3,7 +3,9 @@
 use std::{
     any::Any,
     ffi::c_int,
-    fmt, io, mem,
+    fmt,
+    fs::File,
+    io, mem,
     os::fd::BorrowedFd,
     path::PathBuf,
     process,
@@ -80,12 +82,18 @@ impl Adapter {
         protect_against_fork(verbs);
         // SAFETY: the caller's contract. The public fields of a device never change.
         let facts = unsafe { *device };
-        let name = text(&facts.name);
+        let (name, node) =
+            (text(&facts.name), format!("/dev/infiniband/{}", text(&facts.dev_name)));
+        // libibverbs would wait seconds for udev to make another file, then report that one missing.
+        if let Err(cause) = File::options().read(true).write(true).open(&node)
+            && cause.kind() == io::ErrorKind::PermissionDenied
+        {
+            return Err(explain::open(&name, &node, cause));
+        }
         // SAFETY: the caller's contract.
         let raw = unsafe { (verbs.ibv_open_device)(device) };
         if raw.is_null() {
-            let cause = io::Error::last_os_error();
-            return Err(explain::open(&name, &text(&facts.dev_name), cause));
+            return Err(explain::open(&name, &node, io::Error::last_os_error()));
         }
         let context = OpenContext { raw, verbs, process: process::id() };
 

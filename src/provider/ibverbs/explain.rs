@@ -14,7 +14,7 @@ pub(super) fn no_such_device(name: &str) -> Error {
     Error::new(ErrorKind::Unavailable, message)
 }
 
-/// `node` is the device's file under `/dev/infiniband`.
+/// `node` is the device's file.
 pub(super) fn open(name: &str, node: &str, cause: io::Error) -> Error {
     let advice = match cause.raw_os_error() {
         Some(libc::EACCES | libc::EPERM) => {
@@ -26,7 +26,7 @@ pub(super) fn open(name: &str, node: &str, cause: io::Error) -> Error {
         }
         _ => return allocation(&format!("open {name}"), cause),
     };
-    let message = format!("cannot open {name}: /dev/infiniband/{node}: {cause}; {advice}");
+    let message = format!("cannot open {name}: {node}: {cause}; {advice}");
     Error::new(ErrorKind::Unavailable, message)
 }
 

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod adapter;
+pub(crate) mod cm;
 mod completion;
 mod convert;
 mod domain;

@@ -259,6 +259,13 @@ impl QueuePair for Qp {
     }
 
     fn retry(&self) -> Result<Retry> {
+        let adapter = self.adapter();
+        if adapter.attributes.iwarp {
+            let message = format!(
+                "retry settings are not applicable on {adapter}: iWARP leaves retries to TCP"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let attr = self.query(
             c::IBV_QP_RETRY_CNT | c::IBV_QP_RNR_RETRY | c::IBV_QP_TIMEOUT | c::IBV_QP_MIN_RNR_TIMER,
         )?;

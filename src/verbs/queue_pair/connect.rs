@@ -47,6 +47,15 @@ impl QueuePair<Rc, Init> {
         self.options.retry = retry;
     }
 
+    /// The retry settings that the next connection will have.
+    pub(crate) fn planned_retry(&self) -> Retry {
+        self.options.retry
+    }
+
+    pub(crate) fn shares_receives(&self) -> bool {
+        self.queues.receive.is_none()
+    }
+
     /// For a queue pair that was taken to RTS through [`QueuePair::raw`], with these settings.
     pub(crate) fn assume_connected(
         mut self,

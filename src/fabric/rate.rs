@@ -101,9 +101,14 @@ impl Modes {
 
     /// The widest width at the fastest speed.
     pub(super) fn best(self) -> Option<Rate> {
+        self.best_within(Rate { lanes: u8::MAX, speed: Some(Speed::Xdr) })
+    }
+
+    /// As [`Modes::best`], but neither wider nor faster than `limit`.
+    pub(super) fn best_within(self, limit: Rate) -> Option<Rate> {
         let offered = (0..).zip(LANES).filter(|(bit, _)| self.widths >> bit & 1 == 1);
-        let lanes = offered.map(|(_, lanes)| lanes).max()?;
-        let speed = self.speeds.checked_ilog2().map(|bit| SPEEDS[bit as usize].0);
-        Some(Rate { lanes, speed })
+        let lanes = offered.map(|(_, lanes)| lanes).filter(|&lanes| lanes <= limit.lanes).max()?;
+        let offered = SPEEDS.iter().map(|row| row.0).filter(|&s| self.speeds >> s as u8 & 1 == 1);
+        Some(Rate { lanes, speed: offered.filter(|&speed| Some(speed) <= limit.speed).max() })
     }
 }

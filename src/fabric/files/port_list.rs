@@ -150,6 +150,9 @@ pub(super) fn read(lines: &mut Lines<'_>) -> Result<Model> {
             Ok(Model { is_excerpt: true, ..assembly.model })
         }
         Some((line, problem)) => Err(cut_short(lines, line, &problem)),
+        None if stops_inside_a_switch(&rows) && !is_excerpt(&rows) => {
+            Err(lines.error("the file is cut short: it ends before port 1 of this switch"))
+        }
         None => assembly.finish(lines),
     }
 }
@@ -161,4 +164,9 @@ fn is_excerpt(rows: &[Row]) -> bool {
         let (this, next) = (&pair[0].near, &pair[1].near);
         this.kind == NodeKind::Switch && this.number > 1 && next.key() != this.key()
     })
+}
+
+fn stops_inside_a_switch(rows: &[Row]) -> bool {
+    let [.., Row { near: before, .. }, Row { near: last, .. }] = rows else { return false };
+    before.key() == last.key() && (2..before.number).contains(&last.number)
 }

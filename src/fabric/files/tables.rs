@@ -52,7 +52,7 @@ enum Format {
     Lfts,
     /// It ends with the number of rows.
     Ibroute,
-    /// As `Ibroute`, with the switch named by a directed route.
+    /// As `Ibroute`, but `ibroute -D` writes its directed routes with `slid 65535`.
     DumpFts,
 }
 
@@ -69,7 +69,7 @@ impl Header {
         if scan.literal("Unicast lids [").is_some() {
             let is_hex = scan.rest().starts_with("0x");
             let (first_lid, (), top_lid) = (scan.number()?, scan.literal("-")?, scan.number()?);
-            let format = match (is_hex, scan.until(" guid ")?.contains("DR path")) {
+            let format = match (is_hex, scan.until(" guid ")?.contains("DR path slid 0;")) {
                 (false, _) => Format::Lfts,
                 (true, false) => Format::Ibroute,
                 (true, true) => Format::DumpFts,
@@ -136,7 +136,7 @@ impl Block {
     }
 
     fn into_table(mut self) -> Table {
-        if self.header.first_lid <= 1 {
+        if self.header.first_lid == 0 {
             return Table { entries: self.entries, beyond: Some(NO_ROUTE) };
         }
         // `ibroute` was asked for a range of LIDs, and says nothing of the others.
@@ -196,10 +196,7 @@ impl<'t> Reader<'t> {
             self.check_last_fdbs_table(lines, block)?;
         }
         self.end_unmarked(lines)?;
-        // One table under a directed route is from `ibroute -D`.
-        let is_ibroute = format == Some(Format::Ibroute)
-            || (format == Some(Format::DumpFts) && self.tops.len() == 1);
-        if !is_ibroute {
+        if format != Some(Format::Ibroute) {
             self.if_partial = Some(lines.locate(lines.number(), "the file ends"));
         }
         Ok(())
@@ -215,8 +212,7 @@ impl<'t> Reader<'t> {
         if self.tables[switch].is_known() {
             return Err(lines.error(format_args!("switch {guid:#018x} has a table already")));
         }
-        let unknown = if header.first_lid > 1 { header.first_lid.into() } else { 0 };
-        let entries = vec![None; unknown];
+        let entries = vec![None; header.first_lid.into()];
         self.block = Some(Block { header, line: lines.number(), switch, entries, rows: 0 });
         Ok(())
     }

@@ -10,9 +10,9 @@ use crate::fabric::{Port, Rate, Topology};
 pub enum SlowCause {
     /// Both ends support and allow more, and the link trained lower. Suspect the cable.
     Training,
-    /// Both ends support more, and like links run faster, but an end has that rate disabled.
+    /// Both ends support more, and most links run faster, but an end has that rate disabled.
     Configuration,
-    /// Both ends support more, but it is disabled on most such links: a choice, not a fault.
+    /// Both ends support more, which is disabled, and most links run no faster: a choice, not a fault.
     Policy,
     /// It is slower than most links. Files do not say what its ends support.
     Unknown,
@@ -35,59 +35,27 @@ pub struct SlowLink<'t> {
 impl Topology {
     /// The links below the width or speed that both of their ends support.
     pub fn slow_links(&self) -> Vec<SlowLink<'_>> {
-        let links: Vec<_> = self.links().filter_map(RatedLink::new).collect();
-        let usual = usual_rates(&links);
-        let judge = |link: &RatedLink<'_>| {
-            let usual = usual.get(&link.supported).copied();
-            let cause_if_unusual = if link.supported.is_some() {
-                SlowCause::Configuration
-            } else {
-                SlowCause::Unknown
-            };
-            [
-                (link.allowed, SlowCause::Training),
-                (usual, cause_if_unusual),
-                (link.supported, SlowCause::Policy),
-            ]
-            .into_iter()
-            .find_map(|(expected, cause)| {
-                Some((expected.filter(|&e| link.rate.is_below(e))?, cause))
-            })
-        };
-        let slow = links.iter().filter_map(|link| {
-            let (expected, cause) = judge(link)?;
-            Some(SlowLink { ends: link.ends, rate: link.rate, expected, cause })
-        });
-        slow.collect()
+        let rated = self.links().filter_map(|[a, b]| Some(([a, b], a.rate().or(b.rate())?)));
+        let mut counts = HashMap::new();
+        rated.clone().for_each(|(_, rate)| *counts.entry(rate).or_insert(0_usize) += 1);
+        let commonest = counts.into_iter().max_by_key(|&(rate, n)| (n, rate.speed, rate.lanes));
+        let Some((usual, _)) = commonest else { return Vec::new() };
+        rated.filter_map(|(ends, rate)| judge(ends, rate, usual)).collect()
     }
 }
 
-struct RatedLink<'t> {
-    ends: [Port<'t>; 2],
-    rate: Rate,
-    /// The best that both ends support.
-    supported: Option<Rate>,
-    /// The best that both ends support and have enabled.
-    allowed: Option<Rate>,
-}
-
-impl<'t> RatedLink<'t> {
-    fn new(ends: [Port<'t>; 2]) -> Option<Self> {
-        let [near, far] = ends.map(Port::data);
-        let supported = near.supported.shared_with(far.supported);
-        let allowed = supported.shared_with(near.enabled).shared_with(far.enabled);
-        let rate = near.rate.or(far.rate)?;
-        Some(Self { ends, rate, supported: supported.best(), allowed: allowed.best() })
+fn judge<'t>(ends: [Port<'t>; 2], rate: Rate, usual: Rate) -> Option<SlowLink<'t>> {
+    let [near, far] = ends.map(Port::data);
+    let below = |expected: Option<Rate>, cause| {
+        let expected = expected.filter(|&expected| rate.is_below(expected))?;
+        Some(SlowLink { ends, rate, expected, cause })
+    };
+    let supported = near.supported.shared_with(far.supported);
+    if supported.best().is_none() {
+        return below(Some(usual), SlowCause::Unknown);
     }
-}
-
-/// The commonest rate among the links of each capability. A tie goes to the faster.
-fn usual_rates(links: &[RatedLink<'_>]) -> HashMap<Option<Rate>, Rate> {
-    let mut counts = HashMap::new();
-    for link in links {
-        *counts.entry((link.supported, link.rate)).or_insert(0_usize) += 1;
-    }
-    let mut ranked: Vec<_> = counts.into_iter().collect();
-    ranked.sort_by_key(|&((_, rate), count)| (count, rate.speed, rate.lanes));
-    ranked.into_iter().map(|(capability_and_rate, _)| capability_and_rate).collect()
+    let enabled = supported.shared_with(near.enabled).shared_with(far.enabled);
+    below(enabled.best(), SlowCause::Training)
+        .or_else(|| below(supported.best_within(usual), SlowCause::Configuration))
+        .or_else(|| below(supported.best(), SlowCause::Policy))
 }

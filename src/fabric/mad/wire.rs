@@ -88,7 +88,7 @@ impl Query {
     }
 
     /// The destination, unless the route is directed.
-    pub(super) fn lid(&self) -> Option<u16> {
+    pub(in crate::fabric) fn lid(&self) -> Option<u16> {
         match (self, self.address()) {
             (Self::PortCounters { lid, .. }, _) | (_, Some(Address::Lid(lid))) => Some(*lid),
             _ => None,

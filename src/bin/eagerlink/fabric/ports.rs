@@ -2,13 +2,13 @@
 
 use eagerlink::{
     Result,
-    fabric::{DirectedPath, Node, Topology},
+    fabric::{DirectedPath, Node, Port, Topology},
     units::Lid,
 };
 use serde_json::{Value, json};
 
 use super::{
-    describe::{failure_json, guid, node_json, or_dash, place, port_details_json},
+    describe::{failure_json, guid, joined, node_json, or_dash, place, port_details_json},
     flags::{SubnetArgs, usage, warn_about},
 };
 use crate::common::{Output, Table, printable};
@@ -43,26 +43,31 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
     };
     warn_about(&topology);
 
-    let last_heading = if is_live { "lid" } else { "cabled to" };
-    let mut table = Table::new(["port", "state", "physical", "rate", last_heading]);
+    // An adapter's other ports may be in another subnet, where their LIDs mean something else.
+    let is_ours = |port: &Port<'_>| topology.ports().any(|ours| ours == *port);
+    let lid = node.ports().filter(is_ours).find_map(Port::lid);
+    let mut table = Table::new(["port", "state", "physical", "rate", "remarks"]);
     for port in node.ports() {
-        let unknown = if is_live { "no answer" } else { "-" };
-        table.row([
-            port.number().to_string(),
-            port.state().map_or(unknown.to_owned(), |state| state.to_string()),
-            or_dash(port.physical_state()),
-            or_dash(port.rate()),
-            if is_live { or_dash(port.lid()) } else { or_dash(port.peer().map(place)) },
-        ]);
+        let remarks = match (port.peer(), port.lid()) {
+            (Some(peer), _) => format!("cabled to {}", place(peer)),
+            _ if is_live && port.state().is_none() => "no answer".to_owned(),
+            (None, Some(lid)) if !is_ours(&port) => format!("LID {lid}, perhaps of another subnet"),
+            _ => String::new(),
+        };
+        let (state, physical) = (or_dash(port.state()), or_dash(port.physical_state()));
+        table.row([port.number().to_string(), state, physical, or_dash(port.rate()), remarks]);
     }
     let json = json!({
-        "node": node_json(node),
+        "node": joined(node_json(node), json!({ "lid": lid.map(Lid::get) })),
         "ports": node.ports().map(port_details_json).collect::<Value>(),
         "query_failures": topology.failures().len(),
         "failures": topology.failures().map(|failure| failure_json(&failure)).collect::<Value>(),
     });
-    let heading = printable(format_args!("{} {node}, GUID {}", node.kind(), guid(node.guid())));
-    out.report(&json, format_args!("{heading}\n\n{table}"))?;
+    let (kind, guid, lid) = (node.kind(), guid(node.guid()), or_dash(lid));
+    out.report(
+        &json,
+        format_args!("{kind} {}, GUID {guid}, LID {lid}\n\n{table}", printable(node)),
+    )?;
     Ok(topology.failures().len() == 0)
 }
 

@@ -1,0 +1,95 @@
+//! The commands on ibsim under OpenSM, with infiniband-diags as the judge.
+
+mod agreement;
+mod faults;
+mod output;
+
+use std::{fs, path::Path, process::Command};
+
+use tempfile::TempDir;
+
+use crate::commands::{EAGERLINK, Ran};
+
+const TREE_16: &str = "--dual-down 5 --dual-island 10";
+const TREE_648: &str = "--leaves 36 --spines 18 --hosts 18 --radix 36";
+
+fn script(name: &str) -> Command {
+    Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts").join(name))
+}
+
+fn fat_tree(flags: &str) -> String {
+    Ran::new(script("fat-tree.py").args(flags.split_whitespace())).text(0)
+}
+
+/// A running simulator in a folder of its own.
+struct Rig(TempDir);
+
+impl Rig {
+    fn start(net: &str) -> Self {
+        let rig = Self(tempfile::tempdir().unwrap());
+        rig.write("net", net);
+        Ran::new(rig.ibsim().args(["start", "net"])).text(0);
+        rig
+    }
+
+    fn routed(net: &str, engine: &str) -> Self {
+        let rig = Self::start(net);
+        rig.route(engine, "");
+        rig
+    }
+
+    fn ibsim(&self) -> Command {
+        let mut command = script("ibsim.sh");
+        command.current_dir(&self.0).env_remove("SIM_HOST").env("SIM_LIFETIME", "900");
+        command
+    }
+
+    /// Runs OpenSM, which leaves its dumps in `dumps/`.
+    fn route(&self, engine: &str, flags: &str) {
+        Ran::new(self.ibsim().args(["route", engine, "dumps"]).args(flags.split_whitespace()))
+            .text(0);
+        let configured = format!("{engine} tables configured on all switches");
+        assert!(
+            self.read("dumps/opensm.log").contains(&configured),
+            "OpenSM fell back from {engine}"
+        );
+    }
+
+    fn console(&self, line: &str) {
+        Ran::new(self.ibsim().args(["console", line])).text(0);
+    }
+
+    fn set_counter(&self, node: &str, port: u8, counter: &str, value: u32) {
+        self.console(&format!("PerformanceSet \"{node}\"[{port}] PortCounters.{counter}={value}"));
+    }
+
+    /// The output of a program on the first host.
+    fn tool(&self, line: &str) -> String {
+        Ran::new(self.ibsim().arg("run").args(line.split(' '))).text(0)
+    }
+
+    fn fabric_command(&self, line: &str) -> Command {
+        let mut command = self.ibsim();
+        command.args(["run", EAGERLINK, "fabric"]).args(line.split(' '));
+        command
+    }
+
+    fn fabric(&self, line: &str) -> Ran {
+        Ran::new(&mut self.fabric_command(line))
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+
+    fn write(&self, name: &str, content: &str) {
+        fs::write(self.0.path().join(name), content).unwrap();
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        // A test that has failed must not panic again, and the simulator ends by itself in time.
+        let _ = self.ibsim().arg("stop").output();
+    }
+}

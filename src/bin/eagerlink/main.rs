@@ -5,6 +5,8 @@
 
 mod common;
 
+mod bench;
+
 mod completions;
 
 mod doctor;
@@ -60,6 +62,8 @@ commands! {
     Devices => devices,
 
     Params => params,
+
+    Bench => bench,
 
     Fabric => fabric,
 

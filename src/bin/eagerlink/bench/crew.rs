@@ -1,0 +1,138 @@
+//! All the ranks of a run, as rank 0 directs them.
+
+use eagerlink::{Endpoint, Error, ErrorKind, Result, verbs::Device};
+use serde_json::{Value, json};
+
+use super::{
+    flags::Flags,
+    host,
+    partner::{self, Partner, nonsense},
+    rank::{Laps, Rank, take_turns},
+    report::Measurement,
+    round::{Round, Tally},
+};
+
+/// About what an idle rank's process takes.
+const BYTES_PER_PROCESS: u64 = 4 << 20;
+
+pub struct Crew {
+    /// Rank 0, and on `sim` all the others.
+    own: Vec<Rank>,
+    partners: Vec<Partner>,
+    across_hosts: bool,
+    /// Rank 1's.
+    pub peer_device: String,
+    /// Either side of a run between hosts can ask for it.
+    pub verifies: bool,
+}
+
+impl Crew {
+    pub fn assemble(flags: &Flags, connect: Option<&str>, ranks: usize) -> Result<Self> {
+        let params = flags.device.params()?;
+        let mut endpoints = vec![flags.open(params.clone())?];
+        let simulated = is_simulated(&endpoints[0]);
+        let peer_simulated = (flags.device.port.peer_device.as_deref())
+            .map_or(simulated, |name| name.split(':').next() == Some("sim"));
+        if simulated != peer_simulated || simulated && connect.is_some() {
+            return Err(one_process_only());
+        }
+        let mut partners = Vec::new();
+        for rank in 1..ranks {
+            let flags = flags.of_rank(rank);
+            match connect {
+                Some(address) => partners.push(Partner::connect(address)?),
+                None if simulated => endpoints.push(flags.open(params.clone())?),
+                None => {
+                    host::check_memory(BYTES_PER_PROCESS * (ranks - rank) as u64)?;
+                    partners.push(Partner::child(format!("rank {rank}"), flags.to_argv())?);
+                }
+            }
+        }
+        let (across_hosts, verifies) = (connect.is_some(), flags.verify);
+        let mut crew =
+            Self { own: Vec::new(), partners, across_hosts, peer_device: String::new(), verifies };
+        // Pinned last, so that neither the children nor the endpoint's threads inherit it.
+        let pin = |()| flags.cpus.first().map_or(Ok(()), |&cpu| host::pin(cpu));
+        match crew.introduce(endpoints).and_then(pin) {
+            Ok(()) => Ok(crew),
+            Err(error) => {
+                crew.dismiss(Some(&error));
+                Err(error)
+            }
+        }
+    }
+
+    fn introduce(&mut self, endpoints: Vec<Endpoint>) -> Result<()> {
+        let mut roster: Vec<_> = endpoints.iter().map(Endpoint::address).collect();
+        for partner in &self.partners {
+            let greeting = partner.greeting()?;
+            roster.push(partner::decode(&greeting["address"])?);
+            self.verifies |= greeting["verify"] == true;
+        }
+        let addresses: Vec<_> = roster.iter().map(partner::encode).collect();
+        for (rank, partner) in (1..).zip(&mut self.partners) {
+            partner.greet(json!({ "rank": rank, "roster": addresses }));
+        }
+        for (number, endpoint) in endpoints.into_iter().enumerate() {
+            self.own.push(Rank::new(endpoint, number, &roster)?);
+        }
+        let devices = self.hear_all()?;
+        let peer_device = self.own.get(1).map(|rank| rank.device.name());
+        self.peer_device =
+            peer_device.or_else(|| devices.first()?.as_str()).ok_or_else(nonsense)?.into();
+        Ok(())
+    }
+
+    fn hear_all(&mut self) -> Result<Vec<Value>> {
+        self.partners.iter().map(|partner| partner.hear(|| self.own[0].idle())).collect()
+    }
+
+    pub fn ranks(&self) -> usize {
+        self.own.len() + self.partners.len()
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.own[0].device
+    }
+
+    /// Checks that this host can hold the buffers of all its ranks.
+    pub fn check_memory(&self, round: &Round) -> Result<()> {
+        let here = if self.across_hosts { 1 } else { self.ranks() as u64 };
+        host::check_memory(round.size.saturating_mul(round.buffers(self.ranks()) * here))
+    }
+
+    pub fn run(&mut self, round: Round, keep_samples: bool) -> Result<Measurement> {
+        if keep_samples {
+            host::check_memory(round.iterations * size_of::<u64>() as u64)?;
+        }
+        let mut laps = Laps::new(keep_samples.then_some(round.iterations));
+        self.partners.iter_mut().for_each(|partner| partner.say(round.to_json()));
+        self.own.iter_mut().try_for_each(|rank| rank.prepare(&round))?;
+        // Each says when it is ready.
+        self.hear_all()?;
+        let mut tallies = take_turns(&mut self.own, round, Some(&mut laps))?;
+        for tally in self.hear_all()? {
+            tallies.push(Tally::from_json(&tally)?);
+        }
+        Ok(Measurement { round, tallies, laps })
+    }
+
+    /// Ends the run. Another host is told of `error`; children just end.
+    pub fn dismiss(mut self, error: Option<&Error>) {
+        for partner in &mut self.partners {
+            match error {
+                Some(error) => partner.fail(error),
+                None => partner.part(),
+            }
+        }
+    }
+}
+
+pub fn is_simulated(endpoint: &Endpoint) -> bool {
+    endpoint.devices().any(Device::is_simulated)
+}
+
+pub fn one_process_only() -> Error {
+    let message = "a simulated fabric is inside one process: it reaches no other device or host";
+    Error::new(ErrorKind::InvalidInput, message)
+}

@@ -1,0 +1,190 @@
+//! `eagerlink bench`: tagged messages through the public `Endpoint` API.
+//!
+//! Rank 0 is this process. It decides on one [`round::Round`] after another, and its [`crew`] of
+//! other ranks, which are child processes, another host, or on `sim` more endpoints in this thread,
+//! runs each of them with it. The loops that are timed are in [`rank`].
+
+mod crew;
+mod flags;
+mod follower;
+mod host;
+mod partner;
+mod payload;
+mod plot;
+mod rank;
+mod report;
+mod round;
+
+use std::time::Duration;
+
+use eagerlink::{Endpoint, Error, ErrorKind, Result};
+
+use crate::common::{Outcome, Output, note, progress};
+use crew::Crew;
+use flags::{Flags, Hosts};
+use report::{Measurement, Report};
+use round::{Pattern, Round};
+
+/// Without `--iters`, each size is timed for about this long.
+const MEASURE_FOR: Duration = Duration::from_millis(250);
+
+/// A trial of this length gives the speed, and time for a ring to be granted.
+const TRIAL: Duration = Duration::from_millis(20);
+
+/// Measure latency, message rate and bandwidth
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    test: Test,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Test {
+    /// Half the round trip of a ping-pong
+    Latency(Pair),
+    /// A one-way stream of small messages
+    Rate(Pair),
+    /// A one-way stream of large messages
+    Bandwidth(Pair),
+    /// Every rank sends to every other
+    Alltoall(Many),
+    /// A rank that takes its orders from standard input
+    #[command(hide = true)]
+    Follow(Flags),
+}
+
+#[derive(Debug, clap::Args)]
+struct Pair {
+    #[command(flatten)]
+    flags: Flags,
+    #[command(flatten)]
+    hosts: Hosts,
+}
+
+#[derive(Debug, clap::Args)]
+struct Many {
+    /// How many ranks, each a process of this host
+    #[arg(long, value_name = "N", default_value_t = 4)]
+    #[arg(value_parser = clap::value_parser!(u16).range(2..=1024))]
+    ranks: u16,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub fn run(args: Args, out: &Output) -> Result<Outcome> {
+    const K: u64 = 1 << 10;
+    let (name, pattern, sizes, Pair { flags, hosts }, ranks): (_, _, &[u64], _, _) = match args.test
+    {
+        Test::Latency(pair) => {
+            ("latency", Pattern::PingPong, &[8, 64, 512, 4 * K, 32 * K, 256 * K, K * K], pair, 2)
+        }
+        Test::Rate(pair) => ("rate", Pattern::Stream, &[8, 64, 512, 4 * K], pair, 2),
+        Test::Bandwidth(pair) => {
+            ("bandwidth", Pattern::Stream, &[4 * K, 32 * K, 256 * K, K * K, 4 * K * K], pair, 2)
+        }
+        Test::Alltoall(Many { ranks, flags }) => {
+            let pair = Pair { flags, hosts: Hosts::default() };
+            ("alltoall", Pattern::AllToAll, &[8, K, 32 * K], pair, ranks.into())
+        }
+        Test::Follow(flags) => return follower::follow_parent(&flags),
+    };
+    if let Some(address) = &hosts.listen {
+        return follower::follow_host(&flags, address, out);
+    }
+    if flags.csv && out.is_json() {
+        return Err(Error::new(ErrorKind::InvalidInput, "give --csv or --json, not both"));
+    }
+    let sizes = if flags.sizes.is_empty() { sizes } else { &flags.sizes };
+    report::check_files(&flags)?;
+
+    let mut crew = Crew::assemble(&flags, hosts.connect.as_deref(), ranks)?;
+    let measurements = measure(&mut crew, &flags, name, pattern, sizes);
+    let report = measurements.map(|measurements| Report::new(name, &crew, measurements));
+    crew.dismiss(report.as_ref().err());
+    let report = report?;
+    report.publish(&flags, out)?;
+    Ok(verdict(report.corrupt()))
+}
+
+fn verdict(corrupt: u64) -> Outcome {
+    if corrupt == 0 {
+        return Outcome::Fine;
+    }
+    note(format_args!(
+        "error: {corrupt} messages were corrupt; if a params file vouches for this device's \
+         placement order, check it with `eagerlink lab order`"
+    ));
+    Outcome::Problem
+}
+
+fn measure(
+    crew: &mut Crew,
+    flags: &Flags,
+    name: &str,
+    pattern: Pattern,
+    sizes: &[u64],
+) -> Result<Vec<Measurement>> {
+    let on_shm = crew.device().provider() == "shm";
+    let plan = |size| Round {
+        pattern,
+        size,
+        warmup: 1,
+        iterations: 1,
+        window: flags.window.unwrap_or_else(|| default_window(pattern, size, on_shm)),
+        registered: flags.memory == flags::Memory::Registered,
+        verify: crew.verifies,
+    };
+    let rounds: Vec<_> = sizes.iter().copied().map(plan).collect();
+    rounds.iter().try_for_each(|round| crew.check_memory(round))?;
+    let bar = progress(name, Some(rounds.len() as u64));
+    let each = |round| {
+        let (round, corrupt) = choose_counts(crew, flags, round)?;
+        let mut measurement = crew.run(round, flags.samples.is_some())?;
+        measurement.tallies[0].corrupt += corrupt;
+        bar.inc(1);
+        Ok(measurement)
+    };
+    rounds.into_iter().map(each).collect()
+}
+
+/// Eager sends overlap without a window. For the others, each place in a window is another
+/// buffer, which on shared memory costs more in cache misses than overlapping gains.
+fn default_window(pattern: Pattern, size: u64, on_shm: bool) -> u64 {
+    let bytes_in_flight = if on_shm { 256 << 10 } else { 2 << 20 };
+    match pattern {
+        Pattern::AllToAll => ((4 << 20) / size.max(1)).clamp(1, 64),
+        Pattern::Stream if size > Endpoint::EAGER_LIMIT as u64 => {
+            (bytes_in_flight / size).clamp(1, 32)
+        }
+        _ => 1,
+    }
+}
+
+/// Fills in the counts that the user left open. Also gives the corrupt messages of any trials.
+fn choose_counts(crew: &mut Crew, flags: &Flags, mut round: Round) -> Result<(Round, u64)> {
+    let mut corrupt = 0;
+    let (warmup, iterations) = if round.pattern == Pattern::AllToAll {
+        (1, 10)
+    } else if crew.device().is_simulated() {
+        // Not by time, so that a seed repeats a run.
+        let iterations = ((2 << 20) / round.size.max(1)).clamp(4, 1000);
+        (iterations.div_ceil(4), iterations)
+    } else if let (Some(warmup), Some(iterations)) = (flags.warmup, flags.iters) {
+        (warmup, iterations)
+    } else {
+        loop {
+            let trial = crew.run(round, false)?;
+            corrupt += trial.corrupt();
+            if trial.elapsed() >= TRIAL && round.iterations > 1 {
+                let scale = MEASURE_FOR.div_duration_f64(trial.elapsed());
+                let iterations = ((round.iterations as f64 * scale) as u64).max(10);
+                break (iterations.div_ceil(10), iterations);
+            }
+            let growth = TRIAL.div_duration_f64(trial.elapsed()).clamp(2.0, 50.0);
+            round.iterations = (round.iterations as f64 * growth) as u64;
+        }
+    };
+    (round.warmup, round.iterations) =
+        (flags.warmup.unwrap_or(warmup), flags.iters.unwrap_or(iterations));
+    Ok((round, corrupt))
+}

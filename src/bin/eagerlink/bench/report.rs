@@ -1,0 +1,329 @@
+//! Results as a table, JSON, CSV, raw samples and a plot.
+
+use std::{
+    fmt::Write as _,
+    fs::{self, File},
+    hint::black_box,
+    io::{self, BufWriter, Write},
+    time::Duration,
+};
+
+use eagerlink::{Error, ErrorKind, Path, Result, verbs::Device};
+use serde_json::{Value, json};
+
+use super::{
+    crew::Crew,
+    flags::Flags,
+    host::failure,
+    plot::Plot,
+    rank::Laps,
+    round::{Pattern, Round, Tally},
+};
+use crate::common::{Output, Table, csv_row, printable};
+
+/// What came of one round.
+pub struct Measurement {
+    pub round: Round,
+    /// By rank.
+    pub tallies: Vec<Tally>,
+    pub laps: Laps,
+}
+
+impl Measurement {
+    /// The ranks whose messages are the ones measured.
+    fn senders(&self) -> &[Tally] {
+        if self.round.pattern == Pattern::AllToAll { &self.tallies } else { &self.tallies[..1] }
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        let slowest = self.senders().iter().map(|tally| tally.elapsed).max();
+        slowest.unwrap_or_default().max(Duration::from_nanos(1))
+    }
+
+    pub fn corrupt(&self) -> u64 {
+        self.tallies.iter().map(|tally| tally.corrupt).sum()
+    }
+
+    fn delivered(&self) -> u64 {
+        self.tallies.iter().map(|tally| tally.delivered).sum()
+    }
+
+    fn to_json(&self) -> Value {
+        let Round { pattern, size, iterations, window, .. } = self.round;
+        let (path, share, sent) = main_path(self.senders());
+        let seconds = self.elapsed().as_secs_f64();
+        let figures = if pattern == Pattern::PingPong {
+            let half = |quantile| self.laps.histogram.value_at_quantile(quantile) as f64 / 2.0;
+            json!({
+                "return_path": main_path(&self.tallies[1..]).0,
+                "mean_ns": rounded(seconds * 1e9 / iterations as f64 / 2.0),
+                "p50_ns": half(0.5), "p99_ns": half(0.99), "p999_ns": half(0.999),
+            })
+        } else {
+            let rate = self.delivered() as f64 / seconds;
+            json!({
+                "msgs_per_s": rounded(rate), "bytes_per_s": rounded(rate * size as f64),
+                "window": window,
+            })
+        };
+        let each = |count: fn(&Tally) -> u64| {
+            rounded(self.senders().iter().map(count).sum::<u64>() as f64 / sent.max(1) as f64)
+        };
+        let rest = json!({
+            "iterations": iterations, "corrupt": self.corrupt(), "path_share": rounded(share),
+            "work_requests_per_msg": each(|tally| tally.work_requests),
+            "doorbells_per_msg": each(|tally| tally.doorbells),
+        });
+        merged([json!({ "size": size, "path": path }), figures, rest])
+    }
+}
+
+/// The path that most messages of `senders` took, its share of them, and their number.
+fn main_path(senders: &[Tally]) -> (String, f64, u64) {
+    let on = |index: usize| senders.iter().map(|tally| tally.sent[index]).sum::<u64>();
+    let total: u64 = (0..Path::ALL.len()).map(on).sum();
+    let main = (0..Path::ALL.len()).max_by_key(|&index| on(index)).unwrap_or(0);
+    (Path::ALL[main].to_string(), on(main) as f64 / total.max(1) as f64, total)
+}
+
+pub struct Report {
+    name: &'static str,
+    pattern: Pattern,
+    /// All but the results.
+    summary: Value,
+    results: Vec<Value>,
+    measurements: Vec<Measurement>,
+}
+
+impl Report {
+    pub fn new(name: &'static str, crew: &Crew, measurements: Vec<Measurement>) -> Self {
+        let (device, last) = (crew.device(), measurements.last().expect("there is always a size"));
+        let (here, there) = (&last.tallies[0].gate, &last.tallies[1].gate);
+        let total = |count: fn(&Measurement) -> u64| measurements.iter().map(count).sum::<u64>();
+        let summary = json!({
+            "benchmark": name,
+            "device": device.name(),
+            "peer_device": crew.peer_device,
+            "simulated": device.is_simulated(),
+            "memory": if last.round.registered { "registered" } else { "heap" },
+            "eager_rdma": there.0, "reason": there.1,
+            "return_eager_rdma": here.0, "return_reason": here.1,
+            "timer_ns": timer_cost(device),
+            "ranks": crew.ranks(),
+            "verified": last.round.verify,
+            "delivered": total(Measurement::delivered),
+            "corrupt": total(Measurement::corrupt),
+            "max_rss_bytes": last.tallies.iter().map(|tally| tally.peak_resident_bytes).max(),
+        });
+        let results = measurements.iter().map(Measurement::to_json).collect();
+        Self { name, pattern: last.round.pattern, summary, results, measurements }
+    }
+
+    pub fn corrupt(&self) -> u64 {
+        self.measurements.iter().map(Measurement::corrupt).sum()
+    }
+
+    pub fn publish(&self, flags: &Flags, out: &Output) -> Result<()> {
+        let json = merged([self.summary.clone(), json!({ "results": self.results })]);
+        out.report(&json, if flags.csv { self.csv() } else { self.text() })?;
+        if let Some(path) = &flags.samples {
+            File::create(path)
+                .and_then(|file| self.write_samples(file))
+                .map_err(unwritable(path))?;
+        }
+        if let Some(path) = &flags.plot {
+            let svg = self.plot().to_svg().map_err(|cause| io::Error::other(cause.to_string()));
+            svg.and_then(|svg| fs::write(path, svg)).map_err(unwritable(path))?;
+        }
+        Ok(())
+    }
+
+    fn title(&self) -> String {
+        let [device, peer] = ["device", "peer_device"].map(|key| plain(&self.summary[key]));
+        let place = match self.pattern {
+            _ if device == peer => format!("on {device}"),
+            Pattern::AllToAll => format!("on {device} and {peer}"),
+            _ => format!("from {device} to {peer}"),
+        };
+        let label = if self.summary["simulated"] == true { " (simulated)" } else { "" };
+        printable(format_args!("{} {place}{label}", self.name))
+    }
+
+    fn text(&self) -> String {
+        let summary = &self.summary;
+        let what = match self.pattern {
+            Pattern::PingPong => "half a round trip".into(),
+            Pattern::Stream => "one way".into(),
+            Pattern::AllToAll => format!("{} ranks together", summary["ranks"]),
+        };
+        let mut text = format!("{}: {what}, {} memory\n", self.title(), plain(&summary["memory"]));
+        let gate = |open: &str, reason: &str| {
+            let state = if summary[open] == true { "on" } else { "off" };
+            printable(format_args!("is {state}: {}", plain(&summary[reason])))
+        };
+        let (there, back) =
+            (gate("eager_rdma", "reason"), gate("return_eager_rdma", "return_reason"));
+        let _ = match there == back {
+            true => writeln!(text, "eager RDMA {there}"),
+            false => {
+                writeln!(text, "eager RDMA to the peer {there}\neager RDMA from the peer {back}")
+            }
+        };
+        let _ = writeln!(text, "\n{}", self.table());
+        let _ = match summary["timer_ns"].as_f64() {
+            None => writeln!(text, "Times are on the simulator's clock, and describe no hardware."),
+            Some(cost) if self.pattern == Pattern::PingPong => {
+                writeln!(text, "Reading the clock costs {cost:.0} ns, once for each round trip.")
+            }
+            Some(_) => Ok(()),
+        };
+        let (delivered, corrupt) = (&summary["delivered"], &summary["corrupt"]);
+        if self.pattern == Pattern::AllToAll {
+            let peak = summary["max_rss_bytes"].as_f64().unwrap_or(0.0) / f64::from(1 << 20);
+            let _ = writeln!(
+                text,
+                "Delivered {delivered} messages; the largest process took {peak:.1} MiB."
+            );
+        }
+        if summary["verified"] == true {
+            let _ = writeln!(
+                text,
+                "Checked every byte, as part of the times: {corrupt} messages corrupt."
+            );
+        }
+        text.trim_end().into()
+    }
+
+    fn table(&self) -> Table {
+        // The heading, the key, its unit and the digits after the point.
+        let columns: &[_] = match self.pattern {
+            Pattern::PingPong => &[
+                ("mean ns", "mean_ns", 1.0, 0),
+                ("p50 ns", "p50_ns", 1.0, 0),
+                ("p99 ns", "p99_ns", 1.0, 0),
+                ("p99.9 ns", "p999_ns", 1.0, 0),
+                ("iterations", "iterations", 1.0, 0),
+            ],
+            _ => &[
+                ("messages/s", "msgs_per_s", 1.0, 0),
+                ("MB/s", "bytes_per_s", 1e6, 1),
+                ("window", "window", 1.0, 0),
+                ("iterations", "iterations", 1.0, 0),
+            ],
+        };
+        let mut table =
+            Table::new(["size", "path"].into_iter().chain(columns.iter().map(|it| it.0)));
+        for (result, measurement) in self.results.iter().zip(&self.measurements) {
+            let mut path = plain(&result["path"]);
+            if let Some(share) = result["path_share"].as_f64().filter(|&share| share < 0.995) {
+                path += &format!(" ({:.0}%)", share * 100.0);
+            }
+            if let Some(back) =
+                result["return_path"].as_str().filter(|&back| result["path"] != back)
+            {
+                path += &format!(", back by {back}");
+            }
+            let figures = columns.iter().map(|&(_, key, unit, digits)| {
+                format!("{:.digits$}", result[key].as_f64().unwrap_or(0.0) / unit)
+            });
+            table.row([size_text(measurement.round.size), path].into_iter().chain(figures));
+        }
+        table
+    }
+
+    fn csv(&self) -> String {
+        let origin =
+            json!({ "device": self.summary["device"], "simulated": self.summary["simulated"] });
+        let rows: Vec<_> =
+            self.results.iter().map(|result| merged([origin.clone(), result.clone()])).collect();
+        let rows = rows.iter().filter_map(Value::as_object);
+        let headings = rows.clone().take(1).map(|row| csv_row(row.keys()));
+        let lines = headings.chain(rows.map(|row| csv_row(row.values().map(plain))));
+        lines.collect::<Vec<_>>().join("\n")
+    }
+
+    /// Latency is halved here as everywhere.
+    fn write_samples(&self, file: File) -> io::Result<()> {
+        let share = if self.pattern == Pattern::PingPong { 0.5 } else { 1.0 };
+        let mut file = BufWriter::new(file);
+        writeln!(file, "size,ns")?;
+        for Measurement { round, laps, .. } in &self.measurements {
+            for &lap in laps.samples.iter().flatten() {
+                writeln!(file, "{},{}", round.size, lap as f64 * share)?;
+            }
+        }
+        file.flush()
+    }
+
+    fn plot(&self) -> Plot {
+        let (axis, unit, keys): (_, _, &[_]) = match self.name {
+            "latency" => (
+                "half a round trip (µs)",
+                1e3,
+                &[("median", "p50_ns"), ("99th percentile", "p99_ns")],
+            ),
+            "rate" => ("million messages a second", 1e6, &[("rate", "msgs_per_s")]),
+            _ => ("GB a second", 1e9, &[("bandwidth", "bytes_per_s")]),
+        };
+        let points = |key: &str| {
+            let point =
+                |result: &Value| Some((result["size"].as_u64()?, result[key].as_f64()? / unit));
+            self.results.iter().filter_map(point).collect()
+        };
+        let series = keys.iter().map(|&(name, key)| (name, points(key))).collect();
+        Plot { title: self.title(), axis, series }
+    }
+}
+
+/// Finds a file that cannot be written before the run, and leaves its content alone until after.
+pub fn check_files(flags: &Flags) -> Result<()> {
+    let usage = |message| Error::new(ErrorKind::InvalidInput, message);
+    if flags.samples.is_some() && flags.samples == flags.plot {
+        return Err(usage("--samples and --plot name the same file".into()));
+    }
+    for path in flags.samples.iter().chain(&flags.plot) {
+        let is_new = path.symlink_metadata().is_err();
+        let opened = File::options().append(true).create(true).open(path);
+        opened.map_err(|cause| usage(unwritable(path)(cause).to_string()))?;
+        if is_new {
+            let _ = fs::remove_file(path);
+        }
+    }
+    Ok(())
+}
+
+fn unwritable(path: &std::path::Path) -> impl Fn(io::Error) -> Error {
+    |cause| failure(format_args!("write {}", path.display()), cause)
+}
+
+/// In nanoseconds; `None` on a virtual clock.
+fn timer_cost(device: &Device) -> Option<f64> {
+    const READINGS: u32 = 1000;
+    let batch = |_| {
+        let start = device.now();
+        (0..READINGS).for_each(|_| _ = black_box(device.now()));
+        device.now() - start
+    };
+    let fastest = (0..5).map(batch).min().filter(|_| !device.is_simulated())?;
+    Some(rounded(fastest.as_nanos() as f64 / f64::from(READINGS)))
+}
+
+pub fn size_text(size: u64) -> String {
+    let units = [(1 << 30, "G"), (1 << 20, "M"), (1 << 10, "K")];
+    let exact = units.into_iter().find(|&(unit, _)| size >= unit && size.is_multiple_of(unit));
+    exact.map_or_else(|| size.to_string(), |(unit, suffix)| format!("{}{suffix}", size / unit))
+}
+
+fn rounded(figure: f64) -> f64 {
+    (figure * 1e3).round() / 1e3
+}
+
+/// A string without its quotes.
+fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), Into::into)
+}
+
+fn merged(objects: impl IntoIterator<Item = Value>) -> Value {
+    let fields = objects.into_iter().filter_map(|object| object.as_object().cloned());
+    Value::Object(fields.flatten().collect())
+}

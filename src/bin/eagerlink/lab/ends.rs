@@ -89,13 +89,13 @@ pub fn describe(device: &Device) -> Value {
     })
 }
 
-/// The record of a run; `sender` is this end.
-pub fn setup(sender: &Device, receiver: &Value) -> Value {
+/// The record of a run, from the descriptions of its ends.
+pub fn setup(sender: &Value, receiver: &Value) -> Value {
     json!({
         "command": command_line(),
         "version": env!("CARGO_PKG_VERSION"),
         "seed": seed(sender),
-        "sender": describe(sender),
+        "sender": sender,
         "receiver": receiver,
     })
 }
@@ -122,11 +122,10 @@ pub fn setup_text(setup: &Value) -> String {
 }
 
 /// Only a simulated run has one.
-fn seed(device: &Device) -> Option<u64> {
-    let options = device.name().split([':', ',']).filter_map(|option| option.split_once('='));
-    let given = options.filter(|(key, _)| key.trim() == "seed").next_back();
-    let seed = given.and_then(|(_, seed)| eagerlink::units::parse_size(seed).ok());
-    device.is_simulated().then_some(seed.unwrap_or(0))
+fn seed(end: &Value) -> Option<u64> {
+    let options = end["device"].as_str().filter(|_| end["provider"] == "sim")?.split([':', ',']);
+    let given = options.filter_map(|it| it.split_once('=')).rfind(|(key, _)| key.trim() == "seed");
+    given.map_or(Some(0), |(_, seed)| eagerlink::units::parse_size(seed).ok())
 }
 
 /// This command, quoted for a shell.

@@ -3,6 +3,7 @@
 mod dialogue;
 mod ends;
 mod ip;
+mod order;
 mod retry;
 
 use eagerlink::Result;
@@ -19,12 +20,14 @@ pub struct Args {
 #[derive(Debug, clap::Subcommand)]
 enum Command {
     Retry(retry::Args),
+    Order(order::Args),
     Ip(ip::Args),
 }
 
 pub fn run(args: Args, out: &Output) -> Result<Outcome> {
     match args.command {
         Command::Retry(args) => retry::run(&args, out),
+        Command::Order(args) => order::run(&args, out),
         Command::Ip(args) => ip::run(&args, out),
     }
 }

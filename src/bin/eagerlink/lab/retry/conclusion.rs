@@ -4,17 +4,24 @@ use eagerlink::units::Retry;
 
 use super::{report::rate, trial::Row};
 
+type Count = fn(&Row) -> u64;
+
 /// One of the four settings.
 struct Knob {
     name: &'static str,
     code: fn(&Retry) -> u8,
+    /// The errors that it has a say in. If others vanish as it changes, that is chance.
+    errors: Count,
 }
 
+const TIMEOUTS: Count = |row| row.link.retry_exceeded;
+const NOT_READY: Count = |row| row.link.rnr_retry_exceeded;
+
 const KNOBS: [Knob; 4] = [
-    Knob { name: "retry_cnt", code: |retry| retry.retry_cnt.get() },
-    Knob { name: "rnr_retry", code: |retry| retry.rnr_retry.get() },
-    Knob { name: "ack_timeout", code: |retry| retry.ack_timeout.get() },
-    Knob { name: "min_rnr_timer", code: |retry| retry.min_rnr_timer.get() },
+    Knob { name: "retry_cnt", code: |retry| retry.retry_cnt.get(), errors: TIMEOUTS },
+    Knob { name: "rnr_retry", code: |retry| retry.rnr_retry.get(), errors: NOT_READY },
+    Knob { name: "ack_timeout", code: |retry| retry.ack_timeout.get(), errors: TIMEOUTS },
+    Knob { name: "min_rnr_timer", code: |retry| retry.min_rnr_timer.get(), errors: NOT_READY },
 ];
 
 #[derive(Default)]
@@ -35,9 +42,11 @@ impl Knob {
         values
     }
 
-    fn alone_differs(&self, a: &Row, b: &Row) -> bool {
-        let same = |knob: &Knob| (knob.code)(&a.retry) == (knob.code)(&b.retry);
-        KNOBS.iter().all(|knob| same(knob) != (knob.name == self.name))
+    /// Whether changing it alone leads from `lossy` to `clean`.
+    fn cures(&self, lossy: &Row, clean: &Row) -> bool {
+        let same = |knob: &Knob| (knob.code)(&lossy.retry) == (knob.code)(&clean.retry);
+        ((self.errors)(lossy) > 0 || lossy.abandoned)
+            && KNOBS.iter().all(|knob| same(knob) != (knob.name == self.name))
     }
 }
 
@@ -58,7 +67,8 @@ pub fn draw(rows: &[Row]) -> Conclusion {
         return conclusion;
     }
     sentences.extend(causes(&lossy));
-    let Some(best) = clean.iter().max_by(|a, b| a.bytes_per_s.total_cmp(&b.bytes_per_s)) else {
+    let Some(best) = clean.iter().rev().max_by(|a, b| a.bytes_per_s.total_cmp(&b.bytes_per_s))
+    else {
         let best = lossy.iter().max_by_key(|row| row.tally.delivered).unwrap_or(&lossy[0]);
         let (delivered, sent) = (best.tally.delivered, best.link.sent);
         sentences.push(format!(
@@ -69,11 +79,9 @@ pub fn draw(rows: &[Row]) -> Conclusion {
     };
     for knob in KNOBS.iter().filter(|knob| knob.values(rows).len() > 1) {
         let name = knob.name;
-        if !clean.iter().any(|a| lossy.iter().any(|b| knob.alone_differs(a, b))) {
+        if !lossy.iter().any(|lossy| clean.iter().any(|clean| knob.cures(lossy, clean))) {
             conclusion.not_cured_by.push(name);
-            sentences.push(format!(
-                "{name} does not cure it: changing it alone never stopped the errors."
-            ));
+            sentences.push(format!("{name} does not cure it."));
             continue;
         }
         conclusion.cured_by.push(name);
@@ -82,9 +90,9 @@ pub fn draw(rows: &[Row]) -> Conclusion {
         sentences.push(match bad.is_empty() {
             true => format!("{name} cures it in some combinations; see the table."),
             false => format!(
-                "{name} cures it: there were runs without errors at {}, and none at {}.",
-                list(&good),
-                list(&bad)
+                "{name} cures it: every run at {} had errors, and at {} some had none.",
+                list(&bad),
+                list(&good)
             ),
         });
     }
@@ -97,15 +105,9 @@ pub fn draw(rows: &[Row]) -> Conclusion {
 }
 
 fn causes(lossy: &[&Row]) -> impl Iterator<Item = String> {
-    let kinds: [(fn(&Row) -> u64, &str); 4] = [
-        (
-            |row| row.link.rnr_retry_exceeded,
-            "the receiver had no buffer posted (RNR_RETRY_EXC_ERR)",
-        ),
-        (
-            |row| row.link.retry_exceeded,
-            "packets were lost or acknowledged too late (RETRY_EXC_ERR)",
-        ),
+    let kinds: [(Count, &str); 4] = [
+        (NOT_READY, "the receiver had no buffer posted (RNR_RETRY_EXC_ERR)"),
+        (TIMEOUTS, "packets were lost or acknowledged too late (RETRY_EXC_ERR)"),
         (|row| row.link.other_errors, "of errors that no retry setting covers"),
         (|row| row.abandoned.into(), "the connection hung or could not be made again"),
     ];

@@ -1,5 +1,4 @@
-//! The delivered share of each setting, as SVG. Rows vary what answers loss, and columns what
-//! answers a receiver that is not ready.
+//! The delivered share of each setting, as SVG.
 
 use std::time::Duration;
 
@@ -35,24 +34,19 @@ type Canvas<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 type Drawn = Result<(), DrawingAreaErrorKind<std::io::Error>>;
 type Label = [String; 2];
 
-fn row_label(retry: &Retry) -> Label {
-    let timeout = retry.ack_timeout.duration().map_or("never".into(), time);
+/// `retry_cnt`, `rnr_retry`, `ack_timeout` and `min_rnr_timer`.
+fn captions(retry: &Retry) -> [String; 4] {
+    let (timeout, timer) = (retry.ack_timeout, retry.min_rnr_timer);
     [
         format!("retry_cnt {}", retry.retry_cnt),
-        format!("ack_timeout {} ({timeout})", retry.ack_timeout),
-    ]
-}
-
-fn column_label(retry: &Retry) -> Label {
-    let timer = retry.min_rnr_timer;
-    [
         format!("rnr_retry {}", retry.rnr_retry),
+        format!("ack_timeout {timeout} ({})", timeout.duration().map_or("never".into(), time)),
         format!("min_rnr_timer {timer} ({})", time(timer.duration())),
     ]
 }
 
 /// The distinct labels, and each row's place among them.
-fn axis(rows: &[Row], label: fn(&Retry) -> Label) -> (Vec<Label>, Vec<i32>) {
+fn axis(rows: &[Row], settings: [usize; 2]) -> (Vec<Label>, Vec<i32>) {
     let mut labels = Vec::new();
     let mut place = |label| {
         labels.iter().position(|known| *known == label).unwrap_or_else(|| {
@@ -60,13 +54,16 @@ fn axis(rows: &[Row], label: fn(&Retry) -> Label) -> (Vec<Label>, Vec<i32>) {
             labels.len() - 1
         }) as i32
     };
+    let label = |retry| settings.map(|setting| captions(retry)[setting].clone());
     let places = rows.iter().map(|row| place(label(&row.retry))).collect();
     (labels, places)
 }
 
 pub fn draw(sweep: &Sweep, conclusion: &Conclusion) -> Result<String> {
-    let (rows, ys) = axis(&sweep.rows, row_label);
-    let (columns, xs) = axis(&sweep.rows, column_label);
+    // Counts go down and timers across, unless that would leave a single column.
+    let timers_vary = axis(&sweep.rows, [2, 3]).0.len() > 1;
+    let (rows, ys) = axis(&sweep.rows, if timers_vary { [0, 1] } else { [0, 2] });
+    let (columns, xs) = axis(&sweep.rows, if timers_vary { [2, 3] } else { [1, 3] });
     let width = LEAST_WIDTH.max(GRID.0 + columns.len() as i32 * CELL.0 + MARGIN);
     let letters = ((width - 2 * MARGIN) / CHARACTER) as usize;
     let verdict: Vec<_> = conclusion.sentences.iter().flat_map(|it| wrap(it, letters)).collect();

@@ -137,11 +137,11 @@ fn sweep(args: &Args, devices: &Devices<'_>, settings: &[Retry]) -> Result<Sweep
             let device = devices.for_two_processes()?;
             let dialogue = Dialogue::connect(address, COMMAND)?;
             let receiver = remote::agree(&dialogue, &mut load)?;
-            (ends::setup(&device, &receiver), Some((device, dialogue)))
+            (ends::setup(&ends::describe(&device), &receiver), Some((device, dialogue)))
         }
         None => {
             let (here, there) = devices.pair()?;
-            (ends::setup(&here, &ends::describe(&there)), None)
+            (ends::setup(&ends::describe(&here), &ends::describe(&there)), None)
         }
     };
     let bar = common::progress(COMMAND, Some(settings.len() as u64 * load.messages));

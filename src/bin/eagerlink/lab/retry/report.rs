@@ -103,9 +103,13 @@ pub fn text(sweep: &Sweep, conclusion: &Conclusion) -> String {
 
 pub fn load(sweep: &Sweep) -> String {
     let load = &sweep.load;
+    let speed = match load.delay {
+        Duration::ZERO => "never pauses".into(),
+        delay => format!("takes {} a packet", time(delay)),
+    };
     format!(
-        "{} packets of {} bytes, {} in flight; the receiver has {} buffers and takes {:?} a packet.",
-        load.messages, load.size, load.window, load.depth, load.delay
+        "{} packets of {} bytes, {} in flight; the receiver has {} buffers and {speed}.",
+        load.messages, load.size, load.window, load.depth
     )
 }
 

@@ -1,0 +1,7 @@
+//! `eagerlink lab`, run as a user runs it.
+#![cfg(feature = "cli")]
+
+mod ip;
+mod order;
+mod retry;
+mod support;

@@ -1,0 +1,74 @@
+use eagerlink::params::Params;
+use serde_json::Value;
+
+use crate::support::{count, free_address, lab};
+
+/// The `in_order_placement` that the printed section gives the device.
+fn placement(report: &Value) -> String {
+    let section = report["params"].as_str().unwrap();
+    let params = Params::builder().ignore_environment().text("found", section).load().unwrap();
+    assert!(params.warnings().is_empty(), "{:?}", params.warnings());
+    let [vendor, part] =
+        ["vendor_id", "vendor_part_id"].map(|key| count(&report["setup"]["receiver"], key));
+    params.settings(vendor as u32, part as u32).get("in_order_placement").unwrap().text().into()
+}
+
+fn assert_torn(arguments: &str) -> Value {
+    let report = lab(&format!("order --json {arguments}")).wait().expect(1).json();
+    assert!(count(&report, "torn") > 0);
+    assert_eq!(placement(&report), "never");
+    report
+}
+
+fn assert_whole(arguments: &str, messages: u64) {
+    let ended = lab(&format!("order --json {arguments}")).wait().expect(0);
+    let report = ended.json();
+    assert_eq!((count(&report, "messages"), count(&report, "torn")), (messages, 0));
+    assert!(ended.stdout.contains("proves nothing") && !ended.stdout.contains("guaranteed"));
+    assert_eq!(placement(&report), "query");
+}
+
+#[test]
+fn shuffled_placement_at_the_receiver_tears_every_size() {
+    let report = assert_torn(
+        "--device sim --peer-device sim:placement=shuffled,vendor=0x2c9,part=4123 --iters 40",
+    );
+    assert!(report["results"].as_array().unwrap().iter().all(|case| count(case, "torn") > 0));
+}
+
+#[test]
+fn ordered_placement_tears_nothing_even_under_loss() {
+    assert_whole(
+        "--device sim:loss=0.01,placement=shuffled --peer-device sim:loss=0.01 --iters 40",
+        1000,
+    );
+}
+
+#[test]
+fn shm_tears_nothing() {
+    assert_whole("--device shm --iters 100", 2500);
+}
+
+#[test]
+fn a_run_between_two_processes_reports_on_both() {
+    let address = free_address();
+    let listener = lab(&format!("order --device shm --listen {address}"));
+    assert_whole(&format!("--device shm --connect {address} --sizes 40,5K --iters 20"), 200);
+    assert!(listener.wait().expect(0).stdout.contains("None of 200 messages was torn"));
+}
+
+mod rxe {
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn the_kernel_tears_writes() {
+        super::assert_torn("--device rxe0 --peer-device rxe1 --iters 200");
+    }
+}
+
+mod rxe_in_order {
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM with --in-order: run scripts/test"]
+    fn the_kernel_tears_nothing() {
+        super::assert_whole("--device rxe0 --peer-device rxe1 --iters 200", 5000);
+    }
+}

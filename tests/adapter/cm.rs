@@ -166,6 +166,8 @@ mod rxe {
             &["build it on rxe0"],
         );
         assert!(cq.wait(PATIENCE).unwrap().into_buffer().is_some());
+        let nobody = Route::resolve("10.77.0.9:7174", Duration::from_millis(400));
+        assert_fails(nobody, TimedOut, &["10.77.0.9", "ping"]);
         // The VM has no network, and so no route to this documentation address.
         assert_fails(
             Route::resolve("192.0.2.1:7174", PATIENCE),

@@ -8,7 +8,10 @@ use std::{
 use super::Connection;
 use crate::{
     Error, ErrorKind, Result,
-    provider::ibverbs::cm::{CmEvent, CmId, Offer, Proposal},
+    provider::{
+        ibverbs::cm::{CmEvent, CmId, Offer, Proposal},
+        real_time::spawn_without_signals,
+    },
     verbs::{Init, QueuePair, Rc, raw::Transition},
 };
 
@@ -102,6 +105,16 @@ impl Handshake {
         self.id.wait(self.deadline)?.ok_or_else(|| {
             self.error(ErrorKind::TimedOut, &format!("no answer came within {:?}", self.timeout))
         })
+    }
+
+    /// Gives up on a request that has had no answer. On iWARP the kernel will not destroy the
+    /// identifier until its own attempt ends, many seconds later, so a thread waits for that.
+    pub fn abandon(mut self) {
+        if self.is_iwarp() {
+            let _ = self.queue_pair.fail();
+            // If there is no thread to be had, the handshake is dropped here.
+            let _ = spawn_without_signals("eagerlink-cm", move || drop(self));
+        }
     }
 
     pub fn finish(self, private_data: Vec<u8>) -> Connection {

@@ -20,6 +20,9 @@ use crate::{
 const NO_SUCH_SERVICE: i32 = 8;
 const REFUSED_BY_PROGRAM: i32 = 28;
 
+const FIRST_ATTEMPT: Duration = Duration::from_millis(100);
+const LONGEST_ATTEMPT: Duration = Duration::from_secs(2);
+
 /// The way to a peer's address, through one of this machine's adapters. See [the module](super).
 pub struct Route {
     id: CmId,
@@ -45,14 +48,31 @@ impl Route {
         super::on_any_address(peer, |peer| Self::new(Some((source, 0).into()), peer, timeout))
     }
 
+    /// The kernel can miss an ARP reply that comes at once, and then looks again only when its
+    /// timeout ends. So it gets short timeouts, several times.
     fn new(source: Option<SocketAddr>, peer: SocketAddr, timeout: Duration) -> Result<Self> {
-        let (mut id, deadline) = (CmId::new()?, Instant::now().checked_add(timeout));
+        let (start, mut patience) = (Instant::now(), FIRST_ATTEMPT);
+        loop {
+            match Self::attempt(source, peer, patience.min(timeout.saturating_sub(start.elapsed())))
+            {
+                Err(error) if error.kind() == ErrorKind::TimedOut && start.elapsed() < timeout => {
+                    patience = (patience * 2).min(LONGEST_ATTEMPT);
+                }
+                result => return result,
+            }
+        }
+    }
+
+    fn attempt(source: Option<SocketAddr>, peer: SocketAddr, timeout: Duration) -> Result<Self> {
+        let mut id = CmId::new()?;
         let failed = |cause| unresolved(source, peer, cause);
-        let resolved = |id: &mut CmId| match id.wait(deadline)? {
-            Some(CmEvent::Resolved) => Ok(()),
-            Some(CmEvent::Failed(cause)) => Err(failed(cause)),
-            _ => Err(failed(io::Error::from_raw_os_error(libc::ETIMEDOUT))),
-        };
+        // The kernel ends each step itself; this deadline is for one that never does.
+        let resolved =
+            |id: &mut CmId| match id.wait(Some(Instant::now() + timeout + LONGEST_ATTEMPT))? {
+                Some(CmEvent::Resolved) => Ok(()),
+                Some(CmEvent::Failed(cause)) => Err(failed(cause)),
+                _ => Err(failed(io::Error::from_raw_os_error(libc::ETIMEDOUT))),
+            };
         id.resolve_address(source, peer, timeout).map_err(failed)?;
         resolved(&mut id)?;
         id.resolve_route(timeout).map_err(failed)?;
@@ -91,7 +111,14 @@ impl Route {
         let mut handshake = Handshake::new(self.id, queue_pair, "connect to", timeout)?;
         let proposal = handshake.proposal(private_data, room::REQUEST)?;
         handshake.id.connect(&proposal).map_err(|cause| handshake.failure(cause))?;
-        match handshake.next_event()? {
+        let answer = match handshake.next_event() {
+            Ok(answer) => answer,
+            Err(error) => {
+                handshake.abandon();
+                return Err(error.into());
+            }
+        };
+        match answer {
             CmEvent::Response(offer) => {
                 handshake.limit_reads_to(&offer);
                 handshake.make_ready()?;

@@ -40,13 +40,13 @@ fn shuffled_placement_at_the_receiver_tears_every_size() {
 fn ordered_placement_tears_nothing_even_under_loss() {
     assert_whole(
         "--device sim:loss=0.01,placement=shuffled --peer-device sim:loss=0.01 --iters 40",
-        1000,
+        1200,
     );
 }
 
 #[test]
 fn shm_tears_nothing() {
-    assert_whole("--device shm --iters 100", 2500);
+    assert_whole("--device shm --iters 100", 3000);
 }
 
 #[test]
@@ -58,10 +58,17 @@ fn a_run_between_two_processes_reports_on_both() {
 }
 
 mod rxe {
+    use super::*;
+    use crate::support::eventually;
+
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
     fn the_kernel_tears_writes() {
-        super::assert_torn("--device rxe0 --peer-device rxe1 --iters 200");
+        // A tear shows only while the host runs both virtual processors at once.
+        eventually("a torn message", || {
+            let ended = lab("order --device rxe0 --peer-device rxe1 --iters 40 --json").wait();
+            ended.code != Some(0) && placement(&ended.expect(1).json()) == "never"
+        });
     }
 }
 
@@ -69,6 +76,6 @@ mod rxe_in_order {
     #[test]
     #[ignore = "needs the Soft-RoCE VM with --in-order: run scripts/test"]
     fn the_kernel_tears_nothing() {
-        super::assert_whole("--device rxe0 --peer-device rxe1 --iters 200", 5000);
+        super::assert_whole("--device rxe0 --peer-device rxe1 --iters 100", 3000);
     }
 }

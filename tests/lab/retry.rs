@@ -44,6 +44,17 @@ fn assert_loss(report: &Value) {
     assert_cured_by(report, "retry_cnt", "retry_exceeded", "rnr_retry");
 }
 
+/// `rnr_retry` is the cure, but the sequence NAK behind each RNR NAK takes one `retry_cnt`.
+fn assert_sequence_nak_after_rnr(report: &Value) {
+    for row in rows(report) {
+        let (retries, rnr_retries) = (count(row, "retry_cnt") > 0, count(row, "rnr_retry") > 0);
+        assert_eq!(row["delivered"] == row["sent"], retries && rnr_retries, "{row}");
+        assert_eq!(count(row, "rnr_retry_exceeded") > 0, !rnr_retries, "{row}");
+        assert_eq!(count(row, "retry_exceeded") > 0, rnr_retries && !retries, "{row}");
+    }
+    assert_eq!(report["cured_by"], json!(["retry_cnt", "rnr_retry"]));
+}
+
 /// A window of 16 overruns 2 buffers however slow the machine is.
 const SLOW_APPLICATION: &str = "--receiver-delay 10ms --receiver-depth 2 --messages 60 --size 2K";
 
@@ -53,6 +64,12 @@ fn a_slow_application_is_cured_by_rnr_retry_alone() {
     assert_slow_application(&report);
     let goodput = rows(&report)[1]["bytes_per_s"].as_f64().unwrap();
     assert!((goodput / (16_384.0 / 0.002) - 1.0).abs() < 0.02, "{goodput}");
+}
+
+#[test]
+fn a_receiver_that_naks_after_rnr_needs_one_retry_as_well() {
+    let arguments = format!("--device sim:after_rnr=nak --retry-cnt 0,1 {SLOW_APPLICATION}");
+    assert_sequence_nak_after_rnr(&sweep(&arguments));
 }
 
 #[test]
@@ -146,8 +163,17 @@ mod rxe {
 
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
-    fn a_slow_application_is_cured_by_rnr_retry_alone() {
-        assert_slow_application(&sweep(&format!("{DEVICES} {SLOW_APPLICATION}")));
+    fn a_slow_application_is_cured_by_rnr_retry_alone_with_one_packet_in_flight() {
+        let load = "--receiver-delay 100ms --receiver-depth 1 --messages 8 --size 2K --window 1";
+        assert_slow_application(&sweep(&format!("{DEVICES} {load}")));
+    }
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn with_more_in_flight_it_needs_one_retry_as_well() {
+        let report = sweep(&format!("{DEVICES} --retry-cnt 0,1 {SLOW_APPLICATION}"));
+        assert_sequence_nak_after_rnr(&report);
+        assert!(report["conclusion"].as_str().unwrap().contains("sequence NAK"));
     }
 
     /// Each failure in mid-message costs the shared receive queue a buffer, of which it has 8.

@@ -7,13 +7,14 @@ use crate::{
 };
 
 const FABRIC_KEYS: [&str; 6] = ["seed", "loss", "duplicate", "reorder", "delay", "clock"];
-const ADAPTER_KEYS: [&str; 9] = [
+const ADAPTER_KEYS: [&str; 10] = [
     "placement",
     "query",
     "vendor",
     "part",
     "rx_rate",
     "rx_buffer",
+    "after_rnr",
     "srq",
     "max_message",
     "locked_memory",
@@ -44,6 +45,8 @@ pub(super) struct AdapterOptions {
     pub part: u32,
     pub rx_rate: Option<u64>,
     pub rx_buffer: u64,
+    /// Takes the packets behind an RNR NAK for a gap, as Soft-RoCE does.
+    pub nak_after_rnr: bool,
     pub srq: bool,
     pub max_message: u32,
     pub locked_memory: u64,
@@ -58,6 +61,7 @@ impl Default for AdapterOptions {
             part: 0,
             rx_rate: None,
             rx_buffer: u64::MAX,
+            nak_after_rnr: false,
             srq: true,
             max_message: 1 << 30,
             locked_memory: u64::MAX,
@@ -121,6 +125,7 @@ impl Options {
             "part" => adapter.part = parse_id(value)?,
             "rx_rate" => adapter.rx_rate = Some(size(value, u64::MAX, "1 byte a second or more")?),
             "rx_buffer" => adapter.rx_buffer = parse_size(value)?,
+            "after_rnr" => adapter.nak_after_rnr = either(value, "silence", "nak")?,
             "srq" => adapter.srq = either(value, "no", "yes")?,
             "max_message" => adapter.max_message = size(value, 1 << 31, "1 to 2G")? as u32,
             "locked_memory" => adapter.locked_memory = parse_size(value)?,

@@ -113,7 +113,11 @@ impl World {
             Refusal::NoReceive => {
                 self.counters.rnr_naks += 1;
                 let timer = qp.peer.map(|peer| peer.min_rnr_timer).unwrap_or_default();
-                return qp.responder.refuse(Response::RnrNak(timer));
+                qp.responder.refuse(Response::RnrNak(timer));
+                if self.adapters[qp.lid].options.nak_after_rnr {
+                    qp.responder.allow_another_nak();
+                }
+                return;
             }
             Refusal::Invalid | Refusal::ReceiveTooShort => status::REMOTE_INVALID_REQUEST,
             Refusal::AccessDenied => status::REMOTE_ACCESS,

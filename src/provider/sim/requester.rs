@@ -176,7 +176,7 @@ impl<W> Requester<W> {
                     Err(status) => self.failure = Some(status),
                 }
             }
-            Response::SequenceNak | Response::RnrNak(_) if self.paused => {}
+            Response::RnrNak(_) if self.paused => {}
             Response::SequenceNak => self.go_back(),
             Response::RnrNak(timer) => self.pause(now, timer),
             Response::FatalNak(status) => self.failure = Some(status),
@@ -248,7 +248,10 @@ impl<W> Requester<W> {
             return;
         }
         self.retries_used += 1;
-        (self.next, self.deadline, self.recovering) = (self.unacked, NEVER, true);
+        (self.next, self.recovering) = (self.unacked, true);
+        if !self.paused {
+            self.deadline = NEVER;
+        }
     }
 
     fn pause(&mut self, now: Nanos, timer: RnrTimer) {

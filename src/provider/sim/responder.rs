@@ -84,6 +84,11 @@ impl Responder {
         self.replies.push_back((self.expected, Reply::Plain(nak)));
     }
 
+    /// Lets the next packet that is out of turn draw a NAK, although one was sent already.
+    pub fn allow_another_nak(&mut self) {
+        self.nak_sent = false;
+    }
+
     pub fn can_fetch(&self) -> bool {
         let reads = self.replies.iter();
         reads.filter(|(_, reply)| matches!(reply, Reply::Read { repeated: false, .. })).count()

@@ -26,11 +26,11 @@ pub struct Args {
     hosts: HostArgs,
     /// Lengths of the writes
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_size)]
-    #[arg(default_value = "24,64,256,2K,9000")]
+    #[arg(default_value = "24,64,256,2K,3900,7900")]
     sizes: Vec<u64>,
     /// Where they land, in bytes from the start of a page
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_size)]
-    #[arg(default_value = "0,64,112,192,4085")]
+    #[arg(default_value = "0,64,112,127,4085")]
     offsets: Vec<u64>,
     /// Writes for each size and offset
     #[arg(long, value_name = "N", default_value_t = 500)]

@@ -7,8 +7,8 @@ use std::{thread, time::Duration};
 use eagerlink::{
     Error, ErrorKind, Result,
     verbs::{
-        Buffer, CompletionQueue, Device, ExposedMemory, Init, Operation, QpAddress, QueuePair, Rc,
-        RemoteAccess, RemoteMemory, Request,
+        Buffer, CompletionChannel, CompletionQueue, Device, ExposedMemory, Init, Operation,
+        QpAddress, QueuePair, Rc, RemoteAccess, RemoteMemory, Request,
     },
 };
 
@@ -38,13 +38,15 @@ fn fill_of(index: u64) -> u8 {
 pub struct Unconnected {
     qp: QueuePair<Rc, Init>,
     cq: CompletionQueue,
+    channel: CompletionChannel,
 }
 
 impl Unconnected {
     pub fn new(device: &Device) -> Result<Self> {
-        let cq = device.completion_queue(64)?;
+        let channel = device.completion_channel()?;
+        let cq = channel.completion_queue(64)?;
         let qp = device.queue_pair::<Rc>().send_depth(16).receive_depth(2).build(&cq)?;
-        Ok(Self { qp, cq })
+        Ok(Self { qp, cq, channel })
     }
 
     pub fn address(&self) -> QpAddress {
@@ -54,7 +56,13 @@ impl Unconnected {
     pub fn into_writer(mut self, reader: &QpAddress, target: RemoteMemory) -> Result<Writer> {
         let buffer = Some(self.qp.device().buffer(target.len() as usize)?);
         self.qp.receive(0, ())?;
-        Ok(Writer { qp: self.qp.connect(reader)?, cq: self.cq, target, buffer })
+        Ok(Writer {
+            qp: self.qp.connect(reader)?,
+            cq: self.cq,
+            channel: self.channel,
+            target,
+            buffer,
+        })
     }
 
     pub fn into_reader(self, writer: &QpAddress, len: usize) -> Result<Reader> {
@@ -79,31 +87,34 @@ fn check_deadline(device: &Device, deadline: Duration, what: &str) -> Result<()>
 pub struct Writer {
     qp: QueuePair<Rc>,
     cq: CompletionQueue,
+    channel: CompletionChannel,
     target: RemoteMemory,
     buffer: Option<Buffer>,
 }
 
 impl Writer {
-    /// Waits for the reader's invitation, and writes.
+    /// Waits for the reader's invitation, and writes. It sleeps meanwhile, which leaves a
+    /// processor for a software device to place data while the reader looks on.
     pub fn write(&mut self, case: Case, index: u64, alive: Liveness<'_>) -> Result<()> {
-        let (mut invited, deadline) = (false, deadline(self.qp.device()));
+        let (mut invited, mut armed, deadline) = (false, false, deadline(self.qp.device()));
         let mut buffer = loop {
             if let Some(buffer) = self.buffer.take_if(|_| invited) {
                 break buffer;
             }
-            match self.cq.wait(GLANCE) {
-                Ok(completion) => {
-                    completion.result()?;
-                    match completion.operation() {
-                        Operation::Receive => invited = true,
-                        _ => self.buffer = completion.into_buffer(),
-                    }
+            if let Some(completion) = self.cq.poll()? {
+                completion.result()?;
+                match completion.operation() {
+                    Operation::Receive => invited = true,
+                    _ => self.buffer = completion.into_buffer(),
                 }
-                Err(error) if error.kind() == ErrorKind::TimedOut => {
-                    alive()?;
-                    check_deadline(self.qp.device(), deadline, "the reader's answer")?;
-                }
-                Err(error) => return Err(error),
+            } else if !armed {
+                self.cq.arm()?;
+                armed = true;
+            } else if self.channel.wait(GLANCE).is_some() {
+                armed = false;
+            } else {
+                alive()?;
+                check_deadline(self.qp.device(), deadline, "the reader's answer")?;
             }
         };
         self.qp.receive(0, ())?;

@@ -1,8 +1,11 @@
 //! What the rows of a sweep say, in words.
 
 use eagerlink::units::Retry;
+use serde_json::Value;
 
 use super::{report::rate, trial::Row};
+
+const SOFT_ROCE: u32 = 0xff_ffff;
 
 type Count = fn(&Row) -> u64;
 
@@ -31,6 +34,19 @@ pub struct Conclusion {
     pub cured_by: Vec<&'static str>,
     /// Settings that were varied and never do.
     pub not_cured_by: Vec<&'static str>,
+}
+
+impl Conclusion {
+    /// Explains a result that is known to come from the receiving device and not from the load.
+    pub fn with_known_quirks(mut self, receiver: &Value) -> Self {
+        let both = ["retry_cnt", "rnr_retry"].iter().all(|name| self.cured_by.contains(name));
+        if both && receiver["vendor_id"] == SOFT_ROCE {
+            let quirk = "Soft-RoCE follows an RNR NAK with a sequence NAK, so on it rnr_retry \
+                         needs a retry_cnt of at least 1 even when nothing is lost.";
+            self.sentences.push(quirk.into());
+        }
+        self
+    }
 }
 
 impl Knob {
@@ -77,6 +93,7 @@ pub fn draw(rows: &[Row]) -> Conclusion {
         ));
         return conclusion;
     };
+    let mut needed = Vec::new();
     for knob in KNOBS.iter().filter(|knob| knob.values(rows).len() > 1) {
         let name = knob.name;
         if !lossy.iter().any(|lossy| clean.iter().any(|clean| knob.cures(lossy, clean))) {
@@ -87,15 +104,15 @@ pub fn draw(rows: &[Row]) -> Conclusion {
         conclusion.cured_by.push(name);
         let good = knob.values(clean.iter().copied());
         let bad: Vec<_> = knob.values(rows).into_iter().filter(|it| !good.contains(it)).collect();
-        sentences.push(match bad.is_empty() {
-            true => format!("{name} cures it in some combinations; see the table."),
-            false => format!(
-                "{name} cures it: every run at {} had errors, and at {} some had none.",
-                list(&bad),
-                list(&good)
-            ),
-        });
+        match bad.is_empty() {
+            true => sentences.push(format!("{name} cures it in some combinations.")),
+            false => needed.push((name, list(&bad), list(&good))),
+        }
     }
+    let verb = if needed.len() == 1 { "cures it" } else { "is needed, but is not enough alone" };
+    sentences.extend(needed.iter().map(|(name, bad, good)| {
+        format!("{name} {verb}: every run at {bad} had errors, and at {good} some had none.")
+    }));
     sentences.push(format!(
         "Fastest without errors, at {}: {}.",
         rate(best.bytes_per_s),

@@ -107,7 +107,7 @@ pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
         opened.map_err(|cause| invalid(format!("cannot write {}: {cause}", path.display())))?;
     }
     let sweep = sweep(args, &devices, &settings)?;
-    let conclusion = conclusion::draw(&sweep.rows);
+    let conclusion = conclusion::draw(&sweep.rows).with_known_quirks(&sweep.setup["receiver"]);
     match args.csv {
         true => out.text(report::csv(&sweep))?,
         false => {

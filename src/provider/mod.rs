@@ -71,8 +71,8 @@ pub(crate) trait Domain: Any + Send + Sync {
     /// Registers `span`; remote addresses are its virtual addresses.
     ///
     /// # Safety
-    /// The memory stays mapped until the region is deregistered, and no Rust reference covers
-    /// bytes while `access` lets the device or a peer write them.
+    /// The memory stays mapped, and its file open, until the region is deregistered. No Rust
+    /// reference covers bytes while `access` lets the device or a peer write them.
     #[allow(unsafe_code)]
     unsafe fn register(self: Arc<Self>, span: Span<'_>, access: Access) -> Result<Box<dyn Region>>;
     /// A local key that covers all of the process's memory, on a device that needs no pinning.

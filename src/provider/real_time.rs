@@ -14,6 +14,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
+
 use super::{
     Channel, Context,
     schedule::{NEVER, Scheduler, Task, Time, Waiter},
@@ -43,6 +45,7 @@ impl Scheduler for RealTime {
             epoll: unsafe { owned(libc::epoll_create1(libc::EPOLL_CLOEXEC)) }?,
             wake: EventFd::new()?,
             alarm: OnceLock::new(),
+            alarm_time: Mutex::new(NEVER),
             _sources: (channels.to_vec(), devices.to_vec()),
         };
         waiter.watch(waiter.wake.as_fd())?;
@@ -172,6 +175,7 @@ struct EpollWaiter {
     wake: EventFd,
     /// Made with the first use of the descriptor, which most waiters never have.
     alarm: OnceLock<TimerFd>,
+    alarm_time: Mutex<Time>,
     _sources: (Vec<Arc<dyn Channel>>, Vec<Arc<dyn Context>>),
 }
 
@@ -210,11 +214,14 @@ impl Waiter for EpollWaiter {
             self.watch(alarm.as_fd())?;
             // The loser of a race closes its timer, which takes it out of the set again.
             let _ = self.alarm.set(alarm);
+            let at = *self.alarm_time.lock();
+            self.set_alarm(at);
         }
         Ok(self.epoll.as_fd())
     }
 
     fn set_alarm(&self, at: Time) {
+        *self.alarm_time.lock() = at;
         if let Some(alarm) = self.alarm.get() {
             alarm.restart((at != NEVER).then(|| at.saturating_sub(RealTime.now())));
         }

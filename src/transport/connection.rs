@@ -154,7 +154,7 @@ impl Connection {
             && wire_len <= self.queue.inline
     }
 
-    /// The fast path: one inline RDMA write into the peer's ring.
+    /// The fast path: one inline RDMA write into the peer's ring. The payload is not empty.
     #[inline(always)]
     pub fn write_inline(&mut self, mut packet: Outgoing<'_>) -> Result<(), PostFailed> {
         packet.word = self.stamp(packet.word, self.writer.cursor.flag);
@@ -187,8 +187,11 @@ impl Connection {
         }
         let mut buffer = None;
         if packet.wire_len() > self.queue.inline {
-            let Some(taken) = rail.buffers.take() else { return Ok(None) };
-            buffer = Some(taken);
+            buffer = rail.buffers.take();
+            if buffer.is_none() {
+                rail.ran_dry = true;
+                return Ok(None);
+            }
         }
         let Batch { requests, payloads, len } = &mut *rail.batch;
         let request = &mut requests[*len];
@@ -216,7 +219,10 @@ impl Connection {
                 copy
             });
             request.gather(&packet, payload);
-            request.wr.num_sge = 2;
+            // To some adapters an element of length 0 means 2 GiB.
+            let skipped = usize::from(payload.is_empty());
+            request.wr.sg_list = request.list[skipped..].as_mut_ptr();
+            request.wr.num_sge = 2 - skipped as i32;
             self.queue.stamp(&mut request.wr, send_flag::INLINE);
         }
         *len += 1;

@@ -28,8 +28,12 @@ pub(super) struct Peer {
     pub ready: bool,
     /// It wants announcements in place of eager messages.
     pub flooded: bool,
-    /// It is on the engine's list of peers with something to send.
+    /// The last flush left something unsent.
+    pub blocked: bool,
+    /// Which of the engine's and the rail's lists it is on.
     pub pending: bool,
+    pub starved: bool,
+    pub timed: bool,
     pub rail: usize,
     pub counters: Counters,
     /// What waits to be sent, in this order of priority.
@@ -120,21 +124,13 @@ impl Link {
                     &parts,
                 );
                 // A refused datagram is a lost one, and is sent again like any other.
-                sent.unwrap_or(true)
+                let taken = sent.unwrap_or(true);
+                rail.ran_dry |= !taken;
+                taken
             }),
             Self::Loopback(_) | Self::None => {}
         }
         Ok(())
-    }
-
-    /// Whether [`Link::transmit`] or a timer still has work.
-    fn is_busy(&self) -> bool {
-        match self {
-            Self::Rc(connection) => connection.credits.is_due(),
-            Self::Ud(link) => !link.reliable.is_idle(),
-            Self::Loopback(link) => !link.packets.is_empty(),
-            Self::None => false,
-        }
     }
 }
 
@@ -145,7 +141,10 @@ impl Peer {
             link: Link::None,
             ready: false,
             flooded: false,
+            blocked: false,
             pending: false,
+            starved: false,
+            timed: false,
             rail,
             counters: Counters::default(),
             signals: VecDeque::with_capacity(4),
@@ -176,10 +175,6 @@ impl Peer {
             && self.backlog.is_empty()
             && self.streams.is_empty()
             && self.reads.is_empty())
-    }
-
-    pub fn is_busy(&self) -> bool {
-        self.fault.is_none() && (self.has_queued() || self.link.is_busy())
     }
 
     /// Whether something was sent that is not known to have arrived.

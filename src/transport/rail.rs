@@ -1,6 +1,6 @@
 //! One device of an endpoint, and the queues and pools that its connections share.
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 use super::{
     budget::{Budget, Lease},
@@ -62,6 +62,10 @@ pub(super) struct Rail {
     /// Shared receives that wait for a full batch. As many extra ones are posted, so no credit
     /// relies on them.
     unposted: Vec<RecvBuffer>,
+    /// Set when a packet finds no buffer or no UD slot, for its sender to see.
+    pub ran_dry: bool,
+    /// Peers that wait for one, oldest first.
+    pub starved: VecDeque<u32>,
     pub rings: usize,
     pub ring_threshold: usize,
     /// A busy peer went without, so idle ones should give theirs up.
@@ -115,6 +119,8 @@ impl Rail {
             buffers: SendBuffers::new(domain, PACKET_ROOM, SEND_BUFFERS)?,
             batch: Box::default(),
             unposted: Vec::with_capacity(RECEIVE_BATCH),
+            ran_dry: false,
+            starved: VecDeque::new(),
             rings: 0,
             ring_threshold: device.settings().eager_rdma_threshold(),
             ring_wanted: false,

@@ -1,7 +1,10 @@
 //! Receive buffers, posted ahead of any credit that relies on them.
 #![allow(unsafe_code)]
 
-use std::{ptr, sync::Arc};
+use std::{
+    ptr,
+    sync::{Arc, OnceLock},
+};
 
 use parking_lot::Mutex;
 
@@ -17,18 +20,11 @@ use crate::{
 /// Receives posted behind one doorbell, and buffers registered at once.
 pub(super) const RECEIVE_BATCH: usize = 16;
 
-/// A line before each buffer holds its local key, so that an id is enough to post it again.
-const PREFIX: usize = 64;
+const CACHE_LINE: usize = 64;
 
-/// A buffer that a completion gave back. It is valid while its [`Receives`] lives.
+/// A receive's id: its block, its offset there, and its queue.
 #[derive(Clone, Copy)]
 pub(super) struct RecvBuffer(pub u64);
-
-impl RecvBuffer {
-    pub fn start(self) -> *const u8 {
-        ptr::with_exposed_provenance((self.0 & !Queue::BITS) as usize)
-    }
-}
 
 /// The buffers of one receive queue, which must outlive every call here.
 pub(super) struct Receives {
@@ -39,15 +35,11 @@ pub(super) struct Receives {
     pub room: usize,
     /// Takes what does not fit a buffer, where a receive that is too short would stop the queue.
     overflow: Option<(Block, u32)>,
-    stock: Mutex<Stock>,
+    /// Set one by one as the queue grows, so that posting reads them without a lock.
+    blocks: Box<[OnceLock<Block>]>,
+    buffers: Mutex<usize>,
     /// Posted receives that no credit relies on yet.
     unpromised: Budget,
-}
-
-#[derive(Default)]
-struct Stock {
-    blocks: Vec<Block>,
-    buffers: usize,
 }
 
 impl Receives {
@@ -58,8 +50,17 @@ impl Receives {
         depth: usize,
         room: usize,
     ) -> Self {
-        let (domain, stock, unpromised) = (domain.clone(), Mutex::default(), Budget::new(0));
-        Self { poster, domain, queue, depth, room, overflow: None, stock, unpromised }
+        Self {
+            poster,
+            domain: domain.clone(),
+            queue,
+            depth,
+            room,
+            overflow: None,
+            blocks: (0..depth / RECEIVE_BATCH).map(|_| OnceLock::new()).collect(),
+            buffers: Mutex::new(0),
+            unpromised: Budget::new(0),
+        }
     }
 
     /// Gives each receive a second element, which discards up to `len` more bytes.
@@ -86,30 +87,36 @@ impl Receives {
         Ok(())
     }
 
-    /// Posts `count` new buffers, outside what can be promised.
+    /// Posts `count` new buffers, a multiple of the batch, outside what can be promised.
     pub fn add(&self, count: usize) -> Result<()> {
-        let mut stock = self.stock.lock();
-        if stock.buffers + count > self.depth {
+        let mut buffers = self.buffers.lock();
+        if *buffers + count > self.depth {
             return Err(Error::new(ErrorKind::Exhausted, "the receive queue is full"));
         }
-        let stride = PREFIX + self.room.next_multiple_of(PREFIX);
+        let (index, stride) = (*buffers / RECEIVE_BATCH, self.room.next_multiple_of(CACHE_LINE));
         let len = count * stride;
         let block = Block::new(&self.domain, Pages::private(len)?, len, Access::LOCAL_WRITE)?;
-        let buffers: Vec<_> = (0..count)
-            .map(|at| {
-                // SAFETY: the prefix is aligned, lies within the new block, and is never posted.
-                let start = unsafe {
-                    let prefix = block.start().add(at * stride);
-                    prefix.cast::<u32>().write(block.lkey);
-                    prefix.add(PREFIX)
-                };
-                RecvBuffer(start.expose_provenance() as u64 | self.queue as u64)
-            })
-            .collect();
-        stock.blocks.push(block);
-        stock.buffers += count;
+        self.blocks[index].get_or_init(|| block);
+        *buffers += count;
+        let id = |offset| RecvBuffer((index as u64) << 32 | offset as u64 | self.queue as u64);
         // SAFETY: the buffers are this queue's, and new.
-        unsafe { self.post(&buffers) }
+        unsafe { self.post(&(0..len).step_by(stride).map(id).collect::<Vec<_>>()) }
+    }
+
+    /// Where the `room` bytes of one of this queue's buffers start, and their local key.
+    #[inline]
+    fn locate(&self, buffer: RecvBuffer) -> (*const u8, u32) {
+        let block = self.blocks[(buffer.0 >> 32) as usize].get().expect("a posted buffer");
+        (block.start().wrapping_add((buffer.0 & !Queue::BITS) as u32 as usize), block.lkey)
+    }
+
+    /// # Safety
+    /// A completion of this queue gave `buffer` back, and it is not posted again for `'a`, nor is
+    /// `self` dropped.
+    #[inline]
+    pub unsafe fn bytes<'a>(&self, buffer: RecvBuffer) -> &'a [u8] {
+        // SAFETY: the range lies within a block, to which no peer has a key.
+        unsafe { std::slice::from_raw_parts(self.locate(buffer).0, self.room) }
     }
 
     /// # Safety
@@ -126,9 +133,9 @@ impl Receives {
                 [const { std::mem::MaybeUninit::<(RecvWr, [Sge; 2])>::uninit() }; RECEIVE_BATCH];
             let mut next = ptr::null_mut();
             for (request, buffer) in requests.iter_mut().zip(batch.iter().rev()) {
-                // SAFETY: `add` wrote the key into the buffer's prefix.
-                let lkey = unsafe { buffer.start().sub(PREFIX).cast::<u32>().read() };
-                let sge = Sge { addr: buffer.start() as u64, length: self.room as u32, lkey };
+                let (start, lkey) = self.locate(*buffer);
+                let sge =
+                    Sge { addr: start.expose_provenance() as u64, length: self.room as u32, lkey };
                 let wr = RecvWr { wr_id: buffer.0, next, sg_list: ptr::null_mut(), num_sge };
                 let (wr, list) = request.write((wr, [sge, overflow]));
                 wr.sg_list = list.as_mut_ptr();

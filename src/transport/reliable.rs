@@ -114,11 +114,6 @@ impl Reliable {
         self.unacknowledged.is_empty()
     }
 
-    /// Nothing is waiting to be sent or acknowledged.
-    pub fn is_idle(&self) -> bool {
-        self.is_acknowledged() && !self.ack_owed
-    }
-
     /// Queues the packet that `parts` make up, if the window has room for it.
     pub fn push(&mut self, mut parts: [&[u8]; 2]) -> bool {
         let fragments = (parts[0].len() + parts[1].len()).div_ceil(self.fragment_len);
@@ -167,12 +162,14 @@ impl Reliable {
         }
     }
 
-    /// Notes what silence has shown to be lost, and returns when to call again.
-    pub fn tick(&mut self, now: Time) -> Time {
+    /// Notes what silence has shown to be lost, and returns whether anything was, and when to call
+    /// again.
+    pub fn tick(&mut self, now: Time) -> (bool, Time) {
         if self.is_acknowledged() {
-            return NEVER;
+            return (false, NEVER);
         }
-        if self.deadline.is_some_and(|deadline| deadline <= now) {
+        let expired = self.deadline.is_some_and(|deadline| deadline <= now);
+        if expired {
             let last = self.unacknowledged.len().min(WINDOW) - 1;
             for (at, sent) in self.unacknowledged.iter_mut().enumerate() {
                 if matches!(sent.state, SentState::InFlight | SentState::Resent) {
@@ -183,7 +180,7 @@ impl Reliable {
             self.timeout = (self.timeout * 2).min(LONGEST_TIMEOUT);
             self.deadline = None;
         }
-        *self.deadline.get_or_insert(now + self.timeout)
+        (expired, *self.deadline.get_or_insert(now + self.timeout))
     }
 
     pub fn receive(&mut self, header: &DatagramHeader, fragment: &[u8]) -> Result<(), Violation> {
@@ -304,7 +301,7 @@ mod tests {
                 }
             }
             prop_assert!(received == packets);
-            prop_assert!(ends[0].is_idle() && ends[1].is_idle());
+            prop_assert!(ends[0].is_acknowledged());
         }
     }
 }

@@ -3,7 +3,7 @@
 /// The queue that a request was posted to, in the id's low three bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Queue {
-    /// A receive on the shared queue. The rest of the id is the buffer's address.
+    /// A receive on the shared queue. The rest of the id names the buffer.
     SharedReceive = 0,
     /// A receive of one connection, whose buffers are freed with it.
     OwnReceive = 1,

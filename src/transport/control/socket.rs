@@ -1,7 +1,7 @@
 //! The UD queue pair on which a control task talks.
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, slice, sync::Arc};
+use std::{collections::VecDeque, sync::Arc};
 
 use super::packet::{MAX_LEN, Packet};
 use crate::{
@@ -90,8 +90,8 @@ impl Socket {
             } else if status != status::FLUSHED {
                 let buffer = RecvBuffer(wr_id);
                 let len = if status == status::SUCCESS { byte_len as usize } else { 0 };
-                // SAFETY: the completion gave the buffer back, and no peer has a key to it.
-                let bytes = unsafe { slice::from_raw_parts(buffer.start(), self.receives.room) };
+                // SAFETY: the completion gave the buffer back, and it is posted after decoding.
+                let bytes = unsafe { self.receives.bytes(buffer) };
                 let packet = bytes.get(GRH_BYTES..len).and_then(Packet::decode);
                 // SAFETY: the buffer is this queue's, and the packet is a copy.
                 if let Err(error) = unsafe { self.receives.post(&[buffer]) } {

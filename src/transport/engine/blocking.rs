@@ -99,8 +99,8 @@ impl Engine {
         for _ in 0..GLANCES {
             match self.recv_from_ring(wanted, buffer) {
                 Glance::Received(status) => return Some(status),
-                Glance::Empty if self.pending.is_empty() => std::hint::spin_loop(),
-                Glance::Empty | Glance::Unsure => break,
+                Glance::Empty => std::hint::spin_loop(),
+                Glance::Unsure => break,
             }
         }
         None

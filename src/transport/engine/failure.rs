@@ -128,11 +128,14 @@ impl Engine {
 
     /// Destroys the peer's queue pairs and then frees their memory. Returns whether all are gone.
     fn tear_down(&mut self, slot: u32) -> bool {
-        self.rings.retain(|&polled| polled != slot);
-        self.pending.retain(|&pending| pending != slot);
+        for list in [&mut self.rings, &mut self.pending, &mut self.unacknowledged] {
+            list.retain(|&listed| listed != slot);
+        }
+        self.rails.iter_mut().for_each(|rail| rail.starved.retain(|&listed| listed != slot));
+        self.loopback.take_if(|own| *own == slot);
         let peer = &mut self.peers[slot];
         peer.counters = peer.current_counters();
-        (peer.ready, peer.pending) = (false, false);
+        (peer.ready, peer.pending, peer.blocked) = (false, false, false);
         (peer.signals, peer.backlog, peer.streams, peer.reads) = Default::default();
         let mut stopped = true;
         for (rail, lane) in self.rails.iter_mut().zip(&mut peer.lanes) {
@@ -168,6 +171,7 @@ impl Engine {
             self.fail_now(id.slot(), Fault::Dismissed);
             self.retired.add(&self.peers[id.slot()].counters);
             self.unexpected.withdraw(|arrival| arrival.status.peer == id);
+            self.pending.retain(|&pending| pending != id.slot());
             self.peers.remove(id.slot());
             self.review_flood();
         }

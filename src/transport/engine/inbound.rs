@@ -1,6 +1,6 @@
 //! Arriving packets: putting each path's in the one order, and passing them to their handlers.
 
-use std::{mem, slice, sync::atomic::Ordering};
+use std::{mem, sync::atomic::Ordering};
 
 use super::Engine;
 use crate::{
@@ -37,9 +37,11 @@ impl Engine {
                 }
             }
             if self.peers[slot].connection().is_some_and(|connection| connection.credits.is_due()) {
-                self.mark_pending(slot);
                 self.flush(slot);
             }
+        }
+        if any && self.peers[slot].blocked {
+            self.mark_pending(slot);
         }
         any
     }
@@ -88,8 +90,8 @@ impl Engine {
     ) -> Result<bool, Fault> {
         let peer = &mut self.peers[slot];
         let Link::Rc(connection) = &mut peer.link else { return Ok(false) };
-        // SAFETY: the length is within the buffer, which is posted again only after the handler.
-        let packet = unsafe { Incoming::ending_at(buffer.start().add(len), len) }?;
+        // SAFETY: the buffer is posted again only after the handler, which drops no connection.
+        let packet = Incoming::parse(&unsafe { connection.receives.bytes(buffer) }[..len])?;
         let ahead = packet.word.sequence().wrapping_sub(connection.expected);
         if ahead != 0 {
             // The packets in between must be on their way into the ring.
@@ -158,10 +160,8 @@ impl Engine {
 
     pub(super) fn on_datagram(&mut self, rail: usize, completion: &Wc) {
         let buffer = RecvBuffer(completion.wr_id);
-        // SAFETY: the completion gave the buffer back, and no peer has a key to it.
-        let bytes = unsafe {
-            slice::from_raw_parts(buffer.start(), self.rails[rail].datagram_receives.room)
-        };
+        // SAFETY: the completion gave the buffer back, and it is posted after its last use.
+        let bytes = unsafe { self.rails[rail].datagram_receives.bytes(buffer) };
         let datagram =
             bytes.get(GRH_BYTES..completion.byte_len as usize).and_then(DatagramHeader::decode);
         let received = datagram.and_then(|(header, fragment)| {

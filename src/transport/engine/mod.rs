@@ -63,8 +63,14 @@ pub(super) struct Engine {
     /// Peers whose rings are polled, and where the next turn starts among them.
     rings: Vec<u32>,
     first_ring: usize,
-    /// Peers with something to send, or to hear acknowledged.
+    /// Peers to flush at the end of the turn. One that is blocked comes back when a packet or a
+    /// completion may have freed it, so a turn costs nothing for peers that wait.
     pending: Vec<u32>,
+    /// UD peers whose retransmission timers run, and when to look at those next.
+    unacknowledged: Vec<u32>,
+    next_tick: Time,
+    /// The endpoint's own slot, while packets to itself wait.
+    loopback: Option<u32>,
     /// Peers that were found lost and are not torn down yet.
     failing: Vec<u32>,
     /// Too much unexpected payload is held here.
@@ -110,6 +116,9 @@ impl Engine {
             rings: Vec::with_capacity(8),
             first_ring: 0,
             pending: Vec::with_capacity(8),
+            unacknowledged: Vec::with_capacity(8),
+            next_tick: Time::ZERO,
+            loopback: None,
             failing: Vec::new(),
             flooded: false,
             max_unexpected: rails

@@ -1,6 +1,6 @@
 //! Sending: straight to the device when nothing is in the way, else through the peer's backlog.
 
-use std::slice;
+use std::{mem, slice};
 
 use super::Engine;
 use crate::{
@@ -21,8 +21,8 @@ impl Engine {
     pub fn send_by_ring(&mut self, envelope: &Envelope, bytes: &[u8]) -> bool {
         let Some(peer) = self.peers.get(envelope.peer) else { return false };
         let Link::Rc(connection) = &mut peer.link else { return false };
-        if envelope.synchronous || bytes.len() > SEGMENT || peer.flooded || !peer.backlog.is_empty()
-        {
+        let fits = (1..=SEGMENT).contains(&bytes.len());
+        if envelope.synchronous || !fits || peer.flooded || !peer.backlog.is_empty() {
             return false;
         }
         let packet = Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, self.flooded);
@@ -50,13 +50,10 @@ impl Engine {
         // SAFETY: the bytes are borrowed until after `transmit`.
         let staged = unsafe { peer.link.stage(rail, packet) };
         match staged.and_then(|path| peer.link.transmit(rail, self.flooded).map(|()| path)) {
-            Ok(None) => Ok(false),
-            Ok(Some(path)) => {
-                peer.counters.count_sent(path, bytes.len());
-                if peer.is_busy() {
-                    self.mark_pending(slot);
-                }
-                Ok(true)
+            Ok(path) => {
+                path.into_iter().for_each(|path| peer.counters.count_sent(path, bytes.len()));
+                self.note_waits(slot);
+                Ok(path.is_some())
             }
             Err(refusal) => {
                 self.fail_now(slot, refusal.into());
@@ -107,14 +104,14 @@ impl Engine {
         let slot = operation.status.peer.slot();
         self.expose_source(index);
         self.peers[slot].backlog.push_back(index);
-        self.mark_pending(slot);
         self.flush(slot);
     }
 
     /// Sends what the peer has queued, as far as credits and room allow. Returns whether any went.
     pub(super) fn flush(&mut self, slot: u32) -> bool {
-        let peer = &self.peers[slot];
+        let peer = &mut self.peers[slot];
         if !peer.ready || peer.fault.is_some() {
+            peer.blocked = true;
             return false;
         }
         let staged = if peer.has_queued() { self.stage_queued(slot) } else { Ok(false) };
@@ -124,6 +121,7 @@ impl Engine {
         match transmitted.and(staged).and_then(|staged| Ok(self.post_reads(slot)? || staged)) {
             Ok(any) => {
                 self.staged.drain(..).for_each(|index| self.operations.end(index, None));
+                self.note_waits(slot);
                 any
             }
             Err(refusal) => {
@@ -131,6 +129,27 @@ impl Engine {
                 self.fail(slot, refusal.into());
                 true
             }
+        }
+    }
+
+    /// Files a peer under whatever its last attempt to send left it waiting for.
+    #[inline]
+    fn note_waits(&mut self, slot: u32) {
+        let peer = &mut self.peers[slot];
+        let rail = &mut self.rails[peer.rail];
+        if mem::take(&mut rail.ran_dry) && !mem::replace(&mut peer.starved, true) {
+            rail.starved.push_back(slot);
+        }
+        peer.blocked = peer.has_queued();
+        match &peer.link {
+            Link::Rc(connection) => peer.blocked |= connection.credits.is_due(),
+            Link::Ud(link)
+                if !link.reliable.is_acknowledged() && !mem::replace(&mut peer.timed, true) =>
+            {
+                self.unacknowledged.push(slot);
+            }
+            Link::Loopback(link) if !link.packets.is_empty() => self.loopback = Some(slot),
+            _ => {}
         }
     }
 

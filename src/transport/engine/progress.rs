@@ -1,5 +1,7 @@
 //! One turn of an endpoint: poll the rings and the completion queues, then send what is due.
 
+use std::time::Duration;
+
 use super::Engine;
 use crate::{
     Error, ErrorKind,
@@ -9,13 +11,16 @@ use crate::{
         peer::Link,
         work_id::{Queue, peer_of},
     },
-    verbs::raw::{Wc, status},
+    verbs::raw::{NEVER, Time, Wc, status},
 };
 
 /// While the rings keep ending operations, one turn in this many still polls the queues.
 const QUEUE_POLL_RATIO: u32 = 16;
 /// One turn in this many reads the clock.
 const HOUSEKEEPING_RATIO: u32 = 4096;
+
+/// How often the timers of reliable UD are looked at.
+const TICK: Duration = Duration::from_micros(500);
 
 impl Engine {
     /// Returns whether anything happened.
@@ -38,8 +43,19 @@ impl Engine {
                 self.keep_house(self.scheduler.now());
             }
         }
-        if !self.pending.is_empty() {
-            worked |= self.flush_pending();
+        if !self.unacknowledged.is_empty() {
+            let now = self.scheduler.now();
+            if now >= self.next_tick {
+                self.tick(now);
+            }
+        }
+        if let Some(slot) = self.loopback.take() {
+            self.mark_pending(slot);
+            worked |= self.drain_copies(slot).unwrap_or(true);
+        }
+        while let Some(slot) = self.pending.pop() {
+            self.peers[slot].pending = false;
+            worked |= self.flush(slot);
         }
         if !self.failing.is_empty() {
             self.bury_failed();
@@ -116,11 +132,15 @@ impl Engine {
                 }
             }
         }
+        self.feed_starved(rail);
         true
     }
 
     fn on_sent(&mut self, rail: usize, completion: &Wc) {
         let slot = peer_of(completion.wr_id);
+        if self.peers.at(slot).is_some_and(|peer| peer.blocked) {
+            self.mark_pending(slot);
+        }
         loop {
             let Some(peer) = self.peers.at(slot) else { return };
             let queue = match Queue::of(completion.wr_id) {
@@ -158,7 +178,10 @@ impl Engine {
                     tracing::debug!(peer = %id, device, rc, gate = gate.as_ref().map(|gate| gate.reason()), "connected");
                     (peer.link, peer.gate) = (link, gate);
                 }
-                Notice::Ready => peer.ready = true,
+                Notice::Ready => {
+                    peer.ready = true;
+                    self.mark_pending(slot);
+                }
                 Notice::Lane { rail, queue } => peer.lanes[rail] = Some(queue),
                 Notice::LaneDelayed(error) => peer.lane_obstacle = Some(error),
             }
@@ -166,27 +189,36 @@ impl Engine {
         any
     }
 
-    fn flush_pending(&mut self) -> bool {
-        let (mut worked, mut now) = (false, None);
-        let mut at = 0;
-        while let Some(&slot) = self.pending.get(at) {
-            match &mut self.peers[slot].link {
-                Link::Ud(link) if !link.reliable.is_acknowledged() => {
-                    link.reliable.tick(*now.get_or_insert_with(|| self.scheduler.now()));
-                }
-                Link::Loopback(_) => worked |= self.drain_copies(slot).unwrap_or(true),
-                _ => {}
-            }
-            worked |= self.flush(slot);
+    /// Gives the buffers and slots that completions have freed to the peers that waited longest.
+    fn feed_starved(&mut self, rail: usize) {
+        for _ in 0..self.rails[rail].starved.len().min(super::POLL_BATCH) {
+            let Some(slot) = self.rails[rail].starved.pop_front() else { break };
+            self.peers[slot].starved = false;
+            self.mark_pending(slot);
+        }
+    }
+
+    /// Lets reliable UD notice losses, and returns when it next needs to.
+    pub(super) fn tick(&mut self, now: Time) -> Time {
+        self.next_tick = now + TICK;
+        let (mut earliest, mut at) = (NEVER, 0);
+        while let Some(&slot) = self.unacknowledged.get(at) {
             let peer = &mut self.peers[slot];
-            peer.pending = peer.is_busy();
-            if peer.pending {
-                at += 1;
-            } else {
-                self.pending.swap_remove(at);
+            match &mut peer.link {
+                Link::Ud(link) if !link.reliable.is_acknowledged() => {
+                    let (lost, due) = link.reliable.tick(now);
+                    (earliest, at) = (earliest.min(due), at + 1);
+                    if lost {
+                        self.mark_pending(slot);
+                    }
+                }
+                _ => {
+                    peer.timed = false;
+                    self.unacknowledged.swap_remove(at);
+                }
             }
         }
-        worked
+        earliest
     }
 }
 

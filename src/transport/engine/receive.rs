@@ -46,7 +46,7 @@ impl Engine {
         if !plain || tag & wanted.mask != wanted.tag || self.posted.find(peer.id, tag).is_some() {
             return Glance::Unsure;
         }
-        if connection.accept(word).is_err() {
+        if peer.blocked || connection.accept(word).is_err() {
             return Glance::Unsure;
         }
         peer.flooded = false;
@@ -63,9 +63,6 @@ impl Engine {
     #[cold]
     fn pause_streak(&mut self, slot: u32) {
         self.flush(slot);
-        if self.peers[slot].is_busy() {
-            self.mark_pending(slot);
-        }
         self.turn(false);
     }
 

@@ -131,7 +131,7 @@ impl Engine {
             let rail = &mut self.rails[peer.rail];
             let connection = match &mut peer.link {
                 Link::Rc(connection) => connection,
-                Link::Ud(link) if !peer.pending => {
+                Link::Ud(link) if !peer.timed => {
                     link.reliable.trim();
                     continue;
                 }

@@ -4,7 +4,7 @@ use std::{hint, thread, time::Duration};
 
 use super::Engine;
 use crate::{
-    transport::{config::Pace, peer::Link},
+    transport::config::Pace,
     verbs::raw::{NEVER, Scheduler, Time},
 };
 
@@ -127,19 +127,15 @@ impl Engine {
             while rail.channel.next_event().is_some() {}
             armed &= rail.port.cq.arm(false).is_ok();
         }
-        if self.progress() {
+        let worked = self.progress();
+        let mut until = self.tick(now);
+        if worked || !self.pending.is_empty() {
             self.nap = Duration::ZERO;
             return None;
         }
-        let mut until = NEVER;
         if !self.rings.is_empty() || !armed || self.shares_waiter {
             self.nap = (self.nap * 2).clamp(FIRST_NAP, LONGEST_NAP);
-            until = now + self.nap;
-        }
-        for &slot in &self.pending {
-            if let Link::Ud(link) = &mut self.peers[slot].link {
-                until = until.min(link.reliable.tick(now));
-            }
+            until = until.min(now + self.nap);
         }
         Some(until)
     }

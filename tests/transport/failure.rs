@@ -1,0 +1,173 @@
+//! A lost peer fails its own operations and nothing else, and a busy one is not lost.
+
+use std::time::Duration;
+
+use eagerlink::{
+    Address, Endpoint, Envelope, ErrorKind, Match, Transport,
+    sim::Fabric,
+    units::{Retry, RetryCount},
+    verbs::Device,
+};
+
+use crate::support::{MOMENT, Pair, config, open};
+
+fn device_of(endpoint: &Endpoint) -> Device {
+    endpoint.devices().next().unwrap().clone()
+}
+
+#[test]
+fn an_unreachable_peer_fails_its_own_operations_within_the_timeout() {
+    for transport in [Transport::Rc, Transport::Ud] {
+        let fabric = Fabric::new("").unwrap();
+        let settings = [("peer_timeout", "2s"), ("ack_timeout", "0")];
+        let open = || {
+            Endpoint::open(config(&fabric.device_name(), &settings).transport(transport)).unwrap()
+        };
+        let mut lost = Pair::of(open(), open()).reversed();
+        lost.deliver(5, b"before");
+        let Pair { a: gone, b: mut survivor, to_a: to_gone, .. } = lost;
+        fabric.set_link(device_of(&gone).lid(), false).unwrap();
+        let start = fabric.now();
+        let wildcard = survivor.start_recv(Match::any().tag(9), vec![0; 8]);
+        let pending = [
+            survivor.start_recv(Match::peer(to_gone).tag(1), vec![0; 8]),
+            survivor.start_send(Envelope::new(to_gone, 1), vec![0; 1 << 20]),
+        ];
+        for request in pending {
+            let completion = survivor.wait(request, None).unwrap();
+            let error = completion.result.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::PeerFailed);
+            assert!(error.to_string().starts_with(&format!("{to_gone} failed")), "{error}");
+            assert!(completion.buffer.is_some());
+        }
+        assert!(fabric.now() - start < Duration::from_millis(2200));
+        assert_eq!(survivor.recv(Match::peer(to_gone), &mut [0; 8]).unwrap().tag, 5);
+        assert_eq!(survivor.send(to_gone, 1, b"").unwrap_err().kind(), ErrorKind::PeerFailed);
+
+        let mut healthy = Pair::of(open(), survivor);
+        healthy.a.send(healthy.to_b, 9, b"fine").unwrap();
+        assert_eq!(healthy.finish_on_b(wildcard).result.unwrap().peer, healthy.to_a);
+    }
+}
+
+#[test]
+fn exceeded_retries_name_both_ends_the_settings_and_the_trace_to_run() {
+    let fabric = Fabric::new("").unwrap();
+    let (mut a, b) = (open(&fabric.device_name(), &[]), open(&fabric.device_name(), &[]));
+    let retry = Retry::default().with_retry_cnt(RetryCount::new(2).unwrap());
+    let to_b = a.add_peer_with(&b.address(), retry).unwrap();
+    a.send(to_b, 1, b"x").unwrap();
+    assert_eq!(a.peer_info(to_b).unwrap().retry, Some(retry));
+    fabric.set_link(device_of(&b).lid(), false).unwrap();
+    let error = a.send(to_b, 1, &[0; 100_000]).unwrap_err().to_string();
+    for part in [
+        "RETRY_EXC_ERR",
+        "retry_cnt 2",
+        "`eagerlink fabric trace 1 2`",
+        &device_of(&b).address().to_string(),
+    ] {
+        assert!(error.contains(part), "no {part:?} in: {error}");
+    }
+}
+
+#[test]
+fn a_peer_that_only_computes_is_never_failed() {
+    for transport in [Transport::Rc, Transport::Ud] {
+        let fabric = Fabric::new("loss=0.02").unwrap();
+        let open = || {
+            Endpoint::open(
+                config(&fabric.device_name(), &[("peer_timeout", "1s"), ("rnr_retry", "0")])
+                    .transport(transport),
+            )
+            .unwrap()
+        };
+        let mut pair = Pair::of(open(), open());
+        let sends: Vec<_> = (0..100)
+            .map(|tag| pair.a.start_send(Envelope::new(pair.to_b, tag), vec![1; 100]))
+            .collect();
+        let waited = pair.a.wait(sends[99], Some(Duration::from_secs(120)));
+        assert_eq!(waited.unwrap_err().kind(), ErrorKind::TimedOut);
+        assert!(pair.a.peer_info(pair.to_b).unwrap().failure.is_none());
+        for tag in 0..100 {
+            let recv = pair.b.start_recv(Match::any(), vec![0; 100]);
+            assert_eq!(pair.finish_on_b(recv).result.unwrap().tag, tag);
+        }
+    }
+}
+
+#[test]
+fn a_receive_from_an_endpoint_that_is_gone_ends() {
+    let fabric = Fabric::new("").unwrap();
+    for device in ["shm".to_owned(), fabric.device_name()] {
+        let Pair { mut a, b, to_b, .. } = Pair::on(&device, &[]);
+        drop(b);
+        assert_eq!(a.recv(Match::peer(to_b), &mut []).unwrap_err().kind(), ErrorKind::PeerFailed);
+    }
+}
+
+#[test]
+fn a_packet_with_a_wrong_key_is_dropped_and_counted() {
+    let fabric = Fabric::new("").unwrap();
+    let mut pair = Pair::on(&fabric.device_name(), &[]);
+    let mut stale = pair.b.address().to_bytes();
+    stale[5] ^= 1;
+    let nobody = pair.a.add_peer(&Address::from_bytes(&stale).unwrap()).unwrap();
+    let error = pair.a.send(nobody, 1, b"x").unwrap_err();
+    assert!(error.to_string().contains("no packet of it ever arrived"), "{error}");
+    assert!(pair.b.counters().rejected_packets > 0);
+    assert_eq!(pair.b.probe(Match::any()).unwrap(), None);
+    pair.transfer(1, 8);
+}
+
+#[test]
+fn both_ends_may_connect_at_once_while_packets_are_lost_and_doubled() {
+    for seed in 0..40 {
+        println!("seed {seed}");
+        let fabric =
+            Fabric::new(&format!("loss=0.3,duplicate=0.3,reorder=0.3,seed={seed}")).unwrap();
+        let mut pair = Pair::on(&fabric.device_name(), &[("retry_cnt", "0")]);
+        let requests = (
+            pair.a.start_recv(Match::peer(pair.to_b), vec![]),
+            pair.b.start_recv(Match::peer(pair.to_a), vec![]),
+        );
+        fabric.advance(Duration::from_secs(20));
+        pair.a.progress();
+        pair.b.progress();
+        assert_eq!(pair.a.peer_info(pair.to_b).unwrap().transport, Some(Transport::Rc));
+        assert_eq!(pair.b.peer_info(pair.to_a).unwrap().transport, Some(Transport::Rc));
+        assert!(pair.a.cancel(requests.0) && pair.b.cancel(requests.1));
+    }
+}
+
+#[test]
+fn two_ends_that_removed_each_other_can_meet_again() {
+    Pair::each(&[], |mut pair| {
+        pair.deliver(1, b"never received");
+        let recv = pair.a.start_recv(Match::peer(pair.to_b), vec![]);
+        pair.a.remove_peer(pair.to_b).unwrap();
+        assert_eq!(pair.finish_on_a(recv).result.unwrap_err().kind(), ErrorKind::Cancelled);
+        assert_eq!(pair.a.send(pair.to_b, 1, b"").unwrap_err().kind(), ErrorKind::InvalidInput);
+        pair.until(|pair| pair.b.peer_info(pair.to_a).unwrap().failure);
+        pair.b.remove_peer(pair.to_a).unwrap();
+        assert_eq!(
+            pair.b.recv_timeout(Match::any(), &mut [], MOMENT).unwrap_err().kind(),
+            ErrorKind::TimedOut
+        );
+        Pair::of(pair.a, pair.b).transfer(2, 100);
+    });
+}
+
+#[test]
+fn running_out_of_locked_memory_falls_back_to_ud_and_is_an_error_only_for_alloc() {
+    let fabric = Fabric::new("").unwrap();
+    let mut tight = open(&format!("{},locked_memory=2M", fabric.device_name()), &[]);
+    let hoard: Vec<_> = std::iter::from_fn(|| tight.alloc(4096).ok()).collect();
+    assert_eq!(tight.alloc(4096).unwrap_err().kind(), ErrorKind::Exhausted);
+    let mut starved = Pair::of(tight, open(&fabric.device_name(), &[]));
+    starved.transfer(1, 300_000);
+    assert_eq!(starved.a.peer_info(starved.to_b).unwrap().transport, Some(Transport::Ud));
+    drop(hoard);
+    let mut recovered = Pair::of(starved.a, open(&fabric.device_name(), &[]));
+    recovered.transfer(1, 300_000);
+    assert_eq!(recovered.a.peer_info(recovered.to_b).unwrap().transport, Some(Transport::Rc));
+}

@@ -1,0 +1,81 @@
+//! Rendezvous.
+
+use eagerlink::{Envelope, Match, Transport, sim::Fabric};
+
+use crate::support::{PATIENCE, Pair, open, pattern};
+
+#[test]
+fn registered_buffers_move_without_a_copy() {
+    Pair::each(&[], |mut pair| {
+        let (mut from, into) = (pair.a.alloc(100_000).unwrap(), pair.b.alloc(100_000).unwrap());
+        from.copy_from_slice(&pattern(1, 100_000));
+        let (send, recv) = (
+            pair.a.start_send(Envelope::new(pair.to_b, 1), from),
+            pair.b.start_recv(Match::any(), into),
+        );
+        pair.finish_on_a(send).result.unwrap();
+        assert!(pair.finish_on_b(recv).buffer.unwrap()[..] == pattern(1, 100_000));
+        let info = pair.b.peer_info(pair.to_a).unwrap();
+        assert_eq!(
+            info.counters.zero_copy_receives,
+            u64::from(info.transport == Some(Transport::Rc))
+        );
+    });
+}
+
+#[test]
+fn a_slice_of_a_registered_buffer_moves_without_a_copy_in_a_blocking_call() {
+    let Pair { mut a, mut b, to_b, .. } = Pair::on("shm", &[]);
+    let sender = std::thread::spawn(move || {
+        let mut buffer = a.alloc(100_000).unwrap();
+        buffer.copy_from_slice(&pattern(1, 100_000));
+        a.send(to_b, 1, &buffer[777..]).unwrap();
+    });
+    let mut got = vec![0; 100_000 - 777];
+    b.recv_timeout(Match::any(), &mut got, PATIENCE).unwrap();
+    sender.join().unwrap();
+    assert!(got == pattern(1, 100_000)[777..]);
+    assert_eq!(b.counters().zero_copy_receives, 1);
+}
+
+#[test]
+fn a_message_may_exceed_the_limit_of_the_device() {
+    let fabric = Fabric::new("max_message=64K").unwrap();
+    let mut pair = Pair::on(&fabric.device_name(), &[]);
+    pair.transfer(1, (10 << 20) + 1);
+    assert_eq!(pair.b.counters().zero_copy_receives, 1);
+}
+
+#[test]
+fn a_message_may_exceed_the_locked_memory_limit_of_either_end() {
+    for (sender, receiver) in [("8M", "1G"), ("1G", "8M")] {
+        let fabric = Fabric::new("").unwrap();
+        let open = |limit| open(&format!("{},locked_memory={limit}", fabric.device_name()), &[]);
+        let mut pair = Pair::of(open(sender), open(receiver));
+        pair.transfer(1, 9 << 20);
+        assert_eq!(pair.b.counters().zero_copy_receives, 0);
+    }
+}
+
+mod host_rig {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs 5 GiB of memory: run scripts/test"]
+    fn a_message_may_exceed_four_gibibytes() {
+        const LEN: usize = (4 << 30) + 12_345;
+        let marks =
+            || (0..LEN).step_by(99_999_989).chain([LEN - 1]).map(|at| (at, (at % 251) as u8 + 1));
+        let mut pair = Pair::on("shm", &[]);
+        // Untouched pages of the source take no memory.
+        let mut from = vec![0; LEN];
+        marks().for_each(|(at, mark)| from[at] = mark);
+        let (send, recv) = (
+            pair.a.start_send(Envelope::new(pair.to_b, 1), from),
+            pair.b.start_recv(Match::any(), vec![0; LEN]),
+        );
+        let received = pair.finish_on_b(recv);
+        assert_eq!(received.result.unwrap().len, LEN);
+        assert!(received.buffer.unwrap()[..] == pair.finish_on_a(send).buffer.unwrap()[..]);
+    }
+}

@@ -1,0 +1,19 @@
+//! The endpoint, through its public API.
+
+mod adapters;
+mod allocation;
+mod closing;
+mod failure;
+mod floods;
+mod long_messages;
+mod matching;
+mod model;
+mod processes;
+mod rings;
+mod scale;
+mod soundness;
+#[path = "../standin/mod.rs"]
+mod standin;
+mod support;
+mod waiting;
+mod windows;

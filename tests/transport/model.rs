@@ -1,0 +1,379 @@
+//! Random traffic among several endpoints, compared with a reference matcher.
+
+use std::collections::HashMap;
+
+use eagerlink::{
+    Buffer, Completion, Config, Counters, Endpoint, Envelope, ErrorKind, Match, Path, PeerId,
+    Request, Status, Transport, sim::Fabric,
+};
+
+use crate::support::{
+    Random, Settings, alone, config, eventually, forbid_process_vm_readv, pattern, scale,
+};
+
+/// Small limits, so that a short run meets every one of them.
+const TIGHT: Settings = &[
+    ("eager_rdma_threshold", "4"),
+    ("eager_rdma_num", "8"),
+    ("max_eager_rdma", "2"),
+    ("max_unexpected", "64K"),
+    ("register_threshold", "40K"),
+    ("ack_timeout", "8"),
+    ("rnr_retry", "0"),
+];
+
+struct Message {
+    from: usize,
+    to: usize,
+    tag: u64,
+    len: usize,
+    cancelled: bool,
+}
+
+/// A receive or a probe.
+struct Query {
+    at: usize,
+    from: Option<usize>,
+    tag: u64,
+    mask: u64,
+    consumes: bool,
+    outcome: Outcome,
+}
+
+#[derive(Debug, PartialEq)]
+enum Outcome {
+    /// Still posted, although every message has arrived.
+    Unmatched,
+    Cancelled,
+    Found(usize),
+}
+
+#[derive(Clone, Copy)]
+enum Started {
+    Send(usize),
+    Query(usize),
+}
+
+struct World {
+    endpoints: Vec<Endpoint>,
+    ids: Vec<Vec<PeerId>>,
+    messages: Vec<Message>,
+    queries: Vec<Query>,
+    live: HashMap<(usize, Request), Started>,
+    history: Vec<(usize, Request)>,
+    random: Random,
+}
+
+impl World {
+    fn new(configs: Vec<Config>, seed: u64) -> Self {
+        let mut endpoints: Vec<_> =
+            configs.into_iter().map(|config| Endpoint::open(config).unwrap()).collect();
+        let addresses: Vec<_> = endpoints.iter().map(Endpoint::address).collect();
+        let add_all = |endpoint: &mut Endpoint| {
+            addresses.iter().map(|it| endpoint.add_peer(it).unwrap()).collect()
+        };
+        let ids = endpoints.iter_mut().map(add_all).collect();
+        let (messages, queries, live, history) = Default::default();
+        Self { endpoints, ids, messages, queries, live, history, random: Random(seed) }
+    }
+
+    fn length(&mut self) -> usize {
+        match self.random.below(16) {
+            0 => 0,
+            1 => Endpoint::EAGER_LIMIT - 2 + self.random.below(5),
+            2 => self.random.below(100_000),
+            3..6 => self.random.below(9000),
+            _ => self.random.below(300),
+        }
+    }
+
+    fn buffer(&mut self, at: usize, bytes: Vec<u8>) -> Buffer {
+        if bytes.len() < 4096 || self.random.below(3) != 0 {
+            return bytes.into();
+        }
+        let mut buffer = self.endpoints[at].alloc(bytes.len()).unwrap();
+        buffer.copy_from_slice(&bytes);
+        buffer
+    }
+
+    fn started(&mut self, at: usize, request: Request, what: Started) {
+        self.live.insert((at, request), what);
+        self.history.push((at, request));
+    }
+
+    fn send(&mut self, from: usize, to: usize) {
+        let (number, tag, len) = (self.messages.len(), self.random.below(4) as u64, self.length());
+        let mut envelope = Envelope::new(self.ids[from][to], tag).data(number as u64);
+        if self.random.below(10) == 0 {
+            envelope = envelope.synchronous();
+        }
+        let buffer = self.buffer(from, pattern(number as u64, len));
+        let request = self.endpoints[from].start_send(envelope, buffer);
+        self.messages.push(Message { from, to, tag, len, cancelled: false });
+        self.started(from, request, Started::Send(number));
+    }
+
+    fn query(&mut self, at: usize, consumes: bool) -> (Query, Match) {
+        let from =
+            Some(self.random.below(self.ids.len() + 2)).filter(|&from| from < self.ids.len());
+        let (tag, mask) = (self.random.below(4) as u64, [0, !1, !2, !0][self.random.below(4)]);
+        let wanted = from.map_or(Match::any(), |from| Match::peer(self.ids[at][from]));
+        (
+            Query { at, from, tag, mask, consumes, outcome: Outcome::Unmatched },
+            wanted.masked_tag(tag, mask),
+        )
+    }
+
+    fn recv(&mut self, query: Query, start: impl FnOnce(&mut Endpoint, Buffer) -> Request) {
+        let room = if self.random.below(8) == 0 { self.length() } else { 100_000 };
+        let (at, buffer) = (query.at, self.buffer(query.at, vec![0xee; room]));
+        let request = start(&mut self.endpoints[at], buffer);
+        self.started(at, request, Started::Query(self.queries.len()));
+        self.queries.push(query);
+    }
+
+    fn step(&mut self) {
+        let (at, other) = (self.random.below(self.ids.len()), self.random.below(self.ids.len()));
+        match self.random.below(16) {
+            0..2 => (0..=self.random.below(6)).for_each(|_| self.send(at, other)),
+            2..7 => {
+                let (query, wanted) = self.query(at, true);
+                self.recv(query, |endpoint, buffer| endpoint.start_recv(wanted, buffer));
+            }
+            7 => {
+                let (query, wanted) = self.query(at, false);
+                if let Some(status) = self.endpoints[at].probe(wanted).unwrap() {
+                    self.queries.push(Query {
+                        outcome: Outcome::Found(self.identify(at, status)),
+                        ..query
+                    });
+                }
+            }
+            8 => {
+                let (query, wanted) = self.query(at, true);
+                if let Some((claim, _)) = self.endpoints[at].claim(wanted).unwrap() {
+                    self.recv(query, |endpoint, buffer| endpoint.start_recv_claimed(claim, buffer));
+                }
+            }
+            9 if !self.history.is_empty() => {
+                let back = self.random.below(self.history.len().min(20));
+                let (at, request) = self.history[self.history.len() - 1 - back];
+                self.endpoints[at].cancel(request);
+            }
+            // Suspends the rings.
+            10 if other == 0 => drop(self.endpoints[at].prepare_to_wait()),
+            _ => (0..self.random.below(12)).for_each(|_| self.turn()),
+        }
+    }
+
+    fn turn(&mut self) {
+        for at in 0..self.endpoints.len() {
+            while let Some(completion) = self.endpoints[at].test_any() {
+                self.complete(at, completion);
+            }
+        }
+    }
+
+    /// The message that a status describes, all of whose fields must be right.
+    fn identify(&self, at: usize, status: Status) -> usize {
+        let number = status.data.unwrap() as usize;
+        let message = &self.messages[number];
+        assert_eq!(
+            (at, status.peer, status.tag, status.len),
+            (message.to, self.ids[at][message.from], message.tag, message.len)
+        );
+        number
+    }
+
+    fn complete(&mut self, at: usize, completion: Completion) {
+        let buffer = completion.buffer.unwrap();
+        match (self.live.remove(&(at, completion.request)).unwrap(), completion.result) {
+            (Started::Send(number), Err(error)) if error.kind() == ErrorKind::Cancelled => {
+                self.messages[number].cancelled = true
+            }
+            (Started::Send(_), result) => drop(result.unwrap()),
+            (Started::Query(query), Err(error)) if error.kind() == ErrorKind::Cancelled => {
+                self.queries[query].outcome = Outcome::Cancelled
+            }
+            (Started::Query(query), result) => {
+                let status = result
+                    .clone()
+                    .unwrap_or_else(|error| error.status().unwrap_or_else(|| panic!("{error}")));
+                assert_eq!(
+                    result.err().map(|error| error.kind()),
+                    (status.len > buffer.len()).then_some(ErrorKind::Truncated)
+                );
+                let (number, filled) = (self.identify(at, status), status.len.min(buffer.len()));
+                assert!(
+                    buffer[..filled] == pattern(number as u64, status.len)[..filled],
+                    "message {number} is corrupt"
+                );
+                assert!(
+                    buffer[filled..] == vec![0xee; buffer.len() - filled],
+                    "wrote past message {number}"
+                );
+                self.queries[query].outcome = Outcome::Found(number);
+            }
+        }
+    }
+
+    fn finish(&mut self) {
+        let arrived = |endpoint: &Endpoint| {
+            Path::ALL.iter().map(|&path| endpoint.counters().received(path).messages).sum::<u64>()
+        };
+        eventually(|| {
+            self.turn();
+            let sent = self.messages.iter().filter(|message| !message.cancelled).count() as u64;
+            (self.endpoints.iter().map(arrived).sum::<u64>() == sent).then_some(())
+        });
+        for (at, request) in self.history.clone() {
+            if matches!(self.live.get(&(at, request)), Some(Started::Query(_)))
+                && self.endpoints[at].cancel(request)
+            {
+                self.endpoints[at].wait(request, None).unwrap();
+                self.live.remove(&(at, request));
+            }
+        }
+        for at in 0..self.endpoints.len() {
+            while self.endpoints[at].probe(Match::any()).unwrap().is_some() {
+                let query = Query {
+                    at,
+                    from: None,
+                    tag: 0,
+                    mask: 0,
+                    consumes: true,
+                    outcome: Outcome::Unmatched,
+                };
+                self.recv(query, |endpoint, buffer| endpoint.start_recv(Match::any(), buffer));
+            }
+        }
+        eventually(|| {
+            self.turn();
+            self.live.is_empty().then_some(())
+        });
+    }
+
+    /// The reference: in the order posted, each receive takes its sender's first message that fits.
+    /// Which sender a wildcard finds is the one thing left to timing.
+    fn compare_with_reference(&self) {
+        let mut left: Vec<_> =
+            self.messages.iter().enumerate().filter(|(_, message)| !message.cancelled).collect();
+        for (number, query) in self.queries.iter().enumerate() {
+            let from = match query.outcome {
+                Outcome::Cancelled => continue,
+                Outcome::Found(message) => query.from.or(Some(self.messages[message].from)),
+                Outcome::Unmatched => query.from,
+            };
+            let first = left.iter().position(|(_, message)| {
+                message.to == query.at
+                    && from.is_none_or(|from| from == message.from)
+                    && (message.tag ^ query.tag) & query.mask == 0
+            });
+            assert_eq!(
+                query.outcome,
+                first.map_or(Outcome::Unmatched, |at| Outcome::Found(left[at].0)),
+                "query {number}"
+            );
+            if let Some(at) = first.filter(|_| query.consumes) {
+                left.remove(at);
+            }
+        }
+        assert!(left.is_empty(), "{} messages were never received", left.len());
+    }
+}
+
+/// Returns the counters of the first endpoint.
+pub fn run(configs: Vec<Config>, seed: u64, steps: usize) -> Counters {
+    println!("seed {seed}");
+    let mut world = World::new(configs, seed);
+    (0..steps).for_each(|_| world.step());
+    world.finish();
+    world.compare_with_reference();
+    world.endpoints[0].counters()
+}
+
+/// Runs each seed on four endpoints, and checks that `paths` were among those taken.
+fn run_seeds(
+    device: impl Fn(u64) -> (Option<Fabric>, String),
+    transport: Transport,
+    more: Settings,
+    paths: &[Path],
+) {
+    let mut taken = Vec::new();
+    for seed in 0..scale("EAGERLINK_TEST_SEEDS", 3) {
+        let (_fabric, name) = device(seed);
+        let config = config(&name, &[TIGHT, more].concat()).transport(transport);
+        let counters = run(vec![config; 4], seed, 1200);
+        taken.extend(Path::ALL.iter().filter(|&&path| counters.received(path).messages > 0));
+    }
+    assert!(paths.iter().all(|path| taken.contains(path)), "only {taken:?} were taken");
+}
+
+fn shm(_: u64) -> (Option<Fabric>, String) {
+    (None, "shm".into())
+}
+
+fn faulty(options: &'static str) -> impl Fn(u64) -> (Option<Fabric>, String) {
+    move |seed| {
+        let fabric =
+            Fabric::new(&format!("loss=0.05,duplicate=0.05,reorder=0.05,seed={seed}{options}"))
+                .unwrap();
+        let name = fabric.device_name();
+        (Some(fabric), name)
+    }
+}
+
+const RC_PATHS: &[Path] = &[Path::EagerRdma, Path::SendRecv, Path::Rendezvous, Path::Loopback];
+
+#[test]
+fn agrees_with_the_reference_on_shm() {
+    run_seeds(shm, Transport::Rc, &[("ack_timeout", "18")], RC_PATHS);
+}
+
+#[test]
+fn agrees_with_the_reference_on_shm_without_process_vm_readv() {
+    alone(|| {
+        forbid_process_vm_readv();
+        run_seeds(shm, Transport::Rc, &[("ack_timeout", "18")], RC_PATHS);
+    });
+}
+
+#[test]
+fn agrees_with_the_reference_over_ud_on_shm() {
+    run_seeds(shm, Transport::Ud, &[], &[Path::Datagram, Path::Rendezvous]);
+}
+
+#[test]
+fn agrees_with_the_reference_over_rc_on_a_faulty_fabric() {
+    run_seeds(faulty(""), Transport::Rc, &[], RC_PATHS);
+}
+
+#[test]
+fn agrees_with_the_reference_on_a_lesser_adapter() {
+    run_seeds(
+        faulty(",srq=no,max_message=16K"),
+        Transport::Rc,
+        &[("max_inline_data", "0")],
+        RC_PATHS,
+    );
+}
+
+#[test]
+fn agrees_with_the_reference_on_an_adapter_that_places_out_of_order() {
+    run_seeds(faulty(",placement=shuffled"), Transport::Rc, &[], &[Path::SendRecv]);
+}
+
+#[test]
+fn agrees_with_the_reference_over_ud_on_a_faulty_fabric() {
+    run_seeds(faulty(""), Transport::Ud, &[("mtu", "1024")], &[Path::Datagram, Path::Rendezvous]);
+}
+
+#[test]
+fn agrees_with_the_reference_past_the_cap_on_connections() {
+    run_seeds(
+        faulty(""),
+        Transport::Rc,
+        &[("max_connections", "1")],
+        &[Path::Datagram, Path::SendRecv],
+    );
+}

@@ -1,0 +1,145 @@
+//! Peers that are killed.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    process::Stdio,
+    time::{Duration, Instant},
+};
+
+use eagerlink::{Address, Endpoint, ErrorKind, Match};
+
+use crate::support::{
+    PATIENCE, Pair, Random, alone, eventually, forbid_process_vm_readv, open, pattern, role, scale,
+    this_test_again,
+};
+
+const LONGEST: usize = 600_000;
+
+fn hex(address: Address) -> String {
+    address.to_bytes().map(|byte| format!("{byte:02x}")).concat()
+}
+
+fn unhex(text: &str) -> Address {
+    let byte = |at| u8::from_str_radix(&text[2 * at..][..2], 16).unwrap();
+    Address::from_bytes(&(0..Address::LEN).map(byte).collect::<Vec<_>>()).unwrap()
+}
+
+/// Echoes from heap and registered memory in turn, until it is killed.
+fn be_killed(survivor: Address) {
+    let mut endpoint = open("shm", &[]);
+    let mut buffers = [endpoint.alloc(LONGEST).unwrap(), vec![0; LONGEST].into()];
+    println!("\naddress {}", hex(endpoint.address()));
+    let peer = endpoint.add_peer(&survivor).unwrap();
+    for turn in 0.. {
+        let buffer = &mut buffers[turn % 2];
+        let status = endpoint.recv(Match::peer(peer), buffer).unwrap();
+        endpoint.send(peer, status.tag, &buffer[..status.len]).unwrap();
+    }
+}
+
+/// Descriptors, and mappings of shared memory.
+fn holdings() -> (usize, usize) {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    (
+        fs::read_dir("/proc/self/fd").unwrap().count(),
+        maps.lines().filter(|line| line.contains("memfd:")).count(),
+    )
+}
+
+/// Returns how long after the kill the error came.
+fn outlive_one(survivor: &mut Endpoint, seed: u64) -> Duration {
+    let mut random = Random(seed);
+    let mut child =
+        this_test_again(&hex(survivor.address())).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let address = lines.find_map(|line| line.strip_prefix("address ").map(unhex)).unwrap();
+    let peer = survivor.add_peer(&address).unwrap();
+    let (delay, longest) = [(1500, 100), (20_000, 100), (20_000, LONGEST)][seed as usize % 3];
+    let delay = Duration::from_micros(random.below(delay) as u64);
+    let killer = std::thread::spawn(move || {
+        std::thread::sleep(delay);
+        let killed = Instant::now();
+        child.kill().and_then(|()| child.wait()).unwrap();
+        killed
+    });
+    let mut buffers = [survivor.alloc(LONGEST).unwrap(), vec![0; LONGEST].into()];
+    let error = (0..).find_map(|tag: u64| {
+        let (sent, buffer) = (pattern(tag, random.below(longest)), &mut buffers[random.below(2)]);
+        buffer[..sent.len()].copy_from_slice(&sent);
+        let echoed = survivor.send(peer, tag, &buffer[..sent.len()]).and_then(|()| {
+            buffer[..sent.len()].fill(0);
+            survivor.recv_timeout(Match::peer(peer), buffer, PATIENCE)
+        });
+        echoed
+            .map(|status| assert!(buffer[..status.len] == sent, "seed {seed}: corrupt echo"))
+            .err()
+    });
+    let (error, noticed) = (error.unwrap(), Instant::now());
+    assert!(
+        error.kind() == ErrorKind::PeerFailed && error.to_string().contains(&peer.to_string()),
+        "seed {seed}: {error}"
+    );
+    survivor.remove_peer(peer).unwrap();
+    noticed - killer.join().unwrap()
+}
+
+fn outlive_many() {
+    // An hour, so that only the closed socket can explain an error in time.
+    let settings = [("peer_timeout", "3600s")];
+    let mut bystander = Pair::of(open("shm", &settings), open("shm", &settings));
+    bystander.transfer(0, 8);
+    let before = holdings();
+    let kills = scale("EAGERLINK_TEST_KILLS", 45);
+    let slowest = (0..kills).map(|seed| outlive_one(&mut bystander.a, seed)).max().unwrap();
+    println!("{kills} kills; the slowest error came after {slowest:?}");
+    let start = Instant::now();
+    eventually(|| {
+        bystander.a.progress();
+        assert!(start.elapsed() < PATIENCE / 4, "held {before:?} before, and now {:?}", holdings());
+        (holdings() == before).then_some(())
+    });
+    bystander.transfer(1, LONGEST);
+}
+
+fn survive_kills(prepare: fn()) {
+    match role() {
+        Some(survivor) if survivor != "alone" => be_killed(unhex(&survivor)),
+        _ => alone(|| {
+            prepare();
+            outlive_many();
+        }),
+    }
+}
+
+#[test]
+fn killed_peers_leave_the_survivor_working_and_nothing_behind() {
+    survive_kills(|| ());
+}
+
+#[test]
+fn killed_peers_are_survived_without_process_vm_readv() {
+    survive_kills(forbid_process_vm_readv);
+}
+
+#[test]
+fn running_out_of_descriptors_is_an_error_that_passes() {
+    alone(|| {
+        let mut pair = Pair::on("shm", &[]);
+        let hoard: Vec<_> =
+            std::iter::from_fn(|| fs::File::open("/dev/null").ok()).take(2_000_000).collect();
+        let error = Endpoint::open(crate::support::config("shm", &[])).unwrap_err();
+        assert!(
+            error.kind() == ErrorKind::Exhausted && error.to_string().contains("ulimit -n"),
+            "{error}"
+        );
+        assert_eq!(pair.a.alloc(4096).unwrap_err().kind(), ErrorKind::Exhausted);
+        let recv = pair.a.start_recv(Match::peer(pair.to_b).tag(1), vec![]);
+        assert_eq!(
+            pair.a.wait(recv, Some(Duration::from_millis(50))).unwrap_err().kind(),
+            ErrorKind::TimedOut
+        );
+        drop(hoard);
+        pair.transfer(0, 100_000);
+    });
+}

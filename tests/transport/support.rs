@@ -1,0 +1,212 @@
+//! Endpoints, payloads and deadlines for the tests.
+
+use std::{
+    env,
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
+
+use eagerlink::{
+    Completion, Config, Endpoint, Envelope, Match, PeerId, Request, Transport, params::Params,
+    sim::Fabric,
+};
+
+/// Far longer than anything takes, also in the VM.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const MOMENT: Duration = Duration::from_millis(10);
+
+pub type Settings<'a> = &'a [(&'a str, &'a str)];
+
+pub fn params(file: &str, settings: Settings) -> Params {
+    let base = Params::builder().ignore_environment().text("test.ini", file).set("linger", "50ms");
+    settings.iter().fold(base, |builder, (key, value)| builder.set(*key, *value)).load().unwrap()
+}
+
+pub fn config(device: &str, settings: Settings) -> Config {
+    Config::default().device(device).params(params("", settings))
+}
+
+pub fn open(device: &str, settings: Settings) -> Endpoint {
+    Endpoint::open(config(device, settings)).unwrap()
+}
+
+/// A number from the environment, for longer runs than CI's.
+pub fn scale(variable: &str, default: u64) -> u64 {
+    env::var(variable).map_or(default, |value| value.parse().unwrap())
+}
+
+/// Two endpoints that know each other, driven by one thread.
+pub struct Pair {
+    pub a: Endpoint,
+    pub b: Endpoint,
+    pub to_b: PeerId,
+    pub to_a: PeerId,
+}
+
+impl Pair {
+    pub fn of(mut a: Endpoint, mut b: Endpoint) -> Self {
+        let (to_b, to_a) = (a.add_peer(&b.address()).unwrap(), b.add_peer(&a.address()).unwrap());
+        Self { a, b, to_b, to_a }
+    }
+
+    pub fn on(device: &str, settings: Settings) -> Self {
+        Self::of(open(device, settings), open(device, settings))
+    }
+
+    /// Runs `test` over each kind of link.
+    pub fn each(settings: Settings, test: impl Fn(Self)) {
+        for (device, transport) in [
+            ("shm", Transport::Rc),
+            ("shm", Transport::Ud),
+            ("", Transport::Rc),
+            ("srq=no", Transport::Rc),
+            ("", Transport::Ud),
+        ] {
+            println!("on {device:?} over {transport:?}");
+            let fabric = Fabric::new(device.trim_start_matches("shm")).unwrap();
+            let name = if device == "shm" { device.into() } else { fabric.device_name() };
+            let open = || Endpoint::open(config(&name, settings).transport(transport)).unwrap();
+            test(Self::of(open(), open()));
+        }
+    }
+
+    /// Drives both ends until `ready` gives something.
+    pub fn until<T>(&mut self, mut ready: impl FnMut(&mut Self) -> Option<T>) -> T {
+        eventually(|| {
+            self.a.progress();
+            self.b.progress();
+            ready(self)
+        })
+    }
+
+    pub fn finish_on_a(&mut self, request: Request) -> Completion {
+        self.until(|pair| pair.a.test(request).unwrap())
+    }
+
+    pub fn finish_on_b(&mut self, request: Request) -> Completion {
+        self.until(|pair| pair.b.test(request).unwrap())
+    }
+
+    /// Sends from `a`, and waits until a probe at `b` sees the message.
+    pub fn deliver(&mut self, tag: u64, bytes: &[u8]) -> Request {
+        let send = self.a.start_send(Envelope::new(self.to_b, tag), bytes.to_vec());
+        self.until(|pair| pair.b.probe(Match::any().tag(tag)).unwrap());
+        send
+    }
+
+    /// Moves one message from `a` to `b`, and checks it.
+    pub fn transfer(&mut self, seed: u64, len: usize) {
+        let recv = self.b.start_recv(Match::peer(self.to_a).tag(seed), vec![0; len]);
+        let send = self.a.start_send(Envelope::new(self.to_b, seed), pattern(seed, len));
+        self.finish_on_a(send).result.unwrap();
+        let received = self.finish_on_b(recv);
+        assert_eq!(received.result.unwrap().len, len);
+        assert!(received.buffer.unwrap()[..] == pattern(seed, len), "message {seed} is corrupt");
+    }
+
+    /// Sends from `a` until it has a ring at `b`.
+    pub fn warm(mut self) -> Self {
+        eventually(|| {
+            self.transfer(0, 8);
+            self.a.peer_info(self.to_b).unwrap().sending_by_ring.then_some(())
+        });
+        self
+    }
+
+    pub fn reversed(self) -> Self {
+        Self { a: self.b, b: self.a, to_b: self.to_a, to_a: self.to_b }
+    }
+}
+
+pub fn eventually<T>(mut ready: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    for round in 1u64.. {
+        if let Some(found) = ready() {
+            return found;
+        }
+        if round % 32 == 0 {
+            assert!(start.elapsed() < PATIENCE, "the condition never held");
+            thread::yield_now();
+        }
+    }
+    unreachable!()
+}
+
+/// SplitMix64.
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn next(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ mixed >> 31
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        (self.next() % limit as u64) as usize
+    }
+}
+
+/// Bytes that differ from seed to seed. The period is odd, so a misplaced piece shows.
+pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
+    let mut random = Random(seed);
+    let period: Vec<u8> = (0..len.min(251)).map(|_| random.next() as u8).collect();
+    let mut bytes = period.repeat(len.div_ceil(251));
+    bytes.truncate(len);
+    bytes
+}
+
+const ROLE: &str = "TRANSPORT_TEST_ROLE";
+
+/// What this process was told by [`this_test_again`], if it was started so.
+pub fn role() -> Option<String> {
+    env::var(ROLE).ok()
+}
+
+/// A command that runs the current test in a new process.
+pub fn this_test_again(role: &str) -> Command {
+    let mut command = Command::new(env::current_exe().unwrap());
+    let name = thread::current().name().unwrap().to_owned();
+    command.args(["--exact", &name, "--include-ignored", "--nocapture"]).env(ROLE, role);
+    command
+}
+
+/// Runs `test` in a process of its own, for what is counted or limited by process.
+pub fn alone(test: impl FnOnce()) {
+    if role().is_some() {
+        return test();
+    }
+    let output = this_test_again("alone").output().unwrap();
+    let out = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success() && out.contains(" 1 passed"),
+        "{out}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    print!("{out}");
+}
+
+/// Makes `process_vm_readv` fail for this process and its children, as container runtimes do.
+#[allow(unsafe_code)]
+pub fn forbid_process_vm_readv() {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, k: u32, jf: u8| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ | BPF_K, libc::SYS_process_vm_readv as u32, 1),
+        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
+        step(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+    // SAFETY: the program is a local, and the read has no vectors.
+    unsafe {
+        assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+        assert_eq!(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program), 0);
+        assert_eq!(
+            libc::process_vm_readv(libc::getpid(), std::ptr::null(), 0, std::ptr::null(), 0, 0),
+            -1
+        );
+    }
+}

@@ -1,0 +1,107 @@
+//! Sleeping, event loops and threads.
+
+use std::{os::fd::AsRawFd, thread, time::Duration};
+
+use eagerlink::{Endpoint, Envelope, Match, Path, SharedEndpoint};
+
+use crate::support::{PATIENCE, Pair, config, eventually, pattern};
+
+#[allow(unsafe_code)]
+fn is_readable(endpoint: &Endpoint, within: Duration) -> bool {
+    let fd = endpoint.event_fd().unwrap().as_raw_fd();
+    let mut watched = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+    // SAFETY: the pointer is to one local.
+    unsafe { libc::poll(&mut watched, 1, within.as_millis() as i32) == 1 }
+}
+
+#[test]
+fn a_sleeper_wakes_for_a_ring_message_whose_sender_never_confirmed() {
+    let Pair { mut a, mut b, to_b, to_a } = Pair::on("shm", &[]).warm();
+    let before = b.counters().received(Path::EagerRdma).messages;
+    thread::scope(|scope| {
+        scope.spawn(|| b.recv_timeout(Match::peer(to_a), &mut [0], PATIENCE).unwrap());
+        thread::sleep(Duration::from_millis(100));
+        a.send(to_b, 1, b"x").unwrap();
+    });
+    assert_eq!(b.counters().received(Path::EagerRdma).messages, before + 1);
+}
+
+#[test]
+fn no_wake_is_lost_by_two_ends_that_sleep_at_every_turn() {
+    let open = || {
+        Endpoint::open(config("shm", &[("eager_rdma_threshold", "1")]).sleep_after(Duration::ZERO))
+            .unwrap()
+    };
+    let Pair { a, b, to_b, to_a } = Pair::of(open(), open());
+    let play = |mut endpoint: Endpoint, peer| {
+        for round in 0..2000 {
+            endpoint.send(peer, round, b"x").unwrap();
+            assert_eq!(
+                endpoint.recv_timeout(Match::peer(peer), &mut [0], PATIENCE).unwrap().tag,
+                round
+            );
+        }
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| play(a, to_b));
+        play(b, to_a);
+    });
+}
+
+#[test]
+fn the_descriptor_is_quiet_until_there_is_work() {
+    let mut pair = Pair::on("shm", &[]).warm();
+    let recv = pair.b.start_recv(Match::any(), vec![0]);
+    eventually(|| {
+        pair.a.progress();
+        let ringless = !pair.b.peer_info(pair.to_a).unwrap().receiving_by_ring;
+        (pair.b.prepare_to_wait() && ringless && !is_readable(&pair.b, Duration::from_millis(50)))
+            .then_some(())
+    });
+    pair.a.send(pair.to_b, 1, b"x").unwrap();
+    assert!(is_readable(&pair.b, PATIENCE));
+    assert_eq!(pair.finish_on_b(recv).result.unwrap().tag, 1);
+}
+
+#[test]
+fn the_descriptor_wakes_an_event_loop_for_a_ring_message() {
+    let mut pair = Pair::on("shm", &[]).warm();
+    let recv = pair.b.start_recv(Match::any(), vec![0]);
+    eventually(|| pair.b.prepare_to_wait().then_some(()));
+    pair.a.send(pair.to_b, 1, b"x").unwrap();
+    assert!(is_readable(&pair.b, PATIENCE));
+    assert_eq!(pair.b.test(recv).unwrap().unwrap().result.unwrap().tag, 1);
+}
+
+#[test]
+fn threads_that_share_endpoints_each_get_their_own_messages() {
+    for sleep_after in [Duration::ZERO, Duration::from_millis(2)] {
+        let open = || Endpoint::open(config("shm", &[]).sleep_after(sleep_after)).unwrap();
+        let Pair { a, b, to_b, to_a } = Pair::of(open(), open());
+        let (a, b) = (&SharedEndpoint::new(a), &SharedEndpoint::new(b));
+        let length = |round| [8, 3000, 50_000][round as usize % 3];
+        thread::scope(|scope| {
+            for tag in 0..4 {
+                scope.spawn(move || {
+                    let mut got = vec![0; 50_000];
+                    for round in 0..90 {
+                        a.send(to_b, tag, &pattern(tag + round, length(round))).unwrap();
+                        let status =
+                            a.recv_timeout(Match::any().tag(tag), &mut got, PATIENCE).unwrap();
+                        assert!(got[..status.len] == pattern(tag + round, length(round)));
+                    }
+                });
+                scope.spawn(move || {
+                    let mut got = vec![0; 50_000];
+                    for _ in 0..90 {
+                        let len =
+                            b.recv_timeout(Match::any().tag(tag), &mut got, PATIENCE).unwrap().len;
+                        let echo =
+                            b.with(|b| b.start_send(Envelope::new(to_a, tag), got[..len].to_vec()));
+                        b.wait(echo, Some(PATIENCE)).unwrap().result.unwrap();
+                    }
+                });
+            }
+        });
+    }
+}

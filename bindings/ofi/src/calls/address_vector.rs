@@ -1,0 +1,140 @@
+//! `fi_av_*`.
+
+use std::{
+    ffi::{c_char, c_int, c_void},
+    ptr,
+};
+
+use eagerlink::Address;
+
+use super::{
+    copy_sized, copy_text,
+    object::{Object, header, shared},
+    required, status,
+};
+use crate::{
+    errno::{Errno, require},
+    offer::within,
+    state::{AddressVector, State},
+    sys::*,
+};
+
+type Name = [u8; Address::LEN];
+
+// Open MPI has no more room for a name.
+const _: () = assert!(Address::LEN <= FI_NAME_MAX as usize);
+
+pub static FID: fi_ops =
+    table!(fi_ops { close: close } refused bind control ops_open tostr ops_set);
+static CALLS: fi_ops_av = table!(fi_ops_av {
+    insert: insert,
+    remove: remove,
+    lookup: lookup,
+    straddr: describe,
+} refused insertsvc insertsym av_set);
+
+pub unsafe extern "C" fn open(
+    domain: *mut fid_domain,
+    attributes: *mut fi_av_attr,
+    out: *mut *mut fid_av,
+    context: *mut c_void,
+) -> c_int {
+    let handle = fid_av { fid: header(FI_CLASS_AV, context, &FID), ops: shared(&CALLS) };
+    // SAFETY: the contract.
+    status(|| unsafe {
+        let fi_av_attr { type_, rx_ctx_bits, name, flags, .. } = *required(attributes)?;
+        require(type_ <= FI_AV_TABLE, Errno::INVALID)?;
+        require(rx_ctx_bits == 0 && name.is_null() && flags == 0, Errno::NO_SUCH_CALL)?;
+        if type_ == FI_AV_UNSPEC {
+            (*attributes).type_ = FI_AV_TABLE;
+        }
+        let insert = |state: &mut State| state.targets.vectors.insert(AddressVector::default());
+        Object::open(handle, &Object::of(domain).domain, out, insert)
+    })
+}
+
+unsafe extern "C" fn close(handle: *mut fid) -> c_int {
+    // SAFETY: the contract.
+    status(|| unsafe { Object::close(handle.cast::<fid_av>(), State::close_vector) })
+}
+
+unsafe extern "C" fn insert(
+    handle: *mut fid_av,
+    names: *const c_void,
+    count: usize,
+    out: *mut fi_addr_t,
+    flags: u64,
+    _: *mut c_void,
+) -> c_int {
+    if !within(flags, FI_MORE) {
+        return -FI_EBADFLAGS;
+    }
+    if (names.is_null() && count > 0) || c_int::try_from(count).is_err() {
+        return -libc::EINVAL;
+    }
+    // SAFETY: the contract: there are `count` names, and as many places in `out` unless it is null.
+    unsafe {
+        Object::enter(handle, |state, slot| {
+            let mut inserted = 0;
+            for at in 0..count {
+                let index = state.targets.vectors[slot].insert(&*names.cast::<Name>().add(at));
+                inserted += c_int::from(index.is_ok());
+                if !out.is_null() {
+                    out.add(at).write(index.unwrap_or(FI_ADDR_UNSPEC));
+                }
+            }
+            inserted
+        })
+    }
+}
+
+unsafe extern "C" fn remove(
+    handle: *mut fid_av,
+    addresses: *mut fi_addr_t,
+    count: usize,
+    flags: u64,
+) -> c_int {
+    status(|| {
+        require(flags == 0, Errno(FI_EBADFLAGS))?;
+        require(!addresses.is_null() || count == 0, Errno::INVALID)?;
+        // SAFETY: the contract: there are `count` addresses.
+        unsafe {
+            Object::enter(handle, |state, slot| {
+                (0..count).try_for_each(|at| state.remove_address(slot, addresses.add(at).read()))
+            })
+        }
+    })
+}
+
+unsafe extern "C" fn lookup(
+    handle: *mut fid_av,
+    address: fi_addr_t,
+    name: *mut c_void,
+    len: *mut usize,
+) -> c_int {
+    // SAFETY: the contract.
+    status(|| unsafe {
+        let found = Object::enter(handle, |state, slot| {
+            state.targets.vectors[slot].get(address).map(Address::to_bytes)
+        });
+        copy_sized(&found?, name.cast(), len).map(drop)
+    })
+}
+
+/// The text leaves out the address's key.
+unsafe extern "C" fn describe(
+    _: *mut fid_av,
+    name: *const c_void,
+    buffer: *mut c_char,
+    len: *mut usize,
+) -> *const c_char {
+    // SAFETY: the contract.
+    let (Some(name), Some(len)) = (unsafe { (name.cast::<Name>().as_ref(), len.as_mut()) }) else {
+        return ptr::null();
+    };
+    let text = Address::from_bytes(name).map_or_else(|it| it.to_string(), |it| format!("{it:?}"));
+    // SAFETY: the contract: the buffer has `*len` bytes.
+    unsafe { copy_text(text.as_bytes(), buffer, *len) };
+    *len = text.len() + 1;
+    buffer
+}

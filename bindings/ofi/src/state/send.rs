@@ -1,0 +1,93 @@
+//! Sends and injects.
+
+use std::slice;
+
+use eagerlink::{Envelope, Request};
+
+use super::{Event, Port, Targets, Transfer, port::Receipt};
+use crate::{
+    errno::{Errno, Result, require},
+    offer::{INJECT_SIZE, within},
+    sys::*,
+};
+
+/// The transport tells of two moments: the buffer is free, and a receive has matched. The second
+/// serves for every level above the first.
+const AFTER_MATCH: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
+const FLAGS: u64 =
+    FI_COMPLETION | FI_REMOTE_CQ_DATA | FI_MORE | FI_INJECT | FI_INJECT_COMPLETE | AFTER_MATCH;
+
+impl Port {
+    /// # Safety
+    /// The transfer's buffer is readable and stays unchanged until the send completes, or with
+    /// `FI_INJECT` until this returns.
+    #[inline(always)]
+    pub unsafe fn send(&mut self, transfer: Transfer, flags: u64, targets: &mut Targets) -> Result {
+        require(within(flags, FLAGS), Errno(FI_EBADFLAGS))?;
+        let receipt = self.admit(&transfer, FI_SEND, flags)?;
+        // SAFETY: the caller's contract.
+        unsafe { self.start(transfer, flags, receipt, targets) }
+    }
+
+    /// A send that frees its buffer at once and reports only a failure.
+    ///
+    /// # Safety
+    /// The transfer's buffer is readable.
+    #[inline(always)]
+    pub unsafe fn inject(&mut self, transfer: Transfer, targets: &mut Targets) -> Result {
+        let receipt = Receipt { report_success: false, ..self.admit(&transfer, FI_SEND, 0)? };
+        // SAFETY: the caller's contract.
+        unsafe { self.start(transfer, FI_INJECT, receipt, targets) }
+    }
+
+    /// # Safety
+    /// As for [`Port::send`], and `receipt` shows that the transfer was admitted.
+    #[inline(always)]
+    unsafe fn start(
+        &mut self,
+        transfer: Transfer,
+        flags: u64,
+        receipt: Receipt,
+        targets: &mut Targets,
+    ) -> Result {
+        let Transfer { buffer, len, .. } = transfer;
+        require(flags & FI_INJECT == 0 || len <= INJECT_SIZE, Errno(libc::EMSGSIZE))?;
+        let plain = Envelope::new(self.peer(transfer.address, targets)?, self.tag_of(&transfer));
+        let mut envelope = transfer.data.map_or(plain, |data| plain.data(data));
+        // SAFETY: the buffer is readable, and `admit` has checked it for null and its length.
+        let bytes = if len == 0 { &[] } else { unsafe { slice::from_raw_parts(buffer, len) } };
+        if flags & AFTER_MATCH != 0 {
+            envelope = envelope.synchronous();
+        } else if self.endpoint.try_send(envelope, bytes)? {
+            if receipt.report_success {
+                targets.queues[receipt.queue].push(Event::new(receipt.context, receipt.flags));
+            }
+            return Ok(());
+        }
+        let request = if flags & FI_INJECT != 0 {
+            self.send_copy(envelope, bytes)?
+        } else {
+            // SAFETY: the caller's contract.
+            unsafe { self.endpoint.start_send_raw(envelope, buffer, len) }
+        };
+        self.track(request, receipt);
+        Ok(())
+    }
+
+    /// For an inject that cannot go eagerly.
+    ///
+    /// A flooded peer takes only announcements until it has received something, and what it waits
+    /// for may be this very message, so the message is announced from a copy. A copy that cannot
+    /// even leave lacks a connection or a credit. Those come by polling, so the caller tries again:
+    /// otherwise a message that counts as sent would lie here while its sender computes, and a fast
+    /// sender would pile up copies without end.
+    #[cold]
+    fn send_copy(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<Request> {
+        let request = self.endpoint.start_send(envelope, bytes.to_vec());
+        if self.endpoint.cancel(request) {
+            self.endpoint.test(request)?;
+            return Err(Errno::AGAIN);
+        }
+        Ok(request)
+    }
+}

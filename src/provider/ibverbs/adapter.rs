@@ -193,11 +193,12 @@ impl Context for Adapter {
     }
 
     fn next_event(&self) -> Option<Event> {
+        if !self.in_own_process() {
+            return None;
+        }
         let mut raw = c::ibv_async_event::zeroed();
         // SAFETY: the context is open, and the pointer is to a local.
-        if !self.in_own_process()
-            || unsafe { (self.verbs.ibv_get_async_event)(self.raw(), &mut raw) } != 0
-        {
+        if unsafe { (self.verbs.ibv_get_async_event)(self.raw(), &mut raw) } != 0 {
             return None;
         }
         // SAFETY: destroying the event's object waits for the acknowledgement, which comes once,

@@ -234,8 +234,8 @@ impl CmId {
                 c::RDMA_CM_EVENT_ADDR_RESOLVED | c::RDMA_CM_EVENT_ROUTE_RESOLVED => {
                     CmEvent::Resolved
                 }
-                // SAFETY: a request brings a new identifier, which nothing else owns.
                 c::RDMA_CM_EVENT_CONNECT_REQUEST => {
+                    // SAFETY: a request brings a new identifier, which nothing else owns.
                     CmEvent::Request(unsafe { self.adopt(event.id) }?, offer)
                 }
                 c::RDMA_CM_EVENT_CONNECT_RESPONSE => CmEvent::Response(offer),
@@ -329,9 +329,12 @@ impl Offer {
     /// The private data is readable, or null.
     unsafe fn from_c(param: &c::rdma_conn_param) -> Self {
         let (data, len) = (param.private_data.cast::<u8>(), param.private_data_len.into());
-        // SAFETY: the caller's contract.
-        let private_data =
-            if data.is_null() { &[] } else { unsafe { slice::from_raw_parts(data, len) } };
+        let private_data = if data.is_null() {
+            &[]
+        } else {
+            // SAFETY: the caller's contract.
+            unsafe { slice::from_raw_parts(data, len) }
+        };
         Self {
             private_data: private_data.to_vec(),
             max_rd_atomic: param.initiator_depth,

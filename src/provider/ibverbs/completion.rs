@@ -45,11 +45,12 @@ impl Channel for CompChannel {
 
     fn next_event(&self) -> Option<u64> {
         let adapter = &self.0.adapter;
+        if !adapter.in_own_process() {
+            return None;
+        }
         let (mut cq, mut id) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is alive, and the pointers are to locals.
-        if !adapter.in_own_process()
-            || unsafe { (adapter.verbs.ibv_get_cq_event)(self.0.raw(), &mut cq, &mut id) } != 0
-        {
+        if unsafe { (adapter.verbs.ibv_get_cq_event)(self.0.raw(), &mut cq, &mut id) } != 0 {
             return None;
         }
         // SAFETY: destroying the queue that fired waits for this acknowledgement.

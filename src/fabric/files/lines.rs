@@ -75,6 +75,21 @@ impl<'a> Lines<'a> {
         Ok(!self.text().is_empty())
     }
 
+    /// Offers the coming lines to `take`, unchecked and without their endings, until it declines
+    /// one. It is a short cut for the millions of rows of a table; [`Lines::advance`] does the rest.
+    pub(super) fn take_raw(&mut self, mut take: impl FnMut(&[u8]) -> bool) {
+        let Ok(buffer) = self.source.fill_buf() else { return };
+        let (mut rest, mut taken) = (buffer, 0);
+        while let Ok(length) = rest.skip_until(b'\n')
+            && let [line @ .., b'\n'] = &buffer[taken..taken + length]
+            && take(line.trim_ascii_end())
+        {
+            taken += length;
+            self.number += 1;
+        }
+        self.source.consume(taken);
+    }
+
     fn append_line(&mut self) -> Result<bool> {
         self.bytes.clear();
         let room = (MAX_LINE + 1).saturating_sub(self.line.len()).max(1);

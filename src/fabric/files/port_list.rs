@@ -24,7 +24,7 @@ use crate::{
 const SIBLING_GUID_SPAN: u64 = 8;
 
 pub(super) fn recognises(line: &str) -> bool {
-    End::parse(&mut Scan(line)).is_some()
+    ["SW", "CA", "RT"].iter().any(|kind| line.starts_with(kind)) && line.contains("0x")
 }
 
 struct End {

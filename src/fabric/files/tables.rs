@@ -135,6 +135,32 @@ impl Block {
         Ok(())
     }
 
+    /// Takes a row for the very next LID, if it is exactly as the tools print it.
+    fn add_plain_row(&mut self, line: &[u8]) -> Option<()> {
+        let number = |digits: &[u8], radix| {
+            let append = |sum, &digit| Some(sum * radix + char::from(digit).to_digit(radix)?);
+            digits.iter().try_fold(0, append)
+        };
+        let (lid, rest) = line.strip_prefix(b"0x")?.split_at_checked(4)?;
+        // The ending shows that the row is whole, and that no warning broke into it.
+        let port = match (self.header.is_fdbs(), rest) {
+            (true, [b' ', b':', b' ', row @ ..]) if row.len() == 17 && row.ends_with(b": yes") => {
+                row
+            }
+            (false, [b' ', row @ ..]) if row.ends_with(b"'") || row.ends_with(b"')") => row,
+            _ => return None,
+        };
+        let port = number(port.get(..4)?.strip_suffix(b" ")?, 10)?.try_into().ok()?;
+        let lid = number(lid, 16)? as u16;
+        if usize::from(lid) != self.entries.len() || lid > self.header.top_lid.min(MAX_UNICAST_LID)
+        {
+            return None;
+        }
+        self.entries.push(Some(port));
+        self.rows += 1;
+        Some(())
+    }
+
     fn into_table(mut self) -> Table {
         if self.header.first_lid == 0 {
             return Table { entries: self.entries, beyond: Some(NO_ROUTE) };
@@ -181,6 +207,7 @@ impl<'t> Reader<'t> {
             let text = lines.text();
             if let (Some(block), true) = (&mut self.block, text.starts_with("0x")) {
                 block.add_row(lines)?;
+                lines.take_raw(|line| block.add_plain_row(line).is_some());
             } else if let Some(header) = Header::parse(text) {
                 format = Some(header.format);
                 self.end_unmarked(lines)?;

@@ -159,7 +159,9 @@ fn a_subnet_without_a_manager_can_be_discovered_and_is_not_clean() {
     let rig = Rig::start(&fat_tree(""));
     let from_switch = Ran::new(rig.fabric_command("discover --json").env("SIM_HOST", "spine000"));
     assert_eq!(from_switch.json(0)["summary"]["links"], 24);
-    assert_eq!(rig.fabric("errors --json").json(1)["ports_checked"], 0);
+    rig.write("saved", "earlier counters");
+    assert_eq!(rig.fabric("errors --json --save-baseline saved").json(1)["ports_checked"], 0);
+    assert_eq!(rig.read("saved"), "earlier counters");
     assert_eq!(rig.fabric("routes --json").json(1)["complete"], false);
 }
 

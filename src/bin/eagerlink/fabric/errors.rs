@@ -47,11 +47,15 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
     topology.warnings().iter().for_each(warn);
     let report = Report::new(&topology, &sweep, &criteria);
     out.report(&report.to_json(), &report)?;
-    if let Some(path) = &args.save_baseline {
-        Baseline::new(&sweep).save(path)?;
+    match &args.save_baseline {
+        Some(_) if sweep.readings().is_empty() => {
+            warn("no port answered, so no baseline was saved")
+        }
+        Some(path) => Baseline::new(&sweep).save(path)?,
+        None => {}
     }
-    Ok(report.bad.is_empty()
-        && report.failures.is_empty()
+    Ok(report.is_complete
+        && report.bad.is_empty()
         && report.inactive.is_empty()
         && (report.slow.is_empty() || args.allow_slow_links))
 }
@@ -63,6 +67,7 @@ struct Report<'a, 't> {
     /// With a baseline: the other ports whose checked counters have risen.
     rising: Vec<&'a Reading<'t>>,
     failures: Vec<Failure<'t>>,
+    is_complete: bool,
     inactive: Vec<[Port<'t>; 2]>,
     slow: Vec<SlowLink<'t>>,
     /// How many links run at a rate by choice, by that rate and the one that they support.
@@ -77,6 +82,7 @@ impl<'a, 't> Report<'a, 't> {
             bad: Vec::new(),
             rising: Vec::new(),
             failures: topology.failures().chain(sweep.failures().iter().cloned()).collect(),
+            is_complete: topology.is_complete() && sweep.failures().is_empty(),
             inactive: topology.links().filter(|[near, _]| near.has_inactive_link()).collect(),
             slow: Vec::new(),
             limited: BTreeMap::new(),
@@ -143,6 +149,7 @@ impl<'a, 't> Report<'a, 't> {
         });
         json!({
             "ports_checked": self.readings.len(),
+            "complete": self.is_complete,
             "query_failures": self.failures.len(),
             "bad_ports": self.bad.iter().map(bad_port).collect::<Value>(),
             "rising_ports": self.rising.iter().map(rising_port).collect::<Value>(),

@@ -153,7 +153,8 @@ impl Text<'_, '_> {
         }
         if let (Some(most), Some(least)) = (trunks.first(), trunks.last()) {
             let (most, least) = (most.host_pairs, least.host_pairs);
-            writeln!(f, "\nLinks between switches carry {least} to {most} host pairs each way.")?;
+            let pairs = if least == most { most.to_string() } else { format!("{least} to {most}") };
+            writeln!(f, "\nLinks between switches carry {pairs} host pairs each way.")?;
         }
         Ok(())
     }

@@ -296,13 +296,13 @@ class MpiEagerlink(Mpi):
     def directory(self):
         if self.options.eagerlink:
             return Path(self.options.eagerlink).resolve().parent
-        return cargo_build("--package", "eagerlink-ofi")
+        return cargo_build("--workspace")
 
     def settings(self):
         return {"pml": "cm", "mtl": "ofi", "mtl_ofi_provider_include": "eagerlink", "btl": "self"}
 
     def environment(self):
-        return {"FI_PROVIDER_PATH": str(self.directory), "FI_EAGERLINK_DEVICE": self.options.device}
+        return {"FI_PROVIDER_PATH": str(self.directory), "EAGERLINK_DEVICE": self.options.device}
 
 
 class Perftest(Contender):

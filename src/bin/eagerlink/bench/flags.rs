@@ -1,9 +1,13 @@
 //! The flags of the benchmarks.
 
-use std::{ffi::OsString, path::PathBuf};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use clap::value_parser;
-use eagerlink::{Config, Endpoint, Result, params::Params, units::parse_size};
+use eagerlink::{
+    Config, Endpoint, Result,
+    params::Params,
+    units::{parse_duration, parse_size},
+};
 
 use crate::common::DeviceArgs;
 
@@ -47,6 +51,10 @@ pub struct Flags {
     /// The CPUs to pin the ranks to, in turn; with --listen, the last one
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     pub cpus: Vec<usize>,
+    /// How long an idle rank polls before it sleeps, which suspends its rings [default: 10s; for
+    /// alltoall, the library's]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub sleep_after: Option<Duration>,
     /// Give each message other bytes and check them all; the times include that work
     #[arg(long)]
     pub verify: bool,
@@ -84,6 +92,7 @@ impl Flags {
         };
         let (config, port) =
             (Config::default().params(params).transport(transport), &self.device.port);
+        let config = self.sleep_after.into_iter().fold(config, Config::sleep_after);
         let config = port.device.iter().fold(config, Config::device);
         Endpoint::open(port.gid_index.into_iter().map(u32::from).fold(config, Config::gid_index))
     }
@@ -102,6 +111,9 @@ impl Flags {
         let mut argv = vec!["bench".into(), "follow".into()];
         argv.extend((self.transport == Transport::Ud).then(|| "--transport=ud".into()));
         argv.extend(self.cpus.iter().map(|cpu| format!("--cpus={cpu}").into()));
+        argv.extend(
+            self.sleep_after.map(|idle| format!("--sleep-after={}us", idle.as_micros()).into()),
+        );
         argv.extend(self.device.to_argv());
         argv
     }

@@ -31,6 +31,10 @@ const MEASURE_FOR: Duration = Duration::from_millis(250);
 /// A trial of this length gives the speed, and time for a ring to be granted.
 const TRIAL: Duration = Duration::from_millis(20);
 
+/// Two ranks poll, as those of other benchmarks do. If one slept whenever the other lost its CPU
+/// for a moment, the path would depend on the host's load.
+const POLL_FOR: Duration = Duration::from_secs(10);
+
 /// Measure latency, message rate and bandwidth
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -73,7 +77,8 @@ struct Many {
 
 pub fn run(args: Args, out: &Output) -> Result<Outcome> {
     const K: u64 = 1 << 10;
-    let (name, pattern, sizes, Pair { flags, hosts }, ranks): (_, _, &[u64], _, _) = match args.test
+    let (name, pattern, sizes, Pair { mut flags, hosts }, ranks): (_, _, &[u64], _, _) = match args
+        .test
     {
         Test::Latency(pair) => {
             ("latency", Pattern::PingPong, &[8, 64, 512, 4 * K, 32 * K, 256 * K, K * K], pair, 2)
@@ -88,6 +93,9 @@ pub fn run(args: Args, out: &Output) -> Result<Outcome> {
         }
         Test::Follow(flags) => return follower::follow_parent(&flags),
     };
+    if pattern != Pattern::AllToAll {
+        flags.sleep_after.get_or_insert(POLL_FOR);
+    }
     if let Some(address) = &hosts.listen {
         return follower::follow_host(&flags, address, out);
     }

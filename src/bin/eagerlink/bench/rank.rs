@@ -341,16 +341,25 @@ pub fn take_turns(
         })
         .collect();
     let mut context = Context::from_waker(Waker::noop());
-    while unfinished.get() > 0 {
+    let mut failure = None;
+    while unfinished.get() > 0 && failure.is_none() {
         for task in &mut tasks {
             if let Poll::Ready(result) = task.as_mut().poll(&mut context) {
-                result?;
+                failure = result.err();
                 break;
             }
         }
     }
     drop(tasks);
-    Ok(tallies)
+    let corrupt: u64 = ranks.iter().map(|rank| rank.tally.corrupt).sum();
+    match failure {
+        None => Ok(tallies),
+        Some(error) if corrupt == 0 => Err(error),
+        Some(error) => Err(Error::new(
+            error.kind(),
+            format!("{corrupt} messages were corrupt, and then {error}"),
+        )),
+    }
 }
 
 async fn yield_now() {

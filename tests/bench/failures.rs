@@ -1,0 +1,73 @@
+//! Bad usage, and partners that die or talk nonsense.
+
+use std::{fs, io::Write, net::TcpStream, process::Command};
+
+use crate::{Run, assert_mentions, eventually};
+
+const ENDLESS: &str = "latency --device shm --sizes 8 --warmup 0 --iters 1000000000000";
+
+#[test]
+fn bad_usage_is_refused_with_its_cause() {
+    for (line, status, cause) in [
+        ("latency --sizes 8,4Q", 2, "4Q"),
+        ("latency --iters 0", 2, "--iters"),
+        ("alltoall --ranks 1", 2, "--ranks"),
+        ("rate --csv --json", 2, "not both"),
+        ("bandwidth --device shm --sizes 8,900000G", 2, "memory"),
+        ("latency --device shm --cpus 1000", 2, "CPU 1000"),
+        ("latency --device shm --plot missing/p.svg", 2, "missing/p.svg"),
+        ("latency --device shm --peer-device sim", 2, "one process"),
+        ("latency --device sim --listen 127.0.0.1:0", 2, "one process"),
+        ("latency --device shm --connect 18515", 2, "ADDR:PORT"),
+        ("latency --device absent0", 1, "absent0"),
+        ("latency --device shm --peer-device absent0", 1, "absent0"),
+    ] {
+        let run = Run::start(line).exits(status);
+        assert_mentions(run.read("err"), &[cause]);
+        assert_eq!(run.read("out"), "", "{line}");
+    }
+}
+
+/// The fields of `/proc/PID/stat` after the name: the state, the parent and so on.
+fn status_of(process: &str) -> Option<Vec<String>> {
+    let text = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
+    Some(text.rsplit_once(')')?.1.split_whitespace().map(String::from).collect())
+}
+
+/// The run's child, once that has spent 50 ms in the timed loop.
+fn busy_child(run: &Run) -> String {
+    let is_it = |process: &String| {
+        status_of(process).is_some_and(|fields| {
+            let ticks = |index: usize| fields[index].parse::<u64>().unwrap();
+            fields[1] == run.child.id().to_string() && ticks(11) + ticks(12) > 5
+        })
+    };
+    eventually(|| {
+        let entries = fs::read_dir("/proc").unwrap().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok()).find(is_it)
+    })
+}
+
+#[test]
+fn a_killed_child_is_an_error() {
+    let run = Run::start(ENDLESS);
+    let kill = format!("kill -9 {}", busy_child(&run));
+    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    assert_mentions(run.exits(1).read("err"), &["error: "]);
+}
+
+#[test]
+fn the_child_ends_when_its_parent_is_killed() {
+    let run = Run::start(ENDLESS);
+    let child = busy_child(&run);
+    drop(run);
+    eventually(|| status_of(&child).is_none_or(|fields| fields[0] == "Z").then_some(()));
+}
+
+#[test]
+fn a_listener_refuses_a_client_that_is_not_a_benchmark() {
+    let listener = Run::start("latency --device shm --listen 127.0.0.1:0");
+    let mut stranger = TcpStream::connect(listener.address()).unwrap();
+    stranger.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    assert_mentions(listener.exits(1).read("err"), &["not an eagerlink benchmark"]);
+}

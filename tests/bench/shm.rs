@@ -1,0 +1,83 @@
+//! Runs between processes of this host.
+
+use crate::{Run, assert_mentions, column};
+
+const BRIEF: &str = "--device shm --verify --json --warmup 40 --iters 50";
+
+#[test]
+fn latency_names_the_device_the_path_and_the_reason() {
+    let run = Run::start("latency --device shm --sizes 8,64K --warmup 40").exits(0);
+    let parts =
+        ["latency on shm", "eager RDMA is on", ".ini:", "eager-rdma", "64K  rendezvous", "clock"];
+    assert_mentions(run.read("out"), &parts);
+}
+
+#[test]
+fn latency_figures_agree_with_the_raw_samples() {
+    let run = Run::start(&format!("latency {BRIEF} --sizes 0,1K --samples s.csv --plot p.svg"));
+    let run = run.exits(0);
+    let (report, samples) = (run.json(), run.read("s.csv"));
+    assert_eq!((&report["device"], &report["simulated"]), (&"shm".into(), &false.into()));
+    for result in report["results"].as_array().unwrap() {
+        let prefix = format!("{},", result["size"]);
+        let times = samples.lines().filter_map(|line| line.strip_prefix(&prefix)?.parse().ok());
+        let mut times: Vec<f64> = times.collect();
+        times.sort_by(f64::total_cmp);
+        assert_eq!(times.len(), 50);
+        for (key, expected) in
+            [("p50_ns", times[24]), ("p99_ns", times[49]), ("p999_ns", times[49])]
+        {
+            assert!(
+                (result[key].as_f64().unwrap() / expected - 1.0).abs() < 0.01,
+                "{key}: {result}"
+            );
+        }
+        assert!(result["mean_ns"].as_f64().unwrap() >= times.iter().sum::<f64>() / 50.0 - 0.01);
+    }
+    assert_mentions(run.read("p.svg"), &["<svg", "latency on shm", "median"]);
+}
+
+#[test]
+fn the_path_follows_the_size_the_gate_and_the_transport() {
+    for (flags, paths) in [
+        ("", ["eager-rdma", "rendezvous"]),
+        ("--no-eager --memory registered", ["send-recv", "rendezvous"]),
+        ("--transport ud --window 3", ["datagram", "rendezvous"]),
+    ] {
+        let report = Run::start(&format!("bandwidth {BRIEF} --sizes 100,40K {flags}")).report();
+        assert_eq!(column(&report, "path"), paths, "{flags}");
+        assert_eq!((&report["delivered"], &report["corrupt"]), (&100.into(), &0.into()));
+        let [rate, bytes] =
+            ["msgs_per_s", "bytes_per_s"].map(|key| report["results"][0][key].as_f64());
+        assert!((bytes.unwrap() / rate.unwrap() - 100.0).abs() < 0.1);
+    }
+}
+
+#[test]
+fn csv_has_a_heading_and_a_row_for_each_size() {
+    let run = Run::start("rate --device shm --csv --sizes 1,2 --iters 10 --warmup 0").exits(0);
+    let text = run.read("out");
+    let rows: Vec<Vec<_>> = text.lines().map(|line| line.split(',').collect()).collect();
+    assert_eq!(rows[0][..5], ["device", "simulated", "size", "path", "msgs_per_s"]);
+    assert_eq!((rows.len(), rows[2].len(), rows[2][2]), (3, rows[0].len(), "2"));
+}
+
+#[test]
+fn a_listening_side_takes_its_orders_from_the_connecting_side() {
+    let listener =
+        Run::start("latency --device shm --json --verify --no-eager --listen 127.0.0.1:0");
+    let line = format!("latency --device shm --json --sizes 8 --connect {}", listener.address());
+    let report = Run::start(&line).report();
+    assert_eq!((&report["verified"], &report["eager_rdma"]), (&true.into(), &false.into()));
+    assert_eq!(column(&report, "path"), ["send-recv"]);
+    assert_eq!(listener.report()["corrupt"], 0);
+}
+
+#[test]
+fn sixty_four_processes_exchange_every_message() {
+    let line = "alltoall --device shm --ranks 64 --verify --json --sizes 200 --iters 2 --warmup 0";
+    let report = Run::start(line).report();
+    assert_eq!((&report["ranks"], &report["corrupt"]), (&64.into(), &0.into()));
+    assert_eq!(report["delivered"], 64 * 63 * 2);
+    assert!(report["max_rss_bytes"].as_u64().unwrap() > 1 << 20);
+}

@@ -63,6 +63,7 @@ pub(super) struct Ends<'a> {
     pub remote: PortAddress,
     pub retry: Retry,
     pub ever_heard: bool,
+    pub has_ring: bool,
 }
 
 impl Fault {
@@ -120,6 +121,9 @@ impl Fault {
             }
             Self::Completion { status: status::FLUSHED, .. } => {
                 return Some("Check the local port with `eagerlink doctor`".into());
+            }
+            Self::Violation(_) if ends.has_ring => {
+                return Some("A packet in the eager ring may be corrupt: if a params file vouches for this device, check it with `eagerlink lab order`".into());
             }
             Self::Interrupted => {
                 return Some("Allow more time, or use the non-blocking calls".into());

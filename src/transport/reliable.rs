@@ -75,6 +75,9 @@ pub(super) struct Reliable {
     base: u32,
     unacknowledged: VecDeque<Sent>,
     timeout: Duration,
+    /// Lengthens each timeout by up to as much again, so that senders that overran one receiver
+    /// together do not come back together.
+    jitter: u32,
     /// Set by the first tick after a send, so that sending reads no clock.
     deadline: Option<Time>,
     expected: u32,
@@ -88,13 +91,15 @@ pub(super) struct Reliable {
 }
 
 impl Reliable {
-    pub fn new(token: u64, mtu: usize) -> Self {
+    /// `seed` differs among the peers of the other end.
+    pub fn new(token: u64, mtu: usize, seed: u32) -> Self {
         Self {
             token,
             fragment_len: mtu - DatagramHeader::LEN,
             base: 0,
             unacknowledged: VecDeque::new(),
             timeout: FIRST_TIMEOUT,
+            jitter: seed,
             deadline: None,
             expected: 0,
             arrived: VecDeque::new(),
@@ -180,7 +185,11 @@ impl Reliable {
             self.timeout = (self.timeout * 2).min(LONGEST_TIMEOUT);
             self.deadline = None;
         }
-        (expired, *self.deadline.get_or_insert(now + self.timeout))
+        let deadline = self.deadline.get_or_insert_with(|| {
+            self.jitter = self.jitter.wrapping_add(1).wrapping_mul(0x9e37_79b1);
+            now + self.timeout + self.timeout * (self.jitter >> 24) / 256
+        });
+        (expired, *deadline)
     }
 
     pub fn receive(&mut self, header: &DatagramHeader, fragment: &[u8]) -> Result<(), Violation> {
@@ -270,7 +279,7 @@ mod tests {
         ) {
             let packets: Vec<Vec<u8>> =
                 lengths.iter().map(|&len| (0..len).map(|at| (at ^ len) as u8).collect()).collect();
-            let mut ends = [Reliable::new(9, 256), Reliable::new(9, 256)];
+            let mut ends = [Reliable::new(9, 256, 0), Reliable::new(9, 256, 1)];
             (ends[0].base, ends[1].expected) = (first, first);
             let (mut fates, mut wire) = (fates.into_iter(), VecDeque::new());
             let (mut pushed, mut received, mut packet) = (0, Vec::new(), Vec::new());

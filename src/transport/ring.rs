@@ -152,3 +152,71 @@ impl RingReader {
         self.cursor.advance();
     }
 }
+
+#[cfg(all(test, loom))]
+mod loom_model {
+    use loom::{
+        cell::UnsafeCell,
+        sync::{Arc, atomic::AtomicU8},
+        thread,
+    };
+
+    use super::*;
+    use crate::{provider::shm::publish, transport::credits::Credits};
+
+    const SLOTS: u8 = 2;
+
+    #[derive(Default)]
+    struct Slot {
+        payload: UnsafeCell<u8>,
+        flag: AtomicU8,
+    }
+
+    fn index(cursor: &Cursor) -> usize {
+        cursor.end as usize / PACKET_ROOM - 1
+    }
+
+    /// Three packets through two slots, so that one slot is reused. Credits come back the way they
+    /// do in a ping-pong: published by a ring write in the other direction.
+    #[test]
+    fn a_payload_is_read_after_it_is_written_and_before_it_is_overwritten() {
+        loom::model(|| {
+            let shared = Arc::new((<[Slot; SLOTS as usize]>::default(), AtomicU8::new(0)));
+            let sender = thread::spawn({
+                let shared = shared.clone();
+                move || {
+                    let (ring, returned) = &*shared;
+                    let mut writer =
+                        RingWriter::offered(RemoteMemory::default(), SLOTS.into()).unwrap();
+                    for packet in 1..=3 {
+                        while writer.credits == 0 {
+                            writer.credits = returned.load(FLAG_ORDERING);
+                            thread::yield_now();
+                        }
+                        let (slot, flag) = (&ring[index(&writer.cursor)], writer.cursor.flag);
+                        writer.claim(2);
+                        publish(
+                            // SAFETY: loom checks that no other access races with this one.
+                            || slot.payload.with_mut(|payload| unsafe { *payload = packet }),
+                            |ordering| slot.flag.store(flag, ordering),
+                        );
+                    }
+                }
+            });
+            let (ring, returned) = &*shared;
+            let (mut cursor, mut credits) = (Cursor::new(0, SLOTS), Credits::new(0, 0));
+            for packet in 1..=3 {
+                let slot = &ring[index(&cursor)];
+                while slot.flag.load(FLAG_ORDERING) != cursor.flag {
+                    thread::yield_now();
+                }
+                // SAFETY: as above.
+                assert_eq!(slot.payload.with(|payload| unsafe { *payload }), packet);
+                cursor.advance();
+                credits.free_slot();
+                publish(|| (), |ordering| returned.store(credits.ring_owed, ordering));
+            }
+            sender.join().unwrap();
+        });
+    }
+}

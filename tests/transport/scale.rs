@@ -1,5 +1,7 @@
 //! Many peers.
 
+use std::time::Duration;
+
 use eagerlink::{Endpoint, Envelope, Match, Transport, sim::Fabric};
 
 use crate::support::{config, eventually, open, pattern};
@@ -34,6 +36,7 @@ fn four_thousand_peers_talk_to_one_endpoint_within_its_locked_memory() {
             connections +=
                 usize::from(hub.peer_info(status.peer).unwrap().transport == Some(Transport::Rc));
         }
+        fabric.advance(Duration::from_millis(1));
         (replies == PEERS).then_some(())
     });
     assert_eq!(connections, hub.devices().next().unwrap().settings().max_connections());

@@ -127,7 +127,7 @@ impl Handshake {
             }
             self.hello.offer = None;
             let to = Destination { qpn: theirs.datagram_qpn, ..remote.door.clone() };
-            let reliable = Reliable::new(remote.token, mtu.bytes() as usize);
+            let reliable = Reliable::new(remote.token, mtu.bytes() as usize, remote_slot);
             let link = Link::Ud(Box::new(DatagramLink { reliable, to, remote_slot }));
             return Ok(Some(Notice::Linked { link, gate: None }));
         };

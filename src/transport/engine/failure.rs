@@ -161,6 +161,7 @@ impl Engine {
             remote: peer.address.door(device).map_or(device.address(), |door| door.port),
             retry: listed.and_then(|listing| listing.retry).unwrap_or(device.retry()),
             ever_heard,
+            has_ring: matches!(&peer.link, Link::Rc(connection) if connection.reader.is_some()),
         })
     }
 

@@ -33,6 +33,8 @@ mod staging;
 mod tests;
 
 pub(crate) use device::open;
+#[cfg(all(test, loom))]
+pub(crate) use fast_write::publish;
 
 const MAX_QP: u32 = 1 << 14;
 const MAX_QP_WR: u32 = 1 << 14;

@@ -2,6 +2,7 @@
 #![cfg(feature = "cli")]
 
 mod ip;
+mod link;
 mod order;
 mod retry;
 mod support;

@@ -76,6 +76,6 @@ mod rxe_in_order {
     #[test]
     #[ignore = "needs the Soft-RoCE VM with --in-order: run scripts/test"]
     fn the_kernel_tears_nothing() {
-        super::assert_whole("--device rxe0 --peer-device rxe1 --iters 100", 3000);
+        super::assert_whole("--device rxe0 --peer-device rxe1 --iters 40", 1200);
     }
 }

@@ -17,8 +17,11 @@ enum Role {
 fn start(ours: bool, role: &str, address: &str, port: &str) -> Child {
     let example = env::current_exe().unwrap().parent().unwrap().with_file_name("examples/rping");
     assert!(example.exists(), "run `cargo build --example rping`");
+    // siw answers a request before it watches the socket, and misses a first message that comes in
+    // between. On one CPU, with the server at a higher priority, the client cannot be that quick.
     Command::new("timeout")
-        .arg("60")
+        .args(["60", "taskset", "--cpu-list", "0"])
+        .args(if role == "-s" { &["chrt", "--fifo", "1"][..] } else { &[] })
         .arg(if ours { example } else { "rping".into() })
         .args([role, "-a", address, "-p", port, "-C", "3", "-S", "5000", "-v", "-V"])
         .stdout(Stdio::piped())

@@ -32,10 +32,12 @@ pub(super) struct Arena {
 }
 
 /// A buffer's particulars, behind a pointer so that posting moves one word.
+#[repr(C)]
 pub(super) struct Descriptor {
     /// The start, the length in use and the local key.
     used: Sge,
-    capacity: u32,
+    /// The same with the capacity.
+    whole: Sge,
     domain: DomainId,
     /// The rest of a [`Buffers`] list.
     next: Option<Buffer>,
@@ -50,7 +52,13 @@ impl Descriptor {
         let addr = memory.start.wrapping_add(offset).expose_provenance() as u64;
         let used = Sge { addr, length: 0, lkey: memory.lkey };
         let domain = memory.device.domain_id();
-        Box::new(Self { used, capacity, domain, next: None, arena: None })
+        Box::new(Self {
+            used,
+            whole: Sge { length: capacity, ..used },
+            domain,
+            next: None,
+            arena: None,
+        })
     }
 }
 
@@ -98,7 +106,7 @@ impl Buffer {
     /// The most bytes that the buffer can hold.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.descriptor().capacity as usize
+        self.descriptor().whole.length as usize
     }
 
     /// Sets the length in use. Bytes that come into view keep what they last held: zeros at
@@ -169,16 +177,22 @@ impl Buffer {
         self.descriptor().used
     }
 
+    /// [`Buffer::used`] as a gather list, which stays in place when the buffer moves.
+    #[inline(always)]
+    pub(in crate::verbs) fn as_list(&self) -> *mut Sge {
+        self.0.as_ptr().cast()
+    }
+
     #[inline(always)]
     pub(in crate::verbs) fn whole(&self) -> Sge {
-        Sge { length: self.descriptor().capacity, ..self.used() }
+        self.descriptor().whole
     }
 
     /// Sets the length to what a device reported, which is not trusted to fit.
     #[inline(always)]
     pub(in crate::verbs) fn set_received(&mut self, len: u32) {
         let descriptor = self.descriptor_mut();
-        descriptor.used.length = len.min(descriptor.capacity);
+        descriptor.used.length = len.min(descriptor.whole.length);
     }
 
     #[inline(always)]
@@ -308,14 +322,10 @@ impl Buffers {
         self.0.as_mut()
     }
 
-    /// The first buffer. Any others are dropped.
+    /// The buffer of a list that has at most one.
     #[inline(always)]
-    pub(in crate::verbs) fn into_first(self) -> Option<Buffer> {
-        let mut first = self.0?;
-        if first.descriptor().next.is_some() {
-            first.descriptor_mut().next = None;
-        }
-        Some(first)
+    pub(in crate::verbs) fn into_only(self) -> Option<Buffer> {
+        self.0
     }
 
     pub(in crate::verbs) fn for_each_mut(&mut self, mut visit: impl FnMut(&mut Buffer)) {

@@ -143,7 +143,12 @@ impl MemoryOptions<'_> {
             (false, true) => Pages::shareable(len),
             (false, false) => Pages::private(len),
         };
-        Registered::of_pages(self.device, pages?, len, access)
+        let pages = pages?;
+        // Fork protection cannot hide part of a huge page.
+        let covered = if self.huge_pages { pages.len() } else { len };
+        let mut memory = Registered::of_pages(self.device, pages, covered, access)?;
+        memory.len = len;
+        Ok(memory)
     }
 }
 

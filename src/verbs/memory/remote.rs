@@ -25,26 +25,31 @@ impl RemoteMemory {
     pub const ENCODED_LEN: usize = 20;
 
     /// The range that another verbs program gave.
+    #[inline]
     pub const fn new(address: u64, len: u64, rkey: u32) -> Self {
         Self { address, len, rkey }
     }
 
     /// The start, in the peer's address space.
+    #[inline]
     pub const fn address(&self) -> u64 {
         self.address
     }
 
     /// The length in bytes.
+    #[inline]
     pub const fn len(&self) -> u64 {
         self.len
     }
 
     /// Whether the length is 0.
+    #[inline]
     pub const fn is_empty(&self) -> bool {
         self.len == 0
     }
 
     /// The remote key.
+    #[inline]
     pub const fn rkey(&self) -> u32 {
         self.rkey
     }

@@ -180,17 +180,6 @@ impl<K: Kind> QueuePairBuilder<'_, K> {
 
     /// As [`build`](Self::build), with a completion queue for each direction.
     pub fn build_split(
-        self,
-        send_cq: &CompletionQueue,
-        receive_cq: &CompletionQueue,
-    ) -> Result<QueuePair<K, Init>> {
-        let queue_pair = self.build_in_reset(send_cq, receive_cq)?;
-        queue_pair.initialise()?;
-        Ok(queue_pair)
-    }
-
-    /// Leaves every transition to the caller, who makes them through [`QueuePair::raw`].
-    pub(crate) fn build_in_reset(
         mut self,
         send_cq: &CompletionQueue,
         receive_cq: &CompletionQueue,
@@ -216,7 +205,9 @@ impl<K: Kind> QueuePairBuilder<'_, K> {
             let message = format!("{name} grants {granted} inline bytes, not {inline}");
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        Ok(QueuePair::new(queues, self.options))
+        let queue_pair = QueuePair::new(queues, self.options);
+        queue_pair.initialise()?;
+        Ok(queue_pair)
     }
 
     fn check_limits(&self) -> Result<()> {

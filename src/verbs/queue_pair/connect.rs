@@ -36,7 +36,7 @@ impl<K: Connected> QueuePair<K, Init> {
         };
         self.peer = Some(*peer);
         self.relabel(Some(peer));
-        self.modify("RTR", Transition::Rtr(Some(remote)))?;
+        self.modify(Transition::Rtr(Some(remote)))?;
         Ok(self.into_state())
     }
 }
@@ -53,7 +53,7 @@ impl QueuePair<Rc, Init> {
     }
 
     pub(crate) fn shares_receives(&self) -> bool {
-        self.queues.receive.is_none()
+        self.queues.shares_receives()
     }
 
     /// For a queue pair that was taken to RTS through [`QueuePair::raw`], with these settings.
@@ -73,7 +73,7 @@ impl QueuePair<Rc, Init> {
 impl QueuePair<Ud, Init> {
     /// Starts sending and receiving.
     pub fn activate(self) -> Result<QueuePair<Ud, Rts>> {
-        self.modify("RTR", Transition::Rtr(None))?;
+        self.modify(Transition::Rtr(None))?;
         self.into_state::<Rtr>().ready_to_send()
     }
 }
@@ -84,7 +84,7 @@ impl<K: Kind> QueuePair<K, Rtr> {
         let max_rd_atomic = max_reads(self.device()).min(self.peer.map_or(0, |it| it.max_reads));
         self.queues.send.limits.reads = max_rd_atomic != 0;
         let retry = self.options.retry;
-        self.modify("RTS", Transition::Rts { psn: self.psn, retry, max_rd_atomic })?;
+        self.modify(Transition::Rts { psn: self.psn, retry, max_rd_atomic })?;
         Ok(self.into_state())
     }
 }
@@ -106,7 +106,7 @@ impl<K: Kind, S> QueuePair<K, S> {
     /// Moves to the error state. What is in flight, and whatever is posted later, completes as
     /// [`Flushed`](crate::verbs::Status::Flushed).
     pub fn fail(&mut self) -> Result<()> {
-        self.modify("the error state", Transition::Error)
+        self.modify(Transition::Error)
     }
 
     /// Starts again from any state, with the same number and a new [`address`](Self::address).
@@ -143,13 +143,13 @@ impl<K: Kind, S> QueuePair<K, S> {
         let access = self.access();
         let (pkey_index, qkey) = (self.options.pkey_index, self.options.qkey);
         let port = self.device().port_number();
-        self.modify("INIT", Transition::Init { port, pkey_index, access, qkey })
+        self.modify(Transition::Init { port, pkey_index, access, qkey })
     }
 
-    fn modify(&self, state: &str, transition: Transition) -> Result<()> {
-        self.raw().modify(&transition).map_err(|error| {
-            Error::new(error.kind(), format!("cannot move {} to {state}: {error}", self.label()))
-        })
+    fn modify(&self, transition: Transition) -> Result<()> {
+        self.raw()
+            .modify(&transition)
+            .map_err(|error| Error::new(error.kind(), format!("{error}; this is {}", self.label())))
     }
 }
 

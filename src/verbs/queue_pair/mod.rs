@@ -16,7 +16,7 @@ pub use datagram::Destination;
 pub use kind::{Connected, Init, Kind, Rc, Rtr, Rts, SharesReceives, Supports, Uc, Ud};
 pub use shared::SharedReceiveQueue;
 
-use super::{Batch, Device, PostError, QpState, Request, Sink, Source, op, raw, work::Fault};
+use super::{Batch, Device, PostError, QpState, Request, Sink, Source, op, raw};
 use crate::Result;
 use builder::Options;
 use queues::Queues;
@@ -70,13 +70,10 @@ impl<K: Kind, S> QueuePair<K, S> {
     /// # Errors
     /// If the queue is full, or the buffers do not suit it. The error gives them back.
     #[inline(always)]
+    #[allow(unsafe_code)]
     pub fn receive(&mut self, id: u64, into: impl Sink) -> Result<(), PostError> {
-        match &mut self.queues.receive {
-            // SAFETY: the ring was made for `K`.
-            #[allow(unsafe_code)]
-            Some(queue) => unsafe { queue.post(id, into, K::DATAGRAMS) },
-            None => Err(self.queues.send.refuse(Fault::SharedReceives, into.into_buffers())),
-        }
+        // SAFETY: the ring was made for `K`.
+        unsafe { self.queues.receive.post(id, into, K::DATAGRAMS) }
     }
 
     /// What a peer needs in order to reach this queue pair.

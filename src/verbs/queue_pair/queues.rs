@@ -23,8 +23,7 @@ pub(super) struct Shape {
 
 pub(super) struct Queues {
     pub send: SendQueue,
-    /// `None` on a shared receive queue.
-    pub receive: Option<ReceiveQueue>,
+    pub receive: ReceiveQueue,
     pub device: Device,
     shape: Shape,
     /// Taken only by `drop`.
@@ -88,10 +87,12 @@ impl Queues {
         self.hardware.as_ref().expect("only `drop` takes it").raw()
     }
 
+    pub fn shares_receives(&self) -> bool {
+        self.hardware.as_ref().is_some_and(|hardware| hardware.shared.is_some())
+    }
+
     pub fn set_label(&self, label: String) {
-        if let Some(receive) = &self.receive {
-            receive.position.ring().set_label(label.clone());
-        }
+        self.receive.position.ring().set_label(label.clone());
         self.send.position.ring().set_label(label);
     }
 
@@ -109,7 +110,7 @@ impl Queues {
     fn take_hardware(&mut self) -> Box<Hardware> {
         let mut hardware = self.hardware.take().expect("it is taken once");
         hardware.send_ring = Some(self.send.position.clone());
-        hardware.receive_ring = self.receive.as_ref().map(|queue| queue.position.clone());
+        hardware.receive_ring = hardware.shared.is_none().then(|| self.receive.position.clone());
         hardware
     }
 }
@@ -137,7 +138,7 @@ impl Hardware {
         &mut self,
         device: &Device,
         Shape { kind, capacity, max_message }: Shape,
-    ) -> Result<(SendQueue, Option<ReceiveQueue>)> {
+    ) -> Result<(SendQueue, ReceiveQueue)> {
         let number = self.raw().number();
         let limits = Limits {
             domain: device.domain_id(),
@@ -154,7 +155,7 @@ impl Hardware {
         // the ring until it is retired, which happens only after the device has stopped.
         let send = unsafe { SendQueue::new(start, self.raw().send_poster(), limits) };
         if self.shared.is_some() {
-            return Ok((send, None));
+            return Ok((send, ReceiveQueue::absent(limits)));
         }
         let (depth, segments) = (capacity.recv_depth, capacity.recv_sge);
         let ring = ReceiveQueue::ring(device, number, depth, segments, kind == QpKind::Ud)?;
@@ -162,7 +163,7 @@ impl Hardware {
         let start = self.receive_ring.insert(Position::start_of(ring)).clone();
         let limits = Limits { segments, ..limits };
         // SAFETY: as above.
-        Ok((send, Some(unsafe { ReceiveQueue::new(start, self.raw().recv_poster(), limits) })))
+        Ok((send, unsafe { ReceiveQueue::new(start, self.raw().recv_poster(), limits) }))
     }
 
     /// The device must have stopped.

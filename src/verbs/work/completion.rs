@@ -1,6 +1,9 @@
 //! The end of a request.
 
-use std::fmt;
+use std::{
+    fmt,
+    mem::{self, ManuallyDrop},
+};
 
 use crate::{
     Error, ErrorKind, Result,
@@ -79,8 +82,10 @@ impl Status {
 pub struct Completion {
     pub(super) id: u64,
     pub(super) operation: Operation,
-    pub(super) buffers: Buffers,
-    pub(super) error: Option<Error>,
+    pub(super) buffers: ManuallyDrop<Buffers>,
+    pub(super) error: ManuallyDrop<Option<Error>>,
+    /// It is known to have no error and at most one buffer.
+    pub(super) plain: bool,
     /// With `byte_len` as [`Completion::byte_len`] gives it, and what a failure leaves undefined
     /// zeroed.
     pub(in crate::verbs) wc: Wc,
@@ -161,14 +166,48 @@ impl Completion {
 
     /// The request's first buffer, if it had any. Others are dropped.
     #[inline(always)]
-    pub fn into_buffer(self) -> Option<Buffer> {
-        self.buffers.into_first()
+    pub fn into_buffer(mut self) -> Option<Buffer> {
+        #[inline(never)]
+        fn first_of(mut buffers: Buffers, _: Option<Error>) -> Option<Buffer> {
+            buffers.next()
+        }
+
+        let (buffers, error) = (mem::take(&mut *self.buffers), self.error.take());
+        if self.plain {
+            mem::forget(error);
+            return buffers.into_only();
+        }
+        first_of(buffers, error)
     }
 
     /// All the request's buffers.
     #[inline(always)]
-    pub fn into_buffers(self) -> Buffers {
-        self.buffers
+    pub fn into_buffers(mut self) -> Buffers {
+        mem::take(&mut *self.buffers)
+    }
+
+    #[inline(always)]
+    pub(super) fn rebuilt(mut self) -> Self {
+        Self {
+            buffers: mem::take(&mut self.buffers),
+            error: mem::take(&mut self.error),
+            plain: false,
+            ..self
+        }
+    }
+}
+
+/// Passes what it owns by value. The compiler's own drop takes the address of the whole, which
+/// would make every poll write out all the fields, used or not.
+impl Drop for Completion {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn discard(_: Buffers, _: Option<Error>) {}
+
+        if !self.buffers.is_empty() || self.error.is_some() {
+            discard(mem::take(&mut *self.buffers), self.error.take());
+        }
     }
 }
 
@@ -179,7 +218,7 @@ impl fmt::Debug for Completion {
             .field("operation", &self.operation())
             .field("status", &self.status())
             .field("byte_len", &self.byte_len())
-            .field("buffers", &self.buffers)
+            .field("buffers", &*self.buffers)
             .finish_non_exhaustive()
     }
 }

@@ -1,7 +1,7 @@
 //! The polling side: from the device's completions to requests and their buffers.
 #![allow(unsafe_code)]
 
-use std::{fmt, mem::ManuallyDrop, ptr, sync::Arc, time::Duration};
+use std::{fmt, hint, mem::ManuallyDrop, ptr, sync::Arc, time::Duration};
 
 use crossbeam_utils::Backoff;
 
@@ -57,8 +57,8 @@ impl Device {
 /// ```
 pub struct CompletionQueue {
     /// `fetched[next..end]` are still to be reported.
-    next: usize,
-    end: usize,
+    next: u32,
+    end: u32,
     poller: Poller,
     fetched: [Wc; BATCH],
     /// How many of the unsignalled requests before `fetched[next]` have been dealt with.
@@ -109,36 +109,14 @@ impl CompletionQueue {
     /// Only if the queue itself has failed. A request's failure is in its [`Completion::result`].
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        loop {
-            if self.next == self.end && !self.fetch()? && !self.do_chores()? {
-                return Ok(None);
-            }
-            // SAFETY: `next` is below `end`, which is at most `BATCH`.
-            let wc = unsafe { *self.fetched.get_unchecked(self.next) };
-            // SAFETY: the ledger keeps a ring for as long as a completion can name it.
-            let slot = unsafe { Slot::of(wc.wr_id) };
-            let tag = slot.tag();
-            if wc.status == status::SUCCESS {
-                if tag.is_plain_send_or_write() {
-                    self.next += 1;
-                    // SAFETY: this is the completion of the slot's request.
-                    return Ok(Some(unsafe { take(slot, tag, Wc { byte_len: 0, ..wc }) }));
-                }
-                if tag == Tag::RECEIVE && wc.opcode == wc_opcode::RECV {
-                    self.next += 1;
-                    // SAFETY: as above.
-                    let mut completion = unsafe { take(slot, tag, wc) };
-                    // SAFETY: a bare `RECEIVE` is into one whole buffer.
-                    unsafe { completion.buffers.first_mut().unwrap_unchecked() }
-                        .set_received(wc.byte_len);
-                    return Ok(Some(completion));
-                }
-            }
-            // Taken apart and rebuilt so that the paths above need not build theirs in memory.
-            if let Some(Completion { id, operation, buffers, error, wc, header }) = self.resolve() {
-                return Ok(Some(Completion { id, operation, buffers, error, wc, header }));
-            }
+        if self.next != self.end {
+            return self.report_fetched(self.next);
         }
+        if let Some(count) = self.ask_device()? {
+            self.end = count;
+            return self.report_fetched(0);
+        }
+        if self.ledger.has_chores() { self.poll_in_general() } else { Ok(None) }
     }
 
     /// Polls until there is a completion: at first without pause, then between naps of at most a
@@ -190,15 +168,20 @@ impl CompletionQueue {
     }
 
     /// Refills `fetched` from the device; `false` if that had nothing.
-    #[inline(always)]
     fn fetch(&mut self) -> Result<bool> {
+        (self.end, self.next) = (self.ask_device()?.unwrap_or(0), 0);
+        Ok(self.end != 0)
+    }
+
+    /// How many completions the device put into `fetched`, if any.
+    #[inline(always)]
+    fn ask_device(&mut self) -> Result<Option<u32>> {
         // SAFETY: the ledger keeps the queue alive, and only `self` polls it.
-        let count = unsafe { self.poller.poll(&mut self.fetched) };
-        if count > 0 {
-            (self.next, self.end) = (0, count as usize);
-            return Ok(true);
+        match unsafe { self.poller.poll(&mut self.fetched) } {
+            count @ 1.. => Ok(Some(count as u32)),
+            0 => Ok(None),
+            _ => Err(self.failure()),
         }
-        if count == 0 { Ok(false) } else { Err(self.failure()) }
     }
 
     #[cold]
@@ -207,20 +190,67 @@ impl CompletionQueue {
         Error::new(ErrorKind::Io, format!("a completion queue on {name} has failed"))
     }
 
-    /// To be called when the device's queue was just found empty. Returns whether it refilled
-    /// `fetched`.
+    /// The short cuts of [`CompletionQueue::poll`]. `index` is the next to report, below `end`.
     #[inline(always)]
-    fn do_chores(&mut self) -> Result<bool> {
-        if self.ledger.has_chores() { self.flush_retired() } else { Ok(false) }
+    fn report_fetched(&mut self, index: u32) -> Result<Option<Completion>> {
+        // SAFETY: the index is below `end`, which is at most `BATCH`.
+        let wc = unsafe { self.fetched.get_unchecked(index as usize) };
+        // SAFETY: the ledger keeps a ring for as long as a completion can name it.
+        let slot = unsafe { Slot::of(wc.wr_id) };
+        let tag = slot.tag();
+        if wc.status == status::SUCCESS {
+            if tag.is_plain_send_or_write() {
+                self.next = index + 1;
+                // SAFETY: this is the completion of the slot's request.
+                return Ok(Some(unsafe { take(slot, tag, Wc { byte_len: 0, ..*wc }) }));
+            }
+            if tag == Tag::RECEIVE && wc.opcode == wc_opcode::RECV {
+                self.next = index + 1;
+                // SAFETY: as above.
+                let mut completion = unsafe { take(slot, tag, *wc) };
+                // SAFETY: a bare `RECEIVE` is into one whole buffer.
+                let buffer = unsafe { completion.buffers.first_mut().unwrap_unchecked() };
+                buffer.set_received(wc.byte_len);
+                return Ok(Some(completion));
+            }
+        }
+        self.next = index;
+        self.poll_in_general()
     }
 
+    /// What [`CompletionQueue::poll`] does, without its short cuts.
+    #[inline(always)]
+    fn poll_in_general(&mut self) -> Result<Option<Completion>> {
+        hint::cold_path();
+        // Rebuilt field by field, or the short cuts would have to build theirs in memory too.
+        Ok(self.next_completion()?.map(Completion::rebuilt))
+    }
+
+    #[inline(never)]
+    fn next_completion(&mut self) -> Result<Option<Completion>> {
+        loop {
+            if self.next == self.end
+                && !self.fetch()?
+                && !(self.ledger.has_chores() && self.flush_retired()?)
+            {
+                return Ok(None);
+            }
+            if let Some(completion) = self.resolve() {
+                return Ok(Some(completion));
+            }
+        }
+    }
+
+    /// To be called when the device's queue was just found empty. Returns whether it refilled
+    /// `fetched`.
+    ///
     /// A ring is swept only after an empty poll that followed its retirement. No completion of the
     /// device's can name it after that.
     #[cold]
     fn flush_retired(&mut self) -> Result<bool> {
         loop {
             while let Some(retired) = self.retired.last_mut() {
-                (self.next, self.end) = (0, sweep(retired, &mut self.fetched));
+                (self.next, self.end) = (0, sweep(retired, &mut self.fetched) as u32);
                 if self.end != 0 {
                     return Ok(true);
                 }
@@ -238,11 +268,9 @@ impl CompletionQueue {
         }
     }
 
-    /// Takes one step on `fetched[next]`, which is not a plain success. The unsignalled requests
-    /// before it come first, one a step.
-    #[inline(never)]
+    /// Takes one step on `fetched[next]`. The unsignalled requests before it come first.
     fn resolve(&mut self) -> Option<Completion> {
-        let wc = self.fetched[self.next];
+        let wc = self.fetched[self.next as usize];
         // SAFETY: as in `poll`.
         let slot = unsafe { Slot::of(wc.wr_id) };
         let tag = slot.tag();
@@ -290,9 +318,17 @@ fn sweep(retired: &mut Retired, into: &mut [Wc]) -> usize {
 unsafe fn take(slot: &Slot, tag: Tag, wc: Wc) -> Completion {
     let entry = slot.entry();
     // SAFETY: the slot is the polling side's, and the tag below says that it owns nothing more.
-    let (id, buffers) = unsafe { ((*entry).id, ManuallyDrop::take(&mut (*entry).buffers)) };
+    let (id, buffers) = unsafe { ((*entry).id, (&raw const (*entry).buffers).read()) };
     slot.set_tag(Tag::FREE);
-    Completion { id, operation: tag.operation(), buffers, error: None, wc, header: None }
+    Completion {
+        id,
+        operation: tag.operation(),
+        buffers,
+        error: ManuallyDrop::new(None),
+        plain: true,
+        wc,
+        header: None,
+    }
 }
 
 /// Ends any request, and leaves the slot as `after`. Gives nothing for one that was reported
@@ -315,11 +351,11 @@ unsafe fn report(slot: &Slot, mut wc: Wc, after: Tag) -> Option<Completion> {
         wc = Wc { status: wc.status, qp_num: wc.qp_num, ..Wc::default() };
     }
     // SAFETY: the slot is the polling side's, and `after` says that it owns nothing more. Both
-    // kinds of request keep their list in the same place.
+    // kinds of request keep their count in the same place.
     let (id, mut buffers, mut segments) = unsafe {
-        let request = &raw const (*entry).request.receive;
-        let list = ptr::slice_from_raw_parts((*request).sg_list, (*request).num_sge as usize);
-        ((*entry).id, ManuallyDrop::take(&mut (*entry).buffers), &*list)
+        let count = (*entry).request.receive.num_sge as usize;
+        let list = ptr::slice_from_raw_parts((*entry).segments, count);
+        ((*entry).id, (&raw const (*entry).buffers).read(), &*list)
     };
     let mut header = None;
     if tag.has(Tag::DATAGRAM) {
@@ -341,7 +377,15 @@ unsafe fn report(slot: &Slot, mut wc: Wc, after: Tag) -> Option<Completion> {
         }
     }
     slot.set_tag(after);
-    Some(Completion { id, operation, buffers, error, wc, header })
+    Some(Completion {
+        id,
+        operation,
+        buffers,
+        error: ManuallyDrop::new(error),
+        plain: false,
+        wc,
+        header,
+    })
 }
 
 /// Ends each buffer where its share of the `bytes` that arrived ends.

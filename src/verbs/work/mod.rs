@@ -19,9 +19,10 @@ pub use payload::{Inline, Piece, Sink, Source};
 pub use post_error::PostError;
 pub use request::Request;
 
+use post_error::Fault;
+
 pub(super) use ledger::Ledger;
 pub(super) use payload::Limits;
-pub(super) use post_error::Fault;
 pub(super) use receive_queue::ReceiveQueue;
 pub(super) use ring::{Position, Ring};
 pub(super) use send_queue::SendQueue;

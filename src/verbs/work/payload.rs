@@ -90,6 +90,14 @@ impl<'a> SegmentList<'a> {
         if buffer.domain() == self.limits.domain { Ok(()) } else { Err(Fault::ForeignBuffer) }
     }
 
+    /// Counts the bytes in use of `buffer`, which is its own list of one, and returns that list.
+    #[inline(always)]
+    pub(super) fn stand_for(&mut self, buffer: &Buffer) -> Result<*mut Sge, Fault> {
+        self.check_domain(buffer)?;
+        (self.count, self.bytes) = (1, buffer.used().length.into());
+        Ok(buffer.as_list())
+    }
+
     /// Shortens the list to exactly `bytes`.
     pub(super) fn clip(&mut self, bytes: u64) -> Result<(), Fault> {
         if self.bytes < bytes {
@@ -111,11 +119,16 @@ impl<'a> SegmentList<'a> {
 /// Not exported, which seals the public traits.
 pub trait Payload: Sized {
     const INLINE: bool = false;
-    /// One whole buffer, which always fits one message on RC and UC.
-    const WHOLE_BUFFER: bool = false;
+    /// It may hold more than one buffer.
+    const LIST: bool = false;
 
     /// As a sink, each buffer adds exactly one segment.
     fn describe(&self, role: Role, list: &mut SegmentList<'_>) -> Result<(), Fault>;
+
+    #[inline(always)]
+    fn as_whole_buffer(&self) -> Option<&Buffer> {
+        None
+    }
 
     #[inline(always)]
     fn into_buffers(self) -> Buffers {
@@ -124,8 +137,6 @@ pub trait Payload: Sized {
 }
 
 impl Payload for Buffer {
-    const WHOLE_BUFFER: bool = true;
-
     #[inline(always)]
     fn describe(&self, role: Role, list: &mut SegmentList<'_>) -> Result<(), Fault> {
         list.check_domain(self)?;
@@ -133,6 +144,11 @@ impl Payload for Buffer {
             Role::Source => list.push_unless_empty(self.used()),
             Role::Sink => list.push(self.whole()),
         }
+    }
+
+    #[inline(always)]
+    fn as_whole_buffer(&self) -> Option<&Buffer> {
+        Some(self)
     }
 
     #[inline(always)]
@@ -191,6 +207,7 @@ impl Payload for () {
 
 impl<T: Piece, const N: usize> Payload for [T; N] {
     const INLINE: bool = T::INLINE;
+    const LIST: bool = !T::INLINE;
 
     #[inline]
     fn describe(&self, role: Role, list: &mut SegmentList<'_>) -> Result<(), Fault> {
@@ -205,6 +222,7 @@ impl<T: Piece, const N: usize> Payload for [T; N] {
 
 impl<T: Piece> Payload for Vec<T> {
     const INLINE: bool = T::INLINE;
+    const LIST: bool = !T::INLINE;
 
     fn describe(&self, role: Role, list: &mut SegmentList<'_>) -> Result<(), Fault> {
         self.iter().try_for_each(|piece| piece.describe(role, list))

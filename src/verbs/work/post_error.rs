@@ -101,8 +101,8 @@ impl PostError {
 
     /// The request's first buffer, if it had any. Others are dropped.
     #[inline]
-    pub fn into_buffer(self) -> Option<Buffer> {
-        self.buffers.into_first()
+    pub fn into_buffer(mut self) -> Option<Buffer> {
+        self.buffers.next()
     }
 
     /// All the buffers that were not posted.

@@ -1,7 +1,12 @@
 //! The posting side of a receive queue, shared or not.
 #![allow(unsafe_code)]
 
-use std::{mem::ManuallyDrop, sync::Arc};
+use std::{
+    ffi::{c_int, c_void},
+    mem::ManuallyDrop,
+    ptr,
+    sync::Arc,
+};
 
 use super::{
     Fault, Limits, Position, PostError, Ring, Sink,
@@ -13,7 +18,7 @@ use crate::{
     Result,
     verbs::{
         Buffers, Device,
-        raw::{Access, Block, GRH_BYTES, Pages, RecvPoster},
+        raw::{Access, Block, GRH_BYTES, Pages, RecvPoster, RecvWr},
     },
 };
 
@@ -22,6 +27,8 @@ pub(in crate::verbs) struct ReceiveQueue {
     pub position: Position,
     poster: RecvPoster,
     limits: Limits,
+    /// Why a post is refused when the next slot is taken.
+    when_taken: Fault,
 }
 
 impl ReceiveQueue {
@@ -44,7 +51,19 @@ impl ReceiveQueue {
     /// # Safety
     /// As for [`SendQueue::new`](super::SendQueue::new), with a ring from [`ReceiveQueue::ring`].
     pub unsafe fn new(position: Position, poster: RecvPoster, limits: Limits) -> Self {
-        Self { position, poster, limits }
+        Self { position, poster, limits, when_taken: Fault::Full }
+    }
+
+    /// Stands in for the queue of a queue pair that uses a shared one. Its one slot is never free,
+    /// so other queue pairs pay for no test of which sort they are.
+    pub fn absent(limits: Limits) -> Self {
+        extern "C" fn refuse(_: *mut c_void, _: *mut RecvWr, _: *mut *mut RecvWr) -> c_int {
+            libc::EINVAL
+        }
+        let position = Position::start_of(Ring::new(0, 1, 1, None));
+        position.slot().set_tag(Tag::REPORTED);
+        let poster = RecvPoster { post: refuse, queue: ptr::null_mut() };
+        Self { position, poster, limits, when_taken: Fault::SharedReceives }
     }
 
     /// # Safety
@@ -58,21 +77,21 @@ impl ReceiveQueue {
     ) -> Result<(), PostError> {
         let slot = self.position.slot();
         if slot.tag() != Tag::FREE {
-            return Err(self.refuse(Fault::Full, into.into_buffers()));
+            return Err(self.refuse(self.when_taken, into.into_buffers()));
         }
         // SAFETY: a free slot is the posting side's.
         let entry = unsafe { &mut *slot.entry() };
         // SAFETY: the list is the entry's own, and has room for the limit after any header.
-        let mut list = unsafe {
-            SegmentList::new(entry.request.receive.sg_list.add(datagrams.into()), &self.limits)
-        };
+        let mut list =
+            unsafe { SegmentList::new(entry.segments.add(datagrams.into()), &self.limits) };
         if let Err(fault) = into.describe(Role::Sink, &mut list) {
             return Err(self.refuse(fault, into.into_buffers()));
         }
         entry.request.receive.num_sge = list.count as i32 + i32::from(datagrams);
+        let whole = into.as_whole_buffer().is_some();
         entry.id = id;
         entry.buffers = ManuallyDrop::new(into.into_buffers());
-        let shape = if P::WHOLE_BUFFER { Tag::NONE } else { Tag::SCATTERED };
+        let shape = if whole { Tag::NONE } else { Tag::SCATTERED };
         slot.set_tag(Tag::RECEIVE | shape | if datagrams { Tag::DATAGRAM } else { Tag::NONE });
         // SAFETY: the request is complete, and the slot owns its buffers until the completion.
         if let Err(refused) = unsafe { self.poster.post(&raw mut (*slot.entry()).request.receive) }
@@ -81,7 +100,8 @@ impl ReceiveQueue {
             let buffers = unsafe { withdraw(slot) };
             return Err(self.refuse(Fault::Device { errno: refused.errno }, buffers));
         }
-        self.position.advance();
+        // SAFETY: it is the next slot of the same ring.
+        unsafe { self.position.move_to(slot.next().into()) };
         Ok(())
     }
 

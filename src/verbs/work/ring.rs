@@ -48,7 +48,7 @@ impl Tag {
     pub const UNSIGNALLED: Self = Self(1 << 3);
     /// The caller hears of it only if it fails.
     pub const SILENT: Self = Self(1 << 4);
-    /// A receive into anything but one whole buffer.
+    /// It may hold several buffers, or is a receive into anything but one whole buffer.
     pub const SCATTERED: Self = Self(1 << 5);
     /// A receive whose first segment takes the datagram's header.
     pub const DATAGRAM: Self = Self(1 << 6);
@@ -61,9 +61,10 @@ impl Tag {
         self.0 & flag.0 != 0
     }
 
+    /// Of a slot in flight.
     #[inline(always)]
     pub fn is_plain_send_or_write(self) -> bool {
-        self.0.wrapping_sub(Self::SEND.0) <= Self::WRITE.0 - Self::SEND.0
+        self.0 <= Self::WRITE.0
     }
 
     /// Whether the slot holds a request, and with it the request's buffers.
@@ -126,6 +127,8 @@ pub struct Entry {
     pub(super) buffers: ManuallyDrop<Buffers>,
     /// Built once; a post changes only what differs.
     pub(super) request: WorkRequest,
+    /// The slot's own gather or scatter list.
+    pub(super) segments: *mut Sge,
     /// The last address handle used here, kept so that repeated sends touch no reference count.
     pub(super) handle: Option<Arc<dyn AddressHandle>>,
     /// The tag that a batch will publish.
@@ -279,6 +282,7 @@ fn link_slots(ring: &Weak<Ring>, depth: u32, lists: *mut Sge, stride: usize) -> 
                 id: 0,
                 buffers: ManuallyDrop::default(),
                 request: WorkRequest { send },
+                segments: send.sg_list,
                 handle: None,
                 staged: Tag::NONE,
             }),
@@ -333,5 +337,14 @@ impl Position {
     #[inline(always)]
     pub(super) fn advance(&mut self) {
         self.slot = self.slot().next().into();
+    }
+
+    /// As [`Position::advance`], for a caller that has the slot's successor at hand.
+    ///
+    /// # Safety
+    /// `slot` is one of this ring's.
+    #[inline(always)]
+    pub(super) unsafe fn move_to(&mut self, slot: NonNull<Slot>) {
+        self.slot = slot;
     }
 }

@@ -1,7 +1,7 @@
 //! The posting side of a send queue.
 #![allow(unsafe_code)]
 
-use std::mem::ManuallyDrop;
+use std::{hint, mem::ManuallyDrop, ptr::NonNull};
 
 use super::{
     Fault, Limits, Position, PostError, Request, op,
@@ -36,12 +36,61 @@ impl SendQueue {
         &mut self,
         request: Request<O, P>,
     ) -> Result<(), PostError> {
-        let slot = self.position.slot();
-        if slot.tag() != Tag::FREE {
+        let slot = NonNull::from(self.position.slot());
+        let tag = self.position.slot().tag();
+        let signalled = request.flags & send_flag::SIGNALED != 0;
+        let Some(buffer) = request.payload.as_whole_buffer().filter(|_| signalled) else {
+            return self.post_in_general(tag, request);
+        };
+        // The most common request gets a copy of the code in which all of this is known.
+        if tag | self.carry == Tag::FREE
+            && !buffer.is_empty()
+            && buffer.domain() == self.limits.domain
+        {
+            // SAFETY: the slot is the position's, and is free.
+            return unsafe { self.post_into(slot, Tag::NONE, request) };
+        }
+        hint::cold_path();
+        let Request { operation, payload, id, flags, immediate } = request;
+        self.post_out_of_line(tag, Request { operation, payload, id, flags, immediate })
+    }
+
+    #[inline(never)]
+    fn post_out_of_line<O: op::Any, P: Payload>(
+        &mut self,
+        tag: Tag,
+        request: Request<O, P>,
+    ) -> Result<(), PostError> {
+        self.post_in_general(tag, request)
+    }
+
+    /// `tag` is that of the position's slot.
+    #[inline(always)]
+    fn post_in_general<O: op::Any, P: Payload>(
+        &mut self,
+        tag: Tag,
+        request: Request<O, P>,
+    ) -> Result<(), PostError> {
+        if tag != Tag::FREE {
             return Err(self.refuse(Fault::Full, request.payload.into_buffers()));
         }
+        // SAFETY: the slot is the position's, and is free.
+        unsafe { self.post_into(self.position.slot().into(), self.carry, request) }
+    }
+
+    /// # Safety
+    /// `slot` is the position's, and is free. `carry` is `self.carry`.
+    #[inline(always)]
+    unsafe fn post_into<O: op::Any, P: Payload>(
+        &mut self,
+        slot: NonNull<Slot>,
+        carry: Tag,
+        request: Request<O, P>,
+    ) -> Result<(), PostError> {
+        // SAFETY: the position keeps its ring alive.
+        let slot = unsafe { slot.as_ref() };
         // SAFETY: the slot is free, and only this queue fills it.
-        let (tag, carry) = unsafe { self.stage(slot, self.carry, request) }?;
+        let (tag, next_carry) = unsafe { self.stage(slot, carry, request) }?;
         slot.set_tag(tag);
         // SAFETY: the request is complete. The slot owns its buffers and its address handle until
         // the completion, and the caller's inline bytes outlive this call.
@@ -53,8 +102,11 @@ impl SendQueue {
             let buffers = unsafe { withdraw(slot) };
             return Err(self.refuse(Fault::Device { errno: refused.errno }, buffers));
         }
-        self.carry = carry;
-        self.position.advance();
+        if next_carry != carry {
+            self.carry = next_carry;
+        }
+        // SAFETY: it is the next slot of the same ring.
+        unsafe { self.position.move_to(slot.next().into()) };
         Ok(())
     }
 
@@ -72,6 +124,7 @@ impl SendQueue {
         // SAFETY: a free slot is the posting side's.
         let entry = unsafe { &mut *slot.entry() };
         let mut tag = match self.describe(entry, &request) {
+            Ok(operation) if P::LIST => operation | carry | Tag::SCATTERED,
             Ok(operation) => operation | carry,
             Err(fault) => return Err(self.refuse(fault, request.payload.into_buffers())),
         };
@@ -104,18 +157,30 @@ impl SendQueue {
         request: &Request<O, P>,
     ) -> Result<Tag, Fault> {
         // SAFETY: the list is the entry's own, and has the room that the limits say.
-        let mut list = unsafe { SegmentList::new(entry.request.send.sg_list, &self.limits) };
-        request.payload.describe(O::ROLE, &mut list)?;
-        let tag = request.operation.prepare(request.immediate.is_some(), &mut list, entry)?;
-        if (!P::WHOLE_BUFFER || O::ROLE == Role::Sink) && list.bytes > self.limits.message.into() {
-            return Err(Fault::MessageTooLong { bytes: list.bytes });
+        let mut list = unsafe { SegmentList::new(entry.segments, &self.limits) };
+        let whole = request.payload.as_whole_buffer().filter(|_| O::ROLE == Role::Source);
+        let immediate = request.immediate.is_some();
+        let tag;
+        if let Some(buffer) = whole
+            && !buffer.is_empty()
+        {
+            // A buffer always fits one message, and needs no copy of its segment.
+            entry.request.send.sg_list = list.stand_for(buffer)?;
+            tag = request.operation.prepare(immediate, &mut list, entry)?;
+        } else {
+            request.payload.describe(O::ROLE, &mut list)?;
+            entry.request.send.sg_list = entry.segments;
+            tag = request.operation.prepare(immediate, &mut list, entry)?;
+            if list.bytes > self.limits.message.into() {
+                return Err(Fault::MessageTooLong { bytes: list.bytes });
+            }
         }
         entry.request.send.num_sge = list.count as i32;
         Ok(tag)
     }
 
     #[inline(always)]
-    pub fn refuse(&self, fault: Fault, buffers: Buffers) -> PostError {
+    pub(super) fn refuse(&self, fault: Fault, buffers: Buffers) -> PostError {
         PostError::new(fault, buffers, self.position.ring(), &self.limits)
     }
 }

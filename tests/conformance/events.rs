@@ -1,0 +1,102 @@
+//! Completion channels and asynchronous events.
+
+use std::{
+    os::fd::{AsRawFd, BorrowedFd},
+    time::Duration,
+};
+
+use eagerlink::verbs::{CompletionChannel, Event, Inline, Rc, RemoteAccess, Request};
+
+use crate::rig::{A_WHILE, DEADLINE, End, Pair, Rig};
+
+#[allow(unsafe_code)]
+fn is_readable(fd: BorrowedFd<'_>, timeout: Duration) -> bool {
+    let mut entry = libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    // SAFETY: `entry` is one valid `pollfd`.
+    unsafe { libc::poll(&mut entry, 1, timeout.as_millis() as i32) == 1 }
+}
+
+/// A pair whose end `b` reports to `channel`, and has receives posted.
+fn pair_on(rig: &Rig, channel: &CompletionChannel) -> Pair {
+    let mut b = End::on(channel.completion_queue(128).unwrap(), rig.b.queue_pair());
+    (0..4).for_each(|id| b.qp.receive(id, ()).unwrap());
+    Pair::connect(End::new(&rig.a, |qp| qp), b)
+}
+
+pub fn an_armed_queue_raises_one_event_that_names_it(rig: &Rig) {
+    let mut channel = rig.b.completion_channel().unwrap();
+    let [idle, mut busy] = [(); 2].map(|()| pair_on(rig, &channel));
+    idle.b.cq.arm().unwrap();
+    busy.b.cq.arm().unwrap();
+    assert_eq!(channel.wait(A_WHILE), None);
+
+    busy.a.qp.post(Request::send(())).unwrap();
+    assert_eq!(channel.wait(DEADLINE), Some(busy.b.cq.id()));
+    assert_eq!(busy.success_at_b().id(), 0);
+
+    busy.a.qp.post(Request::send(())).unwrap();
+    assert_eq!(busy.success_at_b().id(), 1);
+    assert_eq!(channel.wait(A_WHILE), None, "it was not armed again");
+}
+
+pub fn a_solicited_arming_ignores_other_messages(rig: &Rig) {
+    let mut channel = rig.b.completion_channel().unwrap();
+    let mut pair = pair_on(rig, &channel);
+    pair.b.cq.arm_solicited().unwrap();
+    pair.a.qp.post(Request::send(())).unwrap();
+    assert_eq!(channel.wait(A_WHILE), None);
+    pair.a.qp.post(Request::send(()).solicited()).unwrap();
+    assert_eq!(channel.wait(DEADLINE), Some(pair.b.cq.id()));
+}
+
+pub fn a_channels_descriptor_works_with_poll(rig: &Rig) {
+    let channel = rig.b.completion_channel().unwrap();
+    let (mut pair, fd) = (pair_on(rig, &channel), channel.fd().unwrap());
+    pair.b.cq.arm().unwrap();
+    assert!(!is_readable(fd, Duration::ZERO));
+    pair.a.qp.post(Request::send(())).unwrap();
+    assert!(is_readable(fd, DEADLINE));
+    assert_eq!((channel.next_event(), channel.next_event()), (Some(pair.b.cq.id()), None));
+    assert!(!is_readable(fd, Duration::ZERO));
+}
+
+pub fn taken_and_untaken_events_do_not_block_a_drop(rig: &Rig) {
+    let mut channel = rig.b.completion_channel().unwrap();
+    let [mut first, mut second] = [(); 2].map(|()| pair_on(rig, &channel));
+    for pair in [&mut first, &mut second] {
+        pair.b.cq.arm().unwrap();
+        pair.a.qp.post(Request::send(())).unwrap();
+        drop(pair.success_at_a());
+    }
+    assert!(channel.wait(DEADLINE).is_some());
+    // libibverbs would wait here for ever, had the event been acknowledged on the wrong queue.
+    drop((first, second, channel));
+}
+
+pub fn the_devices_descriptor_works_with_poll(rig: &Rig) {
+    let Ok(mut shared) = rig.b.shared_receive_queue::<Rc>(4, 1) else {
+        return assert_eq!(rig.b.capabilities().max_shared_queue_depth, 0);
+    };
+    let b = End::new(&rig.b, |qp| qp.shared_receives(&shared));
+    let (mut pair, fd) = (Pair::connect(End::new(&rig.a, |qp| qp), b), rig.b.event_fd().unwrap());
+    (0..2).for_each(|id| shared.receive(id, ()).unwrap());
+    shared.arm_limit(2).unwrap();
+    assert!(!is_readable(fd, Duration::ZERO));
+    pair.a.qp.post(Request::send(())).unwrap();
+    drop(pair.success_at_b());
+    assert!(is_readable(fd, DEADLINE));
+    assert_eq!(rig.b.next_event(), Some(Event::SrqLimitReached(shared.id())));
+    assert!(!is_readable(fd, Duration::ZERO));
+}
+
+pub fn a_peers_access_violation_raises_an_event(rig: &Rig) {
+    let mut pair = rig.pair::<Rc>();
+    let memory = rig.b.expose(8, RemoteAccess::READ).unwrap();
+    pair.a.qp.post(Request::write(Inline(b"no"), memory.remote())).unwrap();
+    assert!(pair.next_at_a().result().is_err());
+    if rig.is_soft_roce() {
+        return assert_eq!(rig.b.wait_event(A_WHILE).unwrap(), None);
+    }
+    let violation = Event::QpAccessViolation(pair.b.qp.number());
+    while rig.b.wait_event(DEADLINE).unwrap().expect("no such event") != violation {}
+}

@@ -1,0 +1,148 @@
+//! What only one rig can show: an adapter's limits and failures, and the kernel's.
+
+use eagerlink::{
+    ErrorKind,
+    verbs::{Device, Kind, Rc, Request},
+};
+
+use crate::rig::{self, End, assert_fails};
+
+#[test]
+fn lengths_are_summed_without_wrapping() {
+    let device = Device::open("sim:max_message=1M").unwrap();
+    let end = End::<Rc, _>::new(&device, |qp| qp.send_segments(2));
+    let address = end.qp.address();
+    let mut end = end.then(|qp| qp.connect(&address).unwrap());
+    let pieces = [(); 2].map(|()| device.buffer(1 << 20).unwrap().slice(0..(1 << 19) + 1));
+    assert_fails(end.qp.post(Request::send(pieces)), ErrorKind::InvalidInput, &["1048578 bytes"]);
+
+    // Untouched pages cost nothing. In 32 bits these two would add up to 8 bytes.
+    let mut huge = vec![0_u8; (1 << 31) + 4];
+    let inline = Request::send([eagerlink::verbs::Inline(&huge); 2]);
+    assert_fails(end.qp.post(inline), ErrorKind::InvalidInput, &["2147483652 bytes"]);
+    #[allow(unsafe_code)]
+    // SAFETY: `huge` outlives the registration, and the post fails.
+    unsafe {
+        use eagerlink::verbs::{RawSegments, RemoteAccess};
+        let (start, len) = (huge.as_mut_ptr(), huge.len());
+        let keys = device.memory().register_raw(start, len, RemoteAccess::NONE).unwrap();
+        let segments = [keys.segment(start, len).unwrap(); 2];
+        let posted = end.qp.post(Request::send(RawSegments::new(&segments)));
+        assert_fails(posted, ErrorKind::InvalidInput, &["4294967304 bytes"]);
+    }
+}
+
+#[test]
+fn a_partition_keeps_other_partitions_out() {
+    rig::on_sim(|rig| {
+        for (theirs, reachable) in [(0x8001, true), (0xffff, false)] {
+            let a = End::<Rc, _>::new(&rig.a, |qp| qp.pkey(1));
+            let mut pair = rig::Pair::connect(a, End::new(&rig.b, |qp| qp.pkey(theirs)));
+            pair.b.qp.receive(0, ()).unwrap();
+            pair.a.qp.post(Request::send(())).unwrap();
+            assert_eq!(pair.next_at_a().result().is_ok(), reachable);
+        }
+    });
+}
+
+#[test]
+fn running_out_of_locked_memory_can_be_recovered_from() {
+    let device = Device::open("sim:locked_memory=64K").unwrap();
+    let first = device.buffer(48 << 10).unwrap();
+    assert_fails(device.buffer(48 << 10), ErrorKind::Exhausted, &["ulimit -l"]);
+    drop(first);
+    device.buffer(48 << 10).unwrap();
+}
+
+fn inline_limit<K: Kind>(name: &str) -> usize {
+    End::<K, _>::new(&Device::open(name).unwrap(), |qp| qp).qp.max_inline()
+}
+
+mod host_rig {
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use eagerlink::verbs::{Inline, Ud};
+
+    use super::*;
+    use crate::{
+        soundness::Watched,
+        standin::{self, Counter, counter},
+    };
+
+    #[test]
+    #[ignore = "needs a C compiler: run scripts/test"]
+    fn each_kind_of_queue_pair_gets_the_inline_size_that_its_adapter_grants() {
+        standin::run(|| {
+            assert_eq!((inline_limit::<Rc>("mlx5_0"), inline_limit::<Ud>("mlx5_0")), (220, 188));
+            assert_eq!(["roce0", "qib0", "mlx4_0"].map(inline_limit::<Rc>), [101, 0, 0]);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler: run scripts/test"]
+    fn a_batch_rings_one_doorbell() {
+        rig::on_standin(|rig| {
+            let mut pair = rig.pair::<Rc>();
+            let mut batch = pair.a.qp.batch();
+            (0..10).for_each(|_| batch.post(Request::send(Inline(b"ten"))).unwrap());
+            batch.submit().unwrap();
+            let counts = [Counter::WorkRequests, Counter::Doorbells].map(counter);
+            assert_eq!(counts.map(|count| count.load(Relaxed)), [10, 1]);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler: run scripts/test"]
+    fn buffers_are_leaked_if_their_queue_pair_cannot_be_destroyed() {
+        standin::run(|| {
+            let device = Device::open("mlx5_0").unwrap();
+            let End { mut qp, mut cq, .. } = End::<Rc, _>::new(&device, |qp| qp);
+            let (watched, is_freed) = Watched::new();
+            qp.receive(0, device.memory().register(watched).unwrap()).unwrap();
+            counter(Counter::FailDestroyQp).store(1, Relaxed);
+            drop(qp);
+            assert!(cq.poll().unwrap().is_none());
+            drop((cq, device));
+            assert!(!is_freed());
+            assert_ne!(counter(Counter::LiveObjects).swap(0, Relaxed), 0);
+        });
+    }
+}
+
+mod rxe {
+    use eagerlink::verbs::RemoteAccess;
+
+    use super::*;
+    use crate::{one_sided::contents, rig::Undo};
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn a_forked_child_keeps_the_neighbours_of_registered_heap_memory() {
+        let (registered, neighbour) = vec![1_u8; 64].leak().split_at_mut(8);
+        let _buffer = Device::open("rxe0").unwrap().memory().register(registered).unwrap();
+        assert!(crate::soundness::child_can_write(neighbour));
+    }
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn huge_pages_carry_data_once_they_are_reserved() {
+        let case = |rig: &rig::Rig| {
+            let huge = [&rig.a, &rig.b].map(|device| device.memory().huge_pages());
+            assert_fails(huge[0].buffer(1), ErrorKind::Exhausted, &["vm.nr_hugepages"]);
+            let _reserved = Undo::commands(
+                "echo 2 > /proc/sys/vm/nr_hugepages",
+                "echo 0 > /proc/sys/vm/nr_hugepages",
+            );
+            let mut buffer = huge[0].buffer(5000).unwrap();
+            assert_eq!(buffer.as_ptr().addr() % (2 << 20), 0);
+            buffer.extend_from_slice(&rig::pattern(0, 5000)).unwrap();
+            let memory = huge[1].expose(5000, RemoteAccess::WRITE).unwrap();
+            let mut pair = rig.pair::<Rc>();
+            pair.a.qp.post(Request::write(buffer, memory.remote())).unwrap();
+            drop(pair.success_at_a());
+            assert_eq!(contents(&memory), rig::pattern(0, 5000));
+        };
+        rig::on_rxe(case);
+        rig::on_shm(case);
+    }
+}

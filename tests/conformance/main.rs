@@ -1,0 +1,169 @@
+//! One suite for every device, written against the public API.
+//!
+//! A case is a function of a [`rig::Rig`]. The lists below turn each into a test for each device.
+
+#[path = "../standin/mod.rs"]
+mod standin;
+
+mod allocations;
+mod datagrams;
+mod errors;
+mod events;
+mod examples;
+mod hardware;
+mod leaks;
+mod loss;
+mod messages;
+mod one_sided;
+mod rig;
+mod shared_queues;
+mod soundness;
+
+/// Makes a test of each case, by calling `$run` with it.
+macro_rules! tests {
+    ($run:path, $(#[$mark:meta])?, []) => {};
+    ($run:path, $(#[$mark:meta])?, [$module:ident::{$($case:ident),* $(,)?}, $($rest:tt)*]) => {
+        mod $module {
+            tests!(@each $run, [$(#[$mark])?], $module, $($case)*);
+        }
+        tests!($run, $(#[$mark])?, [$($rest)*]);
+    };
+    (@each $run:path, $marks:tt, $module:ident, $($case:ident)*) => {
+        $(tests!(@one $run, $marks, $module, $case);)*
+    };
+    (@one $run:path, [$($mark:tt)*], $module:ident, $case:ident) => {
+        #[test]
+        $($mark)*
+        fn $case() {
+            $run(crate::$module::$case);
+        }
+    };
+}
+
+macro_rules! suite {
+    ($run:path $(, #[$mark:meta])?) => {
+        tests!($run, $(#[$mark])?, [
+            messages::{
+                rc_sends_of_any_size_arrive_whole,
+                uc_sends_of_any_size_arrive_whole,
+                uc_drops_a_send_that_finds_no_receive,
+                immediate_data_arrives_in_host_order,
+                inline_bytes_are_free_when_the_post_returns,
+                a_gathered_message_is_scattered_in_order,
+                slices_leave_the_rest_of_their_buffers_alone,
+                a_batch_keeps_its_order_and_stops_at_a_full_queue,
+                a_queue_that_is_never_signalled_does_not_fill_for_good,
+                unsignalled_buffers_come_back_with_the_next_signal,
+                one_thread_posts_while_another_polls,
+                each_direction_can_have_its_own_completion_queue,
+                a_queue_pair_in_rtr_receives,
+                ends_with_different_mtus_and_path_options_agree,
+                retry_settings_read_back_from_the_device,
+            },
+            one_sided::{
+                an_rc_write_with_immediate_data_lands_and_says_so,
+                a_uc_write_with_immediate_data_lands_and_says_so,
+                a_plain_write_leaves_the_peer_undisturbed,
+                a_read_fills_as_much_as_the_remote_range,
+                more_reads_than_the_device_has_under_way_all_complete,
+                atomics_return_what_the_word_held,
+                a_fenced_write_waits_for_the_read_before_it,
+                relaxed_memory_is_whole_at_the_completion,
+                the_callers_memory_is_sent_filled_and_given_back,
+                peers_reach_the_callers_memory_as_the_capabilities_say,
+                raw_segments_do_what_buffers_do,
+                exposed_memory_is_copied_at_any_alignment_and_within_bounds,
+            },
+            datagrams::{
+                a_datagram_fills_a_buffer_of_exactly_its_size,
+                a_datagram_is_scattered_after_its_header,
+                a_reply_reaches_the_sender,
+                a_datagram_with_a_wrong_qkey_or_no_receive_is_dropped,
+                a_datagram_past_the_mtu_is_refused,
+                a_datagram_too_long_for_its_receive_does_not_overflow,
+                multicast_reaches_a_member_until_it_detaches,
+            },
+            shared_queues::{
+                queue_pairs_take_from_one_queue_and_complete_in_any_order,
+                falling_below_the_limit_raises_one_event,
+                datagrams_arrive_through_a_shared_queue,
+                a_dropped_queue_pair_takes_no_shared_buffer_with_it,
+            },
+            events::{
+                an_armed_queue_raises_one_event_that_names_it,
+                a_solicited_arming_ignores_other_messages,
+                a_channels_descriptor_works_with_poll,
+                taken_and_untaken_events_do_not_block_a_drop,
+                the_devices_descriptor_works_with_poll,
+                a_peers_access_violation_raises_an_event,
+            },
+            errors::{
+                a_wrong_key_writes_nothing,
+                a_write_past_the_end_writes_nothing,
+                a_key_gives_only_its_own_rights,
+                a_receive_that_is_too_short_fails_both_ends,
+                rnr_retry_0_fails_where_7_waits,
+                a_peer_that_is_gone_exhausts_the_retries_and_both_ends_are_named,
+                a_failed_queue_pair_flushes_all_its_buffers_in_order,
+                an_unsignalled_request_that_fails_is_reported_after_those_that_succeeded,
+                a_failed_connection_works_again_after_a_reset,
+                full_queues_push_back_and_return_the_buffer,
+                a_completion_queue_is_never_promised_more_than_it_holds,
+                sizes_past_the_devices_limits_are_refused,
+                an_unsuitable_request_is_refused_and_leaves_the_queue_working,
+            },
+            soundness::{
+                every_drop_order_with_work_in_flight_frees_all_and_no_sooner,
+                objects_outlive_the_device_handles_that_made_them,
+                a_queue_pair_that_never_connected_gives_everything_back,
+                stale_completions_never_name_a_new_request,
+                a_timeout_leaves_the_buffer_with_the_queue,
+                a_forgotten_batch_posts_nothing,
+                a_panic_in_a_batch_posts_what_it_held,
+                objects_of_another_domain_or_device_are_refused,
+                a_peer_cannot_reach_another_domains_memory,
+                a_peer_cannot_write_a_buffer_that_it_may_read,
+                a_late_write_finds_its_key_dead,
+                memory_of_the_devices_own_has_its_pages_to_itself,
+                a_forked_child_does_not_disturb_posted_buffers,
+            },
+            leaks::{
+                a_forgotten_queue_pair_keeps_its_buffers_alive,
+                forgotten_queues_and_completions_only_leak,
+            },
+        ]);
+    };
+}
+
+/// For the devices whose rig can lose packets.
+macro_rules! lossy_suite {
+    ($run:path $(, #[$mark:meta])?) => {
+        tests!($run, $(#[$mark])?, [
+            loss::{
+                retry_cnt_0_fails_under_loss_where_6_survives,
+            },
+        ]);
+    };
+}
+
+mod shm {
+    suite!(crate::rig::on_shm);
+}
+
+mod sim {
+    suite!(crate::rig::on_sim);
+    lossy_suite!(crate::rig::on_sim);
+}
+
+mod rxe {
+    suite!(crate::rig::on_rxe, #[ignore = "needs the Soft-RoCE VM: run scripts/test"]);
+    lossy_suite!(crate::rig::on_rxe, #[ignore = "needs the Soft-RoCE VM: run scripts/test"]);
+}
+
+mod host_rig {
+    suite!(crate::rig::on_standin, #[ignore = "needs a C compiler: run scripts/test"]);
+}
+
+mod named {
+    suite!(crate::rig::on_named, #[ignore = "needs a device: run scripts/conformance DEVICE"]);
+}

@@ -296,7 +296,7 @@ class MpiEagerlink(Mpi):
     def directory(self):
         if self.options.eagerlink:
             return Path(self.options.eagerlink).resolve().parent
-        return cargo_build("--workspace")
+        return cargo_build("--package", "eagerlink-ofi")
 
     def settings(self):
         return {"pml": "cm", "mtl": "ofi", "mtl_ofi_provider_include": "eagerlink", "btl": "self"}

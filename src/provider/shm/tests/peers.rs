@@ -147,9 +147,8 @@ fn dropping_everything_in_a_forked_child_leaves_the_parent_working() {
     }
     let mut status = -1;
     // SAFETY: the pointer is to a local.
-    eventually(|| {
-        (unsafe { libc::waitpid(child, &mut status, libc::WNOHANG) } == child).then_some(())
-    });
+    let mut reap = || unsafe { libc::waitpid(child, &mut status, libc::WNOHANG) };
+    eventually(|| (reap() == child).then_some(()));
     assert_eq!(status, 0);
     post(&qp, aimed(request(opcode::WRITE, 1, SIGNALED), &region, 0), &[sge(b"x")]);
     assert_eq!((a.outcome(), contents(&region, 1)[0]), ((1, SUCCESS), b'x'));

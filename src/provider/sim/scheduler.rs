@@ -84,7 +84,8 @@ impl Scheduler for SimScheduler {
             id: self.0.with(|world| world.wakeups.add_waiter(mailboxes))?,
             fabric: self.0.clone(),
             fd: LazyFd::default(),
-            _sources: (channels.to_vec(), devices.to_vec()),
+            _channels: channels.to_vec(),
+            _devices: devices.to_vec(),
         }))
     }
 
@@ -104,7 +105,8 @@ struct SimWaiter {
     fabric: Arc<Fabric>,
     id: Id,
     fd: LazyFd,
-    _sources: (Vec<Arc<dyn Channel>>, Vec<Arc<dyn Context>>),
+    _channels: Vec<Arc<dyn Channel>>,
+    _devices: Vec<Arc<dyn Context>>,
 }
 
 impl Waiter for SimWaiter {

@@ -158,6 +158,7 @@ impl Inbox {
             if output.room() == 0 || head - start >= staging::CAPACITY {
                 return true;
             }
+            let delivered = record.epoch == self.accepting.load(Relaxed);
             if self.take(&mut receives, record, staging.payload(head), output).is_none() {
                 staging.truncate(head);
                 self.hub.raise(Event::QpFatal(self.number));
@@ -166,7 +167,7 @@ impl Inbox {
             }
             head = record.end(head);
             self.head.store(head, Relaxed);
-            staging.release(head);
+            staging.release(head, delivered);
         }
         failed && self.flush(&mut receives, output)
     }

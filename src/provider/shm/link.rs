@@ -91,7 +91,7 @@ impl Link {
             let message = format!("cannot reach {gid} on shm: it belongs to another user");
             Error::new(ErrorKind::PeerFailed, message)
         })?;
-        let line = Line { socket, serial: Mutex::new(0) };
+        let line = Line { socket, state: Mutex::default() };
         let (directory, _) = line.fetch(topic::DIRECTORY, 0).map_err(failed)?;
         let link = Arc::new(Self {
             gid,
@@ -253,21 +253,52 @@ impl Drop for Link {
 /// Requests to a peer's service thread, one at a time.
 struct Line {
     socket: Socket,
-    serial: Mutex<u32>,
+    state: Mutex<LineState>,
+}
+
+#[derive(Default)]
+struct LineState {
+    serial: u32,
+    /// Set from a timeout until the peer next says anything: when it was last asked.
+    overdue: Option<Instant>,
 }
 
 impl Line {
+    /// Whether a peer that let a request time out still has not spoken. It never waits, so one
+    /// stopped peer holds up the traffic to all others once, and not at every request.
+    fn is_still_silent(&self, state: &mut LineState) -> bool {
+        let Some(asked) = &mut state.overdue else { return false };
+        if !self.socket.receive(&mut []).is_err_and(|cause| is_transient(&cause)) {
+            state.overdue = None;
+            return false;
+        }
+        // The request or its answer may have found a socket full.
+        if asked.elapsed() >= PATIENCE {
+            *asked = Instant::now();
+            let _ = self.socket.send(&Message::new(topic::PROBE, 0), &[], &[]);
+        }
+        true
+    }
+
     /// Sends `request` and waits for an answer that fills `body`.
     fn ask(&self, mut request: Message, body: &mut [u8]) -> io::Result<Received> {
         let (socket, deadline) = (&self.socket, Instant::now() + PATIENCE);
-        let mut serial = self.serial.try_lock_until(deadline).ok_or(io::ErrorKind::TimedOut)?;
-        *serial = serial.wrapping_add(1);
-        request.serial = *serial;
-        socket.patiently(libc::POLLOUT, deadline, || socket.send(&request, &[], &[]))?;
-        let answer = socket.patiently(libc::POLLIN, deadline, || {
-            let answer = socket.receive(body)?;
-            let late = answer.message.serial != request.serial;
-            if late { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(answer) }
+        let mut state = self.state.try_lock_until(deadline).ok_or(io::ErrorKind::TimedOut)?;
+        if self.is_still_silent(&mut state) {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        state.serial = state.serial.wrapping_add(1);
+        request.serial = state.serial;
+        let sent = socket.patiently(libc::POLLOUT, deadline, || socket.send(&request, &[], &[]));
+        let answer = sent.and_then(|()| {
+            socket.patiently(libc::POLLIN, deadline, || {
+                let answer = socket.receive(body)?;
+                let late = answer.message.serial != request.serial;
+                if late { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(answer) }
+            })
+        });
+        let answer = answer.inspect_err(|cause| {
+            state.overdue = (cause.kind() == io::ErrorKind::TimedOut).then(Instant::now);
         })?;
         if answer.files_lost {
             Err(io::Error::from_raw_os_error(libc::EMFILE))

@@ -149,6 +149,11 @@ impl QueuePair for Qp {
 
     fn modify(&self, transition: &Transition) -> Result<()> {
         use QpState::*;
+        if self.device.hub.is_inherited() {
+            let message =
+                "cannot change a queue pair on shm: it belongs to the parent of this fork";
+            return Err(crate::Error::invalid(message));
+        }
         match *transition {
             Transition::Init { port, pkey_index, access, qkey } => {
                 self.step(&[Reset, Init], Init, || {

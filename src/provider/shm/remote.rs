@@ -76,7 +76,7 @@ impl RemoteInbox {
             return true;
         }
         self.offers().report_orphan();
-        self.mailbox.staging.was_read(end)
+        self.mailbox.staging.was_delivered(end)
     }
 
     /// Fails the queue pair, as its adapter would on a bad request. `why` is a [`topic`].

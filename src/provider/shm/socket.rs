@@ -18,6 +18,8 @@ pub(super) const MAX_BODY: usize = 32 << 10;
 
 /// What a [`Message`] asks for or tells.
 pub(super) mod topic {
+    /// Always refused, which shows that the peer is running.
+    pub const PROBE: u32 = 0;
     /// Answered with the context's directory.
     pub const DIRECTORY: u32 = 1;
     /// Answered with the mailbox of queue pair `id`, and the offers of its shared receive queue.

@@ -63,8 +63,7 @@ fn footprint(len: u32) -> u64 {
 #[repr(C)]
 pub(super) struct Staging {
     writer: Line<Writer>,
-    /// All before this position has been read.
-    head: Line<AtomicU64>,
+    reader: Line<Reader>,
     bytes: UnsafeCell<[u8; BYTES]>,
 }
 
@@ -73,6 +72,14 @@ struct Writer {
     tail: AtomicU64,
     /// A copy of `head`, which spares a cache miss until the queue seems full.
     known_head: AtomicU64,
+}
+
+#[repr(C)]
+struct Reader {
+    /// All before this position has been read.
+    head: AtomicU64,
+    /// The end of the last record that was not discarded unread.
+    delivered: AtomicU64,
 }
 
 impl Staging {
@@ -105,7 +112,7 @@ impl Staging {
         let tail = self.writer.tail.load(Relaxed);
         let fits = |head| tail.wrapping_sub(head) <= CAPACITY - ALIGNMENT - footprint(len);
         fits(self.writer.known_head.load(Relaxed)) || {
-            let head = self.head.load(Acquire);
+            let head = self.reader.head.load(Acquire);
             self.writer.known_head.store(head, Relaxed);
             fits(head)
         }
@@ -137,8 +144,8 @@ impl Staging {
         }
     }
 
-    pub fn was_read(&self, end: u64) -> bool {
-        self.head.load(Acquire) >= end
+    pub fn was_delivered(&self, end: u64) -> bool {
+        self.reader.delivered.load(Acquire) >= end
     }
 
     /// The record at `position`, none of whose fields is checked.
@@ -160,8 +167,11 @@ impl Staging {
 
     /// Gives all before `position` back to the writer.
     #[inline]
-    pub fn release(&self, position: u64) {
-        self.head.store(position, Release);
+    pub fn release(&self, position: u64, delivered: bool) {
+        if delivered {
+            self.reader.delivered.store(position, Release);
+        }
+        self.reader.head.store(position, Release);
     }
 
     /// Empties a queue whose record at `position` makes no sense.

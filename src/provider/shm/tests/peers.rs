@@ -141,6 +141,7 @@ fn dropping_everything_in_a_forked_child_leaves_the_parent_working() {
     // SAFETY: the child only drops its copies and exits.
     let child = unsafe { libc::fork() };
     if child == 0 {
+        let _ = peer.modify(&Transition::Error);
         drop((qp, peer, region, a, b));
         // SAFETY: the call takes no pointer.
         unsafe { libc::_exit(0) };
@@ -152,4 +153,35 @@ fn dropping_everything_in_a_forked_child_leaves_the_parent_working() {
     assert_eq!(status, 0);
     post(&qp, aimed(request(opcode::WRITE, 1, SIGNALED), &region, 0), &[sge(b"x")]);
     assert_eq!((a.outcome(), contents(&region, 1)[0]), ((1, SUCCESS), b'x'));
+}
+
+#[test]
+fn a_record_that_a_failed_queue_pair_discards_is_not_reported_as_accepted() {
+    let (a, b) = (End::new(), End::new());
+    let ((_qp, peer), mut buffer) = (pair(&a, &b, None), [0; 1]);
+    receive(peer.recv_poster(), 1, &mut buffer[..]);
+    let link = Link::to(&a.device.hub, b.device.hub.gid).unwrap();
+    let remote = link.inbox(peer.number()).unwrap();
+    let epoch = remote.header().phase().epoch();
+    peer.modify(&Transition::Error).unwrap();
+    assert_eq!(b.outcome(), (1, FLUSHED));
+    let end = remote.mailbox.staging.push(Record { epoch, ..Record::default() }, drop);
+    remote.notify(&link, false);
+    assert!(b.poll().is_none());
+    assert!(!remote.has_accepted(epoch, end));
+}
+
+#[test]
+fn a_stopped_peer_is_waited_for_once_and_used_again_when_it_answers() {
+    let (a, b) = (End::new(), End::new());
+    let (peer, link) = (b.qp(QpKind::Ud, None), Link::to(&a.device.hub, b.device.hub.gid).unwrap());
+    // The peer's service thread needs this lock to answer.
+    let stopped = b.device.hub.inboxes.lock();
+    let start = std::time::Instant::now();
+    for _ in 0..20 {
+        assert_eq!(link.inbox(peer.number()).err().unwrap().kind(), ErrorKind::TimedOut);
+    }
+    assert!(start.elapsed().as_secs() < 50, "every request waited");
+    drop(stopped);
+    assert_eq!(eventually(|| link.inbox(peer.number()).ok()).number, peer.number());
 }

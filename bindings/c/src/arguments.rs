@@ -1,0 +1,130 @@
+//! Checking what C passes. Each `name` is the argument's name in the header.
+
+use std::{
+    ffi::{CStr, c_char, c_void},
+    mem::MaybeUninit,
+    slice,
+    time::Duration,
+};
+
+use eagerlink::{Error, ErrorKind, Result};
+
+use crate::result::guard;
+
+/// A timeout that never passes.
+pub const EAGERLINK_FOREVER: i64 = -1;
+
+#[cold]
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
+}
+
+#[cold]
+pub(crate) fn null(name: &str) -> Error {
+    invalid(format!("`{name}` is NULL"))
+}
+
+/// # Safety
+/// `pointer` is null, or readable for `'a`.
+#[inline]
+pub(crate) unsafe fn shared<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
+    // SAFETY: the caller's contract.
+    unsafe { pointer.as_ref() }.ok_or_else(|| null(name))
+}
+
+/// # Safety
+/// `pointer` is null, or valid and used by nothing else for `'a`.
+#[inline]
+pub(crate) unsafe fn exclusive<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
+    // SAFETY: the caller's contract.
+    unsafe { pointer.as_mut() }.ok_or_else(|| null(name))
+}
+
+/// Writes what `make` gives to `out`. If `out` is null, `make` does not run.
+///
+/// # Safety
+/// `out` is null or writable.
+#[inline]
+pub(crate) unsafe fn produce<T>(
+    out: *mut T,
+    name: &str,
+    make: impl FnOnce() -> Result<T>,
+) -> Result<()> {
+    // SAFETY: the caller's contract.
+    unsafe { exclusive(out.cast::<MaybeUninit<T>>(), name) }?.write(make()?);
+    Ok(())
+}
+
+/// Writes a result that the caller may not want.
+///
+/// # Safety
+/// `out` is null or writable.
+#[inline]
+pub(crate) unsafe fn offer<T>(out: *mut T, value: T) {
+    if !out.is_null() {
+        // SAFETY: the caller's contract.
+        unsafe { out.write(value) }
+    }
+}
+
+#[inline]
+pub(crate) fn check_buffer(buffer: *const c_void, len: usize) -> Result<()> {
+    match len {
+        1.. if buffer.is_null() => Err(invalid(format!("a buffer of {len} bytes is NULL"))),
+        _ if len > isize::MAX as usize => Err(invalid(format!("no buffer has {len} bytes"))),
+        _ => Ok(()),
+    }
+}
+
+/// # Safety
+/// `buffer` is null, or has `len` bytes that stay unchanged for `'a`.
+#[inline]
+pub(crate) unsafe fn bytes<'a>(buffer: *const c_void, len: usize) -> Result<&'a [u8]> {
+    check_buffer(buffer, len)?;
+    // SAFETY: the caller's contract, and the checks.
+    Ok(if len == 0 { &[] } else { unsafe { slice::from_raw_parts(buffer.cast(), len) } })
+}
+
+/// # Safety
+/// `buffer` is null, or has `len` writable bytes that nothing else uses for `'a`.
+#[inline]
+pub(crate) unsafe fn bytes_mut<'a>(buffer: *mut c_void, len: usize) -> Result<&'a mut [u8]> {
+    check_buffer(buffer, len)?;
+    // SAFETY: the caller's contract, and the checks.
+    Ok(if len == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(buffer.cast(), len) } })
+}
+
+/// # Safety
+/// `string` is null, or ends in a NUL and stays unchanged for `'a`.
+pub(crate) unsafe fn c_string<'a>(string: *const c_char, name: &str) -> Result<&'a CStr> {
+    // SAFETY: the caller's contract.
+    (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) }).ok_or_else(|| null(name))
+}
+
+/// # Safety
+/// As for [`c_string`].
+pub(crate) unsafe fn text<'a>(string: *const c_char, name: &str) -> Result<&'a str> {
+    // SAFETY: the caller's contract.
+    unsafe { c_string(string, name) }?
+        .to_str()
+        .map_err(|_| invalid(format!("`{name}` is not UTF-8")))
+}
+
+#[inline]
+pub(crate) fn timeout(milliseconds: i64) -> Option<Duration> {
+    u64::try_from(milliseconds).ok().map(Duration::from_millis)
+}
+
+pub(crate) fn new_handle<T>(value: T) -> *mut T {
+    Box::into_raw(Box::new(value))
+}
+
+/// # Safety
+/// `handle` is null, or came from [`new_handle`] and is not used again.
+pub(crate) unsafe fn free_handle<T>(handle: *mut T) {
+    guard(|| {
+        // SAFETY: the caller's contract.
+        drop((!handle.is_null()).then(|| unsafe { Box::from_raw(handle) }));
+        Ok(())
+    });
+}

@@ -1,0 +1,72 @@
+//! Registered memory.
+
+use std::ffi::c_void;
+
+use eagerlink::{Buffer, Registration};
+
+use crate::{
+    arguments::{free_handle, new_handle, produce},
+    endpoint::{eagerlink_endpoint, with},
+    result::eagerlink_result,
+};
+
+/// Registered memory, from and to which long messages move without a copy. Peers that were sent
+/// a part of it can read all of it for as long as it lives.
+pub struct eagerlink_memory {
+    _allocated: Option<Buffer>,
+    _registered: Option<Registration>,
+}
+
+/// Allocates `len` zeroed, registered bytes at `*start`. They count against the locked-memory limit
+/// on an adapter and hold a descriptor on shm, so allocate a few large blocks and reuse them.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_alloc(
+    endpoint: *mut eagerlink_endpoint,
+    len: usize,
+    start: *mut *mut c_void,
+    memory: *mut *mut eagerlink_memory,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            produce(memory, "memory", || {
+                let mut buffer = None;
+                produce(start, "start", || {
+                    Ok(buffer.insert(endpoint.alloc(len)?).as_mut_ptr().cast())
+                })?;
+                Ok(new_handle(eagerlink_memory { _allocated: buffer, _registered: None }))
+            })
+        })
+    }
+}
+
+/// Registers your own memory, which must stay mapped, writable and backed by the same pages until
+/// eagerlink_memory_free(). shm accepts the call, and still copies such memory.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_register(
+    endpoint: *mut eagerlink_endpoint,
+    start: *mut c_void,
+    len: usize,
+    memory: *mut *mut eagerlink_memory,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            produce(memory, "memory", || {
+                let registration = endpoint.register(start.cast(), len)?;
+                Ok(new_handle(eagerlink_memory {
+                    _allocated: None,
+                    _registered: Some(registration),
+                }))
+            })
+        })
+    }
+}
+
+/// Deregisters memory, and frees it if eagerlink_alloc() made it. Every operation within it must
+/// have completed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_memory_free(memory: *mut eagerlink_memory) {
+    // SAFETY: the contract.
+    unsafe { free_handle(memory) }
+}

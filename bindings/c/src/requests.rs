@@ -1,0 +1,219 @@
+//! Non-blocking sends and receives.
+
+use std::ffi::c_void;
+
+use eagerlink::{Claim, Completion, Error, ErrorKind, Request, Result};
+
+use crate::{
+    arguments::{check_buffer, offer, produce, timeout},
+    endpoint::{eagerlink_endpoint, with},
+    messages::eagerlink_claim,
+    result::{EAGERLINK_OK, eagerlink_result, record},
+    structures::{
+        Output, eagerlink_completion, eagerlink_envelope, eagerlink_peer, eagerlink_request,
+        eagerlink_status, read_envelope, wanted,
+    },
+};
+
+/// Where a completion goes.
+struct Report {
+    completion: Output<eagerlink_completion>,
+    status: Output<eagerlink_status>,
+}
+
+impl Report {
+    /// # Safety
+    /// As for [`Output::required`].
+    #[inline]
+    unsafe fn new(
+        completion: *mut eagerlink_completion,
+        status: *mut eagerlink_status,
+    ) -> Result<Self> {
+        // SAFETY: the caller's contract.
+        unsafe {
+            Ok(Self {
+                completion: Output::required(completion, "completion")?,
+                status: Output::optional(status, "status")?,
+            })
+        }
+    }
+
+    #[inline]
+    fn fill(self, ended: Completion) {
+        let result =
+            self.status.report(ended.result).map_or_else(|error| record(&error), |()| EAGERLINK_OK);
+        self.completion.fill(eagerlink_completion {
+            size: 0,
+            request: ended.request.to_bits(),
+            result,
+        });
+    }
+}
+
+/// Starts a send. Leave the buffer unchanged until the request completes or the endpoint is closed.
+/// The completion reports any error but a bad pointer or envelope.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_start_send(
+    endpoint: *mut eagerlink_endpoint,
+    envelope: *const eagerlink_envelope,
+    buffer: *const c_void,
+    len: usize,
+    request: *mut eagerlink_request,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            check_buffer(buffer, len)?;
+            let envelope = read_envelope(envelope)?;
+            produce(request, "request", || {
+                Ok(endpoint.start_send_raw(envelope, buffer.cast(), len).to_bits())
+            })
+        })
+    }
+}
+
+/// Starts a receive that matches as eagerlink_recv() does. Leave the buffer alone until the request
+/// completes or the endpoint is closed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_start_recv(
+    endpoint: *mut eagerlink_endpoint,
+    peer: eagerlink_peer,
+    tag: u64,
+    mask: u64,
+    buffer: *mut c_void,
+    len: usize,
+    request: *mut eagerlink_request,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            check_buffer(buffer, len)?;
+            let wanted = wanted(peer, tag, mask);
+            produce(request, "request", || {
+                Ok(endpoint.start_recv_raw(wanted, buffer.cast(), len).to_bits())
+            })
+        })
+    }
+}
+
+/// As eagerlink_start_recv(), for a claimed message.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_start_recv_claimed(
+    endpoint: *mut eagerlink_endpoint,
+    claim: eagerlink_claim,
+    buffer: *mut c_void,
+    len: usize,
+    request: *mut eagerlink_request,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            check_buffer(buffer, len)?;
+            let claim = Claim::from_bits(claim);
+            produce(request, "request", || {
+                Ok(endpoint.start_recv_claimed_raw(claim, buffer.cast(), len).to_bits())
+            })
+        })
+    }
+}
+
+/// Makes progress, and tells in `done` whether `request` has ended. If so it fills `completion`,
+/// and `status` unless that is NULL. The request's own result is in `completion`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_test(
+    endpoint: *mut eagerlink_endpoint,
+    request: eagerlink_request,
+    done: *mut bool,
+    completion: *mut eagerlink_completion,
+    status: *mut eagerlink_status,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            let report = Report::new(completion, status)?;
+            produce(done, "done", || {
+                Ok(endpoint
+                    .test(Request::from_bits(request))?
+                    .map(|ended| report.fill(ended))
+                    .is_some())
+            })
+        })
+    }
+}
+
+/// As eagerlink_test(), for the oldest completion that has not been taken.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_test_any(
+    endpoint: *mut eagerlink_endpoint,
+    done: *mut bool,
+    completion: *mut eagerlink_completion,
+    status: *mut eagerlink_status,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            let report = Report::new(completion, status)?;
+            produce(done, "done", || {
+                Ok(endpoint.test_any().map(|ended| report.fill(ended)).is_some())
+            })
+        })
+    }
+}
+
+/// Waits for `request` to end, and fills `completion`, and `status` unless that is NULL. The
+/// request's own result is in `completion`. After EAGERLINK_ERR_TIMED_OUT the request goes on.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_wait(
+    endpoint: *mut eagerlink_endpoint,
+    request: eagerlink_request,
+    timeout_ms: i64,
+    completion: *mut eagerlink_completion,
+    status: *mut eagerlink_status,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            let report = Report::new(completion, status)?;
+            endpoint
+                .wait(Request::from_bits(request), timeout(timeout_ms))
+                .map(|ended| report.fill(ended))
+        })
+    }
+}
+
+/// As eagerlink_wait(), for the oldest completion that has not been taken.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_wait_any(
+    endpoint: *mut eagerlink_endpoint,
+    timeout_ms: i64,
+    completion: *mut eagerlink_completion,
+    status: *mut eagerlink_status,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            let report = Report::new(completion, status)?;
+            let late = || {
+                Error::new(ErrorKind::TimedOut, format!("no request ended within {timeout_ms} ms"))
+            };
+            endpoint.wait_any(timeout(timeout_ms)).map(|ended| report.fill(ended)).ok_or_else(late)
+        })
+    }
+}
+
+/// Cancels a receive that has not matched, or a send that has not left. It then completes with
+/// EAGERLINK_ERR_CANCELLED. `cancelled`, which may be NULL, is false if it was too late.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_cancel(
+    endpoint: *mut eagerlink_endpoint,
+    request: eagerlink_request,
+    cancelled: *mut bool,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            offer(cancelled, endpoint.cancel(Request::from_bits(request)));
+            Ok(())
+        })
+    }
+}

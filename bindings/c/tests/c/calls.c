@@ -1,0 +1,252 @@
+/* Every call of the C library, used rightly and wrongly, by two endpoints on one thread. */
+#include <eagerlink.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define CHECK(condition)                                                                  \
+    do {                                                                                  \
+        if (!(condition)) {                                                               \
+            fprintf(stderr, "line %d: %s (%s)\n", __LINE__, #condition, eagerlink_last_error()); \
+            exit(1);                                                                      \
+        }                                                                                 \
+    } while (0)
+#define OK(call) CHECK((call) == EAGERLINK_OK)
+#define FAILS(call, code, words) \
+    CHECK((call) == EAGERLINK_ERR_##code && strstr(eagerlink_last_error(), words))
+
+enum { PATIENCE = 30000, LONG = 1 << 20 };
+static const uint64_t EXACT = EAGERLINK_EXACT_TAG;
+
+static eagerlink_endpoint *a, *b;
+static eagerlink_peer to_a, to_b;
+static eagerlink_status status = EAGERLINK_INIT(eagerlink_status);
+static eagerlink_completion completion = EAGERLINK_INIT(eagerlink_completion);
+
+static eagerlink_peer introduce(eagerlink_endpoint *to, eagerlink_endpoint *whom)
+{
+    char address[EAGERLINK_ADDRESS_LEN];
+    eagerlink_peer peer;
+    OK(eagerlink_address(whom, address));
+    OK(eagerlink_add_peer(to, address, sizeof address, &peer));
+    return peer;
+}
+
+static eagerlink_envelope for_b(uint64_t tag, uint64_t flags)
+{
+    eagerlink_envelope envelope = EAGERLINK_INIT(eagerlink_envelope);
+    envelope.peer = to_b, envelope.tag = tag, envelope.flags = flags, envelope.data = 99;
+    return envelope;
+}
+
+static eagerlink_result finish(eagerlink_endpoint *endpoint, eagerlink_request request)
+{
+    for (bool done = false; !done;) {
+        OK(eagerlink_progress(endpoint == a ? b : a, NULL));
+        OK(eagerlink_test(endpoint, request, &done, &completion, &status));
+    }
+    CHECK(completion.request == request);
+    return completion.result;
+}
+
+static void a_configuration_refuses_a_bad_value_and_stays_usable(void)
+{
+    eagerlink_config *config;
+    OK(eagerlink_config_new(&config));
+    FAILS(eagerlink_config_set(config, "retry_cnt", "8"), INVALID, "retry_cnt");
+    FAILS(eagerlink_config_set(config, NULL, "1"), INVALID, "`key` is NULL");
+    FAILS(eagerlink_config_set_device(config, "\xff"), INVALID, "UTF-8");
+    FAILS(eagerlink_config_set_transport(config, 7), INVALID, "transport");
+    CHECK(eagerlink_config_add_params_file(config, "absent.ini") < 0);
+    CHECK(strstr(eagerlink_last_error(), "absent.ini"));
+    OK(eagerlink_config_set(config, "retry_cnt", "3"));
+    OK(eagerlink_config_set_gid_index(config, 0));
+    OK(eagerlink_config_set_patience(config, 5, 500));
+    OK(eagerlink_config_set_device(config, "absent0"));
+    FAILS(eagerlink_open(config, &a), UNAVAILABLE, "absent0");
+    OK(eagerlink_config_set_device(config, "shm"));
+    OK(eagerlink_open(config, &a));
+    OK(eagerlink_open(config, &b));
+    eagerlink_config_free(config);
+    to_a = introduce(b, a), to_b = introduce(a, b);
+}
+
+static void a_receive_reports_the_tag_the_data_and_the_true_length(void)
+{
+    char text[4];
+    eagerlink_envelope envelope = for_b(0x1207, EAGERLINK_HAS_DATA);
+    OK(eagerlink_send_with(a, &envelope, "abcdef", 6, PATIENCE));
+    FAILS(eagerlink_recv(b, to_a, 8, 0xff, text, 4, 1, NULL), TIMED_OUT, "");
+    FAILS(eagerlink_recv(b, EAGERLINK_ANY_PEER, 7, 0xff, text, 4, EAGERLINK_FOREVER, &status),
+          TRUNCATED, "6 bytes");
+    CHECK(status.peer == to_a && status.tag == 0x1207 && status.len == 6);
+    CHECK(status.flags == EAGERLINK_HAS_DATA && status.data == 99 && !memcmp(text, "abcd", 4));
+}
+
+static void a_claimed_message_is_hidden_from_others(void)
+{
+    char text[8];
+    bool sent, found = false;
+    eagerlink_claim claim;
+    eagerlink_envelope envelope = for_b(1, 0);
+    OK(eagerlink_try_send(a, &envelope, "one", 4, &sent));
+    CHECK(sent);
+    while (!found)
+        OK(eagerlink_probe(b, to_a, 0, EAGERLINK_ANY_TAG, &found, &status));
+    CHECK(status.len == 4 && status.flags == 0);
+    FAILS(eagerlink_matched_probe(b, to_a, 1, EXACT, &found, NULL, NULL), INVALID, "`claim`");
+    OK(eagerlink_matched_probe(b, to_a, 1, EXACT, &found, &claim, NULL));
+    CHECK(found);
+    OK(eagerlink_probe(b, to_a, 1, EXACT, &found, NULL));
+    CHECK(!found);
+    OK(eagerlink_recv_claimed(b, claim, text, sizeof text, NULL));
+    CHECK(!strcmp(text, "one"));
+    eagerlink_request again;
+    OK(eagerlink_start_recv_claimed(b, claim, text, sizeof text, &again));
+    FAILS(finish(b, again), INVALID, "already");
+}
+
+static void requests_end_once_or_are_cancelled(void)
+{
+    bool done, cancelled;
+    eagerlink_request send, recv;
+    eagerlink_envelope envelope = for_b(2, EAGERLINK_SYNCHRONOUS);
+    OK(eagerlink_start_send(a, &envelope, NULL, 0, &send));
+    OK(eagerlink_start_recv(b, to_a, 3, EXACT, NULL, 0, &recv));
+    FAILS(eagerlink_wait(a, send, 5, &completion, NULL), TIMED_OUT, "goes on");
+    FAILS(eagerlink_wait_any(b, 1, &completion, NULL), TIMED_OUT, "1 ms");
+    OK(eagerlink_cancel(b, recv, &cancelled));
+    OK(eagerlink_test_any(b, &done, &completion, NULL));
+    CHECK(cancelled && done && completion.result == EAGERLINK_ERR_CANCELLED);
+    FAILS(eagerlink_test(b, recv, &done, &completion, NULL), INVALID, "already");
+    OK(eagerlink_start_recv(b, to_a, 2, EXACT, NULL, 0, &recv));
+    OK(finish(a, send));
+    OK(eagerlink_wait_any(b, PATIENCE, &completion, &status));
+    CHECK(completion.request == recv && status.tag == 2);
+}
+
+static void a_long_message_moves_between_registered_memory(void)
+{
+    void *from;
+    char *to = malloc(LONG);
+    eagerlink_memory *allocated, *registered;
+    eagerlink_request send, recv;
+    eagerlink_envelope envelope = for_b(4, 0);
+    OK(eagerlink_alloc(a, LONG, &from, &allocated));
+    OK(eagerlink_register(b, to, LONG, &registered));
+    for (int at = 0; at < LONG; at++)
+        ((char *)from)[at] = at % 251;
+    OK(eagerlink_start_send(a, &envelope, from, LONG, &send));
+    OK(eagerlink_start_recv(b, to_a, 4, EXACT, to, LONG, &recv));
+    OK(finish(a, send));
+    OK(finish(b, recv));
+    CHECK(status.len == LONG && !memcmp(from, to, LONG));
+    eagerlink_memory_free(allocated);
+    eagerlink_memory_free(registered);
+    free(to);
+
+    eagerlink_traffic traffic = EAGERLINK_INIT(eagerlink_traffic);
+    OK(eagerlink_count_traffic(b, to_a, EAGERLINK_PATH_RENDEZVOUS, &traffic));
+    CHECK(traffic.messages_sent == 0 && traffic.bytes_received == LONG);
+    FAILS(eagerlink_count_traffic(b, EAGERLINK_ANY_PEER, -1, &traffic), INVALID, "path");
+}
+
+static void a_window_takes_puts_gets_and_atomics_within_its_bounds(void)
+{
+    eagerlink_window *window;
+    eagerlink_remote_window *remote;
+    char key[EAGERLINK_WINDOW_KEY_LEN];
+    uint64_t word = 5, old;
+    size_t len;
+    void *start;
+    OK(eagerlink_window_create(b, 64, &window));
+    OK(eagerlink_window_key(window, key));
+    OK(eagerlink_window_write(window, 8, &word, 8));
+    FAILS(eagerlink_remote_window_open(a, key, 8, &remote, NULL), INVALID, "key");
+    OK(eagerlink_remote_window_open(a, key, sizeof key, &remote, &len));
+    OK(eagerlink_compare_swap(a, remote, 8, 5, 6, &old));
+    OK(eagerlink_get(a, remote, 8, &word, 8));
+    OK(eagerlink_window_start(window, &start));
+    CHECK(len == 64 && old == 5 && word == 6 && ((uint64_t *)start)[1] == 6);
+    FAILS(eagerlink_put(a, remote, 60, &word, 8), INVALID, "do not fit");
+    FAILS(eagerlink_flush(a, NULL), INVALID, "`window` is NULL");
+    eagerlink_remote_window_free(remote);
+    eagerlink_window_free(window);
+}
+
+static void the_descriptor_wakes_an_event_loop(void)
+{
+    struct pollfd watch = {.events = POLLIN};
+    bool may_wait = false;
+    OK(eagerlink_event_fd(b, &watch.fd));
+    while (!may_wait)
+        OK(eagerlink_prepare_to_wait(b, &may_wait));
+    OK(eagerlink_send(a, to_b, 5, NULL, 0));
+    CHECK(poll(&watch, 1, PATIENCE) == 1);
+    OK(eagerlink_recv(b, to_a, 5, EXACT, NULL, 0, PATIENCE, NULL));
+}
+
+static void structures_of_a_later_version_work_while_their_new_fields_are_unset(void)
+{
+    struct { eagerlink_envelope known; uint64_t added; } envelope = {for_b(6, 0), 1};
+    struct { eagerlink_status known; uint64_t added, beyond; } later = {status, 7, 7};
+    envelope.known.size = sizeof envelope, later.known.size += sizeof later.added;
+    FAILS(eagerlink_send_with(a, &envelope.known, "x", 1, PATIENCE), UNSUPPORTED, "field");
+    envelope.added = 0;
+    OK(eagerlink_send_with(a, &envelope.known, "x", 1, PATIENCE));
+
+    char byte;
+    eagerlink_status unsized = {0};
+    FAILS(eagerlink_recv(b, to_a, 6, EXACT, &byte, 1, PATIENCE, &unsized), INVALID, "EAGERLINK_INIT");
+    OK(eagerlink_recv(b, to_a, 6, EXACT, &byte, 1, PATIENCE, &later.known));
+    CHECK(later.known.len == 1 && later.added == 0 && later.beyond == 7);
+}
+
+static void null_pointers_and_strange_ids_are_refused(void)
+{
+    eagerlink_peer peer;
+    eagerlink_request request;
+    eagerlink_envelope envelope = for_b(0, 0);
+    FAILS(eagerlink_open(NULL, NULL), INVALID, "`endpoint` is NULL");
+    FAILS(eagerlink_progress(NULL, NULL), INVALID, "`endpoint` is NULL");
+    FAILS(eagerlink_address(a, NULL), INVALID, "`address` is NULL");
+    FAILS(eagerlink_add_peer(a, "short", 5, &peer), INVALID, "address");
+    FAILS(eagerlink_listen(a, NULL, 0, &peer), INVALID, "`host_and_port` is NULL");
+    FAILS(eagerlink_connect(a, NULL, 0, &peer), INVALID, "`host_and_port` is NULL");
+    FAILS(eagerlink_send(a, to_b, 0, NULL, 3), INVALID, "3 bytes is NULL");
+    FAILS(eagerlink_send(a, to_b, 0, "", SIZE_MAX), INVALID, "no buffer");
+    FAILS(eagerlink_send(a, EAGERLINK_ANY_PEER, 0, "", 1), INVALID, "peer");
+    FAILS(eagerlink_start_send(a, NULL, "", 1, &request), INVALID, "`envelope` is NULL");
+    FAILS(eagerlink_start_send(a, &envelope, "", 1, NULL), INVALID, "`request` is NULL");
+    FAILS(eagerlink_start_recv(a, to_b, 0, 0, NULL, 1, &request), INVALID, "NULL");
+    FAILS(eagerlink_wait(a, 12345, 0, &completion, NULL), INVALID, "request");
+    eagerlink_config_free(NULL), eagerlink_memory_free(NULL), eagerlink_window_free(NULL);
+    OK(eagerlink_close(NULL, 0));
+}
+
+static void a_peer_that_closes_ends_the_wait_for_it(void)
+{
+    OK(eagerlink_close(a, EAGERLINK_FOREVER));
+    FAILS(eagerlink_recv(b, to_a, 0, 0, NULL, 0, PATIENCE, NULL), PEER_CLOSED, "closed");
+    OK(eagerlink_remove_peer(b, to_a));
+    FAILS(eagerlink_remove_peer(b, to_a), INVALID, "peer");
+    OK(eagerlink_close(b, PATIENCE));
+}
+
+int main(void)
+{
+    CHECK(!*eagerlink_last_error());
+    a_configuration_refuses_a_bad_value_and_stays_usable();
+    a_receive_reports_the_tag_the_data_and_the_true_length();
+    a_claimed_message_is_hidden_from_others();
+    requests_end_once_or_are_cancelled();
+    a_long_message_moves_between_registered_memory();
+    a_window_takes_puts_gets_and_atomics_within_its_bounds();
+    the_descriptor_wakes_an_event_loop();
+    structures_of_a_later_version_work_while_their_new_fields_are_unset();
+    null_pointers_and_strange_ids_are_refused();
+    a_peer_that_closes_ends_the_wait_for_it();
+    puts(eagerlink_version());
+    return 0;
+}

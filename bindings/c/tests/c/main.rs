@@ -1,0 +1,95 @@
+//! The header, and C programs against the installed library.
+
+#[path = "../../../test_support.rs"]
+mod support;
+
+use std::{env, fs};
+
+#[test]
+fn the_committed_header_is_what_cbindgen_makes_of_the_source() {
+    let config = cbindgen::Config::from_file("cbindgen.toml").unwrap();
+    let mut header = Vec::new();
+    let builder = cbindgen::Builder::new().with_config(config).with_src("src/lib.rs");
+    builder.generate().unwrap().write(&mut header);
+    if env::var_os("EAGERLINK_UPDATE_HEADER").is_some() {
+        fs::write("include/eagerlink.h", &header).unwrap();
+    }
+    assert!(
+        fs::read("include/eagerlink.h").unwrap() == header,
+        "run EAGERLINK_UPDATE_HEADER=1 cargo test -p eagerlink-c"
+    );
+}
+
+mod host_rig {
+    use std::{fs, path::PathBuf, process::Command};
+
+    use tempfile::TempDir;
+
+    use crate::support::{command, release_folder, run, run_to_failure};
+
+    const HELLO: &str = "received 5 bytes: hello\nthe window holds 42\n";
+
+    struct Prefix(TempDir);
+
+    impl Prefix {
+        fn install() -> Self {
+            let folder = tempfile::Builder::new().prefix("with space").tempdir().unwrap();
+            let from = release_folder("libeagerlink.so");
+            run(command("./install.sh").arg("--from").arg(from).arg(folder.path()));
+            Self(folder)
+        }
+
+        fn path(&self, name: &str) -> PathBuf {
+            self.0.path().join(name)
+        }
+
+        /// Compiles `source` with the flags that pkg-config gives for `options`.
+        fn build(&self, source: &str, options: &str) -> Command {
+            let line = format!(
+                "eval cc -std=gnu11 -Wall -Wextra -Werror {source} -o '\"$0\"' \
+                 \"$(pkg-config --cflags --libs {options} eagerlink)\""
+            );
+            let mut shell = command("sh");
+            shell.env("PKG_CONFIG_PATH", self.path("lib/pkgconfig"));
+            run(shell.args(["-c", &line]).arg(self.path("program")));
+            let mut program = command(self.path("program"));
+            program.env("LD_LIBRARY_PATH", self.path("lib"));
+            program
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler, pkg-config and a release build: run scripts/test"]
+    fn the_example_runs_on_the_shared_library_and_on_the_static_one() {
+        let prefix = Prefix::install();
+        assert_eq!(run(&mut prefix.build("examples/hello.c", "")), HELLO);
+        fs::remove_file(prefix.path("lib/libeagerlink.so")).unwrap();
+        assert_eq!(run(&mut prefix.build("examples/hello.c", "--static")), HELLO);
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler, pkg-config and a release build: run scripts/test"]
+    fn each_call_works_from_c_and_refuses_bad_arguments() {
+        let prefix = Prefix::install();
+        assert_eq!(run(&mut prefix.build("tests/c/calls.c", "")).trim(), env!("CARGO_PKG_VERSION"));
+    }
+
+    #[test]
+    #[ignore = "needs a C and a C++ compiler: run scripts/test"]
+    fn the_header_is_strict_c99_and_cpp11() {
+        for language in [["-xc", "-std=c99"], ["-xc++", "-std=c++11"]] {
+            let strict = ["-fsyntax-only", "-pedantic", "-Wall", "-Werror", "include/eagerlink.h"];
+            run(command("cc").args(language).args(strict));
+        }
+    }
+
+    #[test]
+    #[ignore = "needs bash: run scripts/test"]
+    fn installing_before_building_says_so_and_writes_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut install = command("./install.sh");
+        install.arg("--from").arg(folder.path()).arg(folder.path());
+        assert!(run_to_failure(&mut install).contains("run cargo build --release --workspace"));
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+}

@@ -604,15 +604,6 @@ pub struct fid_av {
 }
 #[repr(C)]
 #[derive(Copy, Clone)]
-pub union fi_mr_attr__bindgen_ty_1 {
-    pub reserved: u64,
-    pub cuda: ffi::c_int,
-    pub ze: ffi::c_int,
-    pub neuron: ffi::c_int,
-    pub synapseai: ffi::c_int,
-}
-#[repr(C)]
-#[derive(Copy, Clone)]
 pub struct fi_ops_domain {
     pub size: usize,
     pub av_open: Option<

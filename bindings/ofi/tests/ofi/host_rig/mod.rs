@@ -1,0 +1,128 @@
+mod layout;
+
+use std::{
+    fs,
+    net::TcpListener,
+    thread,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    jobs::{Jobs, assert_netpipe_passed, netpipe, sent_by},
+    support::{run, run_to_failure},
+};
+
+#[test]
+#[ignore = "needs libfabric's tools and a release build: run scripts/test"]
+fn fi_info_lists_the_provider_once() {
+    let output = run(Jobs::new().program("fi_info").args(["-p", "eagerlink"]));
+    assert_eq!(output.matches("provider: eagerlink\n").count(), 1, "{output}");
+    assert!(output.contains("type: FI_EP_RDM"), "{output}");
+}
+
+#[test]
+#[ignore = "needs libfabric's tools and a release build: run scripts/test"]
+fn fi_pingpong_checks_its_data_with_and_without_tags() {
+    let jobs = Jobs::new();
+    for (mode, size) in [("msg", "64"), ("tagged", "65536")] {
+        let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+        let pingpong = |role: &[&str]| {
+            let mut pingpong = jobs.program("fi_pingpong");
+            pingpong.args([
+                "-p",
+                "eagerlink",
+                "-e",
+                "rdm",
+                "-c",
+                "-I",
+                "50",
+                "-m",
+                mode,
+                "-S",
+                size,
+            ]);
+            run(pingpong.args(role))
+        };
+        thread::scope(|scope| {
+            scope.spawn(|| pingpong(&["-B", &port.to_string()]));
+            await_listener(port);
+            let output = pingpong(&["-P", &port.to_string(), "127.0.0.1"]);
+            assert!(output.contains(" =50 "), "not all were answered:\n{output}");
+        });
+    }
+}
+
+/// Connecting to find out would use up the one client that `fi_pingpong` accepts.
+fn await_listener(port: u16) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    let listening = format!(":{port:04X} 00000000:0000 0A");
+    while !fs::read_to_string("/proc/net/tcp").unwrap().contains(&listening) {
+        assert!(Instant::now() < deadline, "fi_pingpong does not listen on port {port}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[test]
+#[ignore = "needs a C compiler, libfabric and a release build: run scripts/test"]
+fn each_call_follows_the_libfabric_manual() {
+    let jobs = Jobs::new();
+    run(&mut jobs.program(jobs.compile("cc", "tests/ofi/calls.c", "-lfabric")));
+}
+
+#[test]
+#[ignore = "needs Open MPI, NetPIPE and a release build: run scripts/test"]
+fn netpipe_finds_every_size_intact_up_to_8_mib() {
+    let output = run(Jobs::new().mpirun().args(["-np", "2"]).args(netpipe(8 << 20)));
+    assert_netpipe_passed(&output, 8 << 20);
+    for path in ["eager-rdma", "send-recv", "rendezvous"] {
+        assert!(!sent_by(&output, 2, path).contains(&0), "{output}");
+    }
+}
+
+/// Runs the MPI test program, and returns what it printed.
+fn semantics(ranks: usize, arguments: &[&str], settings: &[(&str, &str)]) -> String {
+    let jobs = Jobs::new();
+    let program = jobs.compile("mpicc", "mpi/semantics.c", "-pthread");
+    let mut mpirun = jobs.mpirun();
+    mpirun.envs(settings.iter().copied()).args(["-np", &ranks.to_string()]);
+    let output = run(mpirun.arg(program).args(arguments));
+    assert_eq!(output.lines().filter(|line| line.starts_with("ok ")).count(), 11, "{output}");
+    assert!(!sent_by(&output, ranks, "rendezvous").contains(&0), "{output}");
+    output
+}
+
+#[test]
+#[ignore = "needs Open MPI and a release build: run scripts/test"]
+fn mpi_semantics_hold_on_2_4_and_8_ranks() {
+    for ranks in [2, 4, 8] {
+        assert!(semantics(ranks, &[], &[]).contains("ok put_with_fence"));
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI and a release build: run scripts/test"]
+fn mpi_semantics_hold_under_thread_multiple() {
+    for ranks in [2, 4, 8] {
+        assert!(semantics(ranks, &["threads"], &[]).contains("ok threads"));
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI and a release build: run scripts/test"]
+fn short_sends_to_a_flooded_rank_are_announced_instead_of_blocking() {
+    let output = semantics(2, &[], &[("EAGERLINK_MAX_UNEXPECTED", "128k")]);
+    // The flood is 500 messages of 4 KiB.
+    assert!(sent_by(&output, 2, "rendezvous")[0] > 400, "{output}");
+}
+
+#[test]
+#[ignore = "needs Open MPI, NetPIPE and a release build: run scripts/test"]
+fn a_bad_setting_stops_the_job_and_is_named() {
+    for (variable, value) in [("EAGERLINK_DEVICE", "absent0"), ("EAGERLINK_RETRY_CNT", "eleven")] {
+        let jobs = Jobs::new();
+        let output =
+            run_to_failure(jobs.mpirun().env(variable, value).args(["-np", "1"]).args(netpipe(8)));
+        let ours = output.lines().find(|line| line.starts_with("eagerlink: rank 0: "));
+        assert!(ours.is_some_and(|line| line.contains(value)), "{output}");
+    }
+}

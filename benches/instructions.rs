@@ -1,7 +1,7 @@
 //! Counts, with callgrind, the instructions of an 8-byte eager message on the `ibverbs` provider.
 //!
 //! The adapter is the tests' stand-in for mlx5, whose own instructions are left out. Signalling,
-//! credits and the benchmark's loop are included. It needs valgrind, a C compiler and the
+//! credits and the call itself are included. It needs valgrind, a C compiler and the
 //! libibverbs headers.
 
 #[path = "../tests/standin/mod.rs"]
@@ -13,7 +13,7 @@ use eagerlink::{Config, Endpoint, Match, Path, PeerId, Result};
 
 const MESSAGES: u64 = 1 << 14;
 /// The most instructions for a send and for a receive.
-const LIMITS: [(&str, f64); 2] = [("counted_sends", 100.0), ("counted_receives", 120.0)];
+const LIMITS: [(&str, f64); 2] = [("counted_send", 100.0), ("counted_recv", 120.0)];
 
 /// The messages that are sent before the first is received, and whether the receiver replies.
 const PATTERNS: [(&str, u64, bool); 2] = [("one-way stream", 16, false), ("ping-pong", 1, true)];
@@ -21,13 +21,13 @@ const PATTERNS: [(&str, u64, bool); 2] = [("one-way stream", 16, false), ("ping-
 struct End(Endpoint, PeerId);
 
 #[inline(never)]
-fn counted_sends(End(endpoint, peer): &mut End, bytes: &[u8], count: u64) {
-    (0..count).for_each(|_| endpoint.send(*peer, 7, bytes).unwrap());
+fn counted_send(End(endpoint, peer): &mut End, bytes: &[u8]) -> Result<()> {
+    endpoint.send(*peer, 7, bytes)
 }
 
 #[inline(never)]
-fn counted_receives(End(endpoint, peer): &mut End, bytes: &mut [u8], count: u64) {
-    (0..count).for_each(|_| _ = endpoint.recv(Match::peer(*peer).tag(7), bytes).unwrap());
+fn counted_recv(End(endpoint, peer): &mut End, bytes: &mut [u8]) -> Result<usize> {
+    endpoint.recv(Match::peer(*peer).tag(7), bytes).map(|status| status.len)
 }
 
 fn exchange(burst: u64, replies: bool) -> Result<()> {
@@ -53,8 +53,10 @@ fn exchange(burst: u64, replies: bool) -> Result<()> {
     let before = totals([&a, &b]);
     for _ in 0..MESSAGES / burst {
         // The length is hidden, as it is in a real program.
-        counted_sends(&mut a, black_box(&bytes[..]), black_box(burst));
-        counted_receives(&mut b, black_box(&mut bytes[..]), black_box(burst));
+        (0..burst).try_for_each(|_| counted_send(&mut a, black_box(&bytes[..])))?;
+        for _ in 0..burst {
+            assert_eq!(counted_recv(&mut b, black_box(&mut bytes[..]))?, 8);
+        }
         if replies {
             std::mem::swap(&mut a, &mut b);
         }

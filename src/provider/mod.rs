@@ -8,6 +8,7 @@
 //! without a bound.
 
 pub(crate) mod attributes;
+pub(crate) mod copy;
 pub(crate) mod pages;
 pub(crate) mod real_time;
 pub(crate) mod schedule;

@@ -10,7 +10,7 @@ use super::{
     rail::{Port, Rail, SPARE_WINDOW},
     receives::{Receives, RecvBuffer},
     ring::{RingReader, RingWriter},
-    send_queue::{Held, PostFailed, SendQueue},
+    send_queue::{Held, PostFailed, SendQueue, inline},
     wire::{Header, Outgoing, Signal, Violation, Word, kind},
 };
 use crate::{
@@ -39,6 +39,8 @@ pub(super) struct Connection {
     pub receives: Arc<Receives>,
     /// Our slot at the peer, by which it finds this connection.
     pub remote_slot: u32,
+    /// Times that the ring's credits fell due in the fast path.
+    pub streaks: u8,
     /// Channel packets since the peer last had a ring.
     pub channel_packets: usize,
     pub may_have_ring: bool,
@@ -125,6 +127,7 @@ impl Connection {
             early: VecDeque::with_capacity(MOST_EARLY),
             receives,
             remote_slot: 0,
+            streaks: 0,
             channel_packets: 0,
             may_have_ring: false,
             data_packets: 0,
@@ -145,16 +148,19 @@ impl Connection {
         word.stamped(sequence, channel_owed, ring_owed, flag)
     }
 
-    /// Whether [`Connection::write_inline`] can take a packet of `wire_len` bytes now.
-    #[inline(always)]
-    pub fn can_write_inline(&self, wire_len: usize) -> bool {
-        self.writer.active
-            && self.writer.credits != 0
-            && self.queue.has_room()
-            && wire_len <= self.queue.inline
+    /// Whether no packet can go until a credit or a completion has been taken in.
+    #[inline]
+    pub fn is_exhausted(&self) -> bool {
+        self.spendable() == 0 || !self.queue.has_room()
     }
 
-    /// The fast path: one inline RDMA write into the peer's ring. The payload is not empty.
+    #[inline]
+    fn spendable(&self) -> u8 {
+        if self.writer.is_active() { self.writer.credits } else { self.credits.channel }
+    }
+
+    /// The fast path: one inline RDMA write into the peer's ring. The writer must take the payload
+    /// inline, and the queue must have room.
     #[inline(always)]
     pub fn write_inline(&mut self, mut packet: Outgoing<'_>) -> Result<(), PostFailed> {
         packet.word = self.stamp(packet.word, self.writer.cursor.flag);
@@ -177,9 +183,8 @@ impl Connection {
         mut packet: Outgoing<'_>,
     ) -> Result<Option<Path>, PostFailed> {
         let needs_credit = packet.word.kind() != kind::CREDIT;
-        let by_ring = needs_credit && self.writer.active;
-        let credits = if by_ring { self.writer.credits } else { self.credits.channel };
-        if (needs_credit && credits == 0) || !self.queue.has_room() {
+        let by_ring = needs_credit && self.writer.is_active();
+        if (needs_credit && self.spendable() == 0) || !self.queue.has_room() {
             return Ok(None);
         }
         if rail.batch.len == BATCH {
@@ -247,10 +252,19 @@ impl Connection {
         if self.credits.channel_is_due() {
             self.widen(rail);
         }
-        // SAFETY: the payload is empty, and the doorbell follows.
-        let staged =
-            unsafe { self.stage(rail, Outgoing::new(kind::CREDIT, 0, None, &[], flooded)) }?;
-        self.ring_doorbell(rail).map(|()| staged.is_some())
+        let mut packet = Outgoing::new(kind::CREDIT, 0, None, &[], flooded);
+        if packet.wire_len() > self.queue.inline || !self.queue.has_room() {
+            // SAFETY: the payload is empty, and the doorbell follows.
+            let staged = unsafe { self.stage(rail, packet) }?;
+            return self.ring_doorbell(rail).map(|()| staged.is_some());
+        }
+        packet.word = self.stamp(packet.word, 0);
+        let header = packet.header();
+        let wr =
+            SendWr { imm_data: self.remote_slot.to_be(), ..SendWr::new(opcode::SEND_WITH_IMM) };
+        // SAFETY: the bytes are inline.
+        unsafe { self.queue.post_one(wr, inline(header.bytes(packet.word)), send_flag::INLINE) }
+            .map(|()| true)
     }
 
     /// Doubles the window of a peer that sends more than it receives.
@@ -282,6 +296,7 @@ impl Connection {
         if backed {
             self.prepared.wr.target.rdma.rkey = writer.rkey;
             self.writer = writer;
+            self.writer.activate(self.queue.inline);
         }
         backed
     }
@@ -296,15 +311,16 @@ impl Connection {
     #[inline(always)]
     pub fn accept(&mut self, word: Word) -> Result<(), Violation> {
         let (channel, ring) = (word.channel_credits(), word.ring_credits());
-        if channel | ring != 0 {
-            if channel > MAX_WINDOW - self.credits.channel
-                || ring > self.writer.slots - self.writer.credits
-            {
+        if ring > self.writer.slots - self.writer.credits {
+            return Err("more ring credits than were spent");
+        }
+        if channel != 0 {
+            if channel > MAX_WINDOW - self.credits.channel {
                 return Err("more credits than were spent");
             }
             self.credits.channel += channel;
-            self.writer.credits += ring;
         }
+        self.writer.credits += ring;
         self.expected = self.expected.wrapping_add(1);
         Ok(())
     }

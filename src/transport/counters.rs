@@ -53,8 +53,8 @@ pub struct Traffic {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {
-    sent: [Traffic; PATHS],
-    received: [Traffic; PATHS],
+    sent: Tally,
+    received: Tally,
     /// Requests posted to send queues, credits and other control packets included.
     pub work_requests: u64,
     /// Calls of the device's `post_send`.
@@ -70,36 +70,37 @@ pub struct Counters {
 impl Counters {
     /// What has left by `path`.
     pub fn sent(&self, path: Path) -> Traffic {
-        self.sent[path as usize]
+        self.sent.of(path)
     }
 
     /// What has arrived by `path`, whether or not a receive has taken it.
     pub fn received(&self, path: Path) -> Traffic {
-        self.received[path as usize]
+        self.received.of(path)
     }
 
     #[inline(always)]
     pub(super) fn count_sent(&mut self, path: Path, len: usize) {
-        self.sent[path as usize].add(1, len as u64);
+        self.sent.add(path, 1, len as u64);
     }
 
     #[inline(always)]
     pub(super) fn count_received(&mut self, path: Path, len: usize) {
-        self.received[path as usize].add(1, len as u64);
+        self.received.add(path, 1, len as u64);
     }
 
     pub(super) fn messages_sent(&self) -> u64 {
-        self.sent.iter().map(|traffic| traffic.messages).sum()
+        self.sent.messages.iter().sum()
     }
 
     pub(super) fn messages_received(&self) -> u64 {
-        self.received.iter().map(|traffic| traffic.messages).sum()
+        self.received.messages.iter().sum()
     }
 
     pub(super) fn add(&mut self, other: &Self) {
-        let theirs = other.sent.iter().chain(&other.received);
-        for (mine, theirs) in self.sent.iter_mut().chain(&mut self.received).zip(theirs) {
-            mine.add(theirs.messages, theirs.bytes);
+        for (mine, theirs) in [(&mut self.sent, other.sent), (&mut self.received, other.received)] {
+            for &path in Path::ALL {
+                mine.add(path, theirs.of(path).messages, theirs.of(path).bytes);
+            }
         }
         self.work_requests += other.work_requests;
         self.doorbells += other.doorbells;
@@ -108,11 +109,22 @@ impl Counters {
     }
 }
 
-impl Traffic {
+/// Two arrays, because the compiler turns adjacent counts into slower vector code.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Tally {
+    messages: [u64; PATHS],
+    bytes: [u64; PATHS],
+}
+
+impl Tally {
+    fn of(&self, path: Path) -> Traffic {
+        Traffic { messages: self.messages[path as usize], bytes: self.bytes[path as usize] }
+    }
+
     /// A peer can announce any length, so the bytes may wrap.
     #[inline(always)]
-    fn add(&mut self, messages: u64, bytes: u64) {
-        self.messages += messages;
-        self.bytes = self.bytes.wrapping_add(bytes);
+    fn add(&mut self, path: Path, messages: u64, bytes: u64) {
+        self.messages[path as usize] += messages;
+        self.bytes[path as usize] = self.bytes[path as usize].wrapping_add(bytes);
     }
 }

@@ -47,6 +47,11 @@ impl Directory {
         self.by_key.get(&key).map(|&slot| PeerId::from_bits(self.listings.id_of(slot)))
     }
 
+    pub fn ids(&self) -> Vec<PeerId> {
+        let slots = self.listings.indices_where(|_| true).into_iter();
+        slots.map(|slot| PeerId::from_bits(self.listings.id_of(slot))).collect()
+    }
+
     pub fn get(&self, id: PeerId) -> Result<Listing> {
         let slot = self.listings.find(id.to_bits());
         let unknown =

@@ -71,7 +71,8 @@ impl Fault {
     pub fn explains(&self, earlier: &Self) -> bool {
         match earlier {
             Self::Completion { status: status::FLUSHED, .. } => true,
-            Self::Completion { .. } => {
+            Self::Dismissed => matches!(self, Self::Closed { .. }),
+            Self::Completion { status: status::RETRY_EXCEEDED, .. } => {
                 matches!(self, Self::Closed { .. } | Self::Aborted | Self::Gone)
             }
             _ => false,

@@ -53,6 +53,8 @@ pub(super) struct Peer {
     pub shortfall: bool,
     /// A queue pair of it could not be destroyed.
     pub leaked: bool,
+    /// Something was put to one of its windows.
+    pub was_put_to: bool,
 }
 
 pub(super) enum Link {
@@ -90,8 +92,15 @@ impl Link {
             // SAFETY: the caller's contract.
             Self::Rc(connection) => unsafe { connection.stage(rail, packet) },
             Self::Ud(link) => {
+                // What is taken goes out at once, since its send is about to be called complete.
+                let fragments = link.reliable.fragments(packet.wire_len());
+                if !rail.datagrams.has_room_for(fragments) || !rail.buffers.has(fragments) {
+                    rail.ran_dry = true;
+                    return Ok(None);
+                }
                 let taken =
                     link.reliable.push([packet.payload, packet.header().bytes(packet.word)]);
+                self.transmit(rail, packet.word.flooded())?;
                 Ok(taken.then_some(Path::Datagram))
             }
             Self::Loopback(link) if link.packets.len() < LOOPBACK_WINDOW => {
@@ -159,6 +168,7 @@ impl Peer {
             failure: None,
             shortfall: false,
             leaked: false,
+            was_put_to: false,
         }
     }
 

@@ -17,7 +17,9 @@ const LONGEST_TIMEOUT: Duration = Duration::from_millis(256);
 
 const FRAGMENT: u32 = 1;
 const LAST: u32 = 2;
-const FLOODED: u32 = 4;
+/// The bits above count how often the sender's flood began or ended, so that a late datagram cannot
+/// bring an old state back. An odd count means flooded.
+const FLOOD_STEP: u32 = 4;
 
 /// What starts every datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,7 +88,8 @@ pub(super) struct Reliable {
     assembly: Vec<u8>,
     ack_owed: bool,
     spare: Vec<Vec<u8>>,
-    pub peer_flooded: bool,
+    floods: u32,
+    peer_floods: u32,
     pub retransmissions: u64,
 }
 
@@ -106,7 +109,8 @@ impl Reliable {
             assembly: Vec::new(),
             ack_owed: false,
             spare: Vec::new(),
-            peer_flooded: false,
+            floods: 0,
+            peer_floods: 0,
             retransmissions: 0,
         }
     }
@@ -115,13 +119,21 @@ impl Reliable {
         self.token
     }
 
+    pub fn peer_is_flooded(&self) -> bool {
+        self.peer_floods & FLOOD_STEP != 0
+    }
+
     pub fn is_acknowledged(&self) -> bool {
         self.unacknowledged.is_empty()
     }
 
+    pub fn fragments(&self, packet_len: usize) -> usize {
+        packet_len.div_ceil(self.fragment_len)
+    }
+
     /// Queues the packet that `parts` make up, if the window has room for it.
     pub fn push(&mut self, mut parts: [&[u8]; 2]) -> bool {
-        let fragments = (parts[0].len() + parts[1].len()).div_ceil(self.fragment_len);
+        let fragments = self.fragments(parts[0].len() + parts[1].len());
         if !self.is_acknowledged() && self.unacknowledged.len() + fragments > WINDOW {
             return false;
         }
@@ -145,7 +157,10 @@ impl Reliable {
     ) {
         let arrived = self.arrived.iter().enumerate().filter(|(_, slot)| slot.is_some());
         let selective = arrived.fold(0, |bits, (at, _)| bits | 1 << at);
-        let bits = if flooded { FLOODED } else { 0 };
+        if flooded != (self.floods & FLOOD_STEP != 0) {
+            self.floods = self.floods.wrapping_add(FLOOD_STEP);
+        }
+        let bits = self.floods;
         let bare =
             DatagramHeader { token: self.token, sequence: 0, ack: self.expected, selective, bits };
         for (at, sent) in (0..).zip(self.unacknowledged.iter_mut().take(WINDOW)) {
@@ -194,6 +209,10 @@ impl Reliable {
 
     pub fn receive(&mut self, header: &DatagramHeader, fragment: &[u8]) -> Result<(), Violation> {
         self.acknowledge(header)?;
+        let floods = header.bits & !(FLOOD_STEP - 1);
+        if floods.wrapping_sub(self.peer_floods) as i32 > 0 {
+            self.peer_floods = floods;
+        }
         if header.bits & FRAGMENT == 0 {
             return Ok(());
         }
@@ -216,7 +235,7 @@ impl Reliable {
         if newly > self.unacknowledged.len() {
             return Err("an acknowledgement of what was never sent");
         }
-        self.peer_flooded = header.bits & FLOODED != 0;
+
         if newly > 0 {
             self.spare.extend(self.unacknowledged.drain(..newly).map(|sent| sent.bytes));
             (self.base, self.timeout, self.deadline) = (header.ack, FIRST_TIMEOUT, None);

@@ -10,7 +10,7 @@ use std::sync::{
     atomic::{AtomicU8, Ordering},
 };
 
-use super::wire::{Incoming, PACKET_ROOM, RemoteMemory, Violation};
+use super::wire::{Header, Incoming, PACKET_ROOM, RemoteMemory, SEGMENT, Violation};
 use crate::{
     Result,
     verbs::raw::{Access, Block, Domain, Pages},
@@ -47,6 +47,8 @@ impl Cursor {
     }
 }
 
+const INACTIVE: i32 = -1;
+
 /// The sender's side of a peer's ring.
 #[derive(Debug)]
 pub(super) struct RingWriter {
@@ -55,20 +57,42 @@ pub(super) struct RingWriter {
     /// Slots that the receiver has emptied.
     pub credits: u8,
     pub slots: u8,
-    /// False without a ring, and while it is suspended.
-    pub active: bool,
+    /// The longest payload that goes inline whatever its header, or [`INACTIVE`] while there is no ring or it
+    /// is suspended. One comparison then decides on the fast path.
+    inline_payload: i32,
 }
 
 impl RingWriter {
     pub fn none() -> Self {
-        Self { cursor: Cursor::new(0, 0), rkey: 0, credits: 0, slots: 0, active: false }
+        Self { cursor: Cursor::new(0, 0), rkey: 0, credits: 0, slots: 0, inline_payload: INACTIVE }
     }
 
     pub fn offered(ring: RemoteMemory, slots: u64) -> Result<Self, Violation> {
         let slots = u8::try_from(slots).ok().filter(|slots| (2..=128).contains(slots));
         let slots = slots.ok_or("a ring with an impossible number of slots")?;
         let cursor = Cursor::new(ring.addr, slots);
-        Ok(Self { cursor, rkey: ring.rkey, credits: slots, slots, active: true })
+        Ok(Self { cursor, rkey: ring.rkey, credits: slots, slots, inline_payload: INACTIVE })
+    }
+
+    /// Starts or resumes writing, on a queue pair that takes `inline` bytes inline.
+    pub fn activate(&mut self, inline: usize) {
+        self.inline_payload = inline.saturating_sub(size_of::<Header>()).min(SEGMENT) as i32;
+    }
+
+    /// Returns whether it was active.
+    pub fn suspend(&mut self) -> bool {
+        std::mem::replace(&mut self.inline_payload, INACTIVE) != INACTIVE
+    }
+
+    #[inline]
+    pub fn is_active(&self) -> bool {
+        self.inline_payload != INACTIVE
+    }
+
+    /// Whether a payload of `len` bytes, not 0, can be written inline now.
+    #[inline(always)]
+    pub fn takes_inline(&self, len: usize) -> bool {
+        len != 0 && len as isize <= self.inline_payload as isize && self.credits != 0
     }
 
     pub fn exists(&self) -> bool {

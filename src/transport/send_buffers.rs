@@ -66,14 +66,22 @@ impl SendBuffers {
         Ok(pool)
     }
 
+    /// Whether `count` are free, or as many as the smallest pool has.
+    #[inline]
+    pub fn has(&mut self, count: usize) -> bool {
+        while self.free.len() < count && self.blocks.len() * CHUNK < self.limit {
+            if self.grow().is_err() {
+                // Out of locked memory: make do, rather than ask again for every packet.
+                self.limit = 0;
+            }
+        }
+        self.free.len() >= count.min(self.blocks.len() * CHUNK)
+    }
+
     /// `None` is back-pressure: a completion will free one.
     #[inline]
     pub fn take(&mut self) -> Option<SendBuffer> {
-        if self.free.is_empty() && self.blocks.len() * CHUNK < self.limit && self.grow().is_err() {
-            // Out of locked memory: make do, rather than ask again for every packet.
-            self.limit = 0;
-        }
-        self.free.pop()
+        self.has(1).then(|| self.free.pop()).flatten()
     }
 
     #[inline]

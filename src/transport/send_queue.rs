@@ -34,6 +34,12 @@ pub(super) enum Held {
     },
 }
 
+/// The element for bytes that are posted inline, which needs no key.
+#[inline]
+pub(super) fn inline(bytes: &[u8]) -> Sge {
+    Sge { addr: bytes.as_ptr().expose_provenance() as u64, length: bytes.len() as u32, lkey: 0 }
+}
+
 /// Where datagrams go.
 #[derive(Clone)]
 pub(super) struct Destination {
@@ -47,8 +53,8 @@ pub(super) struct SendQueue {
     last_id: u64,
     /// Free slots, less one that is kept for [`SendQueue::stop`].
     room: u32,
-    until_signal: u32,
-    signal_interval: u32,
+    until_signal: u8,
+    signal_interval: u8,
     /// The position of the last request that is known to be complete.
     completed: u32,
     completed_requests: u64,
@@ -74,7 +80,7 @@ impl SendQueue {
         inline: u32,
         completions: Option<Lease>,
     ) -> Self {
-        let signal_interval = SIGNAL_INTERVAL.min(depth / 2);
+        let signal_interval = SIGNAL_INTERVAL.min(depth / 2) as u8;
         Self {
             poster: qp.send_poster(),
             last_id: first_id,
@@ -97,6 +103,10 @@ impl SendQueue {
     #[inline(always)]
     pub fn has_room(&self) -> bool {
         self.room != 0
+    }
+
+    pub fn has_room_for(&self, requests: usize) -> bool {
+        self.room as usize >= requests
     }
 
     fn outstanding(&self) -> u32 {
@@ -164,6 +174,7 @@ impl SendQueue {
     ///
     /// # Safety
     /// As for [`SendPoster::post`], for the memory of `local`.
+    #[inline]
     pub unsafe fn post_one(
         &mut self,
         mut wr: SendWr,

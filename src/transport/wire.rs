@@ -9,7 +9,9 @@
 //! 24 bytes, which fits one 64-byte mlx5 work request.
 #![allow(unsafe_code)]
 
-use std::{marker::PhantomData, ptr};
+use std::marker::PhantomData;
+
+use crate::verbs::raw::copy;
 
 /// Changes whenever two builds could misread each other.
 pub(super) const WIRE_VERSION: u8 = 1;
@@ -201,7 +203,7 @@ impl<'a> Incoming<'a> {
     #[inline(always)]
     pub unsafe fn copy_to_raw(&self, to: *mut u8, room: usize) {
         // SAFETY: `ending_at` checked the payload's bounds; the rest is the caller's contract.
-        unsafe { ptr::copy_nonoverlapping(self.payload, to, self.len().min(room)) }
+        unsafe { copy(self.payload, to, self.len().min(room)) }
     }
 
     pub fn append_to(&self, bytes: &mut Vec<u8>) {

@@ -40,13 +40,13 @@ impl Queue {
 }
 
 /// What one more request adds to a send id. The position wraps at 32 bits.
-pub(super) const POSITION_STEP: u64 = 1 << 32;
+pub(super) const POSITION_STEP: u64 = 8 * MAX_PEERS as u64;
 
 pub(super) fn peer_of(send_id: u64) -> u32 {
-    send_id as u32 >> 3
+    (send_id % POSITION_STEP) as u32 >> 3
 }
 
 #[inline(always)]
 pub(super) fn position_of(send_id: u64) -> u32 {
-    (send_id >> 32) as u32
+    (send_id / POSITION_STEP) as u32
 }

@@ -21,7 +21,10 @@ use super::{
     request::total_len,
     send_queue::SendQueue,
 };
-use crate::provider::work::{SendPoster, SendWr, Sge, opcode, send_flag};
+use crate::provider::{
+    copy::copy,
+    work::{SendPoster, SendWr, Sge, opcode, send_flag},
+};
 
 /// Lets a reader that sees the last byte of a write, with acquire ordering, see all the others.
 ///
@@ -51,35 +54,6 @@ pub(super) unsafe fn place(leading: &[Sge], last: Sge, mut to: *mut u8) {
             || copy(from, to, rest),
             |ordering| AtomicU8::from_ptr(to.add(rest)).store(*from.add(rest), ordering),
         );
-    }
-}
-
-/// `ptr::copy`, with no call for the short pieces that headers and small messages are.
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    /// Copies between one and two `T`s as two that may overlap.
-    #[inline(always)]
-    unsafe fn ends<T>(from: *const u8, to: *mut u8, len: usize) {
-        let back = len - size_of::<T>();
-        // SAFETY: both values are inside the range that the caller vouches for.
-        unsafe {
-            let first = from.cast::<T>().read_unaligned();
-            let second = from.add(back).cast::<T>().read_unaligned();
-            to.cast::<T>().write_unaligned(first);
-            to.add(back).cast::<T>().write_unaligned(second);
-        }
-    }
-    use std::mem::MaybeUninit as Bytes;
-    // SAFETY: the caller vouches for `len` bytes at both ends, and each arm stays inside them.
-    unsafe {
-        match len {
-            16..=32 => ends::<Bytes<[u8; 16]>>(from, to, len),
-            8..=15 => ends::<Bytes<u64>>(from, to, len),
-            33..=64 => ends::<Bytes<[u8; 32]>>(from, to, len),
-            4..=7 => ends::<Bytes<u32>>(from, to, len),
-            0 => {}
-            _ => ptr::copy(from, to, len),
-        }
     }
 }
 

@@ -47,6 +47,8 @@ pub(super) struct Remote<'a> {
     pub door: &'a Destination,
     pub retry: Retry,
     pub token: u64,
+    /// Our slot there.
+    pub slot: u32,
 }
 
 impl Handshake {
@@ -80,9 +82,8 @@ impl Handshake {
             let max_rd_atomic = port.device.attributes().max_rd_atomic.min(MAX_RD_ATOMIC);
             Offer { qpn, psn, credits, max_rd_atomic }
         });
-        let (id, mtu, datagram_qpn) = (peer.to_bits(), port.device.mtu(), port.datagram_qpn);
-        let hello =
-            Hello { purpose, id, mtu, datagram_qpn, offer, ready: false, established: false };
+        let (mtu, datagram_qpn) = (port.device.mtu(), port.datagram_qpn);
+        let hello = Hello { purpose, mtu, datagram_qpn, offer, ready: false, established: false };
         Ok(Self { rail, hello, queue })
     }
 
@@ -118,7 +119,7 @@ impl Handshake {
         remote: &Remote<'_>,
     ) -> Result<Option<Notice>> {
         let mtu = self.hello.mtu.min(theirs.mtu);
-        let remote_slot = PeerId::from_bits(theirs.id).slot();
+        let remote_slot = remote.slot;
         let (Some(pending), Some(mine), Some(offer)) =
             (self.queue.take(), self.hello.offer, theirs.offer)
         else {

@@ -13,7 +13,7 @@ use std::{
     any::Any,
     sync::{
         Arc,
-        atomic::{AtomicU64, AtomicUsize, Ordering},
+        atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering},
     },
 };
 
@@ -25,7 +25,12 @@ use parking_lot::Mutex;
 
 use self::{sessions::Sessions, socket::Socket};
 use super::{
-    address::Address, directory::Directory, fault::Fault, message::PeerId, peer::Link, rail::Rail,
+    address::Address,
+    directory::Directory,
+    fault::Fault,
+    message::PeerId,
+    peer::Link,
+    rail::{MAX_RAILS, Rail},
     send_queue::SendQueue,
 };
 use crate::{
@@ -71,6 +76,8 @@ pub(super) struct Shared {
     /// Goodbyes that are still under way.
     leaving: AtomicUsize,
     pub rejected_packets: AtomicU64,
+    /// On each rail, the last failed queue pair to have let go of the shared receive queue.
+    pub last_flushed: [AtomicU32; MAX_RAILS],
     pub owner: Arc<dyn Waiter>,
 }
 
@@ -100,6 +107,7 @@ impl Control {
             notices: SegQueue::new(),
             leaving: AtomicUsize::new(0),
             rejected_packets: AtomicU64::new(0),
+            last_flushed: Default::default(),
             owner: scheduler.waiter(&channels, &[])?,
         });
         let channels: Vec<_> = sockets.iter().map(|socket| socket.channel.clone()).collect();

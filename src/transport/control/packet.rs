@@ -32,8 +32,7 @@ pub(super) struct Offer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Hello {
     pub purpose: Purpose,
-    /// The id that the sender has for us.
-    pub id: u64,
+
     pub mtu: Mtu,
     pub datagram_qpn: u32,
     /// The connection is RC if both ends offer it.
@@ -54,11 +53,22 @@ pub(super) enum Body {
     GoodbyeSeen,
 }
 
+pub(super) const UNKNOWN: u64 = u64::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Ids {
+    pub sender: u64,
+    pub receiver: u64,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::transport) struct Packet {
     /// The receiver's key.
     pub(super) key: u64,
     pub(super) from: Address,
+    /// The ids that the two ends have for each other, which tell one session from the next. The
+    /// receiver's is [`UNKNOWN`] until the sender has heard from it.
+    pub(super) ids: Ids,
     pub(super) body: Body,
 }
 
@@ -67,13 +77,12 @@ impl Packet {
         let mut bytes = Vec::with_capacity(MAX_LEN);
         bytes.extend(MAGIC.into_iter().chain([WIRE_VERSION]));
         bytes.extend(self.key.to_le_bytes().into_iter().chain(self.from.to_bytes()));
+        bytes.extend([self.ids.sender, self.ids.receiver].map(u64::to_le_bytes).as_flattened());
         match self.body {
             Body::Hello(hello) => {
                 let bits = u8::from(hello.ready) | u8::from(hello.established) << 1;
                 bytes.extend([0, hello.purpose as u8, bits, hello.mtu.code() as u8]);
-                bytes.extend(
-                    hello.id.to_le_bytes().into_iter().chain(hello.datagram_qpn.to_le_bytes()),
-                );
+                bytes.extend(hello.datagram_qpn.to_le_bytes());
                 if let Some(offer) = hello.offer {
                     bytes
                         .extend(offer.qpn.to_le_bytes().into_iter().chain(offer.psn.to_le_bytes()));
@@ -98,6 +107,7 @@ impl Packet {
         }
         let key = reader.u64()?;
         let from = Address::from_bytes(&reader.array::<{ Address::LEN }>()?).ok()?;
+        let ids = Ids { sender: reader.u64()?, receiver: reader.u64()? };
         let body = match reader.u8()? {
             0 => Body::Hello(Hello::decode(&mut reader)?),
             1 => Body::Probe,
@@ -107,7 +117,7 @@ impl Packet {
             5 => Body::GoodbyeSeen,
             _ => return None,
         };
-        reader.0.is_empty().then_some(Self { key, from, body })
+        reader.0.is_empty().then_some(Self { key, from, ids, body })
     }
 }
 
@@ -115,7 +125,7 @@ impl Hello {
     fn decode(reader: &mut Reader<'_>) -> Option<Self> {
         let [purpose, bits, mtu] = reader.array()?;
         let purpose = *[Purpose::Messages, Purpose::Windows].get(usize::from(purpose))?;
-        let (mtu, id, datagram_qpn) = (Mtu::from_code(mtu.into())?, reader.u64()?, reader.u32()?);
+        let (mtu, datagram_qpn) = (Mtu::from_code(mtu.into())?, reader.u32()?);
         let mut offer = None;
         if !reader.0.is_empty() {
             let (qpn, psn, [credits, max_rd_atomic]) =
@@ -126,6 +136,6 @@ impl Hello {
             offer = Some(Offer { qpn, psn, credits, max_rd_atomic });
         }
         let (ready, established) = (bits & 1 != 0, bits & 2 != 0);
-        Some(Self { purpose, id, mtu, datagram_qpn, offer, ready, established })
+        Some(Self { purpose, mtu, datagram_qpn, offer, ready, established })
     }
 }

@@ -10,7 +10,7 @@ use super::{
     Command, Notice, Shared,
     handshake::{Handshake, Remote},
     liveness::Liveness,
-    packet::{Body, Hello, Packet, Purpose},
+    packet::{Body, Hello, Ids, Packet, Purpose, UNKNOWN},
     socket::Socket,
 };
 use crate::{
@@ -23,6 +23,8 @@ use crate::{
 
 /// How long a goodbye is repeated. A peer that misses it finds out by its probes.
 const GOODBYE_TIMEOUT: Duration = Duration::from_millis(250);
+/// Timers give way to datagrams after this long, since resolving an address can block.
+const TIMER_SLICE: Duration = Duration::from_millis(10);
 /// Datagrams handled in one run, so that a flood does not hold up the timers.
 const DATAGRAMS_PER_RUN: usize = 1024;
 
@@ -40,7 +42,7 @@ struct Session {
     id: PeerId,
     address: Address,
     /// The id that the peer has for us. Another one means that it has forgotten us.
-    remote_id: Option<u64>,
+    remote_id: u64,
     /// Carries probes and goodbyes.
     rail: usize,
     doors: [Option<Destination>; MAX_RAILS],
@@ -89,6 +91,9 @@ impl Sessions {
         }
         while let Some(&(_, _, key)) = self.timers.first().filter(|(due, ..)| *due <= now) {
             self.with(key, Self::on_timer);
+            if self.sockets[0].port.device.now() > now + TIMER_SLICE {
+                return now;
+            }
         }
         if drained { self.timers.first().map_or(NEVER, |(due, ..)| *due) } else { now }
     }
@@ -117,7 +122,7 @@ impl Sessions {
         let session = Session {
             id,
             address,
-            remote_id: None,
+            remote_id: UNKNOWN,
             rail,
             doors: Default::default(),
             handshakes: Vec::new(),
@@ -183,7 +188,7 @@ impl Sessions {
         let hellos: Vec<_> =
             unfinished.map(|handshake| (handshake.rail, Body::Hello(handshake.hello))).collect();
         // A peer that has not met us would take a probe for a mistake.
-        if hellos.is_empty() && session.remote_id.is_some() {
+        if hellos.is_empty() && session.remote_id != UNKNOWN {
             self.send(session, session.rail, Body::Probe);
         }
         hellos.into_iter().for_each(|(rail, hello)| self.send(session, rail, hello));
@@ -191,8 +196,9 @@ impl Sessions {
 
     fn send(&mut self, session: &mut Session, rail: usize, body: Body) {
         if let Some(to) = self.door(session, rail) {
+            let ids = Ids { sender: session.id.to_bits(), receiver: session.remote_id };
             self.sockets[rail]
-                .send(to, &Packet { key: session.address.key, from: self.address, body });
+                .send(to, &Packet { key: session.address.key, from: self.address, ids, body });
         }
     }
 
@@ -209,8 +215,8 @@ impl Sessions {
         session.doors[rail].clone()
     }
 
-    fn resolve(&self, rail: usize, address: &Address) -> Result<Destination> {
-        let socket = &self.sockets[rail];
+    fn resolve(&mut self, rail: usize, address: &Address) -> Result<Destination> {
+        let socket = &mut self.sockets[rail];
         let door = address.door(&socket.port.device);
         socket.destination(door.ok_or_else(|| Error::invalid("it has no port on this network"))?)
     }
@@ -246,6 +252,9 @@ impl Sessions {
         let device = self.sockets[rail].port.device.clone();
         tracing::debug!(device = device.name(), ?event, "asynchronous event");
         let fault = match event {
+            Event::LastWqeReached(qpn) => {
+                return self.shared.last_flushed[rail].store(qpn, Ordering::Release);
+            }
             Event::PeerGone(_) => Fault::Gone,
             Event::DeviceFatal | Event::CqError(_) | Event::SrqError(_) => {
                 Fault::Device(Error::new(ErrorKind::Io, format!("the device reported {event:?}")))
@@ -268,7 +277,7 @@ impl Sessions {
     /// Handles one datagram. Returns false if there was none.
     fn receive(&mut self, rail: usize) -> bool {
         let Some(packet) = self.sockets[rail].receive() else { return false };
-        let Some(Packet { from, body, .. }) =
+        let Some(Packet { from, ids, body, .. }) =
             packet.filter(|packet| packet.key == self.address.key)
         else {
             self.shared.rejected_packets.fetch_add(1, Ordering::Relaxed);
@@ -281,8 +290,15 @@ impl Sessions {
         }
         let mut live = false;
         self.with(from.key, |this, session| {
-            live = session.state != State::Over;
-            this.on_packet(session, rail, body);
+            let meant_for_it = match (ids.receiver, body) {
+                (UNKNOWN, Body::Hello(_)) => true,
+                (UNKNOWN, _) => ids.sender == session.remote_id,
+                (receiver, _) => receiver == session.id.to_bits(),
+            };
+            live = meant_for_it && session.state != State::Over;
+            if live {
+                this.on_packet(session, rail, ids.sender, body);
+            }
         });
         let answer = match body {
             Body::Goodbye(_) => Body::GoodbyeSeen,
@@ -290,18 +306,25 @@ impl Sessions {
             _ => return true,
         };
         if let Ok(to) = self.resolve(rail, &from) {
+            let ids = Ids { sender: ids.receiver, receiver: ids.sender };
             self.sockets[rail]
-                .send(to, &Packet { key: from.key, from: self.address, body: answer });
+                .send(to, &Packet { key: from.key, from: self.address, ids, body: answer });
         }
         true
     }
 
-    fn on_packet(&mut self, session: &mut Session, rail: usize, body: Body) {
+    fn on_packet(&mut self, session: &mut Session, rail: usize, sender: u64, body: Body) {
         match (session.state, body) {
             (_, Body::Goodbye(Some(received))) => self.lose(session, Fault::Closed { received }),
             (_, Body::Goodbye(None)) => self.lose(session, Fault::Aborted),
             (State::Leaving(_), Body::GoodbyeSeen) => self.end(session),
-            (State::Live, Body::Hello(hello)) => self.on_hello(session, rail, &hello),
+            (State::Live, Body::Hello(_)) if ![UNKNOWN, sender].contains(&session.remote_id) => {
+                self.lose(session, Fault::Aborted)
+            }
+            (State::Live, Body::Hello(hello)) => {
+                session.remote_id = sender;
+                self.on_hello(session, rail, &hello);
+            }
             (State::Live, Body::Probe) => self.send(session, rail, Body::Alive),
             _ => {}
         }
@@ -313,9 +336,6 @@ impl Sessions {
     }
 
     fn on_hello(&mut self, session: &mut Session, rail: usize, theirs: &Hello) {
-        if *session.remote_id.get_or_insert(theirs.id) != theirs.id {
-            return self.lose(session, Fault::Aborted);
-        }
         if theirs.purpose == Purpose::Messages && rail != session.rail {
             return self.lose(session, Fault::Violation("a hello on the wrong device"));
         }
@@ -325,6 +345,8 @@ impl Sessions {
             session.liveness = Liveness::asking(session.liveness.timeout, self.now);
         }
         let (id, address, port) = (session.id, session.address, &self.sockets[rail].port);
+        let token = address.key ^ self.address.key ^ id.to_bits().wrapping_add(session.remote_id);
+        let slot = PeerId::from_bits(session.remote_id).slot();
         let (Some(handshake), Some(there)) =
             (session.handshake(rail, theirs.purpose), address.door(&port.device))
         else {
@@ -332,8 +354,7 @@ impl Sessions {
         };
         let retry = self.shared.directory.lock().get(id).ok().and_then(|listing| listing.retry);
         let retry = retry.unwrap_or(port.device.retry());
-        let remote =
-            Remote { port: there.port, door: &door, retry, token: address.key ^ self.address.key };
+        let remote = Remote { port: there.port, door: &door, retry, token, slot };
         let heard = handshake.hear(port, theirs, &remote, |notice| self.shared.tell(id, notice));
         let mine = handshake.hello;
         match heard {

@@ -1,11 +1,14 @@
 //! The UD queue pair on which a control task talks.
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
 
 use super::packet::{MAX_LEN, Packet};
 use crate::{
-    Result,
+    Error, Result,
     transport::{
         address::Door,
         rail::{Port, datagram_queue},
@@ -14,7 +17,10 @@ use crate::{
         send_queue::{Destination, SendQueue},
         work_id::Queue,
     },
-    verbs::raw::{Channel, CompletionQueue, GRH_BYTES, Wc, status},
+    verbs::{
+        PortAddress,
+        raw::{Channel, CompletionQueue, GRH_BYTES, Time, Wc, status},
+    },
 };
 
 const RECEIVES: usize = 256;
@@ -27,6 +33,7 @@ pub(super) struct Socket {
     receives: Receives,
     buffers: SendBuffers,
     outbox: VecDeque<(Destination, Vec<u8>)>,
+    unresolved: HashMap<PortAddress, (Time, Error)>,
     cq: Arc<dyn CompletionQueue>,
     pub channel: Arc<dyn Channel>,
     pub port: Arc<Port>,
@@ -39,16 +46,35 @@ impl Socket {
         let cq = context.clone().create_cq((RECEIVES + SENDS) as u32, Some(&channel))?;
         let (queue, receives) = datagram_queue(&port.device, &cq, RECEIVES, GRH_BYTES + MAX_LEN)?;
         let buffers = SendBuffers::new(port.device.domain(), MAX_LEN, SENDS)?;
-        Ok(Self { queue, receives, buffers, outbox: VecDeque::new(), cq, channel, port })
+        Ok(Self {
+            queue,
+            receives,
+            buffers,
+            outbox: VecDeque::new(),
+            unresolved: HashMap::new(),
+            cq,
+            channel,
+            port,
+        })
     }
 
     pub fn door(&self) -> Door {
         Door { port: self.port.device.address(), qpn: self.queue.number }
     }
 
-    pub fn destination(&self, door: Door) -> Result<Destination> {
-        let device = &self.port.device;
-        let handle = device.domain().clone().create_ah(&device.path_to(&door.port))?;
+    /// On RoCE this blocks until the host is resolved, which takes long for one that is down. So a
+    /// failure stands, for every endpoint at that port, for several times as long as it took.
+    pub fn destination(&mut self, door: Door) -> Result<Destination> {
+        let (device, start) = (&self.port.device, self.port.device.now());
+        self.unresolved.retain(|_, (until, _)| *until > start);
+        if let Some((_, error)) = self.unresolved.get(&door.port) {
+            return Err(error.clone());
+        }
+        let handle = device.domain().clone().create_ah(&device.path_to(&door.port));
+        let handle = handle.inspect_err(|error| {
+            let until = start + (device.now() - start) * 8;
+            self.unresolved.insert(door.port, (until, error.clone()));
+        })?;
         Ok(Destination { handle, qpn: door.qpn })
     }
 

@@ -6,7 +6,7 @@ use super::Endpoint;
 use crate::{
     Result,
     transport::{
-        engine::{Blocking, Glance},
+        engine::Blocking,
         message::{Envelope, Match, PeerId, Status},
         operation::Claim,
     },
@@ -79,8 +79,8 @@ impl Endpoint {
     #[inline]
     pub fn recv(&mut self, wanted: Match, buffer: &mut [u8]) -> Result<Status> {
         match self.engine.recv_from_ring(&wanted, buffer) {
-            Glance::Received(status) => Ok(status),
-            glance => self.recv_slowly(wanted, buffer, None, matches!(glance, Glance::Empty)),
+            Some(status) => Ok(status),
+            None => self.recv_slowly(wanted, buffer, None),
         }
     }
 
@@ -96,10 +96,8 @@ impl Endpoint {
         timeout: Duration,
     ) -> Result<Status> {
         match self.engine.recv_from_ring(&wanted, buffer) {
-            Glance::Received(status) => Ok(status),
-            glance => {
-                self.recv_slowly(wanted, buffer, Some(timeout), matches!(glance, Glance::Empty))
-            }
+            Some(status) => Ok(status),
+            None => self.recv_slowly(wanted, buffer, Some(timeout)),
         }
     }
 
@@ -109,9 +107,8 @@ impl Endpoint {
         wanted: Match,
         buffer: &mut [u8],
         timeout: Option<Duration>,
-        watch_ring: bool,
     ) -> Result<Status> {
-        if watch_ring && let Some(status) = self.engine.await_in_ring(&wanted, buffer) {
+        if let Some(status) = self.engine.await_in_ring(&wanted, buffer) {
             return Ok(status);
         }
         self.engine.recv_slice(&wanted, buffer, timeout)

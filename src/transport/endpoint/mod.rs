@@ -128,12 +128,18 @@ impl Endpoint {
         )?)?)
     }
 
-    /// Disconnects a peer at once and frees all that it holds, its unreceived messages included.
+    /// Disconnects a peer and frees all that it holds, its unreceived messages included.
     /// Its pending operations end as cancelled. A failed peer keeps a small record until then.
     ///
     /// The two ends can meet again once each has removed the other.
     pub fn remove_peer(&mut self, peer: PeerId) -> Result<()> {
         self.engine.remove_peer(peer)
+    }
+
+    /// Every peer: those that were added, and those that contacted us first. A server can use it to
+    /// find and remove the ones that have gone.
+    pub fn peers(&self) -> Vec<PeerId> {
+        self.engine.control.shared.directory.lock().ids()
     }
 
     /// How `peer` is reached, and its counters.
@@ -152,7 +158,7 @@ impl Endpoint {
             transport,
             retry: connection.and_then(|connection| connection.queue.qp.retry().ok()),
             gate: state.and_then(|state| state.gate.clone()),
-            sending_by_ring: connection.is_some_and(|connection| connection.writer.active),
+            sending_by_ring: connection.is_some_and(|connection| connection.writer.is_active()),
             receiving_by_ring: reader.is_some_and(|reader| reader.state != RingState::Suspended),
             counters: state.map(|state| state.current_counters()).unwrap_or_default(),
             failure: state.and_then(|state| state.failure.clone()),
@@ -195,6 +201,11 @@ impl Endpoint {
     ///
     /// Dropping an endpoint does the same, with the `linger` setting as its timeout.
     pub fn close(mut self, timeout: Duration) -> Result<()> {
+        if self.process != process::id() {
+            return Err(Error::invalid(
+                "an endpoint can be closed only by the process that opened it",
+            ));
+        }
         self.closed = true;
         self.engine.close(timeout)
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Engine, Waits, receive::Glance};
+use super::{Engine, Waits};
 use crate::{
     Error, ErrorKind, Result,
     transport::{
@@ -15,8 +15,6 @@ use crate::{
 
 /// A transfer that has begun may outlast its timeout, as long as it never stalls for this long.
 const STALL_LIMIT: Duration = Duration::from_secs(1);
-/// Looks at the named peer's ring before a receive is posted.
-const GLANCES: u32 = 64;
 
 pub(in crate::transport) trait Blocking: Waits + Sized {
     fn send_slice(
@@ -91,21 +89,6 @@ fn see_through(waiter: &mut impl Waits, index: u32, timeout: Option<Duration>) -
 }
 
 impl Engine {
-    /// Spins on the named peer's ring for a moment, which spares a reply the cost of being posted.
-    #[inline]
-    pub fn await_in_ring(&mut self, wanted: &Match, buffer: &mut [u8]) -> Option<Status> {
-        // Completions are taken now, while the reply is still on its way.
-        self.turn(false);
-        for _ in 0..GLANCES {
-            match self.recv_from_ring(wanted, buffer) {
-                Glance::Received(status) => return Some(status),
-                Glance::Empty => std::hint::spin_loop(),
-                Glance::Unsure => break,
-            }
-        }
-        None
-    }
-
     /// Ends an operation at once, so that nothing touches its memory any more.
     #[cold]
     fn abandon(&mut self, index: u32, timeout: Duration) {

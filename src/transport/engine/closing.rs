@@ -1,11 +1,12 @@
 //! Closing: finish what was sent, hear it acknowledged, and say goodbye.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use super::{Engine, Waits};
 use crate::{
     Error, ErrorKind, Result,
     transport::{
+        control::Command,
         fault::Fault,
         operation::{Operation, State},
     },
@@ -24,13 +25,7 @@ impl Engine {
             (quiet && unfinished.is_empty()).then_some(())
         });
         self.take_notices();
-        for slot in self.peers.slots() {
-            if self.peers.at(slot).is_some() {
-                self.fail(slot, Fault::Dismissed);
-            }
-        }
-        self.bury_failed();
-        self.wait_for(Some(GOODBYE_WAIT), |engine| (!engine.control.is_leaving()).then_some(()));
+        self.dismiss(self.peers.slots());
 
         let mut short = self.peers.iter().filter(|peer| peer.shortfall);
         let Some((first, Some(failure))) = short.next().map(|peer| (peer, &peer.failure)) else {
@@ -50,6 +45,27 @@ impl Engine {
             kind,
             format!("messages to {}{others} may not have arrived: {why}", first.id),
         ))
+    }
+
+    /// Disconnects these peers. They hear the goodbye before their queue pairs stop answering, so
+    /// that they do not take the one for a failure.
+    pub(super) fn dismiss(&mut self, slots: Range<u32>) {
+        self.bury_failed();
+        for slot in slots.clone() {
+            if self.peers.at(slot).is_some_and(|peer| peer.fault.is_none()) {
+                self.peers[slot].fault = Some(Fault::Dismissed);
+                self.salvage(slot);
+                let peer = &self.peers[slot];
+                let received = Some(peer.counters.messages_received());
+                self.control.command(peer.id, peer.address, Command::Leave { received });
+            }
+        }
+        self.wait_for(Some(GOODBYE_WAIT), |engine| (!engine.control.is_leaving()).then_some(()));
+        for slot in slots {
+            if self.peers.at(slot).is_some() {
+                self.fail_now(slot, Fault::Dismissed);
+            }
+        }
     }
 
     /// Asks for the completions that vouch for all that was sent. Returns whether they have come.

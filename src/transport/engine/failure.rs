@@ -1,6 +1,6 @@
 //! Losing a peer, and nothing else.
 
-use std::{mem, time::Duration};
+use std::{mem, sync::atomic::Ordering, time::Duration};
 
 use super::Engine;
 use crate::{
@@ -12,10 +12,13 @@ use crate::{
         operation::{Operation, State},
         peer::{Link, Peer},
     },
+    verbs::raw::status,
 };
 
 /// How long a stopped queue pair gets to flush before it is destroyed anyway.
 const FLUSH_LIMIT: Duration = Duration::from_millis(100);
+/// How long to wait for the event that some devices never raise.
+const LAST_RECEIVE_LIMIT: Duration = Duration::from_millis(10);
 /// Polls that empty any completion queue of what was in it when the peer was lost.
 const SALVAGE_POLLS: usize = 4096;
 
@@ -68,7 +71,13 @@ impl Engine {
         }
         self.salvage(slot);
         let unconfirmed = self.peers[slot].has_unconfirmed();
+        let refused_put = self.peers[slot].was_put_to
+            && matches!(
+                self.peers[slot].fault,
+                Some(Fault::Completion { status: status::REMOTE_ACCESS, .. })
+            );
         self.stop_queues(slot);
+        self.salvage(slot);
         self.take_notices();
         let peer = &self.peers[slot];
         let fault = peer.fault.clone().unwrap_or(Fault::Dismissed);
@@ -78,11 +87,10 @@ impl Engine {
         let peer = &mut self.peers[slot];
         let id = peer.id;
         peer.shortfall = match fault {
-            Fault::Closed { received } => received < peer.counters.messages_sent(),
-            _ => unconfirmed && peer.counters.messages_sent() > 0,
+            Fault::Closed { received } => received < peer.counters.messages_sent() || refused_put,
+            _ => unconfirmed && (peer.counters.messages_sent() > 0 || peer.was_put_to),
         };
-        let received = matches!(fault, Fault::Dismissed).then(|| peer.counters.messages_received());
-        self.control.command(id, peer.address, Command::Leave { received });
+        self.control.command(id, peer.address, Command::Leave { received: None });
         peer.failure = Some(error.clone());
         for index in self.operations.indices_where(|operation| {
             operation.status.peer == id && operation.state != State::Done
@@ -105,7 +113,7 @@ impl Engine {
     }
 
     /// Takes in what the peer sent before it was lost, so that it can still be received.
-    fn salvage(&mut self, slot: u32) {
+    pub(super) fn salvage(&mut self, slot: u32) {
         (0..SALVAGE_POLLS).any(|_| !self.poll_queues());
         // No credits go back any more, so an honest peer's packets run out well before this does.
         (0..SALVAGE_POLLS).any(|_| !matches!(self.next_packet(slot, true), Ok(true)));
@@ -114,16 +122,30 @@ impl Engine {
     /// Flushes the peer's queue pairs, so that the shared receives that they took come back.
     fn stop_queues(&mut self, slot: u32) {
         let flushing = self.peers[slot].queues().fold(true, |all, (_, queue)| queue.stop() && all);
-        let deadline = self.scheduler.now() + FLUSH_LIMIT;
-        while flushing
-            && self.peers[slot].queues().any(|(_, queue)| !queue.is_drained())
-            && self.scheduler.now() < deadline
+        self.poll_until(FLUSH_LIMIT, |engine| {
+            !flushing || engine.peers[slot].queues().all(|(_, queue)| queue.is_drained())
+        });
+        // A peer that died may have left a receive half filled, whose flush the marker does not cover.
+        let peer = &mut self.peers[slot];
+        let (rail, orderly) =
+            (peer.rail, matches!(peer.fault, Some(Fault::Closed { .. } | Fault::Dismissed)));
+        if let Some(connection) =
+            peer.connection().filter(|connection| connection.receives.is_shared() && !orderly)
         {
+            let number = connection.queue.number;
+            self.poll_until(LAST_RECEIVE_LIMIT, |engine| {
+                engine.control.shared.last_flushed[rail].load(Ordering::Acquire) == number
+            });
+        }
+    }
+
+    fn poll_until(&mut self, limit: Duration, done: impl Fn(&mut Self) -> bool) {
+        let deadline = self.scheduler.now() + limit;
+        while !done(self) && self.scheduler.now() < deadline {
             if !self.poll_queues() {
                 std::thread::yield_now();
             }
         }
-        (0..SALVAGE_POLLS).any(|_| !self.poll_queues());
     }
 
     /// Destroys the peer's queue pairs and then frees their memory. Returns whether all are gone.
@@ -169,7 +191,7 @@ impl Engine {
         self.take_notices();
         let address = self.control.shared.directory.lock().get(id)?.address;
         if self.peers.get(id).is_some() {
-            self.fail_now(id.slot(), Fault::Dismissed);
+            self.dismiss(id.slot()..id.slot() + 1);
             self.retired.add(&self.peers[id.slot()].counters);
             self.unexpected.withdraw(|arrival| arrival.status.peer == id);
             self.pending.retain(|&pending| pending != id.slot());

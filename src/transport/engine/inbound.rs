@@ -169,7 +169,7 @@ impl Engine {
             let Link::Ud(link) = &mut peer.link else { return None };
             (header.token == link.reliable.token()).then(|| {
                 let received = link.reliable.receive(&header, fragment);
-                (peer.ready, peer.flooded) = (true, link.reliable.peer_flooded);
+                (peer.ready, peer.flooded) = (true, link.reliable.peer_is_flooded());
                 (peer.id.slot(), received)
             })
         });

@@ -23,7 +23,7 @@ use std::{
 };
 
 pub(super) use blocking::Blocking;
-pub(super) use receive::Glance;
+
 pub(super) use waiting::{Patience, Step, Waits};
 
 use super::{

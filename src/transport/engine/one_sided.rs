@@ -8,7 +8,7 @@ use crate::{
         fault::Fault,
         peer::{Link, Peer},
         send_buffers::SendBuffer,
-        send_queue::{Held, SendQueue},
+        send_queue::{Held, SendQueue, inline},
         window::RemoteWindow,
         wire::SEGMENT,
     },
@@ -53,6 +53,7 @@ impl Drop for InFlight<'_> {
 impl Engine {
     pub fn put(&mut self, window: &RemoteWindow, offset: usize, bytes: &[u8]) -> Result<()> {
         let access = self.reach(window, offset, bytes.len(), false)?;
+        self.peers[access.slot].was_put_to = true;
         if let Some(lkey) = self.direct_key(access.rail, bytes) {
             // SAFETY: the slice is borrowed for the call, and a write only reads it.
             return unsafe {
@@ -62,13 +63,8 @@ impl Engine {
         for (at, piece) in bytes.chunks(SEGMENT).enumerate() {
             let wr = access.request(opcode::WRITE, at * SEGMENT);
             if piece.len() <= self.queue_with_room(access)?.inline {
-                let local = Sge {
-                    addr: piece.as_ptr().expose_provenance() as u64,
-                    length: piece.len() as u32,
-                    lkey: 0,
-                };
                 // SAFETY: the bytes are inline.
-                unsafe { self.post(access, wr, local, send_flag::INLINE) }?;
+                unsafe { self.post(access, wr, inline(piece), send_flag::INLINE) }?;
                 continue;
             }
             let mut buffer = self.buffer(access)?;

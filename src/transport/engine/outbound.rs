@@ -21,28 +21,33 @@ impl Engine {
     pub fn send_by_ring(&mut self, envelope: &Envelope, bytes: &[u8]) -> bool {
         let Some(peer) = self.peers.get(envelope.peer) else { return false };
         let Link::Rc(connection) = &mut peer.link else { return false };
-        let fits = (1..=SEGMENT).contains(&bytes.len());
-        if envelope.synchronous || !fits || peer.flooded || !peer.backlog.is_empty() {
+        let connection = &mut **connection;
+        // A peer with a backlog is blocked.
+        let in_the_way = envelope.synchronous || peer.flooded || peer.blocked;
+        if in_the_way
+            || !connection.writer.takes_inline(bytes.len())
+            || !connection.queue.has_room()
+        {
             return false;
         }
         let packet = Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, self.flooded);
-        if !connection.can_write_inline(packet.wire_len()) {
-            return false;
-        }
         peer.counters.count_sent(Path::EagerRdma, bytes.len());
         let Err(refusal) = connection.write_inline(packet) else { return true };
-        self.fail_now(envelope.peer.slot(), refusal.into());
+        self.fail_refused(envelope.peer.slot(), refusal);
         false
     }
 
+    #[cold]
+    #[inline(never)]
+    fn fail_refused(&mut self, slot: u32, refusal: PostFailed) {
+        self.fail_now(slot, refusal.into());
+    }
+
     /// Sends an eager message by any path that can take it now.
-    pub fn send_now(&mut self, envelope: &Envelope, bytes: &[u8]) -> Result<bool> {
+    fn send_now(&mut self, envelope: &Envelope, bytes: &[u8]) -> Result<bool> {
         let slot = self.engage(envelope.peer)?;
         let peer = &mut self.peers[slot];
-        if !peer.ready
-            || !peer.backlog.is_empty()
-            || !goes_eagerly(peer, bytes.len(), envelope.synchronous)
-        {
+        if !peer.ready || !peer.backlog.is_empty() || peer.flooded {
             return Ok(false);
         }
         let rail = &mut self.rails[peer.rail];
@@ -56,7 +61,7 @@ impl Engine {
                 Ok(path.is_some())
             }
             Err(refusal) => {
-                self.fail_now(slot, refusal.into());
+                self.fail_refused(slot, refusal);
                 self.engage(envelope.peer).map(|_| false)
             }
         }
@@ -65,14 +70,17 @@ impl Engine {
     /// As [`Engine::send_now`], with one more try after taking in credits and completions.
     #[inline]
     pub fn try_send(&mut self, envelope: &Envelope, bytes: &[u8]) -> Result<bool> {
-        if self.send_now(envelope, bytes)? {
+        if bytes.len() > SEGMENT || envelope.synchronous {
+            return self.engage(envelope.peer).map(|_| false);
+        }
+        let connection = self.peers.get(envelope.peer).and_then(Peer::connection);
+        if !connection.is_some_and(|connection| connection.is_exhausted())
+            && self.send_now(envelope, bytes)?
+        {
             return Ok(true);
         }
-        if bytes.len() > SEGMENT || envelope.synchronous {
-            return Ok(false);
-        }
         self.turn(false);
-        self.send_now(envelope, bytes)
+        Ok(self.send_by_ring(envelope, bytes) || self.send_now(envelope, bytes)?)
     }
 
     /// Starts a send, and returns its operation.

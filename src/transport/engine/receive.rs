@@ -15,26 +15,67 @@ use crate::{
     },
 };
 
+/// Looks at the named peer's ring before a receive is posted.
+const GLANCES: u32 = 256;
+/// A peer that keeps its ring full lets the others have a turn after this many returns of credits.
+const LONGEST_STREAK: u8 = 4;
+
 /// What a look at one peer's ring found.
-pub(in crate::transport) enum Glance {
+enum Glance {
     Received(Status),
-    /// Nothing yet, and nothing that came earlier fits.
     Empty,
     /// The general path must decide.
     Unsure,
 }
 
 impl Engine {
-    /// The fast path: copies the next message of the peer's ring straight into `buffer`, if that
-    /// is what matching would do.
+    /// The fast path: a message that is in its ring already, with nothing else to match.
     #[inline(always)]
-    pub fn recv_from_ring(&mut self, wanted: &Match, buffer: &mut [u8]) -> Glance {
+    pub fn recv_from_ring(&mut self, wanted: &Match, buffer: &mut [u8]) -> Option<Status> {
+        if !self.posted.is_empty() || !self.unexpected.is_empty() {
+            return None;
+        }
+        match self.glance(wanted, buffer, false) {
+            Glance::Received(status) => Some(status),
+            Glance::Empty | Glance::Unsure => None,
+        }
+    }
+
+    /// Spins on the named peer's ring for a moment, which spares a reply the cost of being posted.
+    #[inline]
+    pub fn await_in_ring(&mut self, wanted: &Match, buffer: &mut [u8]) -> Option<Status> {
+        for glances in [1, GLANCES] {
+            if self.unexpected.find(wanted).is_some() {
+                return None;
+            }
+            let reader = self.peers.get(wanted.peer)?.connection()?.reader.as_ref()?;
+            for _ in 1..glances {
+                if reader.is_ready() {
+                    break;
+                }
+                std::hint::spin_loop();
+            }
+            match self.glance(wanted, buffer, true) {
+                Glance::Received(status) => return Some(status),
+                // Completions are taken now, while the reply is still on its way.
+                Glance::Empty if glances == 1 => self.poll_queues(),
+                Glance::Empty | Glance::Unsure => break,
+            };
+            if !self.pending.is_empty() || !self.failing.is_empty() {
+                break;
+            }
+        }
+        None
+    }
+
+    /// Copies the next message of the peer's ring straight into `buffer`, if that is what matching
+    /// would do. No unexpected message may fit `wanted`.
+    #[inline(always)]
+    fn glance(&mut self, wanted: &Match, buffer: &mut [u8], others_posted: bool) -> Glance {
         let Some(peer) = self.peers.get(wanted.peer) else { return Glance::Unsure };
         let Link::Rc(connection) = &mut peer.link else { return Glance::Unsure };
-        let Some(reader) = &mut connection.reader else { return Glance::Unsure };
-        if self.unexpected.find(wanted).is_some() {
-            return Glance::Unsure;
-        }
+        let connection = &mut **connection;
+        let Some(reader) = &connection.reader else { return Glance::Unsure };
         // SAFETY: the ring stays until the payload has been copied.
         let packet = match unsafe { reader.peek() } {
             None => return Glance::Empty,
@@ -42,27 +83,40 @@ impl Engine {
             Some(Ok(packet)) => packet,
         };
         let (word, tag) = (packet.word, packet.tag);
-        let plain = word.is_plain(kind::EAGER, connection.expected) && packet.len() <= buffer.len();
-        if !plain || tag & wanted.mask != wanted.tag || self.posted.find(peer.id, tag).is_some() {
+        if !word.is_plain(kind::EAGER, connection.expected) || peer.blocked {
             return Glance::Unsure;
         }
-        if peer.blocked || connection.accept(word).is_err() {
+        if tag & wanted.mask != wanted.tag
+            || (others_posted && self.posted.find(peer.id, tag).is_some())
+        {
             return Glance::Unsure;
         }
+        if packet.len() > buffer.len() || connection.accept(word).is_err() {
+            return Glance::Unsure;
+        }
+        connection.free_slot();
+        let credits_due = connection.credits.ring_is_due();
         peer.flooded = false;
         peer.counters.count_received(Path::EagerRdma, packet.len());
-        connection.free_slot();
         packet.copy_to(buffer);
-        if connection.credits.ring_is_due() {
-            self.pause_streak(wanted.peer.slot());
+        if credits_due {
+            self.return_ring_credits(wanted.peer.slot());
         }
         Glance::Received(Status { peer: wanted.peer, tag, data: packet.data, len: packet.len() })
     }
 
-    /// Returns credits, and lets other peers have a turn however long this one keeps its ring full.
     #[cold]
-    fn pause_streak(&mut self, slot: u32) {
-        self.flush(slot);
+    #[inline(never)]
+    fn return_ring_credits(&mut self, slot: u32) {
+        let peer = &mut self.peers[slot];
+        let Link::Rc(connection) = &mut peer.link else { return };
+        connection.streaks = (connection.streaks + 1) % LONGEST_STREAK;
+        match connection.return_credits(&mut self.rails[peer.rail], self.flooded) {
+            Ok(true) if connection.streaks != 0 => return,
+            Ok(true) => {}
+            Ok(false) => self.mark_pending(slot),
+            Err(refusal) => self.fail(slot, refusal.into()),
+        }
         self.turn(false);
     }
 

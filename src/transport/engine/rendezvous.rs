@@ -67,17 +67,16 @@ impl Engine {
             len: operation.status.len.min(operation.room),
             ..Transfer::default()
         };
-        if transfer.len == 0 {
-            self.signal(slot, Signal::Done { send });
-            return self.end_recv(index);
-        }
-        let readable = source.filter(|_| matches!(peer.link, Link::Rc(_))).and_then(|source| {
-            let lkey = self.rails[peer.rail].device().domain().universal_lkey().or_else(|| {
-                transfer.pinned = self.pin(peer.rail, index, Access::LOCAL_WRITE);
-                Some(transfer.pinned.as_ref()?.region(peer.rail)?.lkey())
+        // Even nothing is pulled, so that a message that was withdrawn is never received.
+        let readable = source
+            .filter(|_| transfer.len > 0 && matches!(peer.link, Link::Rc(_)))
+            .and_then(|source| {
+                let lkey = self.rails[peer.rail].device().domain().universal_lkey().or_else(|| {
+                    transfer.pinned = self.pin(peer.rail, index, Access::LOCAL_WRITE);
+                    Some(transfer.pinned.as_ref()?.region(peer.rail)?.lkey())
+                });
+                Some((source, lkey?))
             });
-            Some((source, lkey?))
-        });
         let state = if let Some(keys) = readable {
             (transfer.source, transfer.lkey) = keys;
             self.peers[slot].reads.push_back(index);
@@ -159,7 +158,7 @@ impl Engine {
         // The send may have been withdrawn meanwhile.
         let Some(index) = self.awaiting(slot, send, State::Announced) else { return Ok(()) };
         let operation = &mut self.operations[index];
-        let len = usize::try_from(len).ok().filter(|len| (1..=operation.room).contains(len));
+        let len = usize::try_from(len).ok().filter(|len| *len <= operation.room);
         let len = len.ok_or("a request for more than the message")?;
         operation.transfer = Transfer { remote: recv, len, ..Transfer::default() };
         operation.state = State::Streaming;

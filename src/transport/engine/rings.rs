@@ -77,12 +77,10 @@ impl Engine {
             Signal::RingOffer { ring, slots } => (!connection
                 .adopt_ring(RingWriter::offered(ring, slots)?))
             .then_some(Signal::RingDecline),
-            Signal::RingSuspend => {
-                std::mem::take(&mut connection.writer.active).then_some(Signal::RingSuspended)
-            }
+            Signal::RingSuspend => connection.writer.suspend().then_some(Signal::RingSuspended),
             Signal::RingResume if !connection.writer.exists() => Some(Signal::RingDecline),
             Signal::RingResume => {
-                connection.writer.active = true;
+                connection.writer.activate(connection.queue.inline);
                 None
             }
             Signal::RingRevoke => {

@@ -63,6 +63,11 @@ impl Posted {
         self.groups.len() - 1
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     /// The earliest receive that takes this message.
     #[inline(always)]
     pub fn find(&self, peer: PeerId, tag: u64) -> Option<u32> {

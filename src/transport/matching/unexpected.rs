@@ -57,6 +57,11 @@ impl Unexpected {
         }
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     /// The memory that eager messages hold.
     pub fn bytes(&self) -> usize {
         self.bytes

@@ -7,12 +7,15 @@
 
 use std::{collections::VecDeque, mem, time::Duration};
 
-use super::wire::{PACKET_ROOM, Reader, Violation};
+use super::{
+    jitter::Jitter,
+    wire::{PACKET_ROOM, Reader, Violation},
+};
 use crate::verbs::raw::{NEVER, Time};
 
 /// Fragments in flight, one for each bit of a selective acknowledgement.
 const WINDOW: usize = 32;
-const FIRST_TIMEOUT: Duration = Duration::from_millis(2);
+const FIRST_TIMEOUT: Duration = Duration::from_millis(4);
 const LONGEST_TIMEOUT: Duration = Duration::from_millis(256);
 
 const FRAGMENT: u32 = 1;
@@ -77,9 +80,7 @@ pub(super) struct Reliable {
     base: u32,
     unacknowledged: VecDeque<Sent>,
     timeout: Duration,
-    /// Lengthens each timeout by up to as much again, so that senders that overran one receiver
-    /// together do not come back together.
-    jitter: u32,
+    jitter: Jitter,
     /// Set by the first tick after a send, so that sending reads no clock.
     deadline: Option<Time>,
     expected: u32,
@@ -102,7 +103,7 @@ impl Reliable {
             base: 0,
             unacknowledged: VecDeque::new(),
             timeout: FIRST_TIMEOUT,
-            jitter: seed,
+            jitter: Jitter(seed),
             deadline: None,
             expected: 0,
             arrived: VecDeque::new(),
@@ -200,11 +201,7 @@ impl Reliable {
             self.timeout = (self.timeout * 2).min(LONGEST_TIMEOUT);
             self.deadline = None;
         }
-        let deadline = self.deadline.get_or_insert_with(|| {
-            self.jitter = self.jitter.wrapping_add(1).wrapping_mul(0x9e37_79b1);
-            now + self.timeout + self.timeout * (self.jitter >> 24) / 256
-        });
-        (expired, *deadline)
+        (expired, *self.deadline.get_or_insert_with(|| now + self.jitter.shorten(self.timeout)))
     }
 
     pub fn receive(&mut self, header: &DatagramHeader, fragment: &[u8]) -> Result<(), Violation> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::verbs::raw::Time;
+use crate::{transport::jitter::Jitter, verbs::raw::Time};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(4);
 
@@ -10,16 +10,32 @@ const FIRST_PAUSE: Duration = Duration::from_millis(4);
 /// process that was stopped does not fail all its peers when it runs again.
 #[derive(Debug)]
 pub(super) struct Liveness {
-    pub timeout: Duration,
+    timeout: Duration,
     silence: Duration,
     pause: Duration,
+    jitter: Jitter,
     pub due: Time,
 }
 
 impl Liveness {
-    /// Waiting for the answer to something that was just sent.
-    pub fn asking(timeout: Duration, now: Time) -> Self {
-        Self { timeout, silence: Duration::ZERO, pause: FIRST_PAUSE, due: now + FIRST_PAUSE }
+    /// `seed` differs among the peers of the other end.
+    pub fn new(timeout: Duration, seed: u32, now: Time) -> Self {
+        Self {
+            timeout,
+            silence: Duration::ZERO,
+            pause: FIRST_PAUSE,
+            jitter: Jitter(seed),
+            due: now + FIRST_PAUSE,
+        }
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// Starts to wait, for at most `timeout`, for the answer to something that was just sent.
+    pub fn ask(&mut self, timeout: Duration, now: Time) {
+        *self = Self::new(timeout, self.jitter.0, now);
     }
 
     /// The peer spoke. Unless an answer is still missing, it is left alone for a while.
@@ -36,7 +52,7 @@ impl Liveness {
         self.silence = self.silence.saturating_add(self.pause);
         // Enough attempts that loss cannot pass for death.
         let longest = (self.timeout / 24).max(Duration::from_micros(100));
-        self.pause = self.pause.saturating_mul(2).min(longest);
+        self.pause = self.jitter.shorten(self.pause.saturating_mul(3).min(longest));
         self.due = now.saturating_add(self.pause);
         self.silence < self.timeout
     }
@@ -50,18 +66,21 @@ mod tests {
 
     #[test]
     fn a_silent_peer_is_probed_many_times_and_given_up_at_the_timeout() {
-        let mut liveness = Liveness::asking(TIMEOUT, Time::ZERO);
+        let mut liveness = Liveness::new(TIMEOUT, 0, Time::ZERO);
         liveness.heard(Time::ZERO, false);
         let (mut probes, mut now) = (0, liveness.due);
         while liveness.try_again(now) {
             (probes, now) = (probes + 1, liveness.due);
         }
-        assert_eq!((probes, now), (16, TIMEOUT));
+        assert!(
+            probes >= 16 && (TIMEOUT..TIMEOUT + TIMEOUT / 24).contains(&now),
+            "{probes} {now:?}"
+        );
     }
 
     #[test]
     fn our_own_absence_does_not_count_against_the_peer() {
-        let mut liveness = Liveness::asking(TIMEOUT, Time::ZERO);
+        let mut liveness = Liveness::new(TIMEOUT, 0, Time::ZERO);
         assert!(liveness.try_again(TIMEOUT * 100));
     }
 }

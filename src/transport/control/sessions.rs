@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
@@ -119,6 +120,11 @@ impl Sessions {
         self.with(address.key, Self::end);
         let Some(rail) = self.rail_to(&address) else { return };
         let timeout = self.sockets[rail].port.device.settings().peer_timeout();
+        let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one((
+            self.address.network,
+            self.address.local,
+            id.slot(),
+        )) as u32;
         let session = Session {
             id,
             address,
@@ -127,7 +133,7 @@ impl Sessions {
             doors: Default::default(),
             handshakes: Vec::new(),
             wanted_lanes: Default::default(),
-            liveness: Liveness::asking(timeout, self.now),
+            liveness: Liveness::new(timeout, seed, self.now),
             obstacle: None,
             state: State::Live,
         };
@@ -145,7 +151,7 @@ impl Sessions {
                 self.with(address.key, |this, session| {
                     if session.state == State::Live && session.handshake(rail, purpose).is_none() {
                         this.begin(session, rail, purpose, true);
-                        session.liveness = Liveness::asking(session.liveness.timeout, this.now);
+                        session.liveness.ask(session.liveness.timeout(), this.now);
                         this.speak(session);
                     }
                 });
@@ -156,7 +162,7 @@ impl Sessions {
                     said = session.id == id && session.state == State::Live;
                     if said {
                         session.state = State::Leaving(received);
-                        session.liveness = Liveness::asking(GOODBYE_TIMEOUT, this.now);
+                        session.liveness.ask(GOODBYE_TIMEOUT, this.now);
                         this.speak(session);
                     }
                 });
@@ -237,7 +243,7 @@ impl Sessions {
 
     fn on_timer(&mut self, session: &mut Session) {
         if !session.liveness.try_again(self.now) {
-            let (timeout, cause) = (session.liveness.timeout, session.obstacle.take());
+            let (timeout, cause) = (session.liveness.timeout(), session.obstacle.take());
             return self.lose(session, Fault::Silent { timeout, cause });
         }
         for rail in 0..MAX_RAILS {
@@ -342,7 +348,7 @@ impl Sessions {
         let Some(door) = self.door(session, rail) else { return };
         if session.handshake(rail, theirs.purpose).is_none() {
             self.begin(session, rail, theirs.purpose, theirs.offer.is_some());
-            session.liveness = Liveness::asking(session.liveness.timeout, self.now);
+            session.liveness.ask(session.liveness.timeout(), self.now);
         }
         let (id, address, port) = (session.id, session.address, &self.sockets[rail].port);
         let token = address.key ^ self.address.key ^ id.to_bits().wrapping_add(session.remote_id);

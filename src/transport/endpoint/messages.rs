@@ -101,6 +101,15 @@ impl Endpoint {
         }
     }
 
+    /// A shortcut for runtimes that cannot block: receives the message if it is next in the named
+    /// peer's eager ring and fits, spinning for some microseconds at most.
+    ///
+    /// `None` does not mean that there is no such message. Start a receive for it then.
+    #[inline]
+    pub fn recv_from_ring(&mut self, wanted: Match, buffer: &mut [u8]) -> Option<Status> {
+        self.engine.await_in_ring(&wanted, buffer)
+    }
+
     #[inline(never)]
     fn recv_slowly(
         &mut self,

@@ -57,11 +57,15 @@ unsafe extern "C" fn read(handle: *mut fid_cq, entries: *mut c_void, count: usiz
     }
     // SAFETY: the contract: there is room for `count` entries of the queue's format.
     let (result, should_yield) = unsafe {
-        Object::enter(handle, |state, slot| {
-            let should_yield =
-                (state.targets.queues[slot].wants_poll() || count == 0) && state.poll();
-            (take(&mut state.targets.queues[slot], entries.cast(), count), should_yield)
-        })
+        Object::enter(
+            handle,
+            #[inline(always)]
+            |state, slot| {
+                let should_yield =
+                    (state.targets.queues[slot].wants_poll() || count == 0) && state.poll();
+                (take(&mut state.targets.queues[slot], entries.cast(), count), should_yield)
+            },
+        )
     };
     if should_yield {
         thread::yield_now();

@@ -16,7 +16,7 @@ macro_rules! data_calls {
     )* }) => {{
         $(unsafe extern "C" fn $name(handle: *mut fid_ep, $($argument: $kind),*) -> isize {
             // SAFETY: the contract.
-            status(|| unsafe { $serve(handle, $($input),+) }) as isize
+            status(#[inline(always)] || unsafe { $serve(handle, $($input),+) }) as isize
         })*
         table!($table { $($name: $name),* })
     }};
@@ -74,25 +74,35 @@ pub static UNTAGGED: fi_ops_msg = data_calls!(fi_ops_msg {
 unsafe fn serve_send(handle: *mut fid_ep, transfer: Transfer, flags: Option<u64>) -> Result {
     // SAFETY: the contract.
     unsafe {
-        enter(handle, |port, targets| {
-            port.send(transfer, flags.unwrap_or(port.send_defaults), targets)
-        })
+        enter(
+            handle,
+            #[inline(always)]
+            |port, targets| port.send(transfer, flags.unwrap_or(port.send_defaults), targets),
+        )
     }
 }
 
 #[inline(always)]
 unsafe fn serve_inject(handle: *mut fid_ep, transfer: Transfer) -> Result {
     // SAFETY: the contract.
-    unsafe { enter(handle, |port, targets| port.inject(transfer, targets)) }
+    unsafe {
+        enter(
+            handle,
+            #[inline(always)]
+            |port, targets| port.inject(transfer, targets),
+        )
+    }
 }
 
 #[inline(always)]
 unsafe fn serve_recv(handle: *mut fid_ep, transfer: Transfer, flags: Option<u64>) -> Result {
     // SAFETY: the contract.
     unsafe {
-        enter(handle, |port, targets| {
-            port.recv(transfer, flags.unwrap_or(port.recv_defaults), targets)
-        })
+        enter(
+            handle,
+            #[inline(always)]
+            |port, targets| port.recv(transfer, flags.unwrap_or(port.recv_defaults), targets),
+        )
     }
 }
 

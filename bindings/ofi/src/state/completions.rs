@@ -33,7 +33,7 @@ impl CompletionQueue {
         Self { events: VecDeque::with_capacity(64), entry_size, error_text, just_emptied: false }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, event: Event) {
         self.events.push_back(event);
     }

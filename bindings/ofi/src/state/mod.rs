@@ -37,7 +37,7 @@ pub struct Targets {
 impl State {
     /// Gives each endpoint a turn. Returns whether the caller, who is spinning, should yield: the
     /// rank that it waits for may need this core.
-    #[inline]
+    #[inline(never)]
     pub fn poll(&mut self) -> bool {
         let mut worked = false;
         for port in self.ports.iter_mut() {

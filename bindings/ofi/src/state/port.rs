@@ -6,7 +6,7 @@ use eagerlink::{
     Address, Completion, Config, Endpoint, ErrorKind, PeerId, Request, params::Params,
 };
 
-use super::{Event, Targets};
+use super::{Event, Targets, receive::HeldReceive};
 use crate::{
     errno::{Errno, Result, require},
     offer::{Attributes, MAX_MESSAGE, UNTAGGED, within},
@@ -30,6 +30,9 @@ pub struct Port {
     peers: Vec<Option<PeerId>>,
     /// By the request's index.
     pending: Vec<Option<Pending>>,
+    /// How many of those there are.
+    pub(super) under_way: usize,
+    pub(super) held: Option<HeldReceive>,
 }
 
 /// Where one direction's completions go.
@@ -88,6 +91,8 @@ impl Port {
             enabled: false,
             peers: Vec::new(),
             pending: Vec::new(),
+            under_way: 0,
+            held: None,
         })
     }
 
@@ -191,11 +196,13 @@ impl Port {
     #[inline(always)]
     pub(super) fn track(&mut self, request: Request, receipt: Receipt) {
         *entry(&mut self.pending, request.index()) = Some(Pending { request, receipt });
+        self.under_way += 1;
     }
 
     /// Cancels one operation that was posted with `context`, unless it is too late for all.
     pub fn cancel(&mut self, context: *mut c_void, targets: &mut Targets) -> Result {
         require(!context.is_null(), Errno::INVALID)?;
+        self.post_held();
         let mut named = self.pending.iter().flatten().filter(|it| it.receipt.context == context);
         if named.any(|pending| self.endpoint.cancel(pending.request)) {
             self.collect(targets);
@@ -204,8 +211,14 @@ impl Port {
     }
 
     /// Returns whether anything happened.
-    #[inline]
+    #[inline(always)]
     pub(super) fn progress(&mut self, targets: &mut Targets) -> bool {
+        self.receive_held(targets) || self.take_turn(targets)
+    }
+
+    #[inline(never)]
+    fn take_turn(&mut self, targets: &mut Targets) -> bool {
+        self.post_held();
         self.collect(targets) || {
             let worked = self.endpoint.progress();
             self.collect(targets) || worked
@@ -216,7 +229,9 @@ impl Port {
     #[inline(always)]
     fn collect(&mut self, targets: &mut Targets) -> bool {
         let mut any = false;
-        while let Some(completion) = self.endpoint.take_any() {
+        while self.under_way > 0
+            && let Some(completion) = self.endpoint.take_any()
+        {
             self.finish(completion, targets);
             any = true;
         }
@@ -226,6 +241,7 @@ impl Port {
     #[inline(always)]
     fn finish(&mut self, completion: Completion, targets: &mut Targets) {
         let pending = self.pending[completion.request.index()].take();
+        self.under_way -= 1;
         let receipt = pending.expect("every request is tracked").receipt;
         let event = Event::new(receipt.context, receipt.flags);
         let result = completion.result.or_else(|error| match error.status() {

@@ -1,6 +1,6 @@
 //! Receives, peeks and claims.
 
-use std::ptr;
+use std::{ptr, slice};
 
 use eagerlink::{Claim, Match};
 
@@ -14,6 +14,16 @@ use crate::{
 const FLAGS: u64 = FI_COMPLETION | FI_MORE;
 const PROBE_FLAGS: u64 = FI_PEEK | FI_CLAIM | FI_DISCARD;
 
+/// The newest receive, kept back until the next poll.
+///
+/// `MPI_Recv` posts a receive and polls at once. Its message can then be copied from the ring with
+/// no request, no matching table and no completion inside the transport.
+pub(super) struct HeldReceive {
+    wanted: Match,
+    buffer: *mut u8,
+    receipt: Receipt,
+}
+
 impl Port {
     /// # Safety
     /// The transfer's buffer is writable, and left alone until the receive completes. With
@@ -26,11 +36,46 @@ impl Port {
         }
         let receipt = self.admit(&transfer, FI_RECV, flags)?;
         let wanted = self.wanted(&transfer, targets)?;
-        // SAFETY: the caller's contract.
-        let request =
-            unsafe { self.endpoint.start_recv_raw(wanted, transfer.buffer, transfer.len) };
-        self.track(request, receipt);
+        self.post_held();
+        self.held = Some(HeldReceive { wanted, buffer: transfer.buffer, receipt });
         Ok(())
+    }
+
+    /// Ends the held receive straight from its peer's ring, if that is all there is to wait for.
+    #[inline(always)]
+    pub(super) fn receive_held(&mut self, targets: &mut Targets) -> bool {
+        let Some(HeldReceive { wanted, buffer, receipt }) = &self.held else { return false };
+        if self.under_way > 0 {
+            return false;
+        }
+        let buffer = match receipt.room {
+            0 => &mut [],
+            // SAFETY: the buffer was admitted, and is the receive's alone until it completes.
+            room => unsafe { slice::from_raw_parts_mut(*buffer, room) },
+        };
+        let Some(status) = self.endpoint.recv_from_ring(*wanted, buffer) else { return false };
+        if receipt.report_success {
+            let event = Event::new(receipt.context, receipt.flags).describing(&status);
+            targets.queues[receipt.queue].push(event);
+        }
+        self.held = None;
+        true
+    }
+
+    /// Comes before anything that could tell that the newest receive is not posted yet.
+    #[inline(always)]
+    pub(super) fn post_held(&mut self) {
+        if self.held.is_some() {
+            self.post();
+        }
+    }
+
+    #[inline(never)]
+    fn post(&mut self) {
+        let Some(HeldReceive { wanted, buffer, receipt }) = self.held.take() else { return };
+        // SAFETY: the buffer is the receive's alone until it completes.
+        let request = unsafe { self.endpoint.start_recv_raw(wanted, buffer, receipt.room) };
+        self.track(request, receipt);
     }
 
     #[inline(always)]
@@ -46,6 +91,7 @@ impl Port {
 
     /// # Safety
     /// As for [`Port::recv`].
+    #[inline(never)]
     unsafe fn peek_or_claim(
         &mut self,
         mut transfer: Transfer,
@@ -60,6 +106,7 @@ impl Port {
             (transfer.buffer, transfer.len) = (ptr::null_mut(), 0);
         }
         let receipt = self.admit(&transfer, FI_RECV, flags)?;
+        self.post_held();
         // Between a peek and its receive, the context is the provider's to keep the claim in.
         let kept_claim = transfer.context.cast::<u64>();
 

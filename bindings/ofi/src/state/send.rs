@@ -64,11 +64,25 @@ impl Port {
             }
             return Ok(());
         }
+        // SAFETY: the caller's contract.
+        unsafe { self.start_request(envelope, bytes, flags, receipt) }
+    }
+
+    /// # Safety
+    /// As for [`Port::send`].
+    #[inline(never)]
+    unsafe fn start_request(
+        &mut self,
+        envelope: Envelope,
+        bytes: &[u8],
+        flags: u64,
+        receipt: Receipt,
+    ) -> Result {
         let request = if flags & FI_INJECT != 0 {
             self.send_copy(envelope, bytes)?
         } else {
             // SAFETY: the caller's contract.
-            unsafe { self.endpoint.start_send_raw(envelope, buffer, len) }
+            unsafe { self.endpoint.start_send_raw(envelope, bytes.as_ptr(), bytes.len()) }
         };
         self.track(request, receipt);
         Ok(())

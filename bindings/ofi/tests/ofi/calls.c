@@ -223,6 +223,26 @@ static void truncation_and_cancellation_come_by_the_error_queue(void)
     CHECK(fi_cq_readerr(b.cq, &error, 0) == -FI_EAGAIN);
 }
 
+/* By now the messages go by the ring, from which the newest receive is served directly. */
+static void receives_match_in_the_order_posted_on_a_busy_connection(void)
+{
+    for (int round = 0; round < 100; round++) {
+        int got[2] = {0}, sent[2] = {round + 1, round + 2}, both = round % 2;
+        CHECK(fi_trecv(b.ep, &got[0], sizeof *got, NULL, a.address, 8, 0, &first) == 0);
+        CHECK(!both || fi_trecv(b.ep, &got[1], sizeof *got, NULL, a.address, 8, 0, &second) == 0);
+        for (int at = 0; at <= both; at++)
+            RETRY(fi_tinjectdata(a.ep, &sent[at], sizeof *sent, round, b.address, 8));
+        struct fi_cq_err_entry entry = next(b);
+        CHECK(entry.op_context == &first && got[0] == sent[0]);
+        CHECK(entry.len == sizeof *sent && entry.tag == 8 && entry.data == (uint64_t)round);
+        CHECK(!both || (next(b).op_context == &second && got[1] == sent[1]));
+    }
+    /* A peek must not see the message that an earlier receive takes. */
+    CHECK(fi_trecv(b.ep, text, sizeof text, NULL, a.address, 8, 0, &second) == 0);
+    CHECK(send_with(8, 0) == 0);
+    CHECK(recv_with(8, FI_PEEK).err + next(b).err == FI_ENOMSG);
+}
+
 static void wrong_arguments_are_refused_and_missing_calls_say_so(void)
 {
     static char big[8193], name[FI_NAME_MAX];
@@ -266,6 +286,7 @@ int main(void)
     without_fi_msg_a_tag_has_64_bits_and_without_directed_receive_any_source_matches();
     a_selective_sender_hears_only_what_it_asks_for();
     a_peek_leaves_a_claim_hides_and_a_discard_drops();
+    receives_match_in_the_order_posted_on_a_busy_connection();
     truncation_and_cancellation_come_by_the_error_queue();
     wrong_arguments_are_refused_and_missing_calls_say_so();
     a_receive_from_a_closed_peer_ends_with_the_cause();

@@ -61,6 +61,8 @@ functions! {
         // Since rdma-core 32.
         _ibv_query_gid_table @ c"IBVERBS_1.11"
             (*mut ibv_context, *mut ibv_gid_entry, usize, u32, usize) -> isize;
+        // Since rdma-core 35.
+        ibv_is_fork_initialized @ c"IBVERBS_1.13" () -> c_int;
         // Since rdma-core 36.
         ibv_query_qp_data_in_order @ c"IBVERBS_1.14" (*mut ibv_qp, ibv_wr_opcode, u32) -> c_int;
     }

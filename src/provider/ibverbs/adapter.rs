@@ -302,10 +302,17 @@ unsafe fn translate(event: &c::ibv_async_event) -> Event {
 
 /// Before Linux 5.12, a write after `fork` moves the parent to a new copy of a registered page
 /// while the adapter keeps the old one. libibverbs prevents that by hiding registered pages from
-/// children, if it is told before the first registration. On later kernels this does nothing.
+/// children, if it is told before the first registration. That also hides whatever shares
+/// their pages, and some releases do it on any kernel, so it is asked for only where it is needed.
 fn protect_against_fork(verbs: &Verbs) {
     static DONE: Once = Once::new();
+    /// `IBV_FORK_UNNEEDED`
+    const UNNEEDED: i32 = 2;
     DONE.call_once(|| {
+        // SAFETY: the call takes no pointer.
+        if verbs.ibv_is_fork_initialized.is_some_and(|status| unsafe { status() } == UNNEEDED) {
+            return;
+        }
         // SAFETY: the call takes no pointer.
         if let Err(cause) = check(unsafe { (verbs.ibv_fork_init)() }) {
             tracing::warn!(

@@ -2,7 +2,10 @@
 
 use std::{
     fmt,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -35,11 +38,19 @@ use crate::{
 pub struct Device {
     port: Arc<Port>,
     domain: Arc<dyn Domain>,
+    domain_id: DomainId,
 }
 
-/// Tells protection domains apart. Whatever holds one also keeps its domain alive.
+/// Tells protection domains apart, also from those that are gone.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct DomainId(usize);
+pub(super) struct DomainId(u64);
+
+impl DomainId {
+    fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
 
 struct Port {
     context: Arc<dyn Context>,
@@ -90,13 +101,14 @@ impl Device {
         let domain = context.clone().create_domain()?;
         let (scheduler, max_inline) = (context.scheduler(), Default::default());
         let port = Port { context, scheduler, name, number, attributes, gid, settings, max_inline };
-        Ok(Self { port: Arc::new(port), domain })
+        Ok(Self { port: Arc::new(port), domain, domain_id: DomainId::new() })
     }
 
     /// The same port with a protection domain of its own: neither one's queue pairs can reach
     /// the other's memory.
     pub fn with_new_domain(&self) -> Result<Self> {
-        Ok(Self { port: self.port.clone(), domain: self.context().clone().create_domain()? })
+        let domain = self.context().clone().create_domain()?;
+        Ok(Self { port: self.port.clone(), domain, domain_id: DomainId::new() })
     }
 
     /// The device's name, with `:PORT` for a port other than the first.
@@ -241,7 +253,7 @@ impl Device {
     }
 
     pub(super) fn domain_id(&self) -> DomainId {
-        DomainId(Arc::as_ptr(&self.domain).addr())
+        self.domain_id
     }
 
     pub(crate) fn attributes(&self) -> &DeviceAttributes {

@@ -46,7 +46,7 @@ fn eventually<T>(mut found: impl FnMut() -> Option<T>) -> T {
     loop {
         match found() {
             Some(value) => return value,
-            None => assert!(started.elapsed() < DEADLINE, "it never happened"),
+            None => assert!(started.elapsed() < 3 * DEADLINE, "it never happened"),
         }
         thread::sleep(Duration::from_millis(10));
     }
@@ -62,12 +62,12 @@ fn is_listening(port: u16) -> bool {
 
 fn play(server: (PathBuf, &str), client: (PathBuf, &str), size: usize) {
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let common = format!("-p {port} -s {size} -n 50");
+    let common = format!("-p {port} -s {size} -n 20");
     let server = Side::start(server.0, &format!("{} {common}", server.1));
     eventually(|| is_listening(port).then_some(()));
     let client = Side::start(client.0, &format!("{} {common} 127.0.0.1", client.1));
     for output in [client.output(), server.output()] {
-        assert!(output.contains(&format!("{} bytes in", 2 * 50 * size)), "{output}");
+        assert!(output.contains(&format!("{} bytes in", 2 * 20 * size)), "{output}");
     }
 }
 

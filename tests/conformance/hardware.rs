@@ -2,7 +2,7 @@
 
 use eagerlink::{
     ErrorKind,
-    verbs::{Device, Kind, Rc, Request},
+    verbs::{Device, Inline, Kind, RawSegments, Rc, RemoteAccess, Request},
 };
 
 use crate::rig::{self, End, assert_fails};
@@ -18,12 +18,11 @@ fn lengths_are_summed_without_wrapping() {
 
     // Untouched pages cost nothing. In 32 bits these two would add up to 8 bytes.
     let mut huge = vec![0_u8; (1 << 31) + 4];
-    let inline = Request::send([eagerlink::verbs::Inline(&huge); 2]);
+    let inline = Request::send([Inline(&huge); 2]);
     assert_fails(end.qp.post(inline), ErrorKind::InvalidInput, &["2147483652 bytes"]);
     #[allow(unsafe_code)]
     // SAFETY: `huge` outlives the registration, and the post fails.
     unsafe {
-        use eagerlink::verbs::{RawSegments, RemoteAccess};
         let (start, len) = (huge.as_mut_ptr(), huge.len());
         let keys = device.memory().register_raw(start, len, RemoteAccess::NONE).unwrap();
         let segments = [keys.segment(start, len).unwrap(); 2];
@@ -61,7 +60,7 @@ fn inline_limit<K: Kind>(name: &str) -> usize {
 mod host_rig {
     use std::sync::atomic::Ordering::Relaxed;
 
-    use eagerlink::verbs::{Inline, Ud};
+    use eagerlink::verbs::Ud;
 
     use super::*;
     use crate::{
@@ -110,8 +109,6 @@ mod host_rig {
 }
 
 mod rxe {
-    use eagerlink::verbs::RemoteAccess;
-
     use super::*;
     use crate::{one_sided::contents, rig::Undo};
 

@@ -88,6 +88,7 @@ macro_rules! suite {
                 falling_below_the_limit_raises_one_event,
                 datagrams_arrive_through_a_shared_queue,
                 a_dropped_queue_pair_takes_no_shared_buffer_with_it,
+                a_dropped_completion_queue_takes_no_shared_buffer_with_it,
             },
             events::{
                 an_armed_queue_raises_one_event_that_names_it,
@@ -121,6 +122,7 @@ macro_rules! suite {
                 a_forgotten_batch_posts_nothing,
                 a_panic_in_a_batch_posts_what_it_held,
                 objects_of_another_domain_or_device_are_refused,
+                a_destination_that_outlives_its_domain_is_refused_by_the_next,
                 a_peer_cannot_reach_another_domains_memory,
                 a_peer_cannot_write_a_buffer_that_it_may_read,
                 a_late_write_finds_its_key_dead,

@@ -93,3 +93,20 @@ pub fn a_dropped_queue_pair_takes_no_shared_buffer_with_it(rig: &Rig) {
     drop(shared);
     assert_eq!(pool.available(), 2);
 }
+
+pub fn a_dropped_completion_queue_takes_no_shared_buffer_with_it(rig: &Rig) {
+    let Some(mut shared) = shared_queue(rig, 3) else { return };
+    let pool = rig.b.buffer_pool(3, 8).unwrap();
+    (0..3).for_each(|id| shared.receive(id, pool.take().unwrap()).unwrap());
+    let Pair { mut a, mut b } = pair_on(rig, &shared);
+    for sent in 1..=3 {
+        a.qp.post(Request::send(Inline(b"unpolled"))).unwrap();
+        a.cq.wait(DEADLINE).unwrap().result().unwrap();
+        if sent == 2 {
+            // This fetches two from the device, and reports one.
+            drop(b.cq.wait(DEADLINE).unwrap());
+        }
+    }
+    drop(b);
+    (0..3).for_each(|id| shared.receive(id, pool.take().unwrap()).unwrap());
+}

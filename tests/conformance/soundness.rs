@@ -191,6 +191,20 @@ pub fn objects_of_another_domain_or_device_are_refused(rig: &Rig) {
     assert_fails(rig.a.queue_pair::<Rc>().build(&pair.b.cq), InvalidInput, &["another device"]);
 }
 
+pub fn a_destination_that_outlives_its_domain_is_refused_by_the_next(rig: &Rig) {
+    let mut stale = Vec::new();
+    // The allocator is likely to give each domain the address of an earlier one.
+    for _ in 0..6 {
+        let device = rig.a.with_new_domain().unwrap();
+        let mut end = End::<Ud, _>::new(&device, |qp| qp).then(|qp| qp.activate().unwrap());
+        for destination in &stale {
+            let posted = end.qp.post(Request::send_to((), destination));
+            assert_fails(posted, InvalidInput, &["destination"]);
+        }
+        stale.push(end.qp.destination(&end.qp.address()).unwrap());
+    }
+}
+
 pub fn a_peer_cannot_reach_another_domains_memory(rig: &Rig) {
     let memory = rig.b.with_new_domain().unwrap().expose(8, RemoteAccess::WRITE).unwrap();
     assert_write_is_refused(&mut rig.pair(), memory.remote());

@@ -58,7 +58,8 @@ pub(super) struct SharedQueue {
 /// Receives that any of several queue pairs of kind `K` may use.
 ///
 /// A receive completes on the completion queue of the queue pair that took it. Those that are
-/// never taken are dropped with the last of the queue and its queue pairs.
+/// never taken are dropped with the last of the queue and its queue pairs. So are those
+/// that a queue pair takes after its completion queue has been dropped.
 ///
 /// ```
 /// use eagerlink::verbs::{Device, Rc};

@@ -1,21 +1,21 @@
 //! The polling side: from the device's completions to requests and their buffers.
 #![allow(unsafe_code)]
 
-use std::{fmt, hint, mem::ManuallyDrop, ptr, sync::Arc, time::Duration};
+use std::{fmt, hint, iter, sync::Arc, time::Duration};
 
 use crossbeam_utils::Backoff;
 
 use super::{
-    Completion, Ledger, Operation,
-    completion::explain,
+    Completion, Ledger,
     ledger::Retired,
+    report::{report, sweep, take},
     ring::{Slot, Tag},
 };
 use crate::{
     Error, ErrorKind, Result,
     verbs::{
-        Buffers, Device,
-        raw::{Channel, GRH_BYTES, Poller, Sge, Wc, status, wc_opcode},
+        Device,
+        raw::{Channel, Poller, Wc, status, wc_opcode},
     },
 };
 
@@ -56,9 +56,10 @@ impl Device {
 /// # Ok::<(), eagerlink::Error>(())
 /// ```
 pub struct CompletionQueue {
-    /// `fetched[next..end]` are still to be reported.
+    /// `left` of `fetched`, from `next` on, are still to be reported.
+    left: u32,
+    /// 1 while none is left, so that a poll which reports the first of a new batch need not set it.
     next: u32,
-    end: u32,
     poller: Poller,
     fetched: [Wc; BATCH],
     /// How many of the unsignalled requests before `fetched[next]` have been dealt with.
@@ -82,8 +83,8 @@ impl CompletionQueue {
         }
         let queue = device.context().clone().create_cq(entries, channel)?;
         Ok(Self {
-            next: 0,
-            end: 0,
+            left: 0,
+            next: 1,
             poller: queue.poller(),
             fetched: [Wc::default(); BATCH],
             run_done: 0,
@@ -109,12 +110,11 @@ impl CompletionQueue {
     /// Only if the queue itself has failed. A request's failure is in its [`Completion::result`].
     #[inline(always)]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
-        if self.next != self.end {
-            return self.report_fetched(self.next);
+        if self.left != 0 {
+            return self.report_fetched(None);
         }
         if let Some(count) = self.ask_device()? {
-            self.end = count;
-            return self.report_fetched(0);
+            return self.report_fetched(Some(count));
         }
         if self.ledger.has_chores() { self.poll_in_general() } else { Ok(None) }
     }
@@ -152,7 +152,9 @@ impl CompletionQueue {
     }
 
     /// Asks for one event on the queue's channel at the next completion. Poll until `None`
-    /// afterwards, because completions that were already there raise no event.
+    /// afterwards, because completions that were already there raise no event. Nor do
+    /// the flushes of a queue pair that is dropped or reset: to wake a sleeper, call
+    /// [`fail`](crate::verbs::QueuePair::fail) and let it poll first.
     pub fn arm(&self) -> Result<()> {
         self.ledger.queue.arm(false)
     }
@@ -169,8 +171,24 @@ impl CompletionQueue {
 
     /// Refills `fetched` from the device; `false` if that had nothing.
     fn fetch(&mut self) -> Result<bool> {
-        (self.end, self.next) = (self.ask_device()?.unwrap_or(0), 0);
-        Ok(self.end != 0)
+        let count = self.ask_device()?;
+        Ok(self.start_batch(count.unwrap_or(0)))
+    }
+
+    /// Notes that `fetched` starts with `count` new entries, and returns whether there are any.
+    #[inline(always)]
+    fn start_batch(&mut self, count: u32) -> bool {
+        (self.left, self.next) = (count, u32::from(count == 0));
+        count != 0
+    }
+
+    /// Passes over the next entry: the first, if the device has just given `fresh` of them.
+    #[inline(always)]
+    fn advance(&mut self, fresh: Option<u32>) {
+        self.left = fresh.unwrap_or(self.left) - 1;
+        if fresh.is_none() {
+            self.next = if self.left == 0 { 1 } else { self.next + 1 };
+        }
     }
 
     /// How many completions the device put into `fetched`, if any.
@@ -190,31 +208,35 @@ impl CompletionQueue {
         Error::new(ErrorKind::Io, format!("a completion queue on {name} has failed"))
     }
 
-    /// The short cuts of [`CompletionQueue::poll`]. `index` is the next to report, below `end`.
+    /// The short cuts of [`CompletionQueue::poll`], for the entry that [`Self::advance`] passes.
     #[inline(always)]
-    fn report_fetched(&mut self, index: u32) -> Result<Option<Completion>> {
-        // SAFETY: the index is below `end`, which is at most `BATCH`.
-        let wc = unsafe { self.fetched.get_unchecked(index as usize) };
+    fn report_fetched(&mut self, fresh: Option<u32>) -> Result<Option<Completion>> {
+        let index = if fresh.is_some() { 0 } else { self.next as usize };
+        // SAFETY: that entry is one of the at most `BATCH` that were fetched.
+        let wc = unsafe { self.fetched.get_unchecked(index) };
         // SAFETY: the ledger keeps a ring for as long as a completion can name it.
         let slot = unsafe { Slot::of(wc.wr_id) };
         let tag = slot.tag();
         if wc.status == status::SUCCESS {
             if tag.is_plain_send_or_write() {
-                self.next = index + 1;
                 // SAFETY: this is the completion of the slot's request.
-                return Ok(Some(unsafe { take(slot, tag, Wc { byte_len: 0, ..*wc }) }));
+                let completion = unsafe { take(slot, tag, Wc { byte_len: 0, ..*wc }) };
+                self.advance(fresh);
+                return Ok(Some(completion));
             }
             if tag == Tag::RECEIVE && wc.opcode == wc_opcode::RECV {
-                self.next = index + 1;
                 // SAFETY: as above.
                 let mut completion = unsafe { take(slot, tag, *wc) };
                 // SAFETY: a bare `RECEIVE` is into one whole buffer.
                 let buffer = unsafe { completion.buffers.first_mut().unwrap_unchecked() };
                 buffer.set_received(wc.byte_len);
+                self.advance(fresh);
                 return Ok(Some(completion));
             }
         }
-        self.next = index;
+        if let Some(count) = fresh {
+            self.start_batch(count);
+        }
         self.poll_in_general()
     }
 
@@ -229,7 +251,7 @@ impl CompletionQueue {
     #[inline(never)]
     fn next_completion(&mut self) -> Result<Option<Completion>> {
         loop {
-            if self.next == self.end
+            if self.left == 0
                 && !self.fetch()?
                 && !(self.ledger.has_chores() && self.flush_retired()?)
             {
@@ -250,9 +272,9 @@ impl CompletionQueue {
     fn flush_retired(&mut self) -> Result<bool> {
         loop {
             while let Some(retired) = self.retired.last_mut() {
-                (self.next, self.end) = (0, sweep(retired, &mut self.fetched) as u32);
-                if self.end != 0 {
-                    return Ok(true);
+                let count = sweep(retired, &mut self.fetched) as u32;
+                if count != 0 {
+                    return Ok(self.start_batch(count));
                 }
                 self.ledger.release(retired.position.ring());
                 self.retired.pop();
@@ -287,122 +309,21 @@ impl CompletionQueue {
                 return Some(completion);
             }
         }
-        (self.next, self.run_done) = (self.next + 1, 0);
+        self.advance(None);
+        self.run_done = 0;
         // SAFETY: this is the completion of the slot's request.
         unsafe { report(slot, wc, after) }
     }
 }
 
-/// Makes up flush completions for the next of a retired ring's requests. Returns their number.
-fn sweep(retired: &mut Retired, into: &mut [Wc]) -> usize {
-    let mut count = 0;
-    while retired.unswept != 0 && count < into.len() {
-        let slot = retired.position.slot();
-        // A silent request was never known to have failed, and holds nothing.
-        if slot.tag().is_in_flight() && !slot.tag().has(Tag::SILENT) {
-            let (wr_id, qp_num) = (slot.wr_id(), slot.ring().queue_pair);
-            into[count] = Wc { wr_id, qp_num, status: status::FLUSHED, ..Wc::default() };
-            count += 1;
-        }
-        retired.position.advance();
-        retired.unswept -= 1;
-    }
-    count
-}
-
-/// Frees the slot of a request that succeeded.
-///
-/// # Safety
-/// The slot's request is over, and `tag` is its tag.
-#[inline(always)]
-unsafe fn take(slot: &Slot, tag: Tag, wc: Wc) -> Completion {
-    let entry = slot.entry();
-    // SAFETY: the slot is the polling side's, and the tag below says that it owns nothing more.
-    let (id, buffers) = unsafe { ((*entry).id, (&raw const (*entry).buffers).read()) };
-    slot.set_tag(Tag::FREE);
-    Completion {
-        id,
-        operation: tag.operation(),
-        buffers,
-        error: ManuallyDrop::new(None),
-        plain: true,
-        wc,
-        header: None,
-    }
-}
-
-/// Ends any request, and leaves the slot as `after`. Gives nothing for one that was reported
-/// before, or is to succeed in silence.
-///
-/// # Safety
-/// The slot's request is over, as `wc` says.
-unsafe fn report(slot: &Slot, mut wc: Wc, after: Tag) -> Option<Completion> {
-    let (tag, entry) = (slot.tag(), slot.entry());
-    let failed = wc.status != status::SUCCESS;
-    if !tag.is_in_flight() || tag.has(Tag::SILENT) && !failed {
-        if tag != Tag::FREE {
-            slot.set_tag(after);
-        }
-        return None;
-    }
-    let operation = tag.operation();
-    let error = failed.then(|| explain(&wc, operation, &slot.ring().label(), tag.has(Tag::FIRST)));
-    if failed {
-        wc = Wc { status: wc.status, qp_num: wc.qp_num, ..Wc::default() };
-    }
-    // SAFETY: the slot is the polling side's, and `after` says that it owns nothing more. Both
-    // kinds of request keep their count in the same place.
-    let (id, mut buffers, mut segments) = unsafe {
-        let count = (*entry).request.receive.num_sge as usize;
-        let list = ptr::slice_from_raw_parts((*entry).segments, count);
-        ((*entry).id, (&raw const (*entry).buffers).read(), &*list)
-    };
-    let mut header = None;
-    if tag.has(Tag::DATAGRAM) {
-        let place = ptr::with_exposed_provenance::<[u8; GRH_BYTES]>(segments[0].addr as usize);
-        // SAFETY: these are the slot's bytes of the ring's headers, and the device is done.
-        header = (!failed).then(|| unsafe { place.read() });
-        wc.byte_len = wc.byte_len.saturating_sub(GRH_BYTES as u32);
-        segments = &segments[1..];
-    }
-    match operation {
-        Operation::Send | Operation::Write => wc.byte_len = 0,
-        Operation::Receive if wc.opcode == wc_opcode::RECV_WRITE_WITH_IMM => {
-            set_lengths(&mut buffers, segments, 0);
-        }
-        Operation::Receive => set_lengths(&mut buffers, segments, wc.byte_len),
-        _ => {
-            wc.byte_len = if failed { 0 } else { segments.iter().map(|it| it.length).sum() };
-            set_lengths(&mut buffers, segments, wc.byte_len);
-        }
-    }
-    slot.set_tag(after);
-    Some(Completion {
-        id,
-        operation,
-        buffers,
-        error: ManuallyDrop::new(error),
-        plain: false,
-        wc,
-        header,
-    })
-}
-
-/// Ends each buffer where its share of the `bytes` that arrived ends.
-fn set_lengths(buffers: &mut Buffers, segments: &[Sge], mut bytes: u32) {
-    let mut segments = segments.iter();
-    buffers.for_each_mut(|buffer| match segments.next() {
-        Some(segment) if bytes != 0 => {
-            let share = bytes.min(segment.length);
-            bytes -= share;
-            buffer.set_received((segment.addr - buffer.used().addr) as u32 + share);
-        }
-        _ => buffer.clear(),
-    });
-}
-
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
+        // A shared receive queue gets a slot back only when its completion is polled. The bound
+        // is for queue pairs that are still at work on other threads.
+        if self.ledger.serves_shared_queues() {
+            let leftovers = self.capacity() as usize;
+            iter::from_fn(|| self.next_completion().ok()?).take(leftovers).for_each(drop);
+        }
         self.ledger.close();
         self.retired.iter().for_each(|retired| self.ledger.release(retired.position.ring()));
     }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    mem,
+    mem, process,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -28,6 +28,7 @@ pub(in crate::verbs) struct Ledger {
     pub queue: Arc<dyn raw::CompletionQueue>,
     pub device: Device,
     pub capacity: u32,
+    process: u32,
     /// Whether the polling side should call [`Ledger::collect`] when the queue is empty.
     has_chores: AtomicBool,
     accounts: Mutex<Accounts>,
@@ -55,7 +56,14 @@ pub(super) struct Retired {
 
 impl Ledger {
     pub(super) fn new(device: Device, queue: Arc<dyn raw::CompletionQueue>, capacity: u32) -> Self {
-        Self { queue, device, capacity, has_chores: false.into(), accounts: Mutex::default() }
+        Self {
+            queue,
+            device,
+            capacity,
+            process: process::id(),
+            has_chores: false.into(),
+            accounts: Mutex::default(),
+        }
     }
 
     /// Reserves an entry for each of the ring's slots, unless it already has them.
@@ -143,6 +151,13 @@ impl Ledger {
         let more = !accounts.retired.is_empty() || !accounts.lingering.is_empty();
         self.has_chores.store(more, Ordering::Relaxed);
         mem::take(&mut accounts.retired)
+    }
+
+    /// Whether a shared receive queue reports here. In a forked child none does: the completions
+    /// are the parent's.
+    pub(super) fn serves_shared_queues(&self) -> bool {
+        self.process == process::id()
+            && self.accounts.lock().rings.values().any(|(ring, _)| ring.queue_pair == 0)
     }
 
     /// Notes that nobody will poll again, so nothing need wait for that.

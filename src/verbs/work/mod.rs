@@ -8,9 +8,12 @@ pub mod op;
 mod payload;
 mod post_error;
 mod receive_queue;
+mod report;
 mod request;
 mod ring;
 mod send_queue;
+#[cfg(test)]
+mod tests;
 
 pub use batch::Batch;
 pub use completion::{Completion, Operation, Status};

@@ -12,7 +12,7 @@ use super::{
     Fault, Limits, Position, PostError, Ring, Sink,
     payload::{Role, SegmentList},
     ring::Tag,
-    send_queue::withdraw,
+    send_queue::take_back,
 };
 use crate::{
     Result,
@@ -93,15 +93,16 @@ impl ReceiveQueue {
         entry.buffers = ManuallyDrop::new(into.into_buffers());
         let shape = if whole { Tag::NONE } else { Tag::SCATTERED };
         slot.set_tag(Tag::RECEIVE | shape | if datagrams { Tag::DATAGRAM } else { Tag::NONE });
-        // SAFETY: the request is complete, and the slot owns its buffers until the completion.
-        if let Err(refused) = unsafe { self.poster.post(&raw mut (*slot.entry()).request.receive) }
-        {
-            // SAFETY: the device did not take the request.
-            let buffers = unsafe { withdraw(slot) };
-            return Err(self.refuse(Fault::Device { errno: refused.errno }, buffers));
-        }
+        // SAFETY: this only computes an address within the entry.
+        let request = unsafe { &raw mut (*slot.entry()).request.receive };
         // SAFETY: it is the next slot of the same ring.
         unsafe { self.position.move_to(slot.next().into()) };
+        // SAFETY: the request is complete, and the slot owns its buffers until the completion.
+        if let Err(refused) = unsafe { self.poster.post(request) } {
+            // SAFETY: the device did not take the request.
+            let buffers = unsafe { take_back(&mut self.position) };
+            return Err(self.refuse(Fault::Device { errno: refused.errno }, buffers));
+        }
         Ok(())
     }
 

@@ -122,11 +122,11 @@ pub union WorkRequest {
 #[repr(C)]
 #[expect(missing_debug_implementations, reason = "it is not exported")]
 pub struct Entry {
+    /// Built once; a post changes only what differs.
+    pub(super) request: WorkRequest,
     pub(super) id: u64,
     /// Owned only while the tag says that a request is in flight, or a batch has staged one.
     pub(super) buffers: ManuallyDrop<Buffers>,
-    /// Built once; a post changes only what differs.
-    pub(super) request: WorkRequest,
     /// The slot's own gather or scatter list.
     pub(super) segments: *mut Sge,
     /// The last address handle used here, kept so that repeated sends touch no reference count.
@@ -137,11 +137,12 @@ pub struct Entry {
 
 #[repr(C)]
 pub(super) struct Slot {
+    /// First, so that the slot's address is its request's.
+    entry: UnsafeCell<Entry>,
     tag: AtomicU32,
     /// A request here is signalled whatever it asks, so that a full queue always drains.
     pub must_signal: bool,
     next: *const Slot,
-    entry: UnsafeCell<Entry>,
     ring: *const Ring,
 }
 

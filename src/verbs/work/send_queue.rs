@@ -92,21 +92,22 @@ impl SendQueue {
         // SAFETY: the slot is free, and only this queue fills it.
         let (tag, next_carry) = unsafe { self.stage(slot, carry, request) }?;
         slot.set_tag(tag);
+        if next_carry != carry {
+            self.carry = next_carry;
+        }
+        // SAFETY: it is the next slot of the same ring.
+        unsafe { self.position.move_to(slot.next().into()) };
         // SAFETY: the request is complete. The slot owns its buffers and its address handle until
         // the completion, and the caller's inline bytes outlive this call.
         if let Err(refused) = unsafe { self.poster.post(&raw mut (*slot.entry()).request.send) }
             // rxe names no request if it took them all and then failed to ring the doorbell.
             && !refused.first_refused.is_null()
         {
+            self.carry = carry;
             // SAFETY: the device did not take the request.
-            let buffers = unsafe { withdraw(slot) };
+            let buffers = unsafe { take_back(&mut self.position) };
             return Err(self.refuse(Fault::Device { errno: refused.errno }, buffers));
         }
-        if next_carry != carry {
-            self.carry = next_carry;
-        }
-        // SAFETY: it is the next slot of the same ring.
-        unsafe { self.position.move_to(slot.next().into()) };
         Ok(())
     }
 
@@ -182,6 +183,20 @@ impl SendQueue {
     #[inline(always)]
     pub(super) fn refuse(&self, fault: Fault, buffers: Buffers) -> PostError {
         PostError::new(fault, buffers, self.position.ring(), &self.limits)
+    }
+}
+
+/// Steps back to the last slot that was filled, and withdraws its request.
+///
+/// # Safety
+/// As for [`withdraw`].
+#[cold]
+#[inline(never)]
+pub(super) unsafe fn take_back(position: &mut Position) -> Buffers {
+    // SAFETY: the slot is of the same ring; the rest is the caller's contract.
+    unsafe {
+        position.move_to(position.slot().before(1).into());
+        withdraw(position.slot())
     }
 }
 

@@ -1,0 +1,97 @@
+//! Posts that the driver refuses, which no device does on request.
+#![allow(unsafe_code)]
+
+use std::{
+    cell::{Cell, RefCell},
+    ffi::{c_int, c_void},
+    ptr,
+};
+
+use super::{
+    Batch, Limits, Position, Request, Ring, SendQueue,
+    ring::{Slot, Tag},
+};
+use crate::verbs::{
+    BufferPool, Device, Rc,
+    raw::{SendPoster, SendWr},
+};
+
+thread_local! {
+    /// How many more requests the driver takes.
+    static ROOM: Cell<u32> = const { Cell::new(0) };
+    static TAKEN: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
+}
+
+unsafe extern "C" fn driver(
+    _: *mut c_void,
+    mut chain: *mut SendWr,
+    bad: *mut *mut SendWr,
+) -> c_int {
+    // SAFETY: the send queue passes a valid chain, and a place for the refused request.
+    unsafe {
+        while let Some(request) = chain.as_ref() {
+            let Some(room) = ROOM.get().checked_sub(1) else {
+                *bad = chain;
+                return libc::ENOMEM;
+            };
+            ROOM.set(room);
+            TAKEN.with_borrow_mut(|taken| taken.push(request.wr_id));
+            chain = request.next;
+        }
+    }
+    0
+}
+
+fn queue_and_pool() -> (SendQueue, BufferPool) {
+    let device = Device::open("sim").unwrap();
+    let domain = device.domain_id();
+    let limits =
+        Limits { domain, segments: 1, inline: 0, message: 64, atomics: false, reads: false };
+    let poster = SendPoster { post: driver, queue: ptr::null_mut() };
+    // SAFETY: the driver touches no buffer, and nothing polls.
+    let queue =
+        unsafe { SendQueue::new(Position::start_of(Ring::new(1, 16, 1, None)), poster, limits) };
+    (queue, device.buffer_pool(8, 8).unwrap())
+}
+
+/// For each request that the driver took, the unsignalled ones that its completion would free.
+fn runs(queue: &SendQueue) -> Vec<u32> {
+    let taken = TAKEN.take();
+    assert_eq!(queue.position.slot().before(taken.len() as u32).wr_id(), taken[0]);
+    assert_eq!(queue.position.slot().tag(), Tag::FREE);
+    // SAFETY: `queue` keeps the ring alive.
+    taken.into_iter().map(|wr_id| unsafe { Slot::of(wr_id) }.tag().run()).collect()
+}
+
+#[test]
+fn a_refused_post_returns_its_buffer_and_leaves_no_trace() {
+    let (mut queue, pool) = queue_and_pool();
+    ROOM.set(1);
+    queue.post(Request::send(()).unsignalled()).unwrap();
+    let refused = queue.post(Request::send(pool.take().unwrap()).unsignalled()).unwrap_err();
+    assert!(!refused.is_full() && refused.into_buffer().is_some());
+    ROOM.set(1);
+    queue.post(Request::send(())).unwrap();
+    assert_eq!(runs(&queue), [0, 1]);
+}
+
+#[test]
+fn a_batch_refused_half_way_returns_the_buffers_of_the_rest() {
+    let (mut queue, pool) = queue_and_pool();
+    ROOM.set(2);
+    let mut batch = Batch::<Rc>::new(&mut queue);
+    for len in 1..=5 {
+        let mut buffer = pool.take().unwrap();
+        buffer.set_len(len).unwrap();
+        batch.post(Request::send(buffer).unsignalled()).unwrap();
+    }
+    let returned = batch.submit().unwrap_err().into_buffers();
+    assert_eq!(Vec::from_iter(returned.map(|buffer| buffer.len())), [3, 4, 5]);
+
+    ROOM.set(8);
+    queue.post(Request::send(())).unwrap();
+    assert_eq!(runs(&queue), [0, 1, 2]);
+    assert_eq!(pool.available(), 6);
+    drop(queue);
+    assert_eq!(pool.available(), 8);
+}

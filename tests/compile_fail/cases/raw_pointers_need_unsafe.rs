@@ -1,0 +1,11 @@
+use eagerlink::verbs::{Device, RawSegments, RemoteAccess, Segment};
+
+fn register(device: &Device, start: *mut u8) {
+    let _ = device.memory().register_raw(start, 64, RemoteAccess::WRITE);
+}
+
+fn vouch(segments: &[Segment]) -> RawSegments<'_> {
+    RawSegments::new(segments)
+}
+
+fn main() {}

@@ -4,7 +4,7 @@
 
 use std::{env, time::Duration};
 
-use criterion::{Criterion, criterion_group, criterion_main};
+use criterion::Criterion;
 use eagerlink::verbs::{Completion, CompletionQueue, Device, Inline, Rc, RemoteAccess, Request};
 
 fn next(cq: &mut CompletionQueue) -> Completion {
@@ -46,5 +46,8 @@ fn post_and_complete(criterion: &mut Criterion) {
     });
 }
 
-criterion_group!(benches, post_and_complete);
-criterion_main!(benches);
+fn main() {
+    let mut criterion = Criterion::default().configure_from_args();
+    post_and_complete(&mut criterion);
+    criterion.final_summary();
+}

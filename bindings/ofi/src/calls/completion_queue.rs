@@ -51,19 +51,48 @@ unsafe extern "C" fn close(handle: *mut fid) -> c_int {
     status(|| unsafe { Object::close(handle.cast::<fid_cq>(), State::close_queue) })
 }
 
+const AGAIN: isize = -libc::EAGAIN as isize;
+
 unsafe extern "C" fn read(handle: *mut fid_cq, entries: *mut c_void, count: usize) -> isize {
+    // SAFETY: the contract.
+    unsafe {
+        // Apart from the rest, a read that rests saves no registers.
+        let rests = |state: &mut State, slot: usize| state.targets.queues[slot].rests();
+        if count > 0 && !Object::of(handle).domain.has_lock() && Object::enter(handle, rests) {
+            return AGAIN;
+        }
+        poll_and_read(handle, entries.cast(), count)
+    }
+}
+
+/// # Safety
+/// `handle` may be entered, and `entries` is null or has room for `count` in the queue's format.
+#[inline(never)]
+unsafe extern "C" fn poll_and_read(handle: *mut fid_cq, entries: *mut u8, count: usize) -> isize {
     if entries.is_null() && count > 0 {
         return -libc::EINVAL as isize;
     }
-    // SAFETY: the contract: there is room for `count` entries of the queue's format.
-    let (result, should_yield) = unsafe {
+    let mut should_yield = false;
+    // SAFETY: the caller's contract.
+    let result = unsafe {
         Object::enter(
             handle,
             #[inline(always)]
             |state, slot| {
-                let should_yield =
-                    (state.targets.queues[slot].wants_poll() || count == 0) && state.poll();
-                (take(&mut state.targets.queues[slot], entries.cast(), count), should_yield)
+                let queue = &mut state.targets.queues[slot];
+                let (entry_size, empty) = (queue.entry_size, queue.is_empty());
+                if count > 0 && queue.rests() {
+                    return AGAIN;
+                }
+                if count > 0
+                    && empty
+                    && let Some(entry) = state.receive_directly(slot)
+                {
+                    write_entry(entry, entries, entry_size);
+                    return 1;
+                }
+                should_yield = (empty || count == 0) && state.poll();
+                take(&mut state.targets.queues[slot], entries, count)
             },
         )
     };
@@ -75,27 +104,35 @@ unsafe extern "C" fn read(handle: *mut fid_cq, entries: *mut c_void, count: usiz
 
 /// # Safety
 /// `entries` has room for `count` entries of the queue's format.
-#[inline(always)]
+#[inline(never)]
 unsafe fn take(queue: &mut CompletionQueue, entries: *mut u8, count: usize) -> isize {
     if queue.is_empty() {
-        return -libc::EAGAIN as isize;
+        return AGAIN;
     }
     let mut taken = 0;
     while taken < count
         && let Some(entry) = queue.take_success()
     {
-        // SAFETY: the caller's contract, and no format is longer than the tagged one.
-        unsafe {
-            let to = entries.add(taken * queue.entry_size);
-            if queue.entry_size == size_of_val(&entry) {
-                to.cast::<fi_cq_tagged_entry>().write_unaligned(entry);
-            } else {
-                to.copy_from_nonoverlapping((&raw const entry).cast(), queue.entry_size);
-            }
-        }
+        // SAFETY: the caller's contract.
+        unsafe { write_entry(entry, entries.add(taken * queue.entry_size), queue.entry_size) };
         taken += 1;
     }
     if taken == 0 && count > 0 { -FI_EAVAIL as isize } else { taken as isize }
+}
+
+/// # Safety
+/// `to` has room for `size` bytes, which is the size of one of the formats.
+#[inline(always)]
+unsafe fn write_entry(entry: fi_cq_tagged_entry, to: *mut u8, size: usize) {
+    // SAFETY: the caller's contract, and no format is longer than the tagged one.
+    unsafe {
+        if size == size_of_val(&entry) {
+            to.cast::<fi_cq_tagged_entry>().write_unaligned(entry);
+        } else {
+            let in_memory = entry;
+            to.copy_from_nonoverlapping((&raw const in_memory).cast(), size);
+        }
+    }
 }
 
 unsafe extern "C" fn read_error(handle: *mut fid_cq, out: *mut fi_cq_err_entry, _: u64) -> isize {
@@ -103,7 +140,7 @@ unsafe extern "C" fn read_error(handle: *mut fid_cq, out: *mut fi_cq_err_entry, 
     let Some(out) = (unsafe { out.as_mut() }) else { return -libc::EINVAL as isize };
     let report = |state: &mut State, slot: usize| {
         let queue = &mut state.targets.queues[slot];
-        let Some((entry, failure)) = queue.take_failure() else { return -libc::EAGAIN as isize };
+        let Some((entry, failure)) = queue.take_failure() else { return AGAIN };
         // Open MPI passes the same entry again, with the queue's buffer still in it.
         let own = queue.error_text.as_mut_ptr().cast::<c_void>();
         let (err_data, room) = match (out.err_data, out.err_data_size) {

@@ -29,6 +29,11 @@ impl Domain {
         Self { lock, state: UnsafeCell::default(), _fabric: fabric }
     }
 
+    #[inline(always)]
+    pub fn has_lock(&self) -> bool {
+        self.lock.is_some()
+    }
+
     /// # Safety
     /// `act` does not enter again. If the domain has no lock, no other thread is in it.
     #[inline(always)]

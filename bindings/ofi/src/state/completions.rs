@@ -12,7 +12,7 @@ pub struct CompletionQueue {
     pub entry_size: usize,
     /// What `err_data` points to, for a reader who brings no buffer.
     pub error_text: Box<[u8; MAX_ERROR_TEXT]>,
-    just_emptied: bool,
+    pub(super) just_emptied: bool,
 }
 
 pub struct Event {
@@ -38,13 +38,13 @@ impl CompletionQueue {
         self.events.push_back(event);
     }
 
-    /// Whether a read should poll the devices first.
+    /// Whether this read should give `-FI_EAGAIN` without polling, because the last one took all.
     ///
     /// Open MPI reads until it gets `-FI_EAGAIN`. Polling in that last read would delay the answer
     /// to the message just taken, and copy the next ones aside before their receives are posted.
     #[inline]
-    pub fn wants_poll(&mut self) -> bool {
-        !mem::take(&mut self.just_emptied) && self.events.is_empty()
+    pub fn rests(&mut self) -> bool {
+        mem::take(&mut self.just_emptied) && self.events.is_empty()
     }
 
     #[inline]

@@ -211,13 +211,7 @@ impl Port {
     }
 
     /// Returns whether anything happened.
-    #[inline(always)]
     pub(super) fn progress(&mut self, targets: &mut Targets) -> bool {
-        self.receive_held(targets) || self.take_turn(targets)
-    }
-
-    #[inline(never)]
-    fn take_turn(&mut self, targets: &mut Targets) -> bool {
         self.post_held();
         self.collect(targets) || {
             let worked = self.endpoint.progress();

@@ -41,25 +41,23 @@ impl Port {
         Ok(())
     }
 
-    /// Ends the held receive straight from its peer's ring, if that is all there is to wait for.
+    /// Ends the held receive straight from its peer's ring, if that is all there is to wait for and
+    /// `queue` is to hear of it.
     #[inline(always)]
-    pub(super) fn receive_held(&mut self, targets: &mut Targets) -> bool {
-        let Some(HeldReceive { wanted, buffer, receipt }) = &self.held else { return false };
-        if self.under_way > 0 {
-            return false;
+    pub(super) fn receive_held(&mut self, queue: usize) -> Option<fi_cq_tagged_entry> {
+        let HeldReceive { wanted, buffer, receipt } = self.held.as_ref()?;
+        if self.under_way > 0 || receipt.queue != queue || !receipt.report_success {
+            return None;
         }
         let buffer = match receipt.room {
             0 => &mut [],
             // SAFETY: the buffer was admitted, and is the receive's alone until it completes.
             room => unsafe { slice::from_raw_parts_mut(*buffer, room) },
         };
-        let Some(status) = self.endpoint.recv_from_ring(*wanted, buffer) else { return false };
-        if receipt.report_success {
-            let event = Event::new(receipt.context, receipt.flags).describing(&status);
-            targets.queues[receipt.queue].push(event);
-        }
+        let status = self.endpoint.recv_from_ring(*wanted, buffer)?;
+        let event = Event::new(receipt.context, receipt.flags).describing(&status);
         self.held = None;
-        true
+        Some(event.entry)
     }
 
     /// Comes before anything that could tell that the newest receive is not posted yet.

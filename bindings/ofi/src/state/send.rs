@@ -52,20 +52,21 @@ impl Port {
     ) -> Result {
         let Transfer { buffer, len, .. } = transfer;
         require(flags & FI_INJECT == 0 || len <= INJECT_SIZE, Errno(libc::EMSGSIZE))?;
-        let plain = Envelope::new(self.peer(transfer.address, targets)?, self.tag_of(&transfer));
-        let mut envelope = transfer.data.map_or(plain, |data| plain.data(data));
+        let (peer, tag) = (self.peer(transfer.address, targets)?, self.tag_of(&transfer));
+        let envelope = || {
+            let plain = Envelope::new(peer, tag);
+            transfer.data.map_or(plain, |data| plain.data(data))
+        };
         // SAFETY: the buffer is readable, and `admit` has checked it for null and its length.
         let bytes = if len == 0 { &[] } else { unsafe { slice::from_raw_parts(buffer, len) } };
-        if flags & AFTER_MATCH != 0 {
-            envelope = envelope.synchronous();
-        } else if self.endpoint.try_send(envelope, bytes)? {
+        if flags & AFTER_MATCH == 0 && self.endpoint.try_send(envelope(), bytes)? {
             if receipt.report_success {
                 targets.queues[receipt.queue].push(Event::new(receipt.context, receipt.flags));
             }
             return Ok(());
         }
         // SAFETY: the caller's contract.
-        unsafe { self.start_request(envelope, bytes, flags, receipt) }
+        unsafe { self.start_request(envelope(), bytes, flags, receipt) }
     }
 
     /// # Safety
@@ -78,6 +79,7 @@ impl Port {
         flags: u64,
         receipt: Receipt,
     ) -> Result {
+        let envelope = if flags & AFTER_MATCH == 0 { envelope } else { envelope.synchronous() };
         let request = if flags & FI_INJECT != 0 {
             self.send_copy(envelope, bytes)?
         } else {

@@ -1,7 +1,7 @@
 //! The RC connection to one peer: packets go into its ring, or by send and receive, in one order.
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, ptr, sync::Arc};
+use std::{collections::VecDeque, sync::Arc};
 
 use super::{
     budget::Lease,
@@ -11,15 +11,13 @@ use super::{
     receives::{Receives, RecvBuffer},
     ring::{RingReader, RingWriter},
     send_queue::{Held, PostFailed, SendQueue, inline},
-    wire::{Header, Outgoing, Signal, Violation, Word, kind},
+    wire::{Flag, Incoming, Outgoing, Violation, Word, kind},
+    work_requests::Prepared,
 };
 use crate::{
     Result,
-    verbs::raw::{RdmaTarget, SendWr, Sge, opcode, send_flag},
+    verbs::raw::{RdmaTarget, SendWr, opcode, send_flag},
 };
-
-/// Requests behind one doorbell. More would keep the first waiting for the copies of the rest.
-const BATCH: usize = 8;
 
 /// The most receives that a peer can have filled and we have not yet processed.
 const MOST_EARLY: usize = MAX_WINDOW as usize + CHANNEL_RESERVE + RING_RESERVE;
@@ -32,8 +30,7 @@ pub(super) struct Connection {
     next_sequence: u16,
     /// The sequence number of the next packet to process, whichever path it comes by.
     pub expected: u16,
-    /// A ring write with all filled in that does not change.
-    prepared: Request,
+    prepared: Prepared,
     /// Channel packets, with their lengths, that wait for their turn.
     pub early: VecDeque<(RecvBuffer, usize)>,
     pub receives: Arc<Receives>,
@@ -51,56 +48,6 @@ pub(super) struct Connection {
     backing: Lease,
     spare_window: Lease,
     _under_cap: Lease,
-}
-
-// SAFETY: the prepared request's pointers are set before each use, and point into the same call.
-unsafe impl Send for Connection {}
-
-/// A work request and all that it points to, but for the payload.
-struct Request {
-    wr: SendWr,
-    list: [Sge; 2],
-    header: Header,
-}
-
-impl Request {
-    fn new() -> Self {
-        let wr = SendWr { num_sge: 2, ..SendWr::new(opcode::WRITE) };
-        Self { wr, list: Default::default(), header: Header::default() }
-    }
-
-    /// Points the request at `payload` and the header of `packet`, for an inline post.
-    #[inline(always)]
-    fn gather(&mut self, packet: &Outgoing<'_>, payload: &[u8]) {
-        self.header = packet.header();
-        for (element, bytes) in self.list.iter_mut().zip([payload, self.header.bytes(packet.word)])
-        {
-            element.addr = bytes.as_ptr().expose_provenance() as u64;
-            element.length = bytes.len() as u32;
-        }
-        self.wr.sg_list = self.list.as_mut_ptr();
-    }
-}
-
-/// Requests that wait for one doorbell. It is empty whenever a call of the endpoint returns.
-pub(super) struct Batch {
-    requests: [Request; BATCH],
-    /// Short payloads are copied, since a signal's is a temporary.
-    payloads: [[u8; Signal::LEN]; BATCH],
-    len: usize,
-}
-
-// SAFETY: its pointers are in use only within one call of the endpoint.
-unsafe impl Send for Batch {}
-
-impl Default for Batch {
-    fn default() -> Self {
-        Self {
-            requests: std::array::from_fn(|_| Request::new()),
-            payloads: Default::default(),
-            len: 0,
-        }
-    }
 }
 
 impl Connection {
@@ -123,7 +70,7 @@ impl Connection {
             reader: None,
             next_sequence: 0,
             expected: 0,
-            prepared: Request::new(),
+            prepared: Prepared::new(),
             early: VecDeque::with_capacity(MOST_EARLY),
             receives,
             remote_slot: 0,
@@ -140,7 +87,7 @@ impl Connection {
 
     /// Numbers a packet and loads it with the credits that are owed.
     #[inline(always)]
-    fn stamp(&mut self, word: Word, flag: u8) -> Word {
+    fn stamp(&mut self, word: Word, flag: Flag) -> Word {
         let Credits { channel_owed, ring_owed, .. } = self.credits;
         (self.credits.channel_owed, self.credits.ring_owed) = (0, 0);
         let sequence = self.next_sequence;
@@ -163,13 +110,12 @@ impl Connection {
     /// inline, and the queue must have room.
     #[inline(always)]
     pub fn write_inline(&mut self, mut packet: Outgoing<'_>) -> Result<(), PostFailed> {
+        let (has_data, wire_len) = (packet.word.has_data(), packet.wire_len());
         packet.word = self.stamp(packet.word, self.writer.cursor.flag);
-        let request = &mut self.prepared;
-        request.gather(&packet, packet.payload);
-        request.wr.target.rdma.remote_addr = self.writer.claim(packet.wire_len());
-        self.queue.stamp(&mut request.wr, send_flag::INLINE);
+        let wr = self.prepared.fill(&packet, has_data, self.writer.claim(wire_len));
+        self.queue.stamp(wr, send_flag::INLINE);
         // SAFETY: the request is whole, and its bytes are inline and borrowed for this call.
-        unsafe { self.queue.post(&mut request.wr, 1) }
+        unsafe { self.queue.post(wr, 1) }
     }
 
     /// Adds a packet to the rail's batch, if there is credit and room, and returns its path.
@@ -187,7 +133,7 @@ impl Connection {
         if (needs_credit && self.spendable() == 0) || !self.queue.has_room() {
             return Ok(None);
         }
-        if rail.batch.len == BATCH {
+        if rail.batch.is_full() {
             self.ring_doorbell(rail)?;
         }
         let mut buffer = None;
@@ -198,50 +144,34 @@ impl Connection {
                 return Ok(None);
             }
         }
-        let Batch { requests, payloads, len } = &mut *rail.batch;
-        let request = &mut requests[*len];
-        if by_ring {
-            packet.word = self.stamp(packet.word, self.writer.cursor.flag);
-            let remote_addr = self.writer.claim(packet.wire_len());
-            request.wr.opcode = opcode::WRITE;
-            request.wr.target.rdma = RdmaTarget { remote_addr, rkey: self.writer.rkey };
-        } else {
-            packet.word = self.stamp(packet.word, 0);
-            self.credits.channel -= u8::from(needs_credit);
-            request.wr.opcode = opcode::SEND_WITH_IMM;
-            request.wr.imm_data = self.remote_slot.to_be();
-        }
+        packet.word =
+            self.stamp(packet.word, if by_ring { self.writer.cursor.flag } else { Flag::NONE });
+        let wr;
         if let Some(mut buffer) = buffer {
-            request.list[0] = buffer.fill(&[packet.payload, packet.header().bytes(packet.word)]);
-            (request.wr.sg_list, request.wr.num_sge) = (request.list.as_mut_ptr(), 1);
+            let request = rail.batch.push();
+            request.point_at(buffer.fill(&[packet.payload, packet.header().bytes(packet.word)]));
+            wr = &mut request.wr;
             // Signalled, so that an idle connection never sits on a buffer.
-            self.queue.stamp(&mut request.wr, send_flag::SIGNALED);
+            self.queue.stamp(wr, send_flag::SIGNALED);
             self.queue.hold(Held::Buffer(buffer));
         } else {
-            let copy = payloads[*len].get_mut(..packet.payload.len());
-            let payload = copy.map_or(packet.payload, |copy| {
-                copy.copy_from_slice(packet.payload);
-                copy
-            });
-            request.gather(&packet, payload);
-            // To some adapters an element of length 0 means 2 GiB.
-            let skipped = usize::from(payload.is_empty());
-            request.wr.sg_list = request.list[skipped..].as_mut_ptr();
-            request.wr.num_sge = 2 - skipped as i32;
-            self.queue.stamp(&mut request.wr, send_flag::INLINE);
+            wr = &mut rail.batch.push_inline(&packet).wr;
+            self.queue.stamp(wr, send_flag::INLINE);
         }
-        *len += 1;
+        if by_ring {
+            let remote_addr = self.writer.claim(packet.wire_len());
+            wr.opcode = opcode::WRITE;
+            wr.target.rdma = RdmaTarget { remote_addr, rkey: self.writer.rkey };
+        } else {
+            self.credits.channel -= u8::from(needs_credit);
+            (wr.opcode, wr.imm_data) = (opcode::SEND_WITH_IMM, self.remote_slot.to_be());
+        }
         Ok(Some(if by_ring { Path::EagerRdma } else { Path::SendRecv }))
     }
 
     /// Posts what [`Connection::stage`] gathered.
     pub fn ring_doorbell(&mut self, rail: &mut Rail) -> Result<(), PostFailed> {
-        let count = std::mem::take(&mut rail.batch.len);
-        let mut chain = ptr::null_mut();
-        for request in rail.batch.requests[..count].iter_mut().rev() {
-            request.wr.next = chain;
-            chain = &raw mut request.wr;
-        }
+        let (chain, count) = rail.batch.take_chain();
         // SAFETY: by the contract of `stage` the payloads are still readable, and the queue holds
         // the buffers of those that are not inline.
         if count == 0 { Ok(()) } else { unsafe { self.queue.post(chain, count) } }
@@ -258,7 +188,7 @@ impl Connection {
             let staged = unsafe { self.stage(rail, packet) }?;
             return self.ring_doorbell(rail).map(|()| staged.is_some());
         }
-        packet.word = self.stamp(packet.word, 0);
+        packet.word = self.stamp(packet.word, Flag::NONE);
         let header = packet.header();
         let wr =
             SendWr { imm_data: self.remote_slot.to_be(), ..SendWr::new(opcode::SEND_WITH_IMM) };
@@ -294,7 +224,7 @@ impl Connection {
     pub fn adopt_ring(&mut self, writer: RingWriter) -> bool {
         let backed = self.receives.back(&mut self.backing, RING_RESERVE).is_ok();
         if backed {
-            self.prepared.wr.target.rdma.rkey = writer.rkey;
+            self.prepared.set_rkey(writer.rkey);
             self.writer = writer;
             self.writer.activate(self.queue.inline);
         }
@@ -355,6 +285,19 @@ impl Connection {
         destroyed
     }
 
+    /// A short cut for the packet that a one-way stream gets back: nothing but credits, in its turn.
+    #[inline(always)]
+    pub fn accept_bare_credits(&mut self, buffer: RecvBuffer, len: u32) -> bool {
+        if len != 16 || !self.early.is_empty() {
+            return false;
+        }
+        // SAFETY: a completion of this connection has just given the buffer back.
+        let packet = Incoming::parse(&unsafe { self.receives.bytes(buffer) }[..16]);
+        packet.is_ok_and(|packet| {
+            packet.word.is_plain(kind::CREDIT, self.expected) && self.accept(packet.word).is_ok()
+        })
+    }
+
     /// Queues a channel packet for its turn. Returns false if the peer had no credit for it.
     pub fn queue_early(&mut self, buffer: RecvBuffer, len: usize) -> bool {
         self.early.push_back((buffer, len.min(self.receives.room)));
@@ -365,6 +308,7 @@ impl Connection {
     ///
     /// # Safety
     /// As for [`Receives::post`].
+    #[inline]
     pub unsafe fn repost(&self, rail: &mut Rail, buffer: RecvBuffer) -> Result<()> {
         // SAFETY: the caller's contract.
         unsafe {

@@ -30,6 +30,7 @@ mod slab;
 mod window;
 mod wire;
 mod work_id;
+mod work_requests;
 
 pub use self::{
     address::Address,

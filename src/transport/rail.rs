@@ -4,13 +4,13 @@ use std::{collections::VecDeque, sync::Arc};
 
 use super::{
     budget::{Budget, Lease},
-    connection::Batch,
     credits::{BASE_WINDOW, CHANNEL_RESERVE, RING_RESERVE},
     receives::{RECEIVE_BATCH, Receives, RecvBuffer},
     send_buffers::SendBuffers,
     send_queue::{QKEY, SendQueue},
     wire::PACKET_ROOM,
     work_id::Queue,
+    work_requests::Batch,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -148,6 +148,7 @@ impl Rail {
     /// # Safety
     /// As for [`Receives::post`].
     #[allow(unsafe_code)]
+    #[inline]
     pub unsafe fn repost_shared(&mut self, buffer: RecvBuffer) -> Result<()> {
         self.unposted.push(buffer);
         let Some((_, receives)) =

@@ -35,6 +35,27 @@ pub(super) mod kind {
     pub const CREDIT: u8 = 2;
 }
 
+/// A packet's last byte, kept in its place in the [`Word`].
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Flag(u64);
+
+impl Flag {
+    /// What a new ring holds, and what packets carry that do not go by ring.
+    pub const NONE: Self = Self(0);
+    pub const FIRST: Self = Self(1 << 56);
+
+    /// The flag of the following lap: 1 and 2 take turns.
+    #[inline(always)]
+    pub fn next(self) -> Self {
+        Self(self.0 ^ 3 << 56)
+    }
+
+    #[inline(always)]
+    pub fn byte(self) -> u8 {
+        (self.0 >> 56) as u8
+    }
+}
+
 /// A packet's last eight bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Word(pub u64);
@@ -51,9 +72,9 @@ impl Word {
     }
 
     #[inline(always)]
-    pub fn stamped(self, sequence: u16, channel_credits: u8, ring_credits: u8, flag: u8) -> Self {
+    pub fn stamped(self, sequence: u16, channel_credits: u8, ring_credits: u8, flag: Flag) -> Self {
         let credits = u64::from(channel_credits) << 32 | u64::from(ring_credits) << 40;
-        Self(self.0 | u64::from(sequence) | credits | u64::from(flag) << 56)
+        Self(self.0 | u64::from(sequence) | credits | flag.0)
     }
 
     #[inline(always)]
@@ -140,6 +161,15 @@ impl<'a> Outgoing<'a> {
 pub(super) struct Header([[u8; 8]; 3]);
 
 impl Header {
+    /// Stores only what `packet` has.
+    #[inline(always)]
+    pub fn set(&mut self, packet: &Outgoing<'_>, has_data: bool) {
+        if has_data {
+            self.0[0] = packet.data.to_le_bytes();
+        }
+        (self.0[1], self.0[2]) = (packet.tag.to_le_bytes(), packet.word.0.to_le_bytes());
+    }
+
     /// What goes on the wire.
     #[inline(always)]
     pub fn bytes(&self, word: Word) -> &[u8] {
@@ -181,6 +211,7 @@ impl<'a> Incoming<'a> {
         Ok(Self { word, tag, data, payload: end.wrapping_sub(total), memory: PhantomData })
     }
 
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Violation> {
         // SAFETY: the slice is borrowed for `'a`.
         unsafe { Self::ending_at(bytes.as_ptr_range().end, bytes.len()) }

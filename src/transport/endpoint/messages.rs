@@ -19,10 +19,8 @@ impl Endpoint {
     /// waits until a receive matches it. The wait ends with an error if the peer fails.
     #[inline]
     pub fn send(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
-        if self.engine.send_by_ring(&Envelope::new(peer, tag), bytes) {
-            return Ok(());
-        }
-        self.send_plainly(peer, tag, bytes)
+        let sent = self.engine.send_by_ring(&Envelope::new(peer, tag), bytes);
+        sent.unwrap_or_else(|| self.send_plainly(peer, tag, bytes))
     }
 
     #[inline(never)]
@@ -41,10 +39,8 @@ impl Endpoint {
         bytes: &[u8],
         timeout: Option<Duration>,
     ) -> Result<()> {
-        if self.engine.send_by_ring(&envelope, bytes) {
-            return Ok(());
-        }
-        self.send_slowly(&envelope, bytes, timeout)
+        let sent = self.engine.send_by_ring(&envelope, bytes);
+        sent.unwrap_or_else(|| self.send_slowly(&envelope, bytes, timeout))
     }
 
     #[inline(never)]
@@ -54,7 +50,7 @@ impl Endpoint {
         bytes: &[u8],
         timeout: Option<Duration>,
     ) -> Result<()> {
-        if self.engine.try_send(envelope, bytes)? {
+        if self.engine.try_send_slowly(envelope, bytes)? {
             return Ok(());
         }
         self.engine.send_slice(envelope, bytes, timeout)
@@ -65,9 +61,6 @@ impl Endpoint {
     /// A peer that is flooded takes nothing this way until it has received some of its messages.
     #[inline]
     pub fn try_send(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<bool> {
-        if self.engine.send_by_ring(&envelope, bytes) {
-            return Ok(true);
-        }
         self.engine.try_send(&envelope, bytes)
     }
 

@@ -115,6 +115,7 @@ impl Engine {
     }
 
     /// The sender of a packet, which names its slot here in the immediate data.
+    #[inline(always)]
     fn sender(&mut self, rail: usize, completion: &Wc) -> Option<&mut Peer> {
         let slot = u32::from_be(completion.imm_data);
         // The control task hands over a link before it lets the peer use it.
@@ -126,6 +127,7 @@ impl Engine {
             .filter(|peer| peer.rail == rail && completion.wc_flags & wc_flag::WITH_IMM != 0)
     }
 
+    #[inline(always)]
     pub(super) fn on_channel_packet(&mut self, rail: usize, completion: &Wc) {
         let connection = self.sender(rail, completion).and_then(Peer::connection);
         let Some(connection) =
@@ -133,11 +135,26 @@ impl Engine {
         else {
             return self.on_stray_receive(rail, completion, "a packet in another's name".into());
         };
-        let slot = u32::from_be(completion.imm_data);
-        if connection.queue_early(RecvBuffer(completion.wr_id), completion.byte_len as usize) {
+        let (slot, buffer) = (u32::from_be(completion.imm_data), RecvBuffer(completion.wr_id));
+        if connection.accept_bare_credits(buffer, completion.byte_len) {
+            self.after_bare_credits(slot, buffer);
+        } else if connection.queue_early(buffer, completion.byte_len as usize) {
             self.drain(slot, false);
         } else {
             self.fail(slot, "more packets than it had credits for".into());
+        }
+    }
+
+    #[inline(always)]
+    fn after_bare_credits(&mut self, slot: u32, buffer: RecvBuffer) {
+        let peer = &mut self.peers[slot];
+        let Link::Rc(connection) = &mut peer.link else { return };
+        peer.flooded = false;
+        // SAFETY: the buffer came from this connection's completion, and has been read.
+        match unsafe { connection.repost(&mut self.rails[peer.rail], buffer) } {
+            Ok(()) if peer.blocked => self.mark_pending(slot),
+            Ok(()) => {}
+            Err(error) => self.fail(slot, error.into()),
         }
     }
 

@@ -7,7 +7,7 @@ use crate::{
     Result,
     transport::{
         counters::Path,
-        message::{Envelope, Status},
+        message::{Envelope, PeerId, Status},
         operation::{Loan, State},
         peer::{Link, Peer},
         send_queue::PostFailed,
@@ -16,11 +16,11 @@ use crate::{
 };
 
 impl Engine {
-    /// The fast path. Returns false if the message must go another way.
+    /// The fast path. `None` means that the message must go another way.
     #[inline(always)]
-    pub fn send_by_ring(&mut self, envelope: &Envelope, bytes: &[u8]) -> bool {
-        let Some(peer) = self.peers.get(envelope.peer) else { return false };
-        let Link::Rc(connection) = &mut peer.link else { return false };
+    pub fn send_by_ring(&mut self, envelope: &Envelope, bytes: &[u8]) -> Option<Result<()>> {
+        let peer = self.peers.get(envelope.peer)?;
+        let Link::Rc(connection) = &mut peer.link else { return None };
         let connection = &mut **connection;
         // A peer with a backlog is blocked.
         let in_the_way = envelope.synchronous || peer.flooded || peer.blocked;
@@ -28,19 +28,24 @@ impl Engine {
             || !connection.writer.takes_inline(bytes.len())
             || !connection.queue.has_room()
         {
-            return false;
+            return None;
         }
+        // SAFETY: the writer takes no more inline. Knowing it lets the header's bits be constants.
+        unsafe { std::hint::assert_unchecked(bytes.len() <= SEGMENT) };
         let packet = Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, self.flooded);
         peer.counters.count_sent(Path::EagerRdma, bytes.len());
-        let Err(refusal) = connection.write_inline(packet) else { return true };
-        self.fail_refused(envelope.peer.slot(), refusal);
-        false
+        Some(
+            connection
+                .write_inline(packet)
+                .or_else(|refusal| self.fail_refused(envelope.peer, refusal)),
+        )
     }
 
     #[cold]
     #[inline(never)]
-    fn fail_refused(&mut self, slot: u32, refusal: PostFailed) {
-        self.fail_now(slot, refusal.into());
+    fn fail_refused(&mut self, peer: PeerId, refusal: PostFailed) -> Result<()> {
+        self.fail_now(peer.slot(), refusal.into());
+        self.engage(peer).map(drop)
     }
 
     /// Sends an eager message by any path that can take it now.
@@ -60,16 +65,21 @@ impl Engine {
                 self.note_waits(slot);
                 Ok(path.is_some())
             }
-            Err(refusal) => {
-                self.fail_refused(slot, refusal);
-                self.engage(envelope.peer).map(|_| false)
-            }
+            Err(refusal) => self.fail_refused(envelope.peer, refusal).map(|()| false),
+        }
+    }
+
+    /// Sends an eager message if that needs no waiting, and returns whether it did.
+    #[inline(always)]
+    pub fn try_send(&mut self, envelope: &Envelope, bytes: &[u8]) -> Result<bool> {
+        match self.send_by_ring(envelope, bytes) {
+            Some(sent) => sent.map(|()| true),
+            None => self.try_send_slowly(envelope, bytes),
         }
     }
 
     /// As [`Engine::send_now`], with one more try after taking in credits and completions.
-    #[inline]
-    pub fn try_send(&mut self, envelope: &Envelope, bytes: &[u8]) -> Result<bool> {
+    pub fn try_send_slowly(&mut self, envelope: &Envelope, bytes: &[u8]) -> Result<bool> {
         if bytes.len() > SEGMENT || envelope.synchronous {
             return self.engage(envelope.peer).map(|_| false);
         }
@@ -80,7 +90,10 @@ impl Engine {
             return Ok(true);
         }
         self.turn(false);
-        Ok(self.send_by_ring(envelope, bytes) || self.send_now(envelope, bytes)?)
+        match self.send_by_ring(envelope, bytes) {
+            Some(sent) => sent.map(|()| true),
+            None => self.send_now(envelope, bytes),
+        }
     }
 
     /// Starts a send, and returns its operation.
@@ -91,11 +104,7 @@ impl Engine {
     pub unsafe fn start_send(&mut self, envelope: &Envelope, loan: Loan) -> u32 {
         // SAFETY: the caller's contract.
         let bytes = unsafe { slice::from_raw_parts(loan.start, loan.len) };
-        let sent = if self.send_by_ring(envelope, bytes) {
-            Ok(true)
-        } else {
-            self.try_send(envelope, bytes)
-        };
+        let sent = self.try_send(envelope, bytes);
         let status =
             Status { peer: envelope.peer, tag: envelope.tag, data: envelope.data, len: loan.len };
         let index = self.operations.insert(State::Queued, status, loan);

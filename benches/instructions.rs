@@ -21,13 +21,18 @@ const PATTERNS: [(&str, u64, bool); 2] = [("one-way stream", 16, false), ("ping-
 struct End(Endpoint, PeerId);
 
 #[inline(never)]
-fn counted_send(End(endpoint, peer): &mut End, bytes: &[u8]) -> Result<()> {
-    endpoint.send(*peer, 7, bytes)
+fn counted_send(endpoint: &mut Endpoint, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
+    endpoint.send(peer, tag, bytes)
 }
 
 #[inline(never)]
-fn counted_recv(End(endpoint, peer): &mut End, bytes: &mut [u8]) -> Result<usize> {
-    endpoint.recv(Match::peer(*peer).tag(7), bytes).map(|status| status.len)
+fn counted_recv(
+    endpoint: &mut Endpoint,
+    peer: PeerId,
+    tag: u64,
+    bytes: &mut [u8],
+) -> Result<usize> {
+    endpoint.recv(Match::peer(peer).tag(tag), bytes).map(|status| status.len)
 }
 
 fn exchange(burst: u64, replies: bool) -> Result<()> {
@@ -52,10 +57,11 @@ fn exchange(burst: u64, replies: bool) -> Result<()> {
     };
     let before = totals([&a, &b]);
     for _ in 0..MESSAGES / burst {
-        // The length is hidden, as it is in a real program.
-        (0..burst).try_for_each(|_| counted_send(&mut a, black_box(&bytes[..])))?;
+        // The tag and the length are hidden, as they are in a real program.
+        (0..burst)
+            .try_for_each(|_| counted_send(&mut a.0, a.1, black_box(7), black_box(&bytes[..])))?;
         for _ in 0..burst {
-            assert_eq!(counted_recv(&mut b, black_box(&mut bytes[..]))?, 8);
+            assert_eq!(counted_recv(&mut b.0, b.1, black_box(7), black_box(&mut bytes[..]))?, 8);
         }
         if replies {
             std::mem::swap(&mut a, &mut b);

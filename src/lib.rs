@@ -1,27 +1,28 @@
 //! Kernel-bypass RDMA transport: safe verbs, tagged messages and fabric diagnostics.
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Send tagged messages by MPI's rules | [`Endpoint`] |
+//! | Write verbs code without `unsafe` | [`verbs`] |
+//! | Set retries, or permit the eager ring on an adapter | [`params`] |
+//! | Test a protocol against loss and reordering | [`sim`] |
+//! | Experiment with an IPoIB-CM style link | [`link`] |
+//! | Find a bad cable or route | [`fabric`] |
+//!
+//! ```
+#![doc = include_str!("../examples/hello.rs")]
+//! ```
 
 mod error;
-
 pub mod exchange;
-
 pub mod fabric;
-
 pub mod link;
-
 pub mod params;
-
-#[allow(dead_code, unused_imports)]
 mod provider;
-
 pub mod sim;
-
 mod sys;
-
 mod transport;
-
 pub mod units;
-
-#[allow(dead_code, unused_imports)]
 pub mod verbs;
 
 pub use error::{Error, ErrorKind, Result};

@@ -12,7 +12,6 @@ pub(crate) struct DeviceAttributes {
     pub vendor_id: u32,
     pub vendor_part_id: u32,
     pub firmware: String,
-    pub node_guid: u64,
     pub ports: u8,
     pub max_qp: u32,
     pub max_qp_wr: u32,

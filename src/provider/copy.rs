@@ -3,7 +3,13 @@
 
 use std::ptr;
 
-/// `ptr::copy`, with no call for the short pieces that headers and small messages are.
+const LINE: usize = 64;
+/// From this length on, a copy fetches both sides [`AHEAD`] bytes early.
+const LONG: usize = 2048;
+const AHEAD: usize = 512;
+
+/// `ptr::copy` for a packet that goes to or comes from another core or a device, with no call for
+/// the short pieces that headers and small messages are.
 ///
 /// # Safety
 /// As for `ptr::copy`.
@@ -25,12 +31,63 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller vouches for `len` bytes at both ends, and each arm stays inside them.
     unsafe {
         match len {
-            16..=32 => ends::<Bytes<[u8; 16]>>(from, to, len),
-            8..=15 => ends::<Bytes<u64>>(from, to, len),
+            8..=16 => ends::<Bytes<u64>>(from, to, len),
+            17..=32 => ends::<Bytes<[u8; 16]>>(from, to, len),
             33..=64 => ends::<Bytes<[u8; 32]>>(from, to, len),
             4..=7 => ends::<Bytes<u32>>(from, to, len),
             0 => {}
+            LONG.. => copy_long(from, to, len),
             _ => ptr::copy(from, to, len),
         }
+    }
+}
+
+/// Most of a long copy's time goes into waiting for lines that another core holds, and the
+/// processor's own prefetcher stops at each page.
+///
+/// # Safety
+/// As for `ptr::copy`.
+#[inline(never)]
+unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    if from.addr().abs_diff(to.addr()) < len {
+        // SAFETY: the caller's contract.
+        return unsafe { ptr::copy(from, to, len) };
+    }
+    let fetch = |at| {
+        prefetch(from.wrapping_add(at));
+        prefetch_to_write(to.wrapping_add(at));
+    };
+    // SAFETY: each line lies within the ranges, which do not overlap.
+    let copy_line = |at| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), LINE) };
+    (0..AHEAD).step_by(LINE).for_each(fetch);
+    for at in (0..len - LINE).step_by(LINE) {
+        fetch(at + AHEAD);
+        copy_line(at);
+    }
+    copy_line(len - LINE);
+}
+
+/// Starts to fetch the cache line of `address`, which need not be valid.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch never faults and changes nothing.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+}
+
+/// As [`prefetch`], and takes the line away from other cores.
+#[inline(always)]
+pub(crate) fn prefetch_to_write(address: *const u8) {
+    // SAFETY: as above. The 64-bit processors that lack `prefetchw` and can run a current kernel
+    // skip it.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
 }

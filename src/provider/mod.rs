@@ -150,6 +150,12 @@ pub(crate) trait QueuePair: Any + Send + Sync {
     fn send_poster(&self) -> SendPoster;
     /// Valid while `self` lives. Not for a queue pair on a shared receive queue.
     fn recv_poster(&self) -> RecvPoster;
+    /// A hint that a write to `remote_addr`, under the key of the last one, is likely to follow.
+    ///
+    /// # Safety
+    /// It counts as a use of the send poster.
+    #[allow(unsafe_code)]
+    unsafe fn expect_write(&self, _remote_addr: u64) {}
     fn modify(&self, transition: &Transition) -> Result<()>;
     fn state(&self) -> Result<QpState>;
     /// The settings as the device holds them. Meaningful for RC in RTS.

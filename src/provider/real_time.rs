@@ -46,7 +46,8 @@ impl Scheduler for RealTime {
             wake: EventFd::new()?,
             alarm: OnceLock::new(),
             alarm_time: Mutex::new(NEVER),
-            _sources: (channels.to_vec(), devices.to_vec()),
+            _channels: channels.to_vec(),
+            _devices: devices.to_vec(),
         };
         waiter.watch(waiter.wake.as_fd())?;
         for channel in channels {
@@ -176,7 +177,8 @@ struct EpollWaiter {
     /// Made with the first use of the descriptor, which most waiters never have.
     alarm: OnceLock<TimerFd>,
     alarm_time: Mutex<Time>,
-    _sources: (Vec<Arc<dyn Channel>>, Vec<Arc<dyn Context>>),
+    _channels: Vec<Arc<dyn Channel>>,
+    _devices: Vec<Arc<dyn Context>>,
 }
 
 impl EpollWaiter {

@@ -1,7 +1,7 @@
 //! The RC connection to one peer: packets go into its ring, or by send and receive, in one order.
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{collections::VecDeque, hint, sync::Arc};
 
 use super::{
     budget::Lease,
@@ -18,6 +18,13 @@ use crate::{
     Result,
     verbs::raw::{RdmaTarget, SendWr, opcode, send_flag},
 };
+
+/// Looks at the ring before a receive is posted instead.
+const AWAIT_SPINS: u32 = 256;
+/// After this many waits without a reply of ours the peer is streaming, and gets a head start of
+/// some hundred nanoseconds.
+const STREAM_WAITS: u8 = 4;
+const STREAM_PAUSES: u32 = 12;
 
 /// The most receives that a peer can have filled and we have not yet processed.
 const MOST_EARLY: usize = MAX_WINDOW as usize + CHANNEL_RESERVE + RING_RESERVE;
@@ -36,6 +43,9 @@ pub(super) struct Connection {
     pub receives: Arc<Receives>,
     /// Our slot at the peer, by which it finds this connection.
     pub remote_slot: u32,
+    /// Waits for the ring in a row with nothing sent in between.
+    one_way_waits: u8,
+    sent_at_last_wait: u64,
     /// Times that the ring's credits fell due in the fast path.
     pub streaks: u8,
     /// Channel packets since the peer last had a ring.
@@ -74,6 +84,8 @@ impl Connection {
             early: VecDeque::with_capacity(MOST_EARLY),
             receives,
             remote_slot: 0,
+            one_way_waits: 0,
+            sent_at_last_wait: 0,
             streaks: 0,
             channel_packets: 0,
             may_have_ring: false,
@@ -104,6 +116,31 @@ impl Connection {
     #[inline]
     fn spendable(&self) -> u8 {
         if self.writer.is_active() { self.writer.credits } else { self.credits.channel }
+    }
+
+    /// Spins for a moment until the ring has a packet. `sent` counts our messages to the peer.
+    #[inline]
+    pub fn await_ring(&mut self, sent: u64) {
+        let Some(reader) = &self.reader else { return };
+        let conversing = std::mem::replace(&mut self.sent_at_last_wait, sent) != sent;
+        self.one_way_waits = if conversing { 0 } else { self.one_way_waits.saturating_add(1) };
+        if self.one_way_waits > STREAM_WAITS {
+            // Each look takes the line from the sender, so keeping up with a stream slows it down.
+            (0..STREAM_PAUSES).for_each(|_| hint::spin_loop());
+            if !reader.is_ready() {
+                self.one_way_waits = 0;
+            }
+        }
+        for _ in 0..AWAIT_SPINS {
+            if reader.is_ready() {
+                break;
+            }
+            hint::spin_loop();
+        }
+        if conversing && self.writer.is_active() {
+            // SAFETY: `&mut self` is the only way to the queue pair's poster.
+            unsafe { self.queue.qp.expect_write(self.writer.cursor.end.wrapping_sub(1)) }
+        }
     }
 
     /// The fast path: one inline RDMA write into the peer's ring. The writer must take the payload
@@ -241,16 +278,15 @@ impl Connection {
     #[inline(always)]
     pub fn accept(&mut self, word: Word) -> Result<(), Violation> {
         let (channel, ring) = (word.channel_credits(), word.ring_credits());
-        if ring > self.writer.slots - self.writer.credits {
-            return Err("more ring credits than were spent");
-        }
-        if channel != 0 {
-            if channel > MAX_WINDOW - self.credits.channel {
-                return Err("more credits than were spent");
+        if word.has_credits() {
+            if ring > self.writer.slots - self.writer.credits {
+                return Err("more ring credits than were spent");
             }
-            self.credits.channel += channel;
+            if channel != 0 {
+                self.credits.regain(channel)?;
+            }
+            self.writer.credits += ring;
         }
-        self.writer.credits += ring;
         self.expected = self.expected.wrapping_add(1);
         Ok(())
     }

@@ -39,6 +39,14 @@ impl Credits {
         self.ring_due_at = slots.map_or(u8::MAX, |slots| slots.div_ceil(2));
     }
 
+    /// Takes back credits that were spent.
+    #[inline]
+    pub fn regain(&mut self, credits: u8) -> Result<(), Violation> {
+        let sum = self.channel.checked_add(credits).filter(|&sum| sum <= MAX_WINDOW);
+        self.channel = sum.ok_or("more credits than were spent")?;
+        Ok(())
+    }
+
     /// Counts a receive as posted again.
     pub fn free_receive(&mut self) -> Result<(), Violation> {
         if self.channel_owed >= self.window {

@@ -13,7 +13,7 @@ use std::sync::{
 use super::wire::{Flag, Header, Incoming, PACKET_ROOM, RemoteMemory, SEGMENT, Violation};
 use crate::{
     Result,
-    verbs::raw::{Access, Block, Domain, Pages},
+    verbs::raw::{Access, Block, Domain, Pages, prefetch},
 };
 
 /// How a flag is read, so that the payload is read after it.
@@ -194,23 +194,13 @@ impl RingReader {
     #[inline(always)]
     pub fn advance(&mut self) {
         self.cursor.advance();
+    }
+
+    /// For a receiver that is behind. One that is not would take lines that the sender is about to write.
+    #[inline(always)]
+    pub fn look_ahead(&self) {
         prefetch(self.slot_end().wrapping_add(PREFETCH_DISTANCE * PACKET_ROOM - 1));
     }
-}
-
-#[inline(always)]
-fn prefetch(address: *const u8) {
-    // SAFETY: a prefetch never faults, whatever the address.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    // SAFETY: as above.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
-    }
-    let _ = address;
 }
 
 #[cfg(all(test, loom))]

@@ -88,6 +88,11 @@ impl Word {
     }
 
     #[inline(always)]
+    pub fn has_credits(self) -> bool {
+        (self.0 >> 32) as u16 != 0
+    }
+
+    #[inline(always)]
     pub fn channel_credits(self) -> u8 {
         (self.0 >> 32) as u8
     }
@@ -198,8 +203,8 @@ impl<'a> Incoming<'a> {
         if room < 16 {
             return Err("a packet shorter than its header");
         }
-        // SAFETY: each use below has checked that `back` is within `room`.
         let field = |back: usize| {
+            // SAFETY: each use below has checked that `back` is within `room`.
             u64::from_le(unsafe { end.sub(back).cast::<Unaligned>().read_volatile().0 })
         };
         let (word, tag) = (Word(field(8)), field(16));

@@ -1,7 +1,5 @@
 //! Finding a device, a port and a GID.
 
-use std::sync::Arc;
-
 use super::{
     Device,
     address::{best_gid, is_usable},

@@ -6,7 +6,12 @@ use std::{mem::ManuallyDrop, sync::Arc};
 use crate::Result;
 pub(crate) use crate::provider::{
     AddressHandle, Channel, CompletionQueue, Context, Domain, QpSpec, QueuePair, Region,
-    SharedRecvQueue, attributes::*, copy::copy, pages::*, schedule::*, work::*,
+    SharedRecvQueue,
+    attributes::*,
+    copy::{copy, prefetch},
+    pages::*,
+    schedule::*,
+    work::*,
 };
 
 /// Pages and their registration. Drop it only once no work request names it.

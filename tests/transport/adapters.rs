@@ -172,8 +172,8 @@ mod rxe {
     fn long_messages_move_for_an_ordinary_user_with_8_mib_of_locked_memory() {
         crate::support::alone(|| {
             let limit = libc::rlimit { rlim_cur: 8 << 20, rlim_max: 8 << 20 };
-            // SAFETY: the pointer is to a local.
             assert_eq!(
+                // SAFETY: the pointer is to a local.
                 unsafe { libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit) | libc::setuid(65534) },
                 0
             );

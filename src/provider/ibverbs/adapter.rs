@@ -248,7 +248,6 @@ fn attributes(
         vendor_id: device.vendor_id,
         vendor_part_id: device.vendor_part_id,
         firmware: text(&device.fw_ver),
-        node_guid: u64::from_be(device.node_guid),
         ports: device.phys_port_cnt,
         max_qp: count(device.max_qp),
         max_qp_wr: count(device.max_qp_wr),

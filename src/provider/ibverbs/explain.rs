@@ -75,7 +75,9 @@ pub(super) fn register(adapter: &Adapter, len: usize, cause: io::Error) -> Error
         _ if len as u64 > largest => format!("the device's max_mr_size is {}", size(largest)),
         Some(libc::EFAULT) => "the memory is unmapped, read-only or part of a file".into(),
         Some(libc::EINVAL) => {
-            format!("{cause}; under fork protection, part of a huge page needs RDMAV_HUGEPAGES_SAFE=1")
+            format!(
+                "{cause}; under fork protection, part of a huge page needs RDMAV_HUGEPAGES_SAFE=1"
+            )
         }
         _ => return allocation(&action, cause),
     };

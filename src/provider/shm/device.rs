@@ -69,7 +69,6 @@ impl Device {
             vendor_id: VENDOR_ID,
             vendor_part_id: 0,
             firmware: env!("CARGO_PKG_VERSION").into(),
-            node_guid: u128::from_be_bytes(hub.gid.to_bytes()) as u64,
             ports: 1,
             max_qp: MAX_QP,
             max_qp_wr: MAX_QP_WR,

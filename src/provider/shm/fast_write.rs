@@ -2,7 +2,7 @@
 //! under the same key as the last.
 
 use std::{
-    cell::UnsafeCell,
+    cell::{Cell, UnsafeCell},
     ffi::{c_int, c_void},
     ptr, slice,
     sync::{
@@ -22,7 +22,7 @@ use super::{
     send_queue::SendQueue,
 };
 use crate::provider::{
-    copy::copy,
+    copy::{copy, prefetch_to_write},
     work::{SendPoster, SendWr, Sge, opcode, send_flag},
 };
 
@@ -51,6 +51,7 @@ pub(super) unsafe fn place(leading: &[Sge], last: Sge, mut to: *mut u8) {
             to = to.add(sge.length as usize);
         }
         publish(
+            #[inline(always)]
             || copy(from, to, rest),
             |ordering| AtomicU8::from_ptr(to.add(rest)).store(*from.add(rest), ordering),
         );
@@ -61,6 +62,8 @@ pub(super) unsafe fn place(leading: &[Sge], last: Sge, mut to: *mut u8) {
 /// while a key lives and a queue pair keeps its phase, so four loads check all of it again.
 pub(super) struct Shortcut {
     key: u32,
+    /// Where the last write ended.
+    last_end: Cell<u64>,
     start: u64,
     len: u64,
     mapped: *mut u8,
@@ -80,6 +83,7 @@ impl Shortcut {
     ) -> Self {
         Self {
             key,
+            last_end: Cell::new(0),
             start: window.grant.start,
             len: window.grant.len,
             mapped: window.locate(window.grant.start),
@@ -88,6 +92,11 @@ impl Shortcut {
             phases: [(local.0, local.1.0), (&remote.header().phase, phase.0)],
             _targets: (link, remote, window),
         }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, remote_addr: u64) {
+        prefetch_to_write(self.mapped.wrapping_add(remote_addr.wrapping_sub(self.start) as usize));
     }
 
     #[inline(always)]
@@ -125,11 +134,22 @@ impl Poster {
         SendPoster { post, queue: ptr::from_ref(self).cast_mut().cast() }
     }
 
+    /// # Safety
+    /// It counts as posting.
+    pub unsafe fn expect_write(&self, remote_addr: u64) {
+        // SAFETY: one thread posts at a time.
+        if let Some(shortcut) = unsafe { &*self.shortcut.get() } {
+            shortcut.prefetch(remote_addr);
+        }
+    }
+
     /// Does `wr` if it is the kind of request that the shortcut is for.
     #[inline(always)]
     unsafe fn try_shortcut(&self, wr: &SendWr) -> Option<()> {
         // SAFETY: one thread posts at a time; any bits are a value of the target.
         let (shortcut, target) = unsafe { ((*self.shortcut.get()).as_ref()?, wr.target.rdma) };
+        // The line is on its way while the request is checked.
+        shortcut.prefetch(target.remote_addr);
         if !suits_shortcut(wr)
             || (wr.num_sge as u32).wrapping_sub(1) >= self.max_sge
             || target.rkey != shortcut.key
@@ -156,6 +176,10 @@ impl Poster {
         }
         // SAFETY: the range is inside the mapping, and inline bytes are readable now.
         unsafe { place(leading, last, shortcut.mapped.add(offset as usize)) };
+        // Ring slots come at a constant stride. Owning the next ones keeps stores from queueing up.
+        let end = target.remote_addr.wrapping_add(len);
+        let stride = end.wrapping_sub(shortcut.last_end.replace(end));
+        shortcut.prefetch(end.wrapping_add(stride.wrapping_mul(2)).wrapping_sub(1));
         Some(())
     }
 
@@ -177,7 +201,9 @@ impl Poster {
             if queue.is_stalled() || shortcut.as_ref().is_some_and(|known| !known.holds()) {
                 *shortcut = None;
             }
-            if let Some(target) = wanted.filter(|_| !queue.is_stalled()) {
+            if let Some(target) = wanted.filter(|_| !queue.is_stalled())
+                && shortcut.as_ref().is_none_or(|known| known.key != target.rkey)
+            {
                 *shortcut = queue.shortcut(target);
             }
             errno

@@ -139,6 +139,11 @@ impl QueuePair for Qp {
         self.sends().capacity
     }
 
+    unsafe fn expect_write(&self, remote_addr: u64) {
+        // SAFETY: the same contract.
+        unsafe { self.poster.expect_write(remote_addr) }
+    }
+
     fn send_poster(&self) -> SendPoster {
         self.poster.handle()
     }

@@ -14,7 +14,7 @@ use super::{
     scheduler::{LazyFd, SimScheduler},
     table::{CAPACITY, Id},
     wakeups::{Notice, Pollable},
-    world::{gid, guid},
+    world::gid,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -47,7 +47,6 @@ pub(super) fn open(
         vendor_id: options.vendor,
         vendor_part_id: options.part,
         firmware: env!("CARGO_PKG_VERSION").into(),
-        node_guid: guid(lid),
         ports: 1,
         max_qp: CAPACITY,
         max_qp_wr: MAX_DEPTH,

@@ -25,7 +25,13 @@ impl Endpoint {
 
     #[inline(never)]
     fn send_plainly(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
-        self.send_slowly(&Envelope::new(peer, tag), bytes, None)
+        let envelope = Envelope::new(peer, tag);
+        if self.engine.refill_ring(peer)
+            && let Some(sent) = self.engine.send_by_ring(&envelope, bytes)
+        {
+            return sent;
+        }
+        self.send_slowly(&envelope, bytes, None)
     }
 
     /// As [`Endpoint::send`], with side data or synchronously, and with a timeout.

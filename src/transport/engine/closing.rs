@@ -20,8 +20,7 @@ impl Engine {
         let mut unfinished = self.operations.indices_where(is_under_way);
         let settled = self.wait_for(Some(timeout), |engine| {
             unfinished.retain(|&index| is_under_way(&engine.operations[index]));
-            let slots = engine.peers.slots();
-            let quiet = slots.fold(true, |quiet, slot| engine.confirm(slot) && quiet);
+            let quiet = engine.peers.slots().filter(|&slot| !engine.confirm(slot)).count() == 0;
             (quiet && unfinished.is_empty()).then_some(())
         });
         self.take_notices();

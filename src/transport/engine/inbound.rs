@@ -10,6 +10,7 @@ use crate::{
         peer::{Link, Peer},
         receives::RecvBuffer,
         reliable::DatagramHeader,
+        ring::RingReader,
         wire::{Incoming, Signal, Violation, kind},
         work_id::Queue,
     },
@@ -64,6 +65,9 @@ impl Engine {
                         keep_unexpected || early.is_some() || packet.word.kind() != kind::EAGER;
                     if !needed && self.posted.find(peer.id, packet.tag).is_none() {
                         return Ok(false);
+                    }
+                    if packet.word.kind() == kind::EAGER && !keep_unexpected {
+                        connection.reader.iter().for_each(RingReader::look_ahead);
                     }
                     connection.accept(packet.word)?;
                     connection.free_slot();
@@ -166,8 +170,8 @@ impl Engine {
         let owner = self.peers.iter().find(owns).map(|peer| peer.id.slot());
         owner.into_iter().for_each(|slot| self.fail(slot, fault.clone()));
         if Queue::of(completion.wr_id) == Queue::SharedReceive {
-            // SAFETY: the buffer came from this rail's shared queue, and was not read.
             if let Err(error) =
+                // SAFETY: the buffer came from this rail's shared queue, and was not read.
                 unsafe { self.rails[rail].repost_shared(RecvBuffer(completion.wr_id)) }
             {
                 self.fail_rail(rail, &error, |_| true);
@@ -175,6 +179,7 @@ impl Engine {
         }
     }
 
+    #[inline(never)]
     pub(super) fn on_datagram(&mut self, rail: usize, completion: &Wc) {
         let buffer = RecvBuffer(completion.wr_id);
         // SAFETY: the completion gave the buffer back, and it is posted after its last use.

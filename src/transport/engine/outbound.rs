@@ -41,6 +41,17 @@ impl Engine {
         )
     }
 
+    /// Takes in credits and completions if the peer's ring has run out of them, as it regularly does
+    /// in a stream. Returns whether that left nothing else to do.
+    #[inline(always)]
+    pub fn refill_ring(&mut self, peer: PeerId) -> bool {
+        let connection = self.peers.get(peer).and_then(Peer::connection);
+        connection.is_some_and(|connection| connection.is_exhausted())
+            && self.poll_queues()
+            && self.pending.is_empty()
+            && self.failing.is_empty()
+    }
+
     #[cold]
     #[inline(never)]
     fn fail_refused(&mut self, peer: PeerId, refusal: PostFailed) -> Result<()> {

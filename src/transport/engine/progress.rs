@@ -104,7 +104,7 @@ impl Engine {
             });
             return false;
         };
-        for at in 0..count {
+        for at in 0..count.min(super::POLL_BATCH) {
             let completion = self.completions[at];
             let succeeded = completion.status == status::SUCCESS;
             match Queue::of(completion.wr_id) {
@@ -132,10 +132,13 @@ impl Engine {
                 }
             }
         }
-        self.feed_starved(rail);
+        if !self.rails[rail].starved.is_empty() {
+            self.feed_starved(rail);
+        }
         true
     }
 
+    #[inline(never)]
     fn on_sent(&mut self, rail: usize, completion: &Wc) {
         let slot = peer_of(completion.wr_id);
         if self.peers.at(slot).is_some_and(|peer| peer.blocked) {
@@ -190,6 +193,7 @@ impl Engine {
     }
 
     /// Gives the buffers and slots that completions have freed to the peers that waited longest.
+    #[cold]
     fn feed_starved(&mut self, rail: usize) {
         for _ in 0..self.rails[rail].starved.len().min(super::POLL_BATCH) {
             let Some(slot) = self.rails[rail].starved.pop_front() else { break };

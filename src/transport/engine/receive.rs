@@ -15,8 +15,6 @@ use crate::{
     },
 };
 
-/// Looks at the named peer's ring before a receive is posted.
-const GLANCES: u32 = 256;
 /// A peer that keeps its ring full lets the others have a turn after this many returns of credits.
 const LONGEST_STREAK: u8 = 4;
 
@@ -35,7 +33,7 @@ impl Engine {
         if !self.posted.is_empty() || !self.unexpected.is_empty() {
             return None;
         }
-        match self.glance(wanted, buffer, false) {
+        match self.glance(wanted, buffer, true, false) {
             Glance::Received(status) => Some(status),
             Glance::Empty | Glance::Unsure => None,
         }
@@ -44,34 +42,38 @@ impl Engine {
     /// Spins on the named peer's ring for a moment, which spares a reply the cost of being posted.
     #[inline]
     pub fn await_in_ring(&mut self, wanted: &Match, buffer: &mut [u8]) -> Option<Status> {
-        for glances in [1, GLANCES] {
-            if self.unexpected.find(wanted).is_some() {
-                return None;
-            }
-            let reader = self.peers.get(wanted.peer)?.connection()?.reader.as_ref()?;
-            for _ in 1..glances {
-                if reader.is_ready() {
-                    break;
-                }
-                std::hint::spin_loop();
-            }
-            match self.glance(wanted, buffer, true) {
-                Glance::Received(status) => return Some(status),
-                // Completions are taken now, while the reply is still on its way.
-                Glance::Empty if glances == 1 => self.poll_queues(),
-                Glance::Empty | Glance::Unsure => break,
-            };
-            if !self.pending.is_empty() || !self.failing.is_empty() {
-                break;
-            }
+        if self.unexpected.find(wanted).is_some() {
+            return None;
         }
-        None
+        match self.glance(wanted, buffer, true, true) {
+            Glance::Received(status) => return Some(status),
+            Glance::Empty => {}
+            Glance::Unsure => return None,
+        }
+        // Completions are taken now, while the reply is still on its way.
+        let changed = self.poll_queues() && self.unexpected.find(wanted).is_some();
+        if changed || !self.pending.is_empty() || !self.failing.is_empty() {
+            return None;
+        }
+        let peer = self.peers.get(wanted.peer)?;
+        let sent = peer.counters.sent(Path::EagerRdma).messages;
+        peer.connection()?.await_ring(sent);
+        match self.glance(wanted, buffer, false, true) {
+            Glance::Received(status) => Some(status),
+            Glance::Empty | Glance::Unsure => None,
+        }
     }
 
     /// Copies the next message of the peer's ring straight into `buffer`, if that is what matching
     /// would do. No unexpected message may fit `wanted`.
     #[inline(always)]
-    fn glance(&mut self, wanted: &Match, buffer: &mut [u8], others_posted: bool) -> Glance {
+    fn glance(
+        &mut self,
+        wanted: &Match,
+        buffer: &mut [u8],
+        first_look: bool,
+        others_posted: bool,
+    ) -> Glance {
         let Some(peer) = self.peers.get(wanted.peer) else { return Glance::Unsure };
         let Link::Rc(connection) = &mut peer.link else { return Glance::Unsure };
         let connection = &mut **connection;
@@ -82,6 +84,9 @@ impl Engine {
             Some(Err(_)) => return Glance::Unsure,
             Some(Ok(packet)) => packet,
         };
+        if first_look {
+            reader.look_ahead();
+        }
         let (word, tag) = (packet.word, packet.tag);
         if !word.is_plain(kind::EAGER, connection.expected) || peer.blocked {
             return Glance::Unsure;

@@ -91,8 +91,8 @@ impl<'a, K> Batch<'a, K> {
         }
         let first = self.queue.position.slot();
         let slots = || iter::successors(Some(first), |slot| Some(slot.next())).take(len);
-        // SAFETY: this only computes an address within the entry.
         let request =
+        // SAFETY: this only computes an address within the entry.
             |slot: &Slot| -> *mut SendWr { unsafe { &raw mut (*slot.entry()).request.send } };
         for (slot, next) in slots().zip(slots().skip(1)) {
             // SAFETY: a staged slot is the posting side's.

@@ -49,10 +49,31 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
 /// As for `ptr::copy`.
 #[inline(never)]
 unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
+    /// Wider stores keep more lines in flight.
+    #[cfg(target_arch = "x86_64")]
+    #[target_feature(enable = "avx2")]
+    unsafe fn copy_wide_lines(from: *const u8, to: *mut u8, len: usize) {
+        // SAFETY: the same contract.
+        unsafe { copy_lines(from, to, len) }
+    }
+
     if from.addr().abs_diff(to.addr()) < len {
         // SAFETY: the caller's contract.
         return unsafe { ptr::copy(from, to, len) };
     }
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        // SAFETY: the processor has the feature, and the ranges do not overlap.
+        return unsafe { copy_wide_lines(from, to, len) };
+    }
+    // SAFETY: the ranges do not overlap.
+    unsafe { copy_lines(from, to, len) }
+}
+
+/// # Safety
+/// As for `ptr::copy_nonoverlapping`, and `len` is at least a line.
+#[inline(always)]
+unsafe fn copy_lines(from: *const u8, to: *mut u8, len: usize) {
     let fetch = |at| {
         prefetch(from.wrapping_add(at));
         prefetch_to_write(to.wrapping_add(at));
@@ -60,7 +81,9 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: each line lies within the ranges, which do not overlap.
     let copy_line = |at| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), LINE) };
     (0..AHEAD).step_by(LINE).for_each(fetch);
-    for at in (0..len - LINE).step_by(LINE) {
+    // Stores that straddle two lines would wait for both.
+    copy_line(0);
+    for at in (to.align_offset(LINE)..len - LINE).step_by(LINE) {
         fetch(at + AHEAD);
         copy_line(at);
     }

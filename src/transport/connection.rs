@@ -74,13 +74,14 @@ impl Connection {
         let mut backing = receives.empty_lease();
         receives.back(&mut backing, usize::from(window) + CHANNEL_RESERVE)?;
         Ok(Box::new(Self {
+            prepared: Prepared::new(queue.first_id()),
             queue,
             credits: Credits::new(0, window),
             writer: RingWriter::none(),
             reader: None,
             next_sequence: 0,
             expected: 0,
-            prepared: Prepared::new(),
+
             early: VecDeque::with_capacity(MOST_EARLY),
             receives,
             remote_slot: 0,
@@ -119,7 +120,7 @@ impl Connection {
     }
 
     /// Spins for a moment until the ring has a packet. `sent` counts our messages to the peer.
-    #[inline]
+    #[inline(always)]
     pub fn await_ring(&mut self, sent: u64) {
         let Some(reader) = &self.reader else { return };
         let conversing = std::mem::replace(&mut self.sent_at_last_wait, sent) != sent;
@@ -150,7 +151,7 @@ impl Connection {
         let (has_data, wire_len) = (packet.word.has_data(), packet.wire_len());
         packet.word = self.stamp(packet.word, self.writer.cursor.flag);
         let wr = self.prepared.fill(&packet, has_data, self.writer.claim(wire_len));
-        self.queue.stamp(wr, send_flag::INLINE);
+        self.queue.stamp_again(wr, send_flag::INLINE);
         // SAFETY: the request is whole, and its bytes are inline and borrowed for this call.
         unsafe { self.queue.post(wr, 1) }
     }

@@ -49,8 +49,8 @@ pub(super) struct Destination {
 
 pub(super) struct SendQueue {
     poster: SendPoster,
-    /// The id of the last request.
-    last_id: u64,
+    first_id: u64,
+    slots: u32,
     /// Free slots, less one that is kept for [`SendQueue::stop`].
     room: u32,
     until_signal: u8,
@@ -83,7 +83,8 @@ impl SendQueue {
         let signal_interval = SIGNAL_INTERVAL.min(depth / 2) as u8;
         Self {
             poster: qp.send_poster(),
-            last_id: first_id,
+            first_id,
+            slots: depth - 1,
             room: depth - 1,
             until_signal: signal_interval,
             signal_interval,
@@ -105,12 +106,16 @@ impl SendQueue {
         self.room != 0
     }
 
+    pub fn first_id(&self) -> u64 {
+        self.first_id
+    }
+
     pub fn has_room_for(&self, requests: usize) -> bool {
         self.room as usize >= requests
     }
 
     fn outstanding(&self) -> u32 {
-        self.position().wrapping_sub(self.completed)
+        self.slots - self.room
     }
 
     /// Every request is known to be complete.
@@ -120,7 +125,7 @@ impl SendQueue {
 
     /// The position of the last request.
     pub fn position(&self) -> u32 {
-        position_of(self.last_id)
+        self.completed.wrapping_add(self.outstanding())
     }
 
     #[inline]
@@ -143,15 +148,24 @@ impl SendQueue {
 
     /// Gives `wr` the next slot, for which there must be room.
     #[inline(always)]
-    pub fn stamp(&mut self, wr: &mut SendWr, mut flags: u32) {
+    pub fn stamp(&mut self, wr: &mut SendWr, flags: u32) {
+        wr.wr_id = self.first_id + u64::from(self.completed) * POSITION_STEP;
+        self.stamp_again(wr, flags);
+    }
+
+    /// As [`SendQueue::stamp`], for a request that has an id of this queue already. An unsignalled one
+    /// completes only in error, and then an old position does no harm.
+    #[inline(always)]
+    pub fn stamp_again(&mut self, wr: &mut SendWr, mut flags: u32) {
         self.room -= 1;
-        self.last_id = self.last_id.wrapping_add(POSITION_STEP);
+
         self.until_signal -= 1;
         if self.until_signal == 0 || flags & send_flag::SIGNALED != 0 {
             flags |= send_flag::SIGNALED;
+            wr.wr_id = self.first_id + u64::from(self.position()) * POSITION_STEP;
             self.until_signal = self.signal_interval;
         }
-        (wr.wr_id, wr.send_flags) = (self.last_id, flags);
+        wr.send_flags = flags;
     }
 
     /// Keeps `held` until the request that was stamped last is complete.
@@ -216,7 +230,7 @@ impl SendQueue {
             Ok(()) => self.hold(Held::Datagram(buffer, to.handle.clone())),
             Err(_) => {
                 self.room += 1;
-                self.last_id = self.last_id.wrapping_sub(POSITION_STEP);
+
                 buffers.give_back(buffer);
             }
         }
@@ -248,7 +262,7 @@ impl SendQueue {
 
     /// Fails the queue pair. Returns whether a flushed marker will show when it has drained.
     pub fn stop(&mut self) -> bool {
-        self.room += 1;
+        (self.slots, self.room) = (self.slots + 1, self.room + 1);
         self.qp.modify(&Transition::Error).is_ok() && self.post_marker().is_ok()
     }
 

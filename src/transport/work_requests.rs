@@ -40,7 +40,8 @@ pub(super) struct Prepared(NonNull<[Request; 2]>);
 unsafe impl Send for Prepared {}
 
 impl Prepared {
-    pub fn new() -> Self {
+    /// `id` is any of the send queue's.
+    pub fn new(id: u64) -> Self {
         let requests = NonNull::from(Box::leak(Box::new([Request::new(), Request::new()])));
         let prepared = Self(requests);
         for has_data in [false, true] {
@@ -48,6 +49,7 @@ impl Prepared {
                 (prepared.request(has_data), Word::new(0, 0, has_data, false).header_len());
             // SAFETY: the request is live, and no reference to it exists.
             unsafe {
+                (*request).wr.wr_id = id;
                 let end = (&raw mut (*request).header).add(1).expose_provenance();
                 (*request).list[1] = Sge { addr: (end - len) as u64, length: len as u32, lkey: 0 };
                 ((*request).wr.sg_list, (*request).wr.num_sge) =

@@ -50,10 +50,17 @@ pub(super) unsafe fn place(leading: &[Sge], last: Sge, mut to: *mut u8) {
             copy(sge.addr as *const u8, to, sge.length as usize);
             to = to.add(sge.length as usize);
         }
+        // A header that ends on a word boundary goes as the words that it was just written in.
+        let word = rest.checked_sub(7).filter(|&at| to.add(at).cast::<u64>().is_aligned());
         publish(
             #[inline(always)]
-            || copy(from, to, rest),
-            |ordering| AtomicU8::from_ptr(to.add(rest)).store(*from.add(rest), ordering),
+            || copy(from, to, word.unwrap_or(rest)),
+            #[inline(always)]
+            |ordering| match word {
+                Some(at) => AtomicU64::from_ptr(to.add(at).cast())
+                    .store(from.add(at).cast::<u64>().read_unaligned(), ordering),
+                None => AtomicU8::from_ptr(to.add(rest)).store(*from.add(rest), ordering),
+            },
         );
     }
 }

@@ -23,7 +23,7 @@ impl Engine {
         let Link::Rc(connection) = &mut peer.link else { return None };
         let connection = &mut **connection;
         // A peer with a backlog is blocked.
-        let in_the_way = envelope.synchronous || peer.flooded || peer.blocked;
+        let in_the_way = envelope.synchronous || (peer.flooded | peer.blocked | self.flooded);
         if in_the_way
             || !connection.writer.takes_inline(bytes.len())
             || !connection.queue.has_room()
@@ -32,7 +32,7 @@ impl Engine {
         }
         // SAFETY: the writer takes no more inline. Knowing it lets the header's bits be constants.
         unsafe { std::hint::assert_unchecked(bytes.len() <= SEGMENT) };
-        let packet = Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, self.flooded);
+        let packet = Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, false);
         peer.counters.count_sent(Path::EagerRdma, bytes.len());
         Some(
             connection

@@ -18,12 +18,15 @@ use crate::{
 /// A peer that keeps its ring full lets the others have a turn after this many returns of credits.
 const LONGEST_STREAK: u8 = 4;
 
-/// What a look at one peer's ring found.
-enum Glance {
-    Received(Status),
-    Empty,
-    /// The general path must decide.
-    Unsure,
+/// How a receive looks at one peer's ring.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Look {
+    /// Once, knowing that no other receive is posted.
+    Alone,
+    /// Once, expecting a packet.
+    Behind,
+    /// Until a packet comes, for a moment.
+    Waiting,
 }
 
 impl Engine {
@@ -33,10 +36,7 @@ impl Engine {
         if !self.posted.is_empty() || !self.unexpected.is_empty() {
             return None;
         }
-        match self.glance(wanted, buffer, true, false) {
-            Glance::Received(status) => Some(status),
-            Glance::Empty | Glance::Unsure => None,
-        }
+        self.glance(wanted, buffer, Look::Alone)
     }
 
     /// Spins on the named peer's ring for a moment, which spares a reply the cost of being posted.
@@ -45,59 +45,45 @@ impl Engine {
         if self.unexpected.find(wanted).is_some() {
             return None;
         }
-        match self.glance(wanted, buffer, true, true) {
-            Glance::Received(status) => return Some(status),
-            Glance::Empty => {}
-            Glance::Unsure => return None,
+        let reader = self.peers.get(wanted.peer)?.connection()?.reader.as_ref()?;
+        if reader.is_ready() {
+            return self.glance(wanted, buffer, Look::Behind);
         }
         // Completions are taken now, while the reply is still on its way.
         let changed = self.poll_queues() && self.unexpected.find(wanted).is_some();
         if changed || !self.pending.is_empty() || !self.failing.is_empty() {
             return None;
         }
-        let peer = self.peers.get(wanted.peer)?;
-        let sent = peer.counters.sent(Path::EagerRdma).messages;
-        peer.connection()?.await_ring(sent);
-        match self.glance(wanted, buffer, false, true) {
-            Glance::Received(status) => Some(status),
-            Glance::Empty | Glance::Unsure => None,
-        }
+        self.glance(wanted, buffer, Look::Waiting)
     }
 
     /// Copies the next message of the peer's ring straight into `buffer`, if that is what matching
     /// would do. No unexpected message may fit `wanted`.
     #[inline(always)]
-    fn glance(
-        &mut self,
-        wanted: &Match,
-        buffer: &mut [u8],
-        first_look: bool,
-        others_posted: bool,
-    ) -> Glance {
-        let Some(peer) = self.peers.get(wanted.peer) else { return Glance::Unsure };
-        let Link::Rc(connection) = &mut peer.link else { return Glance::Unsure };
+    fn glance(&mut self, wanted: &Match, buffer: &mut [u8], look: Look) -> Option<Status> {
+        let peer = self.peers.get(wanted.peer).filter(|peer| !peer.blocked)?;
+        let Link::Rc(connection) = &mut peer.link else { return None };
         let connection = &mut **connection;
-        let Some(reader) = &connection.reader else { return Glance::Unsure };
+        if look == Look::Waiting {
+            connection.await_ring(peer.counters.sent(Path::EagerRdma).messages);
+        }
+        let reader = connection.reader.as_ref()?;
         // SAFETY: the ring stays until the payload has been copied.
-        let packet = match unsafe { reader.peek() } {
-            None => return Glance::Empty,
-            Some(Err(_)) => return Glance::Unsure,
-            Some(Ok(packet)) => packet,
-        };
-        if first_look {
+        let packet = unsafe { reader.peek() }?.ok()?;
+        if look != Look::Waiting {
             reader.look_ahead();
         }
         let (word, tag) = (packet.word, packet.tag);
-        if !word.is_plain(kind::EAGER, connection.expected) || peer.blocked {
-            return Glance::Unsure;
+        if !word.is_plain(kind::EAGER, connection.expected) {
+            return None;
         }
         if tag & wanted.mask != wanted.tag
-            || (others_posted && self.posted.find(peer.id, tag).is_some())
+            || (look != Look::Alone && self.posted.find(peer.id, tag).is_some())
         {
-            return Glance::Unsure;
+            return None;
         }
         if packet.len() > buffer.len() || connection.accept(word).is_err() {
-            return Glance::Unsure;
+            return None;
         }
         connection.free_slot();
         let credits_due = connection.credits.ring_is_due();
@@ -107,7 +93,7 @@ impl Engine {
         if credits_due {
             self.return_ring_credits(wanted.peer.slot());
         }
-        Glance::Received(Status { peer: wanted.peer, tag, data: packet.data, len: packet.len() })
+        Some(Status { peer: wanted.peer, tag, data: packet.data, len: packet.len() })
     }
 
     #[cold]

@@ -148,6 +148,9 @@ impl Rank {
     ) -> Result<()> {
         match pattern {
             _ if count == 0 => {}
+            Pattern::PingPong if !self.takes_turns && !self.verify => {
+                self.bare_ping_pong(count, laps)?
+            }
             Pattern::PingPong => self.ping_pong(count, laps).await?,
             Pattern::Stream => self.stream(count, laps).await?,
             Pattern::AllToAll => self.all_to_all(count, laps).await?,
@@ -172,6 +175,30 @@ impl Rank {
             }
         }
         laps.into_iter().for_each(|laps| laps.tick(self.device.now()));
+        Ok(())
+    }
+
+    /// The same calls with nothing between a receive and its reply, where every instruction counts.
+    #[inline(never)]
+    fn bare_ping_pong(&mut self, count: u64, mut laps: Option<&mut Laps>) -> Result<()> {
+        let (peer, serves) = (self.next(), self.number == 0);
+        let [outgoing, incoming] = &mut self.buffers[..] else {
+            unreachable!("a ping-pong has two buffers")
+        };
+        let (outgoing, incoming) = (&outgoing[..], &mut incoming[..]);
+        for leg in 0..count + u64::from(serves) {
+            if leg > 0 || !serves {
+                let len = self.endpoint.recv(Match::peer(peer).tag(DATA), incoming)?.len;
+                self.tally.corrupt += u64::from(len != incoming.len());
+            }
+            if leg < count {
+                self.endpoint.send(peer, DATA, outgoing)?;
+            }
+            if let Some(laps) = laps.as_mut().filter(|_| leg > 0) {
+                laps.tick(self.device.now());
+            }
+        }
+        self.tally.delivered += count;
         Ok(())
     }
 

@@ -35,6 +35,8 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             17..=32 => ends::<Bytes<[u8; 16]>>(from, to, len),
             33..=64 => ends::<Bytes<[u8; 32]>>(from, to, len),
             4..=7 => ends::<Bytes<u32>>(from, to, len),
+            2..=3 => ends::<Bytes<u16>>(from, to, len),
+            1 => ends::<Bytes<u8>>(from, to, len),
             0 => {}
             LONG.. => copy_long(from, to, len),
             _ => ptr::copy(from, to, len),

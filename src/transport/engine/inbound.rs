@@ -169,13 +169,13 @@ impl Engine {
         let owns = |peer: &&Peer| matches!(&peer.link, Link::Rc(connection) if peer.rail == rail && connection.queue.number == completion.qp_num);
         let owner = self.peers.iter().find(owns).map(|peer| peer.id.slot());
         owner.into_iter().for_each(|slot| self.fail(slot, fault.clone()));
-        if Queue::of(completion.wr_id) == Queue::SharedReceive {
-            if let Err(error) =
-                // SAFETY: the buffer came from this rail's shared queue, and was not read.
-                unsafe { self.rails[rail].repost_shared(RecvBuffer(completion.wr_id)) }
-            {
-                self.fail_rail(rail, &error, |_| true);
-            }
+        if Queue::of(completion.wr_id) != Queue::SharedReceive {
+            return;
+        }
+        // SAFETY: the buffer came from this rail's shared queue, and was not read.
+        let reposted = unsafe { self.rails[rail].repost_shared(RecvBuffer(completion.wr_id)) };
+        if let Err(error) = reposted {
+            self.fail_rail(rail, &error, |_| true);
         }
     }
 

@@ -22,9 +22,9 @@ use crate::{
 /// Looks at the ring before a receive is posted instead.
 const AWAIT_SPINS: u32 = 256;
 /// After this many waits without a reply of ours the peer is streaming, and gets a head start of
-/// some hundred nanoseconds.
+/// about a microsecond.
 const STREAM_WAITS: u8 = 4;
-const STREAM_PAUSES: u32 = 12;
+const STREAM_PAUSES: u32 = 28;
 
 /// The most receives that a peer can have filled and we have not yet processed.
 const MOST_EARLY: usize = MAX_WINDOW as usize + CHANNEL_RESERVE + RING_RESERVE;
@@ -121,7 +121,7 @@ impl Connection {
 
     /// Spins for a moment until the ring has a packet. `sent` counts our messages to the peer.
     #[inline(always)]
-    pub fn await_ring(&mut self, sent: u64) {
+    pub fn await_ring(&mut self, sent: u64, prompt: bool) {
         let Some(reader) = &self.reader else { return };
         let conversing = std::mem::replace(&mut self.sent_at_last_wait, sent) != sent;
         self.one_way_waits = if conversing { 0 } else { self.one_way_waits.saturating_add(1) };
@@ -138,7 +138,8 @@ impl Connection {
             }
             hint::spin_loop();
         }
-        if conversing && self.writer.is_active() {
+        // Asked for too early, the reply's line is back at the peer before it is written.
+        if prompt && conversing && self.writer.is_active() {
             // SAFETY: `&mut self` is the only way to the queue pair's poster.
             unsafe { self.queue.qp.expect_write(self.writer.cursor.end.wrapping_sub(1)) }
         }

@@ -106,7 +106,7 @@ impl Endpoint {
     /// `None` does not mean that there is no such message. Start a receive for it then.
     #[inline]
     pub fn recv_from_ring(&mut self, wanted: Match, buffer: &mut [u8]) -> Option<Status> {
-        self.engine.await_in_ring(&wanted, buffer)
+        self.engine.await_in_ring(&wanted, buffer, false)
     }
 
     #[inline(never)]
@@ -116,7 +116,7 @@ impl Endpoint {
         buffer: &mut [u8],
         timeout: Option<Duration>,
     ) -> Result<Status> {
-        if let Some(status) = self.engine.await_in_ring(&wanted, buffer) {
+        if let Some(status) = self.engine.await_in_ring(&wanted, buffer, true) {
             return Ok(status);
         }
         self.engine.recv_slice(&wanted, buffer, timeout)

@@ -26,7 +26,7 @@ enum Look {
     /// Once, expecting a packet.
     Behind,
     /// Until a packet comes, for a moment.
-    Waiting,
+    Waiting { prompt: bool },
 }
 
 impl Engine {
@@ -40,8 +40,14 @@ impl Engine {
     }
 
     /// Spins on the named peer's ring for a moment, which spares a reply the cost of being posted.
-    #[inline]
-    pub fn await_in_ring(&mut self, wanted: &Match, buffer: &mut [u8]) -> Option<Status> {
+    /// `prompt` says that a reply would follow within a few dozen instructions.
+    #[inline(always)]
+    pub fn await_in_ring(
+        &mut self,
+        wanted: &Match,
+        buffer: &mut [u8],
+        prompt: bool,
+    ) -> Option<Status> {
         if self.unexpected.find(wanted).is_some() {
             return None;
         }
@@ -54,7 +60,7 @@ impl Engine {
         if changed || !self.pending.is_empty() || !self.failing.is_empty() {
             return None;
         }
-        self.glance(wanted, buffer, Look::Waiting)
+        self.glance(wanted, buffer, Look::Waiting { prompt })
     }
 
     /// Copies the next message of the peer's ring straight into `buffer`, if that is what matching
@@ -64,13 +70,13 @@ impl Engine {
         let peer = self.peers.get(wanted.peer).filter(|peer| !peer.blocked)?;
         let Link::Rc(connection) = &mut peer.link else { return None };
         let connection = &mut **connection;
-        if look == Look::Waiting {
-            connection.await_ring(peer.counters.sent(Path::EagerRdma).messages);
+        if let Look::Waiting { prompt } = look {
+            connection.await_ring(peer.counters.sent(Path::EagerRdma).messages, prompt);
         }
         let reader = connection.reader.as_ref()?;
         // SAFETY: the ring stays until the payload has been copied.
         let packet = unsafe { reader.peek() }?.ok()?;
-        if look != Look::Waiting {
+        if !matches!(look, Look::Waiting { .. }) {
             reader.look_ahead();
         }
         let (word, tag) = (packet.word, packet.tag);

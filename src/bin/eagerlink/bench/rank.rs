@@ -207,6 +207,7 @@ impl Rank {
         // A clock reading costs as much as a small message.
         let mut laps = laps.filter(|laps| laps.samples.is_some());
         let (peer, iterations) = (self.next(), self.iteration..self.iteration + count);
+        let sampled = laps.is_some();
         let (sends, window) = (self.number == 0, self.buffers.len());
         let mut tick = |rank: &Self| laps.iter_mut().for_each(|laps| laps.tick(rank.device.now()));
         if window > 1 {
@@ -222,6 +223,8 @@ impl Rank {
                     tick(self);
                 }
             }
+        } else if !self.takes_turns && !self.verify && !sampled {
+            self.bare_stream(count)?;
         } else if sends {
             for iteration in iterations {
                 self.send(peer, 0, iteration).await?;
@@ -237,6 +240,21 @@ impl Rank {
             false => self.endpoint.start_send(Envelope::new(peer, CONFIRMATION), Vec::new()),
         };
         self.wait(confirmation).await.map(drop)
+    }
+
+    /// A stream of blocking calls with nothing else in the loop.
+    #[inline(never)]
+    fn bare_stream(&mut self, count: u64) -> Result<()> {
+        let (peer, buffer) = (self.next(), &mut self.buffers[0][..]);
+        if self.number == 0 {
+            return (0..count).try_for_each(|_| self.endpoint.send(peer, DATA, buffer));
+        }
+        for _ in 0..count {
+            let len = self.endpoint.recv(Match::peer(peer).tag(DATA), buffer)?.len;
+            self.tally.corrupt += u64::from(len != buffer.len());
+        }
+        self.tally.delivered += count;
+        Ok(())
     }
 
     /// At each distance, a rank sends to the one that far ahead and hears the one that far behind.

@@ -26,7 +26,8 @@ pub fn assert_write_is_refused(pair: &mut Pair, remote: RemoteMemory) {
     assert_eq!((failed.id(), failed.operation()), (1, Operation::Write));
     assert_eq!(failed.status(), Status::RemoteAccess);
     assert_eq!(&failed.into_buffer().unwrap()[..], b"intruder");
-    assert_eq!(pair.a.qp.state().unwrap(), QpState::Error);
+    // Soft-RoCE changes the state just after it reports the completion.
+    pair.until(|pair| (pair.a.qp.state().unwrap() == QpState::Error).then_some(()));
 }
 
 pub fn a_wrong_key_writes_nothing(rig: &Rig) {

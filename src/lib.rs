@@ -14,7 +14,7 @@
 //! ```
 
 mod error;
-pub mod exchange;
+mod exchange;
 pub mod fabric;
 pub mod link;
 pub mod params;

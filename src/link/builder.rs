@@ -68,8 +68,8 @@ impl LinkBuilder {
 
     /// Receive buffers, 1 to 4,096: in all with a shared receive queue, and for each connection
     /// without one. The default is 32.
-    pub fn recv_depth(self, recv_depth: u32) -> Self {
-        Self { recv_depth, ..self }
+    pub fn receive_depth(self, receive_depth: u32) -> Self {
+        Self { recv_depth: receive_depth, ..self }
     }
 
     /// The most incoming connections with receive buffers of their own, up to 4,096; more are
@@ -91,9 +91,9 @@ impl LinkBuilder {
         Self { idle_timeout, ..self }
     }
 
-    /// Attaches to a multicast group, for [`Link::multicast`]. The fabric must route the group
+    /// Attaches to a multicast group, for [`Link::try_multicast`]. The fabric must route the group
     /// already: the link does not join it at the subnet manager or by IGMP.
-    pub fn multicast(self, group: Gid, lid: Lid) -> Self {
+    pub fn multicast_group(self, group: Gid, lid: Lid) -> Self {
         Self { group: Some(PortAddress::new(lid, group)), ..self }
     }
 

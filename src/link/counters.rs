@@ -51,6 +51,6 @@ impl Counters {
 
     /// Packets that have neither completed nor failed.
     pub fn in_flight(&self) -> u64 {
-        self.sent - self.completed - self.failed()
+        self.sent.saturating_sub(self.completed + self.failed())
     }
 }

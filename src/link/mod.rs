@@ -58,9 +58,9 @@ enum Arrival {
 /// let mut here = Link::builder().open(&Device::open(&fabric.device_name())?)?;
 /// let mut there = Link::builder().open(&Device::open(&fabric.device_name())?)?;
 ///
-/// assert!(here.send(&there.address(), &[7; 60_000])?);
+/// assert!(here.try_send(&there.address(), &[7; 60_000])?);
 /// let mut packet = Vec::new();
-/// while there.recv(&mut packet)?.is_none() {
+/// while there.try_recv(&mut packet)?.is_none() {
 ///     Link::wait_any(&mut [&mut here, &mut there], Duration::from_secs(1))?;
 /// }
 /// assert_eq!(packet, [7; 60_000]);
@@ -134,7 +134,7 @@ impl Link {
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is longer than [`Link::mtu_to`].
-    pub fn send(&mut self, to: &LinkAddress, packet: &[u8]) -> Result<bool> {
+    pub fn try_send(&mut self, to: &LinkAddress, packet: &[u8]) -> Result<bool> {
         check_length(packet, self.mtu_to(to), to)?;
         if !self.is_connected_mode(to) {
             return self.send_datagram(to.port(), to.qp, &Datagram::Data(packet));
@@ -149,9 +149,9 @@ impl Link {
         Ok(room)
     }
 
-    /// As [`Link::send`], in one datagram to the other members of the
-    /// [group](LinkBuilder::multicast).
-    pub fn multicast(&mut self, packet: &[u8]) -> Result<bool> {
+    /// As [`Link::try_send`], in one datagram to the other members of the
+    /// [group](LinkBuilder::multicast_group).
+    pub fn try_multicast(&mut self, packet: &[u8]) -> Result<bool> {
         let group = self.port.settings.group.ok_or_else(|| {
             Error::invalid("this link has no multicast group; give its builder one")
         })?;
@@ -162,7 +162,7 @@ impl Link {
     /// Puts the next packet into `packet` and returns its sender, or returns `None` at once.
     ///
     /// Only this call frees a receive buffer, so calling it too seldom makes senders meet RNR.
-    pub fn recv(&mut self, packet: &mut Vec<u8>) -> Result<Option<LinkAddress>> {
+    pub fn try_recv(&mut self, packet: &mut Vec<u8>) -> Result<Option<LinkAddress>> {
         if self.arrivals.is_empty() {
             self.progress()?;
         }
@@ -219,7 +219,7 @@ impl Link {
     /// fabric, or all on other devices.
     pub fn wait_any(links: &mut [&mut Self], mut timeout: Duration) -> Result<()> {
         for link in links.iter_mut() {
-            timeout = timeout.min(link.prepare_to_sleep()?);
+            timeout = timeout.min(link.prepare_to_wait()?);
         }
         let channels: Vec<_> = links.iter().map(|link| link.port.channel.clone()).collect();
         let Some(first) = links.first_mut().filter(|_| !timeout.is_zero()) else { return Ok(()) };
@@ -234,8 +234,8 @@ impl Link {
     }
 
     /// For an event loop: makes progress, and returns how long the loop may now sleep on
-    /// [`Link::fd`]. That is zero if something has happened since the previous call.
-    pub fn prepare_to_sleep(&mut self) -> Result<Duration> {
+    /// [`Link::event_fd`]. That is zero if something has happened since the previous call.
+    pub fn prepare_to_wait(&mut self) -> Result<Duration> {
         if !self.news {
             while self.port.channel.next_event().is_some() {}
             self.port.cq.arm(false)?;
@@ -247,8 +247,8 @@ impl Link {
         })
     }
 
-    /// Becomes readable when the link has work, after [`Link::prepare_to_sleep`].
-    pub fn fd(&self) -> Result<BorrowedFd<'_>> {
+    /// Becomes readable when the link has work, after [`Link::prepare_to_wait`].
+    pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
         self.port.channel.fd()
     }
 

@@ -28,12 +28,6 @@ impl HostArch {
     /// The architecture that this program was built for.
     pub const CURRENT: Self = Self(std::env::consts::ARCH);
 
-    /// Whether it is x86, of 32 or 64 bits: the only hosts on which libibverbs passes the
-    /// in-order query on to the device.
-    pub fn is_x86(self) -> bool {
-        matches!(self.0, "x86_64" | "x86")
-    }
-
     pub(super) fn known() -> String {
         let names: Vec<_> = NAMES.iter().map(|names| names[0]).collect();
         names.join(", ")

@@ -57,6 +57,10 @@ impl Section {
 
 impl ParamsFile {
     /// Reads and checks the file at `path`, which may hold up to 16 MiB.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with the line of the first mistake.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let label = path.to_string_lossy();

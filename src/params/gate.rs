@@ -15,6 +15,7 @@ const OUT_OF_ORDER_VARIABLE: &str = "MLX5_RELAXED_PACKET_ORDERING_ON";
 
 /// What `ibv_query_qp_data_in_order` says of RDMA writes into a queue pair that is in RTS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum InOrderAnswer {
     /// The device places each write in order.
     Yes,

@@ -180,6 +180,11 @@ impl ParamsBuilder {
     }
 
     /// Reads and checks every layer.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a file that cannot be read or a value
+    /// that its key does not take, with the file and line or the variable.
     pub fn load(self) -> Result<Params> {
         let mut layers = Layers::default();
         for (label, text) in SHIPPED {

@@ -10,7 +10,7 @@ use super::{
 use crate::units::{Mtu, Retry};
 
 /// The value of every key for one device, from [`Params::settings`](super::Params::settings).
-/// Cloning is cheap.
+/// Cloning is cheap. Keys without a method of their own are read with [`Settings::get`].
 ///
 /// ```
 /// let settings = eagerlink::params::Params::load()?.settings(0x2c9, 4123);
@@ -59,7 +59,7 @@ impl Settings {
     }
 
     /// The cap on inline data in bytes; `u32::MAX` if only the probe limits it.
-    pub fn max_inline_data(&self) -> u32 {
+    pub(crate) fn max_inline_data(&self) -> u32 {
         self.values.max_inline_data.value.0.unwrap_or(u32::MAX)
     }
 
@@ -69,33 +69,33 @@ impl Settings {
     }
 
     /// Slots in an eager ring: a power of two from 8 to 128.
-    pub fn eager_rdma_num(&self) -> usize {
+    pub(crate) fn eager_rdma_num(&self) -> usize {
         self.values.eager_rdma_num.value.0
     }
 
     /// Rings that an endpoint grants on this device.
-    pub fn max_eager_rdma(&self) -> usize {
+    pub(crate) fn max_eager_rdma(&self) -> usize {
         self.values.max_eager_rdma.value.0
     }
 
     /// Messages from a peer before it gets a ring.
-    pub fn eager_rdma_threshold(&self) -> usize {
+    pub(crate) fn eager_rdma_threshold(&self) -> usize {
         self.values.eager_rdma_threshold.value.0
     }
 
     /// Reliable connections on this device before further peers stay on datagrams.
-    pub fn max_connections(&self) -> usize {
+    pub(crate) fn max_connections(&self) -> usize {
         self.values.max_connections.value.0
     }
 
     /// The size from which unregistered memory is registered for one transfer instead of
     /// pipelined; `usize::MAX` is never.
-    pub fn register_threshold(&self) -> usize {
+    pub(crate) fn register_threshold(&self) -> usize {
         self.values.register_threshold.value.map_or(usize::MAX, |size| size.0)
     }
 
     /// The cap on the payload held for unmatched messages, in bytes.
-    pub fn max_unexpected(&self) -> usize {
+    pub(crate) fn max_unexpected(&self) -> usize {
         self.values.max_unexpected.value.0
     }
 
@@ -110,7 +110,7 @@ impl Settings {
     }
 
     /// Every key, with its value and source.
-    pub fn iter(&self) -> impl Iterator<Item = Setting> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Setting> {
         KEYS.iter().map(|key| (key.read)(key, &self.values))
     }
 
@@ -232,5 +232,34 @@ impl Unapplied {
     /// Why it has no effect.
     pub fn reason(&self) -> &str {
         self.reason
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::params::Params;
+
+    #[test]
+    fn each_of_the_transports_keys_reaches_its_own_getter() {
+        let read = |keys: &str| {
+            let keys = keys.split(' ').filter_map(|pair| pair.split_once('='));
+            let builder = Params::builder().ignore_environment();
+            let params = keys.fold(builder, |builder, (key, value)| builder.set(key, value)).load();
+            let it = params.unwrap().settings(1, 1);
+            [
+                it.eager_rdma_num(),
+                it.max_eager_rdma(),
+                it.eager_rdma_threshold(),
+                it.max_connections(),
+                it.register_threshold(),
+                it.max_unexpected(),
+                it.max_inline_data() as usize,
+            ]
+        };
+        let numbers = "eager_rdma_num=8 max_eager_rdma=1 eager_rdma_threshold=2 max_connections=3 \
+                       register_threshold=4K max_unexpected=5 max_inline_data=6";
+        assert_eq!(read(numbers), [8, 1, 2, 3, 4096, 5, 6]);
+        let unlimited = read("register_threshold=never max_inline_data=-1");
+        assert_eq!([unlimited[4], unlimited[6]], [usize::MAX, u32::MAX as usize]);
     }
 }

@@ -31,6 +31,18 @@ impl Lid {
     }
 }
 
+impl From<u16> for Lid {
+    fn from(lid: u16) -> Self {
+        Self(lid)
+    }
+}
+
+impl From<Lid> for u16 {
+    fn from(lid: Lid) -> Self {
+        lid.0
+    }
+}
+
 impl FromStr for Lid {
     type Err = Error;
 
@@ -69,7 +81,7 @@ impl Gid {
     }
 
     /// Whether it is all zeros, as an empty entry of a GID table is.
-    pub const fn is_zero(self) -> bool {
+    pub(crate) const fn is_zero(self) -> bool {
         u128::from_ne_bytes(self.0) == 0
     }
 }

@@ -57,15 +57,16 @@ fn hops_follow_the_hosts_own_lid_and_not_its_leafs_or_the_files_count() {
 fn each_way_for_a_route_to_fail_is_named_with_its_node() {
     let topology = tree();
     for (change, outcome, node) in [
-        ((SPINE0, 6, 1), Outcome::Loop, "leaf000"),
-        ((SPINE0, 6, 255), Outcome::NoRoute, "spine000"),
-        ((SPINE0, 6, 5), Outcome::NoLink { port: 5 }, "spine000"),
-        ((LEAF0, 6, 200), Outcome::NoLink { port: 200 }, "leaf000"),
-        ((SPINE0, 6, 0), Outcome::WrongNode, "spine000"),
-        ((LEAF1, 6, 2), Outcome::WrongNode, "host0003"),
+        ((SPINE0, 6, 1), "Loop", "leaf000"),
+        ((SPINE0, 6, 255), "NoRoute", "spine000"),
+        ((SPINE0, 6, 5), "NoLink { port: 5 }", "spine000"),
+        ((LEAF0, 6, 200), "NoLink { port: 200 }", "leaf000"),
+        ((SPINE0, 6, 0), "WrongNode", "spine000"),
+        ((LEAF1, 6, 2), "WrongNode", "host0003"),
     ] {
         let route = trace(&Tables::parse(&topology, &rerouted(&[change])).unwrap(), 1, 6);
-        assert_eq!((route.outcome(), route.last_node().description()), (outcome, node));
+        let found = format!("{:?}", route.outcome());
+        assert_eq!((&*found, route.last_node().description()), (outcome, node));
     }
 }
 
@@ -78,10 +79,8 @@ fn a_link_that_is_not_active_carries_nothing() {
     };
     let topology: Topology = list.lines().map(deactivate).collect::<String>().parse().unwrap();
     let route = trace(&Tables::parse(&topology, &fixture("opensm.fdbs")).unwrap(), 1, 6);
-    assert_eq!(
-        (route.outcome(), route.minimal_hops()),
-        (Outcome::InactiveLink { port: 2 }, Some(4))
-    );
+    assert!(matches!(route.outcome(), Outcome::InactiveLink { port: 2, .. }));
+    assert_eq!(route.minimal_hops(), Some(4));
 }
 
 #[test]

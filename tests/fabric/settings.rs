@@ -23,8 +23,8 @@ fn the_default_thresholds_are_those_of_ibcheckerrors() {
 fn a_threshold_file_may_be_untidy_and_use_the_old_names() {
     let text = "\u{feff}# limits\r\n symbolerrorcounter = 3 # low\r\n\r\nXmtDiscards=\"0x10\"";
     let expected = Thresholds::default()
-        .with(Counter::SymbolErrorCounter, 3)
-        .with(Counter::PortXmitDiscards, 16);
+        .with_threshold(Counter::SymbolErrorCounter, 3)
+        .with_threshold(Counter::PortXmitDiscards, 16);
     assert_eq!(text.parse::<Thresholds>().unwrap(), expected);
 }
 

@@ -10,10 +10,10 @@ mod rxe {
     /// Sends one long packet from `links[from]` to `links[0]`, and returns whether it completed.
     fn send(links: &mut [Link; 3], from: usize) -> bool {
         let (hub, before) = (links[0].address(), links[from].counters().completed);
-        assert!(links[from].send(&hub, &[1; 60_000]).unwrap());
+        assert!(links[from].try_send(&hub, &[1; 60_000]).unwrap());
         eventually("the end of a send", || {
             Link::wait_any(&mut links.each_mut(), Duration::ZERO).unwrap();
-            while links[0].recv(&mut Vec::new()).unwrap().is_some() {}
+            while links[0].try_recv(&mut Vec::new()).unwrap().is_some() {}
             links[from].counters().in_flight() == 0
         });
         links[from].counters().completed > before
@@ -26,7 +26,7 @@ mod rxe {
             .with_retry_cnt("0".parse().unwrap())
             .with_rnr_retry("0".parse().unwrap())
             .with_ack_timeout("100ms".parse().unwrap());
-        let builder = Link::builder().retry(retry).recv_depth(3).send_depth(1);
+        let builder = Link::builder().retry(retry).receive_depth(3).send_depth(1);
         let open = |name| builder.open(&Device::open(name).unwrap()).unwrap();
         let mut links = ["rxe1", "rxe0", "rxe0"].map(open);
         // This connection stays open, and so keeps the shared queue in use.

@@ -195,7 +195,10 @@ fn open_mpis_other_keys_are_applied_or_explained() {
          receive_queues = P,128,256,192,128:S,65536,256\nrdmacm_reject_causes_connect_error = 1",
     );
     assert_eq!(settings.mtu().unwrap().bytes(), 2048);
-    assert_eq!((settings.max_inline_data(), settings.ignore_device()), (u32::MAX, true));
+    assert_eq!(
+        (crate::number(&settings, "max_inline_data"), settings.ignore_device()),
+        (None, true)
+    );
     let lines = settings.unapplied().iter().map(|line| format!("{} {}", line.source(), line.key()));
     let expected = ["1.ini:7 receive_queues", "1.ini:8 rdmacm_reject_causes_connect_error"];
     assert_eq!(lines.collect::<Vec<_>>(), expected);

@@ -6,7 +6,7 @@ use eagerlink::{
 };
 
 use crate::{
-    PART, VENDOR, assert_mentions, default_section, own_section, settings_from, with_files,
+    PART, VENDOR, assert_mentions, default_section, number, own_section, settings_from, with_files,
 };
 
 fn sourced(settings: &Settings, key: &str) -> String {
@@ -14,15 +14,16 @@ fn sourced(settings: &Settings, key: &str) -> String {
     format!("{} from {}", setting.text(), setting.source())
 }
 
-fn transport(settings: &Settings) -> [usize; 6] {
+fn transport(settings: &Settings) -> [u64; 6] {
     [
-        settings.eager_rdma_num(),
-        settings.max_eager_rdma(),
-        settings.eager_rdma_threshold(),
-        settings.max_connections(),
-        settings.register_threshold(),
-        settings.max_unexpected(),
+        "eager_rdma_num",
+        "max_eager_rdma",
+        "eager_rdma_threshold",
+        "max_connections",
+        "register_threshold",
+        "max_unexpected",
     ]
+    .map(|key| number(settings, key).unwrap_or(u64::MAX))
 }
 
 #[test]
@@ -32,7 +33,7 @@ fn an_unknown_device_gets_the_built_in_values_without_a_warning() {
     let settings = params.settings(VENDOR, PART);
     assert!(settings.iter().all(|setting| *setting.source() == Source::BuiltIn));
     assert_eq!(settings.retry(), Retry::default());
-    assert_eq!((settings.mtu(), settings.max_inline_data()), (None, 220));
+    assert_eq!((settings.mtu(), number(&settings, "max_inline_data")), (None, Some(220)));
     assert_eq!(transport(&settings), [32, 8, 16, 32, 256 << 10, 64 << 20]);
     assert_eq!([settings.peer_timeout(), settings.linger()], [30, 10].map(Duration::from_secs));
 }
@@ -41,8 +42,8 @@ fn an_unknown_device_gets_the_built_in_values_without_a_warning() {
 fn shm_keeps_its_own_tuning_under_a_default_section() {
     let params = with_files(&[&default_section("mtu = 1024\nmax_inline_data = 128")]).load();
     let shm = params.unwrap().settings(0x73686d, 0);
-    assert_eq!((shm.mtu(), shm.max_inline_data()), (Some(Mtu::MAX), 16384));
-    assert_eq!(transport(&shm), [64, 32, 16, 256, usize::MAX, 64 << 20]);
+    assert_eq!((shm.mtu(), number(&shm, "max_inline_data")), (Some(Mtu::MAX), Some(16384)));
+    assert_eq!(transport(&shm), [64, 32, 16, 256, u64::MAX, 64 << 20]);
 }
 
 #[test]

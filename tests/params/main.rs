@@ -39,6 +39,10 @@ fn settings_from(keys: &str) -> Settings {
     with_files(&[&own_section(keys)]).load().unwrap().settings(VENDOR, PART)
 }
 
+fn number(settings: &Settings, key: &str) -> Option<u64> {
+    settings.get(key).unwrap().number()
+}
+
 #[track_caller]
 fn assert_mentions(text: impl ToString, parts: &[&str]) {
     let text = text.to_string();

@@ -84,5 +84,5 @@ fn addresses_parse_what_they_display() {
     let gid: Gid = "fe80:0000:0000:0000:0002:c903:0000:0001".parse().unwrap();
     assert_eq!(gid.to_string(), "fe80::2:c903:0:1");
     assert_eq!(gid.to_bytes()[..2], [0xfe, 0x80]);
-    assert!(!gid.is_zero() && Gid::default().is_zero());
+    assert!(gid != Gid::default() && Gid::default().to_bytes() == [0; 16]);
 }

@@ -35,7 +35,7 @@ fn run<const N: usize>(fabric: &Fabric, mut links: [&mut Link; N], time: Duratio
 fn received(link: &mut Link) -> Vec<(LinkAddress, Vec<u8>)> {
     let next = || {
         let mut packet = Vec::new();
-        link.recv(&mut packet).unwrap().map(|from| (from, packet))
+        link.try_recv(&mut packet).unwrap().map(|from| (from, packet))
     };
     std::iter::from_fn(next).collect()
 }
@@ -48,7 +48,9 @@ fn both_ends_can_connect_at_once_in_every_pair_of_modes() {
         let connected = ours != Mode::Ud && theirs != Mode::Ud;
         let longest = vec![7; a.mtu_to(&b.address())];
         assert_eq!(longest.len(), if connected { MAX_MTU } else { 4068 });
-        assert!(a.send(&b.address(), &longest).unwrap() && b.send(&a.address(), &[]).unwrap());
+        assert!(
+            a.try_send(&b.address(), &longest).unwrap() && b.try_send(&a.address(), &[]).unwrap()
+        );
         run(&fabric, [&mut a, &mut b], MOMENT);
         assert!(received(&mut b) == [(a.address(), longest)], "{ours} to {theirs}");
         assert_eq!(received(&mut a), [(b.address(), vec![])]);
@@ -60,20 +62,22 @@ fn both_ends_can_connect_at_once_in_every_pair_of_modes() {
 fn each_connection_takes_the_lower_mtu() {
     let (fabric, [mut a, mut b, mut c]) =
         links("", [MAX_MTU, 9000, 30_000].map(|it| Link::builder().mtu(it)));
-    a.send(&b.address(), &[1; 9001]).unwrap();
-    a.send(&c.address(), &[1; 9001]).unwrap();
+    a.try_send(&b.address(), &[1; 9001]).unwrap();
+    a.try_send(&c.address(), &[1; 9001]).unwrap();
     run(&fabric, [&mut a, &mut b, &mut c], MOMENT);
     assert_eq!([b.address(), c.address()].map(|peer| a.mtu_to(&peer)), [9000, 30_000]);
     assert_eq!((a.counters().other_errors, a.counters().completed), (1, 1));
-    assert_eq!(a.send(&b.address(), &[1; 9001]).unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(a.try_send(&b.address(), &[1; 9001]).unwrap_err().kind(), ErrorKind::InvalidInput);
 }
 
 #[test]
 fn multicast_reaches_the_other_members() {
-    let member = || Link::builder().multicast("ff12::1".parse().unwrap(), Lid::new(0xc001));
+    let member = || Link::builder().multicast_group("ff12::1".parse().unwrap(), Lid::new(0xc001));
     let (fabric, mut all) =
         links("", [member(), member(), member().mode(Mode::Ud), Link::builder()]);
-    assert!(all[0].multicast(b"who has").unwrap() && all[3].multicast(b"no group").is_err());
+    assert!(
+        all[0].try_multicast(b"who has").unwrap() && all[3].try_multicast(b"no group").is_err()
+    );
     run(&fabric, all.each_mut(), MOMENT);
     assert_eq!(all.each_mut().map(|link| received(link).len()), [0, 1, 1, 0]);
 }
@@ -84,7 +88,7 @@ fn connections_are_capped_only_without_a_shared_receive_queue() {
         let (fabric, mut all) =
             links(options, [(); 4].map(|()| Link::builder().max_connections(2)));
         let hub = all[0].address();
-        all[1..].iter_mut().for_each(|link| assert!(link.send(&hub, b"hello").unwrap()));
+        all[1..].iter_mut().for_each(|link| assert!(link.try_send(&hub, b"hello").unwrap()));
         run(&fabric, all.each_mut(), MOMENT);
         assert_eq!(received(&mut all[0]).len() as u64, accepted);
         assert_eq!([all[0].counters().refused, all[3].counters().unreachable], [3 - accepted; 2]);
@@ -98,7 +102,7 @@ fn idle_connections_are_reaped_by_either_end_and_come_back_on_demand() {
         let (fabric, [mut a, mut b]) =
             links("", timeouts.map(|it| Link::builder().idle_timeout(it)));
         for _ in 0..2 {
-            a.send(&b.address(), b"hello").unwrap();
+            a.try_send(&b.address(), b"hello").unwrap();
             run(&fabric, [&mut a, &mut b], Duration::from_secs(3));
         }
         assert_eq!(received(&mut b).len(), 2, "packets outlast their connection");
@@ -116,7 +120,7 @@ fn a_send_error_is_counted_and_the_link_reconnects() {
     let (to, lid) = (b.address(), b.address().port().lid());
     for (up, packets) in [(true, 1), (false, 5), (true, 1)] {
         fabric.set_link(lid, up).unwrap();
-        (0..packets).for_each(|_| assert!(a.send(&to, &[packets]).unwrap()));
+        (0..packets).for_each(|_| assert!(a.try_send(&to, &[packets]).unwrap()));
         run(&fabric, [&mut a, &mut b], Duration::from_secs(1));
     }
     let it = a.counters();
@@ -129,8 +133,8 @@ fn a_dead_peer_holds_three_packets_and_then_loses_them() {
     let (fabric, [mut a, mut b, dead]) = links("", [(); 3].map(|()| Link::builder()));
     let nobody = dead.address();
     drop(dead);
-    assert_eq!([(); 4].map(|()| a.send(&nobody, b"x").unwrap()), [true, true, true, false]);
-    assert!(a.send(&b.address(), b"x").unwrap());
+    assert_eq!([(); 4].map(|()| a.try_send(&nobody, b"x").unwrap()), [true, true, true, false]);
+    assert!(a.try_send(&b.address(), b"x").unwrap());
     run(&fabric, [&mut a, &mut b], Duration::from_secs(6));
     assert_eq!(
         [a.counters().unreachable, a.counters().completed, a.counters().in_flight()],
@@ -141,14 +145,14 @@ fn a_dead_peer_holds_three_packets_and_then_loses_them() {
 #[test]
 fn a_uc_sender_learns_of_a_connection_that_was_closed_unheard() {
     let (fabric, [mut a, mut b]) = links("", [mode(Mode::Uc), mode(Mode::Uc)]);
-    a.send(&b.address(), b"first").unwrap();
+    a.try_send(&b.address(), b"first").unwrap();
     run(&fabric, [&mut a, &mut b], MOMENT);
     fabric.set_loss(1.0).unwrap();
     b.disconnect(&a.address()).unwrap();
     run(&fabric, [&mut a, &mut b], MOMENT);
     fabric.set_loss(0.0).unwrap();
     run(&fabric, [&mut a, &mut b], Duration::from_secs(2));
-    a.send(&b.address(), b"second").unwrap();
+    a.try_send(&b.address(), b"second").unwrap();
     run(&fabric, [&mut a, &mut b], MOMENT);
     assert_eq!(received(&mut b).len(), 2);
 }
@@ -158,11 +162,11 @@ fn every_packet_is_accounted_for_while_connections_keep_failing() {
     for seed in 0..8 {
         let srq = ["yes", "no"][seed % 2];
         let options = format!("loss=0.05,duplicate=0.05,reorder=0.02,srq={srq},seed={seed}");
-        let (fabric, mut all) = links(&options, [(); 4].map(|()| no_retries().recv_depth(8)));
+        let (fabric, mut all) = links(&options, [(); 4].map(|()| no_retries().receive_depth(8)));
         let (hub, mut packets) = (all[0].address(), Vec::new());
         for number in 0..=255 {
             for link in &mut all[1..] {
-                link.send(&hub, &[number; 9000]).unwrap();
+                link.try_send(&hub, &[number; 9000]).unwrap();
             }
             run(&fabric, all.each_mut(), Duration::from_micros(500));
             packets.extend(received(&mut all[0]));
@@ -190,7 +194,7 @@ fn bad_settings_and_addresses_are_refused() {
     let device = Device::open(&fabric.device_name()).unwrap();
     let new = Link::builder;
     for builder in
-        [new().mtu(0), new().mtu(MAX_MTU + 1), new().send_depth(0), new().recv_depth(4097)]
+        [new().mtu(0), new().mtu(MAX_MTU + 1), new().send_depth(0), new().receive_depth(4097)]
     {
         assert_eq!(builder.open(&device).unwrap_err().kind(), ErrorKind::InvalidInput);
     }

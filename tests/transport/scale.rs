@@ -39,6 +39,7 @@ fn four_thousand_peers_talk_to_one_endpoint_within_its_locked_memory() {
         fabric.advance(Duration::from_millis(1));
         (replies == PEERS).then_some(())
     });
-    assert_eq!(connections, hub.devices().next().unwrap().settings().max_connections());
+    let cap = hub.devices().next().unwrap().settings().get("max_connections").unwrap();
+    assert_eq!(Some(connections as u64), cap.number());
     drop(hub);
 }

@@ -26,7 +26,10 @@ impl<'t> Tables<'t> {
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with the line, if a file is foreign, cut
     /// short or of another subnet.
-    pub fn read(topology: &'t Topology, paths: &[impl AsRef<Path>]) -> Result<Self> {
+    pub fn read(
+        topology: &'t Topology,
+        paths: impl IntoIterator<Item = impl AsRef<Path>>,
+    ) -> Result<Self> {
         let mut reader = Reader::new(topology);
         for path in paths {
             reader.read(&mut Lines::open(path.as_ref())?)?;

@@ -44,7 +44,7 @@ impl Thresholds {
 
     /// Changes one threshold.
     #[must_use]
-    pub fn with(mut self, counter: Counter, threshold: u64) -> Self {
+    pub fn with_threshold(mut self, counter: Counter, threshold: u64) -> Self {
         self.0[counter as usize] = threshold;
         self
     }
@@ -64,7 +64,7 @@ impl Thresholds {
                         Quoted(value)
                     ))
                 })?;
-            thresholds = thresholds.with(counter, threshold);
+            thresholds = thresholds.with_threshold(counter, threshold);
         }
         Ok(thresholds)
     }

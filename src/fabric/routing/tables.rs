@@ -1,6 +1,6 @@
 //! The tables of a subnet, and one step through them.
 
-use std::{collections::HashMap, fmt};
+use std::{collections::HashMap, fmt, ptr};
 
 use super::Outcome;
 use crate::{
@@ -91,9 +91,9 @@ impl<'t> Tables<'t> {
     }
 
     /// The port by which `switch` forwards `lid`, where 0 is the switch itself. `None` if it has no
-    /// route, or if that part of its table was not read.
+    /// route, if that part of its table was not read, or if it is of another topology.
     pub fn port_for(&self, switch: Node<'_>, lid: Lid) -> Option<u8> {
-        let table = self.tables.get(switch.index)?;
+        let table = ptr::eq(switch.topology, self.topology).then(|| &self.tables[switch.index])?;
         table.get(lid.get()).filter(|&port| port != NO_ROUTE)
     }
 

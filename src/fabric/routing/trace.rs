@@ -20,11 +20,13 @@ pub enum Outcome {
     /// A switch has no entry for the LID.
     NoRoute,
     /// It is sent to a port that has no link.
+    #[non_exhaustive]
     NoLink {
         /// That port of the last node.
         port: u8,
     },
     /// It is sent to a link that is up and not active.
+    #[non_exhaustive]
     InactiveLink {
         /// That port of the last node.
         port: u8,

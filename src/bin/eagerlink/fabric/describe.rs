@@ -133,7 +133,9 @@ pub fn slow_link_json(link: &SlowLink<'_>) -> Value {
 /// The port that a route was sent to and could not leave by.
 pub fn blocked_port<'t>(trace: &Trace<'t>) -> Option<Port<'t>> {
     match trace.outcome() {
-        Outcome::NoLink { port } | Outcome::InactiveLink { port } => trace.last_node().port(port),
+        Outcome::NoLink { port, .. } | Outcome::InactiveLink { port, .. } => {
+            trace.last_node().port(port)
+        }
         _ => None,
     }
 }
@@ -153,7 +155,7 @@ pub fn outcome(trace: &Trace<'_>) -> (&'static str, String) {
         Outcome::NoRoute => {
             ("no_route", format!("ends at {node}, which has no entry for LID {lid}"))
         }
-        Outcome::NoLink { port } => {
+        Outcome::NoLink { port, .. } => {
             let states = blocked_port(trace).map(|port| (port.state(), port.physical_state()));
             let trouble = match states {
                 None => "does not exist".to_owned(),
@@ -163,7 +165,7 @@ pub fn outcome(trace: &Trace<'_>) -> (&'static str, String) {
             };
             ("no_link", format!("ends at {node} port {port}, which {trouble}"))
         }
-        Outcome::InactiveLink { port } => (
+        Outcome::InactiveLink { port, .. } => (
             "inactive_link",
             format!("ends at {node} port {port}, whose link no subnet manager has activated"),
         ),

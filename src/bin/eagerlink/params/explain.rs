@@ -99,7 +99,7 @@ fn suppose(supposed: &Supposed, params: &Params) -> Subject {
     let host = supposed.host_arch.unwrap_or(HostArch::CURRENT);
     let answer = if supposed.device_says_in_order {
         InOrderAnswer::Yes
-    } else if host.is_x86() && driver_has_the_query(vendor_id, part_id) {
+    } else if can_be_asked(vendor_id, part_id, host) {
         InOrderAnswer::No
     } else {
         InOrderAnswer::CannotAsk
@@ -109,13 +109,14 @@ fn suppose(supposed: &Supposed, params: &Params) -> Subject {
     Subject { device: None, vendor_id, part_id, settings, gate }
 }
 
-/// Whether the ids are those of mlx5 or EFA, the drivers that answer the in-order query.
-fn driver_has_the_query(vendor_id: u32, part_id: u32) -> bool {
-    matches!(
-        (vendor_id, part_id),
-        (0x2c9 | 0x3ba | 0x5ad | 0x66a | 0x8f1 | 0x119f | 0x15b3 | 0x1708, 0x1011..=0x10ff | 0xa2d2..=0xa2ff)
-            | (0x1d0f, 0xefa0..=0xefaf)
-    )
+/// The in-order query is answered by the mlx5 and EFA drivers, and reaches them only on x86.
+fn can_be_asked(vendor_id: u32, part_id: u32, host: HostArch) -> bool {
+    matches!(&*host.to_string(), "x86_64" | "x86")
+        && matches!(
+            (vendor_id, part_id),
+            (0x2c9 | 0x3ba | 0x5ad | 0x66a | 0x8f1 | 0x119f | 0x15b3 | 0x1708, 0x1011..=0x10ff | 0xa2d2..=0xa2ff)
+                | (0x1d0f, 0xefa0..=0xefaf)
+        )
 }
 
 impl Subject {

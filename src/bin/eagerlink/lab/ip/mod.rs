@@ -118,10 +118,14 @@ impl Tunnel {
 
     fn step(&mut self) -> Result<()> {
         let more = self.forward_incoming()? | self.forward_outgoing()?;
-        let sleep = self.link.prepare_to_sleep()?.min(LONGEST_SLEEP);
+        let sleep = self.link.prepare_to_wait()?.min(LONGEST_SLEEP);
         if !more && !sleep.is_zero() {
             // While the link has no room, the kernel's queue holds packets and then drops them.
-            self.tun.wait(self.peer.is_some() && self.pending.is_none(), self.link.fd()?, sleep);
+            self.tun.wait(
+                self.peer.is_some() && self.pending.is_none(),
+                self.link.event_fd()?,
+                sleep,
+            );
         }
         Ok(())
     }
@@ -129,7 +133,7 @@ impl Tunnel {
     /// Returns whether there may be more.
     fn forward_incoming(&mut self) -> Result<bool> {
         for _ in 0..if self.peer.is_some() { BATCH } else { 0 } {
-            let Some(from) = self.link.recv(&mut self.incoming)? else { return Ok(false) };
+            let Some(from) = self.link.try_recv(&mut self.incoming)? else { return Ok(false) };
             self.discarded += u64::from(Some(from) != self.peer || !self.tun.write(&self.incoming));
         }
         Ok(self.peer.is_some())
@@ -145,7 +149,7 @@ impl Tunnel {
             let Some(len) = self.pending else { return Ok(false) };
             if len > self.mtu.min(self.link.mtu_to(&peer)) {
                 self.too_long += 1;
-            } else if !self.link.send(&peer, &self.outgoing[..len])? {
+            } else if !self.link.try_send(&peer, &self.outgoing[..len])? {
                 return Ok(false);
             }
             self.pending = None;

@@ -111,7 +111,7 @@ impl Sender {
         for _ in 0..self.load.window {
             write_packet(&mut self.packet, self.seen.sent);
             let (now, more) = (self.device.now(), self.seen.sent < self.load.messages);
-            may_sleep = !(more && !self.abandoned && self.link.send(to, &self.packet)?);
+            may_sleep = !(more && !self.abandoned && self.link.try_send(to, &self.packet)?);
             if !may_sleep {
                 self.span.get_or_insert((now, now));
                 self.sent_at.push_back(now);
@@ -185,7 +185,7 @@ pub struct Receiver {
 
 impl Receiver {
     pub fn new(device: &Device, retry: Retry, load: Load) -> Result<Self> {
-        let link = Link::builder().retry(retry).mtu(load.size).recv_depth(load.depth);
+        let link = Link::builder().retry(retry).mtu(load.size).receive_depth(load.depth);
         Ok(Self {
             link: link.send_depth(1).max_connections(1).open(device)?,
             tally: Tally::default(),
@@ -206,7 +206,7 @@ impl Receiver {
             if now < self.busy_until {
                 return Ok(Some(self.busy_until - now));
             }
-            if self.link.recv(&mut self.packet)?.is_none() {
+            if self.link.try_recv(&mut self.packet)?.is_none() {
                 return Ok(None);
             }
             let now = self.device.now();

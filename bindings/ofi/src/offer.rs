@@ -64,7 +64,10 @@ impl Attributes {
             && ep.tx_ctx_cnt.max(ep.rx_ctx_cnt) <= 1
             && ep.auth_key_size | domain.auth_key_size == 0
             && domain.threading <= FI_THREAD_ENDPOINT
-            && matches!(domain.data_progress, FI_PROGRESS_UNSPEC | FI_PROGRESS_MANUAL)
+            && matches!(
+                or(domain.data_progress, FI_PROGRESS_MANUAL),
+                FI_PROGRESS_MANUAL | FI_PROGRESS_CONTROL_UNIFIED
+            )
             && domain.av_type <= FI_AV_TABLE
             && domain.cq_data_size <= size_of::<u64>()
             && domain.max_ep_tx_ctx.max(domain.max_ep_rx_ctx) <= 1
@@ -98,9 +101,10 @@ impl Attributes {
                 ..blank.ep
             },
             domain: fi_domain_attr {
-                threading: or(domain.threading, FI_THREAD_DOMAIN),
+                // Without a hint, the manual promises the model that allows the most.
+                threading: or(domain.threading, FI_THREAD_SAFE),
                 control_progress: FI_PROGRESS_AUTO,
-                data_progress: FI_PROGRESS_MANUAL,
+                data_progress: or(domain.data_progress, FI_PROGRESS_MANUAL),
                 resource_mgmt: FI_RM_ENABLED,
                 av_type: domain.av_type,
                 cq_data_size: size_of::<u64>(),

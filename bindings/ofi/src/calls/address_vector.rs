@@ -44,7 +44,8 @@ pub unsafe extern "C" fn open(
     status(|| unsafe {
         let fi_av_attr { type_, rx_ctx_bits, name, flags, .. } = *required(attributes)?;
         require(type_ <= FI_AV_TABLE, Errno::INVALID)?;
-        require(rx_ctx_bits == 0 && name.is_null() && flags == 0, Errno::NO_SUCH_CALL)?;
+        let plain = rx_ctx_bits == 0 && name.is_null() && within(flags, FI_SYMMETRIC);
+        require(plain, Errno::NO_SUCH_CALL)?;
         if type_ == FI_AV_UNSPEC {
             (*attributes).type_ = FI_AV_TABLE;
         }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     errno::{Errno, require},
-    offer::MAX_ERROR_TEXT,
+    offer::{MAX_ERROR_TEXT, within},
     state::{CompletionQueue, State},
     sys::*,
 };
@@ -32,7 +32,7 @@ pub unsafe extern "C" fn open(
     // SAFETY: the contract.
     status(|| unsafe {
         let fi_cq_attr { format, wait_obj, flags, .. } = *required(attributes)?;
-        require(wait_obj == FI_WAIT_NONE && flags == 0, Errno::NO_SUCH_CALL)?;
+        require(wait_obj == FI_WAIT_NONE && within(flags, FI_AFFINITY), Errno::NO_SUCH_CALL)?;
         let entry_size = match format {
             FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => size_of::<fi_cq_entry>(),
             FI_CQ_FORMAT_MSG => size_of::<fi_cq_msg_entry>(),

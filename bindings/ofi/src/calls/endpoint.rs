@@ -19,8 +19,8 @@ use crate::{
 
 static FID: fi_ops =
     table!(fi_ops { close: close, bind: bind, control: control } refused ops_open tostr ops_set);
-static CALLS: fi_ops_ep = table!(fi_ops_ep { cancel: cancel }
-    refused getopt setopt tx_ctx rx_ctx rx_size_left tx_size_left);
+static CALLS: fi_ops_ep = table!(fi_ops_ep { cancel: cancel, getopt: get_option, setopt: set_option }
+    refused tx_ctx rx_ctx rx_size_left tx_size_left);
 static CONNECTIONS: fi_ops_cm = table!(fi_ops_cm { getname: name }
     refused setname getpeer connect listen accept reject shutdown join);
 static RMA: fi_ops_rma = table!(fi_ops_rma {}
@@ -132,4 +132,15 @@ unsafe extern "C" fn cancel(handle: *mut fid, context: *mut c_void) -> isize {
     // SAFETY: the contract.
     status(|| unsafe { enter(handle.cast(), |port, targets| port.cancel(context, targets)) })
         as isize
+}
+
+/// An endpoint has no options. Programs take this error, and no other, to mean "use the default".
+const NO_SUCH_OPTION: c_int = -libc::ENOPROTOOPT;
+
+extern "C" fn get_option(_: *mut fid, _: c_int, _: c_int, _: *mut c_void, _: *mut usize) -> c_int {
+    NO_SUCH_OPTION
+}
+
+extern "C" fn set_option(_: *mut fid, _: c_int, _: c_int, _: *const c_void, _: usize) -> c_int {
+    NO_SUCH_OPTION
 }

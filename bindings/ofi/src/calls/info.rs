@@ -40,11 +40,20 @@ pub unsafe extern "C" fn get(
         // SAFETY: the contract, and libfabric itself provides `out`.
         unsafe {
             let hints = hints.as_ref();
+            require(!hints.is_some_and(|hints| wants_peer_groups(hints, api_version)), NO_DATA)?;
             let answer = hints.map_or_else(|| BLANK.answer(BLANK), |hints| negotiate(hints));
             out.write(allocate(&answer.ok_or(NO_DATA)?, hints)?);
         }
         Ok(())
     })
+}
+
+/// # Safety
+/// `hints` came from a libfabric that has `api_version`, so its structures are that long.
+unsafe fn wants_peer_groups(hints: &fi_info, api_version: u32) -> bool {
+    let domain = hints.domain_attr.cast::<fi_domain_attr_2_0>();
+    // SAFETY: the caller's contract.
+    api_version >= version(2, 0) && !domain.is_null() && unsafe { (*domain).max_group_id } > 0
 }
 
 /// What the provider gives for `info`, if it can give all that it asks for.

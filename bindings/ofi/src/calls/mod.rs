@@ -28,13 +28,17 @@ use crate::{
     sys::*,
 };
 
+/// libfabric hides the provider from a program that asks for a later API, as Open MPI 5 does with
+/// 1.18. Raise it after reading what a release adds to the hints, which must be met or refused.
+const LATEST_API: u32 = version(2, 6);
+
 /// Writable, because libfabric keeps its own notes in `context`.
 static mut PROVIDER: fi_provider = fi_provider {
     version: version(
         number(env!("CARGO_PKG_VERSION_MAJOR")),
         number(env!("CARGO_PKG_VERSION_MINOR")),
     ),
-    fi_version: version(FI_MAJOR_VERSION, FI_MINOR_VERSION),
+    fi_version: LATEST_API,
     context: fi_context { internal: [ptr::null_mut(); 4] },
     name: NAME.as_ptr(),
     getinfo: Some(info::get),

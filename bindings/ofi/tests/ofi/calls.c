@@ -1,9 +1,11 @@
 /* The provider through libfabric's own interface: what Open MPI does not reach, and wrong use. */
+#include <dlfcn.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
+#include <rdma/providers/fi_prov.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,7 +51,7 @@ static struct fi_info *hints_for(uint64_t caps)
 static struct fi_info *ask(struct fi_info *hints)
 {
     struct fi_info *info = NULL;
-    fi_getinfo(FI_VERSION(1, 5), NULL, NULL, 0, hints, &info);
+    fi_getinfo(fi_version(), NULL, NULL, 0, hints, &info);
     fi_freeinfo(hints);
     return info;
 }
@@ -58,7 +60,7 @@ static struct end open_end(uint64_t caps, uint64_t bind_flags)
 {
     struct end end;
     struct fi_info *info = ask(hints_for(caps));
-    struct fi_cq_attr attr = {.format = FI_CQ_FORMAT_TAGGED};
+    struct fi_cq_attr attr = {.format = FI_CQ_FORMAT_TAGGED, .flags = FI_AFFINITY};
     char name[FI_NAME_MAX];
     size_t len = 1;
     CHECK(fi_endpoint(domain, info, &end.ep, NULL) == 0);
@@ -115,6 +117,15 @@ static struct fi_cq_err_entry recv_with(uint64_t tag, uint64_t flags)
     return next(b);
 }
 
+/* An older libfabric refuses the request itself, so this reads what a newer one would go by. */
+static void the_provider_is_not_hidden_from_open_mpi_5_or_libfabric_2(void)
+{
+    char path[4096];
+    snprintf(path, sizeof path, "%s/libeagerlink-fi.so", getenv("FI_PROVIDER_PATH"));
+    struct fi_provider *(*entry)(void) = dlsym(dlopen(path, RTLD_NOW), "fi_prov_ini");
+    CHECK(entry && entry()->fi_version >= FI_VERSION(2, 6));
+}
+
 static void getinfo_offers_only_what_works(void)
 {
     const uint64_t lacking[] = {FI_RMA, FI_ATOMIC, FI_MULTI_RECV, FI_SOURCE, FI_HMEM, FI_TRIGGER};
@@ -131,15 +142,25 @@ static void getinfo_offers_only_what_works(void)
     REFUSED(domain_attr->data_progress, FI_PROGRESS_AUTO);
     REFUSED(domain_attr->name, strdup("other"));
     REFUSED(addr_format, FI_SOCKADDR_IN);
+#if FI_MAJOR_VERSION >= 2
+    REFUSED(domain_attr->max_group_id, 1);
+    hints = hints_for(FI_TAGGED);
+    hints->domain_attr->progress = FI_PROGRESS_CONTROL_UNIFIED;
+    hints->ep_attr->mem_tag_format = FI_TAG_MPI;
+    CHECK((info = ask(hints)) && info->ep_attr->mem_tag_format == FI_TAG_MPI);
+    fi_freeinfo(info);
+#endif
 
     hints = hints_for(FI_TAGGED);
-    hints->domain_attr->threading = FI_THREAD_SAFE;
     CHECK((info = ask(hints)) && !info->next && info->domain_attr->threading == FI_THREAD_SAFE);
     CHECK(info->ep_attr->mem_tag_format >> 63 && !(info->caps & (FI_MSG | FI_DIRECTED_RECV)));
     fi_freeinfo(info);
 
-    struct fi_av_attr table = {.type = FI_AV_TABLE};
-    CHECK((info = ask(hints_for(0))) && info->ep_attr->mem_tag_format >> 62 == 1);
+    struct fi_av_attr table = {.type = FI_AV_TABLE, .flags = FI_SYMMETRIC};
+    hints = hints_for(0);
+    hints->domain_attr->threading = FI_THREAD_DOMAIN;
+    CHECK((info = ask(hints)) && info->ep_attr->mem_tag_format >> 62 == 1);
+    CHECK(info->domain_attr->threading == FI_THREAD_DOMAIN);
     CHECK(fi_fabric(info->fabric_attr, &fabric, NULL) == 0);
     CHECK(fi_domain(fabric, info, &domain, NULL) == 0 && fi_av_open(domain, &table, &av, NULL) == 0);
     fi_freeinfo(info);
@@ -263,6 +284,9 @@ static void wrong_arguments_are_refused_and_missing_calls_say_so(void)
     CHECK(fi_write(a.ep, text, 1, NULL, b.address, 0, 0, &first) == -FI_ENOSYS);
     CHECK(fi_inject_atomic(a.ep, text, 1, b.address, 0, 0, FI_UINT8, FI_SUM) == -FI_ENOSYS);
     CHECK(fi_cq_sread(a.cq, big, 1, NULL, 0) == -FI_ENOSYS && fi_shutdown(a.ep, 0) == -FI_ENOSYS);
+    size_t option = 0, len = sizeof option;
+    CHECK(fi_getopt(&a.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &option, &len) == -FI_ENOPROTOOPT);
+    CHECK(fi_setopt(&a.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &option, len) == -FI_ENOPROTOOPT);
     CHECK(fi_close(&a.cq->fid) == -FI_EBUSY && fi_close(&av->fid) == -FI_EBUSY);
     CHECK(fi_close(&domain->fid) == -FI_EBUSY && fi_close(&fabric->fid) == -FI_EBUSY);
     CHECK(stays_empty(a));
@@ -278,6 +302,7 @@ static void a_receive_from_a_closed_peer_ends_with_the_cause(void)
 
 int main(void)
 {
+    the_provider_is_not_hidden_from_open_mpi_5_or_libfabric_2();
     getinfo_offers_only_what_works();
     a = open_end(FI_MSG | FI_TAGGED, FI_SELECTIVE_COMPLETION);
     b = open_end(FI_MSG | FI_TAGGED | FI_DIRECTED_RECV, 0);

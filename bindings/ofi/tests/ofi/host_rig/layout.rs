@@ -1,4 +1,4 @@
-//! The committed bindings against the installed headers. Set `CPATH` to check another libfabric.
+//! The committed bindings against the installed headers.
 
 #[path = "../../../src/sys/mod.rs"]
 mod sys;

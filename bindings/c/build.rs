@@ -1,9 +1,14 @@
 //! Sets how the shared library is loaded.
 
+#[path = "../build_support.rs"]
+mod support;
+
+/// The interface only grows, so the number stays. `install.sh` has it too.
+const SONAME: &str = "libeagerlink.so.0";
+
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    // The interface only ever grows, so the name carries no version.
-    println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,libeagerlink.so");
-    // An open endpoint has a thread, which `dlclose` must not pull the code from under.
-    println!("cargo::rustc-link-arg-cdylib=-Wl,-z,nodelete");
+    println!("cargo::rustc-link-arg-cdylib=-Wl,-soname,{SONAME}");
+    support::forbid_unloading();
+    support::also_name("libeagerlink.so", SONAME);
 }

@@ -6,6 +6,7 @@
  *   NULL gives EAGERLINK_ERR_INVALID. Calls that free something accept NULL.
  * - A timeout is in milliseconds. A negative one, such as EAGERLINK_FOREVER, never passes.
  * - A handle belongs to one thread at a time. Handles may be freed in any order.
+ * - No call may be made from a signal handler, or be left by longjmp() or pthread_cancel().
  * - A structure begins with its size, so that it can grow: start from EAGERLINK_INIT(type). */
 
 #ifndef EAGERLINK_H
@@ -18,7 +19,11 @@
 #include <stdint.h>
 
 /** Initialises a structure: `eagerlink_status status = EAGERLINK_INIT(eagerlink_status);` */
+#ifdef __cplusplus
+#define EAGERLINK_INIT(type) ([] { type blank{}; blank.size = sizeof(type); return blank; }())
+#else
 #define EAGERLINK_INIT(type) { .size = sizeof(type) }
+#endif
 
 /**
  * A timeout that never passes.
@@ -240,6 +245,10 @@ typedef struct eagerlink_completion {
      * How it ended. If it failed, eagerlink_last_error() says why.
      */
     eagerlink_result result;
+    /**
+     * Zero.
+     */
+    uint32_t reserved;
 } eagerlink_completion;
 
 /**
@@ -345,12 +354,16 @@ eagerlink_result eagerlink_config_set_gid_index(struct eagerlink_config *config,
 eagerlink_result eagerlink_config_set_transport(struct eagerlink_config *config, int transport);
 
 /**
- * Sets how long an idle blocking call spins before it yields, and before it sleeps. The defaults
- * are 20 and 2000 microseconds.
+ * Sets how long an idle blocking call spins before it yields. The default is 20.
  */
-eagerlink_result eagerlink_config_set_patience(struct eagerlink_config *config,
-                                               uint64_t yield_after_us,
-                                               uint64_t sleep_after_us);
+eagerlink_result eagerlink_config_set_yield_after(struct eagerlink_config *config,
+                                                  uint64_t microseconds);
+
+/**
+ * Sets how long an idle blocking call polls before it sleeps. The default is 2000.
+ */
+eagerlink_result eagerlink_config_set_sleep_after(struct eagerlink_config *config,
+                                                  uint64_t microseconds);
 
 /**
  * Adds a params file, which overrides the shipped one, /etc and EAGERLINK_PARAMS.
@@ -409,8 +422,8 @@ eagerlink_result eagerlink_connect(struct eagerlink_endpoint *endpoint,
                                    eagerlink_peer *peer);
 
 /**
- * Disconnects a peer at once and frees all that it holds, its unreceived messages included. Its
- * pending operations end as cancelled.
+ * Disconnects a peer and frees all that it holds, its unreceived messages included. Its pending
+ * operations end as cancelled. The call waits up to half a second for its goodbye to be heard.
  */
 eagerlink_result eagerlink_remove_peer(struct eagerlink_endpoint *endpoint, eagerlink_peer peer);
 

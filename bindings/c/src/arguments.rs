@@ -1,8 +1,9 @@
 //! Checking what C passes. Each `name` is the argument's name in the header.
+//!
+//! Only handles are taken to be aligned: anything else may lie in a packed structure.
 
 use std::{
     ffi::{CStr, c_char, c_void},
-    mem::MaybeUninit,
     slice,
     time::Duration,
 };
@@ -50,8 +51,12 @@ pub(crate) unsafe fn produce<T>(
     name: &str,
     make: impl FnOnce() -> Result<T>,
 ) -> Result<()> {
+    if out.is_null() {
+        return Err(null(name));
+    }
+    let value = make()?;
     // SAFETY: the caller's contract.
-    unsafe { exclusive(out.cast::<MaybeUninit<T>>(), name) }?.write(make()?);
+    unsafe { out.write_unaligned(value) };
     Ok(())
 }
 
@@ -63,7 +68,7 @@ pub(crate) unsafe fn produce<T>(
 pub(crate) unsafe fn offer<T>(out: *mut T, value: T) {
     if !out.is_null() {
         // SAFETY: the caller's contract.
-        unsafe { out.write(value) }
+        unsafe { out.write_unaligned(value) }
     }
 }
 

@@ -125,21 +125,24 @@ pub unsafe extern "C" fn eagerlink_config_set_transport(
     }
 }
 
-/// Sets how long an idle blocking call spins before it yields, and before it sleeps. The defaults
-/// are 20 and 2000 microseconds.
+/// Sets how long an idle blocking call spins before it yields. The default is 20.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn eagerlink_config_set_patience(
+pub unsafe extern "C" fn eagerlink_config_set_yield_after(
     config: *mut eagerlink_config,
-    yield_after_us: u64,
-    sleep_after_us: u64,
+    microseconds: u64,
 ) -> eagerlink_result {
     // SAFETY: the contract.
-    unsafe {
-        change(config, |config| {
-            let [yielding, sleeping] = [yield_after_us, sleep_after_us].map(Duration::from_micros);
-            Ok(config.yield_after(yielding).sleep_after(sleeping))
-        })
-    }
+    unsafe { change(config, |config| Ok(config.yield_after(Duration::from_micros(microseconds)))) }
+}
+
+/// Sets how long an idle blocking call polls before it sleeps. The default is 2000.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_config_set_sleep_after(
+    config: *mut eagerlink_config,
+    microseconds: u64,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe { change(config, |config| Ok(config.sleep_after(Duration::from_micros(microseconds)))) }
 }
 
 /// Adds a params file, which overrides the shipped one, /etc and EAGERLINK_PARAMS.

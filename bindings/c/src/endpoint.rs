@@ -186,8 +186,8 @@ pub unsafe extern "C" fn eagerlink_connect(
     }
 }
 
-/// Disconnects a peer at once and frees all that it holds, its unreceived messages included. Its
-/// pending operations end as cancelled.
+/// Disconnects a peer and frees all that it holds, its unreceived messages included. Its pending
+/// operations end as cancelled. The call waits up to half a second for its goodbye to be heard.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eagerlink_remove_peer(
     endpoint: *mut eagerlink_endpoint,

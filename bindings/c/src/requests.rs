@@ -46,6 +46,7 @@ impl Report {
             size: 0,
             request: ended.request.to_bits(),
             result,
+            reserved: 0,
         });
     }
 }

@@ -1,6 +1,6 @@
 //! The structures that C sees. Each begins with its size and grows only at its end.
 
-use std::slice;
+use std::{mem::offset_of, slice};
 
 use eagerlink::{Envelope, Error, ErrorKind, Match, PeerId, Result, Status};
 
@@ -72,6 +72,8 @@ pub struct eagerlink_completion {
     pub request: eagerlink_request,
     /// How it ended. If it failed, eagerlink_last_error() says why.
     pub result: eagerlink_result,
+    /// Zero.
+    pub reserved: u32,
 }
 
 /// The messages that took one path, and their lengths added up.
@@ -95,21 +97,37 @@ const LARGEST: usize = 4096;
 
 /// A structure that begins with its size.
 pub(crate) trait Growing: Sized {
-    /// Its size in the first release, which old programs go on passing. Pin it before adding a field.
-    const FIRST_SIZE: usize = size_of::<Self>();
+    /// Its size in the first release, which old programs go on passing.
+    const FIRST_SIZE: usize;
 }
 
-impl Growing for eagerlink_envelope {}
-impl Growing for eagerlink_status {}
-impl Growing for eagerlink_completion {}
-impl Growing for eagerlink_traffic {}
+/// Takes the last field of the first release. Padding after it could later hide a new field from
+/// the size, so there must be none.
+macro_rules! growing {
+    ($($structure:ident ended with $field:ident: $kind:ty;)*) => {$(
+        impl Growing for $structure {
+            const FIRST_SIZE: usize = offset_of!(Self, $field) + size_of::<$kind>();
+        }
+        const _: () = assert!($structure::FIRST_SIZE.is_multiple_of(align_of::<$structure>()));
+    )*};
+}
+
+growing! {
+    eagerlink_envelope ended with data: u64;
+    eagerlink_status ended with len: usize;
+    eagerlink_completion ended with reserved: u32;
+    eagerlink_traffic ended with bytes_received: u64;
+}
 
 /// # Safety
 /// `structure` is null, or its first field is readable.
 #[inline]
 unsafe fn size_given<T: Growing>(structure: *const T, name: &str) -> Result<usize> {
+    if structure.is_null() {
+        return Err(null(name));
+    }
     // SAFETY: the caller's contract.
-    let &size = unsafe { structure.cast::<usize>().as_ref() }.ok_or_else(|| null(name))?;
+    let size = unsafe { structure.cast::<usize>().read_unaligned() };
     if (T::FIRST_SIZE..=LARGEST).contains(&size) {
         return Ok(size);
     }
@@ -153,7 +171,7 @@ impl<T: Growing> Output<T> {
         unsafe {
             to.copy_from_nonoverlapping((&raw const value).cast(), known);
             to.add(known).write_bytes(0, self.size - known);
-            to.cast::<usize>().write(self.size);
+            to.cast::<usize>().write_unaligned(self.size);
         }
     }
 }

@@ -62,7 +62,8 @@ static void a_configuration_refuses_a_bad_value_and_stays_usable(void)
     CHECK(strstr(eagerlink_last_error(), "absent.ini"));
     OK(eagerlink_config_set(config, "retry_cnt", "3"));
     OK(eagerlink_config_set_gid_index(config, 0));
-    OK(eagerlink_config_set_patience(config, 5, 500));
+    OK(eagerlink_config_set_yield_after(config, 5));
+    OK(eagerlink_config_set_sleep_after(config, 500));
     OK(eagerlink_config_set_device(config, "absent0"));
     FAILS(eagerlink_open(config, &a), UNAVAILABLE, "absent0");
     OK(eagerlink_config_set_device(config, "shm"));
@@ -225,6 +226,61 @@ static void null_pointers_and_strange_ids_are_refused(void)
     OK(eagerlink_close(NULL, 0));
 }
 
+static void results_may_lie_at_odd_addresses(void)
+{
+    _Alignas(8) char packed[1 + sizeof(eagerlink_request) + sizeof status], byte;
+    void *odd_request = packed + 1, *odd_status = packed + 1 + sizeof(eagerlink_request);
+    eagerlink_request request;
+    memcpy(odd_status, &status, sizeof status);
+    OK(eagerlink_start_recv(b, to_a, 9, EXACT, &byte, 1, odd_request));
+    OK(eagerlink_send(a, to_b, 9, "x", 1));
+    memcpy(&request, odd_request, sizeof request);
+    completion.reserved = 7;
+    OK(eagerlink_wait(b, request, INT64_MAX, &completion, odd_status));
+    memcpy(&status, odd_status, sizeof status);
+    CHECK(status.tag == 9 && status.len == 1 && byte == 'x' && completion.reserved == 0);
+}
+
+static void handles_outlive_their_endpoint(void)
+{
+    eagerlink_config *config;
+    eagerlink_endpoint *endpoint;
+    eagerlink_window *window;
+    eagerlink_remote_window *remote;
+    eagerlink_memory *allocated, *registered;
+    eagerlink_request request;
+    char key[EAGERLINK_WINDOW_KEY_LEN], *own = malloc(LONG), text[5];
+    void *start;
+    OK(eagerlink_config_new(&config));
+    OK(eagerlink_config_set_device(config, "shm"));
+    OK(eagerlink_config_set_yield_after(config, UINT64_MAX));
+    OK(eagerlink_config_set_sleep_after(config, UINT64_MAX));
+    OK(eagerlink_open(config, &endpoint));
+    eagerlink_config_free(config);
+    eagerlink_peer self = introduce(endpoint, endpoint);
+    OK(eagerlink_window_create(endpoint, 64, &window));
+    OK(eagerlink_window_key(window, key));
+    OK(eagerlink_remote_window_open(endpoint, key, sizeof key, &remote, NULL));
+    OK(eagerlink_put(endpoint, remote, 0, "kept", 5));
+    OK(eagerlink_flush(endpoint, remote));
+    OK(eagerlink_alloc(endpoint, LONG, &start, &allocated));
+    OK(eagerlink_register(endpoint, own, LONG, &registered));
+    CHECK(eagerlink_alloc(endpoint, SIZE_MAX, &start, &allocated) < 0);
+    CHECK(!strstr(eagerlink_last_error(), "a bug"));
+    FAILS(eagerlink_recv(endpoint, self, 0, 0, NULL, 0, 1, NULL), TIMED_OUT, "");
+    OK(eagerlink_start_recv(endpoint, self, 0, 0, start, LONG, &request));
+    OK(eagerlink_close(endpoint, INT64_MAX));
+
+    memset(start, 1, LONG);
+    OK(eagerlink_window_read(window, 0, text, sizeof text));
+    CHECK(!strcmp(text, "kept"));
+    eagerlink_window_free(window);
+    eagerlink_remote_window_free(remote);
+    eagerlink_memory_free(allocated);
+    eagerlink_memory_free(registered);
+    free(own);
+}
+
 static void a_peer_that_closes_ends_the_wait_for_it(void)
 {
     OK(eagerlink_close(a, EAGERLINK_FOREVER));
@@ -246,6 +302,8 @@ int main(void)
     the_descriptor_wakes_an_event_loop();
     structures_of_a_later_version_work_while_their_new_fields_are_unset();
     null_pointers_and_strange_ids_are_refused();
+    results_may_lie_at_odd_addresses();
+    handles_outlive_their_endpoint();
     a_peer_that_closes_ends_the_wait_for_it();
     puts(eagerlink_version());
     return 0;

@@ -43,10 +43,10 @@ mod host_rig {
             self.0.path().join(name)
         }
 
-        /// Compiles `source` with the flags that pkg-config gives for `options`.
+        /// Compiles `source`, which flags may precede, with those that pkg-config gives for `options`.
         fn build(&self, source: &str, options: &str) -> Command {
             let line = format!(
-                "eval cc -std=gnu11 -Wall -Wextra -Werror {source} -o '\"$0\"' \
+                "eval cc -Wall -Wextra -Werror {source} -o '\"$0\"' \
                  \"$(pkg-config --cflags --libs {options} eagerlink)\""
             );
             let mut shell = command("sh");
@@ -62,8 +62,11 @@ mod host_rig {
     #[ignore = "needs a C compiler, pkg-config and a release build: run scripts/test"]
     fn the_example_runs_on_the_shared_library_and_on_the_static_one() {
         let prefix = Prefix::install();
-        assert_eq!(run(&mut prefix.build("examples/hello.c", "")), HELLO);
+        let mut shared = prefix.build("examples/hello.c", "");
+        // Only linking needs the name without a version.
         fs::remove_file(prefix.path("lib/libeagerlink.so")).unwrap();
+        assert_eq!(run(&mut shared), HELLO);
+        fs::remove_file(prefix.path("lib/libeagerlink.so.0")).unwrap();
         assert_eq!(run(&mut prefix.build("examples/hello.c", "--static")), HELLO);
     }
 
@@ -75,11 +78,11 @@ mod host_rig {
     }
 
     #[test]
-    #[ignore = "needs a C and a C++ compiler: run scripts/test"]
+    #[ignore = "needs a C and a C++ compiler and a release build: run scripts/test"]
     fn the_header_is_strict_c99_and_cpp11() {
-        for language in [["-xc", "-std=c99"], ["-xc++", "-std=c++11"]] {
-            let strict = ["-fsyntax-only", "-pedantic", "-Wall", "-Werror", "include/eagerlink.h"];
-            run(command("cc").args(language).args(strict));
+        let prefix = Prefix::install();
+        for language in ["-xc -std=c99", "-xc++ -std=c++11"] {
+            run(&mut prefix.build(&format!("{language} -pedantic tests/c/header.c"), ""));
         }
     }
 

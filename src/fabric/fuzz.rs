@@ -1,6 +1,6 @@
-//! Entry points for fuzz targets. They are no part of the public interface.
+//! A client whose replies come from a fuzzer. It is no part of the public interface.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use super::{
     Client, Thresholds,
@@ -12,18 +12,12 @@ use crate::{
     units::Lid,
 };
 
-/// Discovers, sweeps and checks a subnet whose every reply is cut from `input`.
-///
-/// Each reply takes a control byte and 64 bytes of attribute. The header is right unless the
-/// control byte says to damage it, so that most inputs get past it to the decoders.
+/// Where a datagram holds its attribute.
+pub const ATTRIBUTE: Range<usize> = 64..128;
+
+/// Discovers, sweeps and checks the subnet that [`playback`] makes of `input`.
 pub fn mad_replies(input: &[u8]) {
-    let transport = Playback {
-        input: input.iter().copied().rev().collect(),
-        requests: Vec::new(),
-        reply: [0; MAD_SIZE],
-        now: Duration::ZERO,
-    };
-    let mut client = Client::builder().retries(0).over(Box::new(transport));
+    let mut client = playback(input);
     let Ok(topology) = client.discover() else { return };
     let _ = (topology.to_string(), topology.slow_links());
     if let Ok(sweep) = client.sweep(topology.ports()) {
@@ -36,15 +30,43 @@ pub fn mad_replies(input: &[u8]) {
     }
 }
 
-struct Playback {
-    /// Reversed.
-    input: Vec<u8>,
-    requests: Vec<[u8; MAD_SIZE]>,
-    reply: [u8; MAD_SIZE],
+/// A client whose every reply is cut from `input`.
+///
+/// Each reply takes a control byte and 64 bytes of attribute. The header is right unless the
+/// control byte says to damage it, so that most inputs get past it to the decoders.
+pub fn playback(input: &[u8]) -> Client {
+    let mut input = Vec::from(input).into_iter();
+    answered_by(move |_, request| {
+        let control = input.next()?;
+        let mut reply = request.to_vec();
+        reply[3] |= 0x80;
+        reply[ATTRIBUTE].fill_with(|| input.next().unwrap_or_default());
+        let operand = usize::from(control & 0x1f);
+        match control >> 5 {
+            7 => reply[operand] = input.next().unwrap_or_default(),
+            6 => reply.truncate(operand * 5),
+            _ => {}
+        }
+        Some(reply)
+    })
+}
+
+/// A client that shows each request and its LID to `agent`, the newest first, and never retries.
+pub fn answered_by(
+    agent: impl FnMut(u16, &[u8; MAD_SIZE]) -> Option<Vec<u8>> + Send + 'static,
+) -> Client {
+    let transport = Answered { agent, requests: Vec::new(), reply: None, now: Duration::ZERO };
+    Client::builder().retries(0).over(Box::new(transport))
+}
+
+struct Answered<A> {
+    agent: A,
+    requests: Vec<(u16, [u8; MAD_SIZE])>,
+    reply: Option<Vec<u8>>,
     now: Duration,
 }
 
-impl Transport for Playback {
+impl<A: FnMut(u16, &[u8; MAD_SIZE]) -> Option<Vec<u8>> + Send> Transport for Answered<A> {
     fn name(&self) -> &str {
         "playback"
     }
@@ -54,25 +76,16 @@ impl Transport for Playback {
     }
 
     fn send(&mut self, request: &Outgoing<'_>) -> Result<()> {
-        self.requests.push(request.query.encode(request.transaction, 0));
+        let lid = request.query.lid().unwrap_or_default();
+        self.requests.push((lid, request.query.encode(request.transaction, 0)));
         Ok(())
     }
 
     fn receive(&mut self, timeout: Duration) -> Result<Option<Received<'_>>> {
-        let (Some(request), Some(control)) = (self.requests.pop(), self.input.pop()) else {
+        self.reply = self.requests.pop().and_then(|(lid, request)| (self.agent)(lid, &request));
+        if self.reply.is_none() {
             self.now += timeout;
-            return Ok(None);
-        };
-        self.reply = request;
-        self.reply[3] |= 0x80;
-        self.reply[64..128].fill_with(|| self.input.pop().unwrap_or_default());
-        let operand = usize::from(control & 0x1f);
-        let mut length = MAD_SIZE;
-        match control >> 5 {
-            7 => self.reply[operand] = self.input.pop().unwrap_or_default(),
-            6 => length = operand * 5,
-            _ => {}
         }
-        Ok(Some(Received::Reply(&self.reply[..length])))
+        Ok(self.reply.as_deref().map(Received::Reply))
     }
 }

@@ -37,6 +37,9 @@ mod address;
 mod capabilities;
 mod device;
 mod events;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzz;
 mod memory;
 mod open;
 mod probe;

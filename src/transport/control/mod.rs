@@ -18,8 +18,6 @@ use std::{
 };
 
 use crossbeam_queue::SegQueue;
-#[cfg(fuzzing)]
-pub(super) use packet::Packet;
 pub(super) use packet::Purpose;
 use parking_lot::Mutex;
 

@@ -8,7 +8,8 @@ use std::{
     sync::Arc,
 };
 
-use super::pinned::Pinned;
+use super::{fork::inherited, pinned::Pinned};
+use crate::{Error, Result};
 
 /// Bytes for a non-blocking send or receive: a `Vec<u8>`, or registered memory from
 /// [`Endpoint::alloc`](crate::Endpoint::alloc).
@@ -16,10 +17,20 @@ use super::pinned::Pinned;
 /// Long messages move without a copy from any slice of registered memory, in blocking calls too.
 /// Peers that were sent a part of such a buffer can read all of it for as long as it lives.
 ///
+/// # Panics
+/// A forked child that uses a registered buffer panics: the bytes are its parent's.
+///
+/// # Examples
 /// ```
-/// let mut buffer = eagerlink::Buffer::from(b"hello world".to_vec());
-/// buffer.set_len(5);
-/// assert_eq!(&buffer[..], b"hello");
+/// # use eagerlink::{Buffer, Config, Endpoint};
+/// # let mut endpoint = Endpoint::open(Config::default().device("shm"))?;
+/// let mut registered = endpoint.alloc(1 << 20)?;
+/// registered.set_len(5)?;
+/// registered.copy_from_slice(b"hello");
+///
+/// let heap = Buffer::from(b"hello".to_vec());
+/// assert_eq!(registered[..], heap[..]);
+/// # Ok::<(), eagerlink::Error>(())
 /// ```
 pub struct Buffer {
     storage: Storage,
@@ -46,11 +57,15 @@ impl Buffer {
 
     /// Sets how many bytes a send takes and a receive may fill. No byte is changed.
     ///
-    /// # Panics
-    /// If `len` exceeds the capacity.
-    pub fn set_len(&mut self, len: usize) {
-        assert!(len <= self.capacity(), "length {len} exceeds the capacity {}", self.capacity());
+    /// # Errors
+    /// If `len` is more than the capacity.
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        let capacity = self.capacity();
+        if len > capacity {
+            return Err(Error::invalid(format!("{len} bytes do not fit a buffer of {capacity}")));
+        }
         self.len = len;
+        Ok(())
     }
 
     /// Whether it came from [`Endpoint::alloc`](crate::Endpoint::alloc).
@@ -70,10 +85,11 @@ impl Buffer {
     }
 
     /// Stays valid when the buffer is moved.
+    #[inline]
     pub(super) fn start(&mut self) -> *mut u8 {
         match &mut self.storage {
             Storage::Heap(bytes) => bytes.as_mut_ptr(),
-            Storage::Registered(pinned) => pinned.start(),
+            Storage::Registered(pinned) => own(pinned),
         }
     }
 }
@@ -84,25 +100,55 @@ impl From<Vec<u8>> for Buffer {
     }
 }
 
+impl From<Buffer> for Vec<u8> {
+    fn from(buffer: Buffer) -> Self {
+        buffer.into_vec()
+    }
+}
+
 impl Deref for Buffer {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         match &self.storage {
             Storage::Heap(bytes) => &bytes[..self.len],
             // SAFETY: the pages are initialised and no peer may write them. The device writes them
             // only for an operation, which owns or mutably borrows this buffer.
-            Storage::Registered(pinned) => unsafe {
-                slice::from_raw_parts(pinned.start(), self.len)
-            },
+            Storage::Registered(pinned) => unsafe { slice::from_raw_parts(own(pinned), self.len) },
         }
     }
 }
 
 impl DerefMut for Buffer {
+    #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`, and no other buffer has this memory.
-        unsafe { slice::from_raw_parts_mut(self.start(), self.len) }
+        match &mut self.storage {
+            Storage::Heap(bytes) => &mut bytes[..self.len],
+            // SAFETY: as in `deref`, and no other buffer has this memory.
+            Storage::Registered(pinned) => unsafe {
+                slice::from_raw_parts_mut(own(pinned), self.len)
+            },
+        }
+    }
+}
+
+/// The start of pages that no other process holds a reference to.
+#[inline]
+fn own(pinned: &Pinned) -> *mut u8 {
+    assert!(!pinned.origin.is_inherited(), "{}", inherited());
+    pinned.start()
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
     }
 }
 

@@ -5,7 +5,7 @@ use std::{env, time::Duration};
 use crate::{Error, Result, params::Params, verbs::Device};
 
 /// How messages reach peers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
     /// An RC connection for each peer, up to `max_connections`; reliable UD for the rest.

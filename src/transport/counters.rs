@@ -21,7 +21,7 @@ pub enum Path {
 const PATHS: usize = 5;
 
 impl Path {
-    /// Every path.
+    /// Every path. A later release may add to the end.
     pub const ALL: &[Self] =
         &[Self::EagerRdma, Self::SendRecv, Self::Rendezvous, Self::Datagram, Self::Loopback];
 }
@@ -50,6 +50,16 @@ pub struct Traffic {
 }
 
 /// The counts of one peer, or of a whole endpoint.
+///
+/// ```
+/// # use eagerlink::{Config, Endpoint, Path};
+/// # let mut endpoint = Endpoint::open(Config::default().device("shm"))?;
+/// let me = endpoint.add_peer(&endpoint.address())?;
+/// endpoint.send(me, 1, b"hello")?;
+/// let traffic = endpoint.counters().sent(Path::Loopback);
+/// assert_eq!((traffic.messages, traffic.bytes), (1, 5));
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counters {

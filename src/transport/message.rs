@@ -49,7 +49,17 @@ impl fmt::Display for PeerId {
 }
 
 /// Where a message goes and what it carries besides its bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+///
+/// ```
+/// # use eagerlink::{Config, Endpoint, Envelope, Match};
+/// # let mut endpoint = Endpoint::open(Config::default().device("shm"))?;
+/// let me = endpoint.add_peer(&endpoint.address())?;
+/// endpoint.send_with(Envelope::new(me, 7).data(42), b"hello", None)?;
+/// let status = endpoint.recv(Match::any(), &mut [0; 8])?;
+/// assert_eq!((status.peer, status.tag, status.data, status.len), (me, 7, Some(42), 5));
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Envelope {
     pub(super) peer: PeerId,
     pub(super) tag: u64,
@@ -82,12 +92,18 @@ impl Envelope {
 /// Which messages a receive or a probe takes. Of those that fit, it takes the one that came first.
 ///
 /// ```
-/// # use eagerlink::Match;
-/// let tag_seven = Match::any().tag(7);
-/// let low_byte_is_seven = Match::any().masked_tag(7, 0xff);
-/// # assert_ne!(tag_seven, low_byte_is_seven);
+/// # use eagerlink::{Config, Endpoint, Match};
+/// # let mut endpoint = Endpoint::open(Config::default().device("shm"))?;
+/// let me = endpoint.add_peer(&endpoint.address())?;
+/// for tag in [0x101, 0x207, 0x303] {
+///     endpoint.send(me, tag, b"")?;
+/// }
+/// assert_eq!(endpoint.recv(Match::peer(me).tag(0x303), &mut [])?.tag, 0x303);
+/// assert_eq!(endpoint.recv(Match::any().masked_tag(7, 0xff), &mut [])?.tag, 0x207);
+/// assert_eq!(endpoint.recv(Match::any(), &mut [])?.tag, 0x101);
+/// # Ok::<(), eagerlink::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Match {
     pub(super) peer: PeerId,
     /// Zero outside the mask.
@@ -134,7 +150,7 @@ impl Match {
 }
 
 /// A message that was sent, received or found by a probe.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Status {
     /// The other end.

@@ -12,6 +12,7 @@ mod directory;
 mod endpoint;
 mod engine;
 mod fault;
+mod fork;
 mod jitter;
 mod lists;
 mod matching;

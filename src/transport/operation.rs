@@ -6,11 +6,32 @@ use std::{
 };
 
 use super::{
-    buffer::Buffer, lists::Lists, message::Status, pinned::Pinned, slab::Slab, wire::RemoteMemory,
+    buffer::Buffer,
+    lists::Lists,
+    message::{PeerId, Status},
+    pinned::Pinned,
+    slab::Slab,
+    wire::RemoteMemory,
 };
 use crate::{Error, Result};
 
 /// A non-blocking send or receive. It goes stale once its [`Completion`] has been taken.
+///
+/// It is only a name: the endpoint holds the buffer, and keeps the completion until it is taken.
+///
+/// ```
+/// # use eagerlink::{Config, Endpoint, ErrorKind, Match};
+/// # let mut endpoint = Endpoint::open(Config::default().device("shm"))?;
+/// let request = endpoint.start_recv(Match::any(), vec![0; 64]);
+/// assert!(endpoint.test(request)?.is_none());
+///
+/// assert!(endpoint.cancel(request));
+/// let completion = endpoint.wait(request, None)?;
+/// assert_eq!(completion.result.unwrap_err().kind(), ErrorKind::Cancelled);
+/// assert_eq!(completion.buffer.unwrap().len(), 64);
+/// assert!(endpoint.test(request).is_err());
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Request(pub(super) u64);
 
@@ -156,6 +177,15 @@ impl Operations {
             transfer,
             error: None,
         })
+    }
+
+    /// An operation that ends before it starts.
+    #[cold]
+    pub fn refuse(&mut self, loan: Loan, error: Error) -> u32 {
+        let status = Status { peer: PeerId::ANY, tag: 0, data: None, len: 0 };
+        let index = self.insert(State::Done, status, loan);
+        self.end(index, Some(error));
+        index
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use super::{
     connection::Connection,
     counters::{Counters, Path},
     fault::Fault,
+    fork::ParentsOnly,
     message::PeerId,
     rail::{MAX_RAILS, Rail},
     reliable::Reliable,
@@ -225,9 +226,9 @@ impl Peer {
     }
 }
 
-/// The peers in use, by slot.
+/// The peers in use, by slot. A forked child finds none, so it never takes a fast path.
 #[derive(Default)]
-pub(super) struct Peers(Vec<Option<Box<Peer>>>);
+pub(super) struct Peers(ParentsOnly<Peer>);
 
 impl Peers {
     #[inline(always)]
@@ -246,7 +247,7 @@ impl Peers {
 
     pub fn insert(&mut self, peer: Peer) {
         let index = peer.id.index();
-        self.0.resize_with(self.0.len().max(index + 1), || None);
+        self.0.grow_to(index + 1);
         self.0[index] = Some(Box::new(peer));
     }
 

@@ -7,7 +7,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use super::rail::MAX_RAILS;
+use super::{fork::Origin, rail::MAX_RAILS};
 use crate::{
     Result,
     verbs::{
@@ -22,6 +22,8 @@ pub(super) struct Pinned {
     regions: [Option<Box<dyn Region>>; MAX_RAILS],
     /// `None` for the caller's memory.
     pages: Option<Pages>,
+    /// A forked child shares the pages with its parent, or lacks them.
+    pub origin: Origin,
 }
 
 impl Pinned {
@@ -33,8 +35,8 @@ impl Pinned {
     ) -> Result<Self> {
         let on_shm = devices.clone().any(|device| device.attributes().host_id.is_some());
         let pages = if on_shm { Pages::shareable(len) } else { Pages::private(len) }?;
-        let start = pages.start().expose_provenance();
-        let mut pinned = Self { start, len, regions: Default::default(), pages: Some(pages) };
+        let mut pinned = Self::borrowed(pages.start(), len);
+        pinned.pages = Some(pages);
         for (rail, device) in devices.enumerate() {
             // SAFETY: the pages are ours, and `drop` frees them only after deregistering.
             unsafe { pinned.register(rail, device, access(device)) }?;
@@ -44,7 +46,8 @@ impl Pinned {
 
     /// The caller's memory, not registered anywhere yet.
     pub fn borrowed(start: *mut u8, len: usize) -> Self {
-        Self { start: start.expose_provenance(), len, regions: Default::default(), pages: None }
+        let (start, origin) = (start.expose_provenance(), Origin::this_process());
+        Self { start, len, regions: Default::default(), pages: None, origin }
     }
 
     /// # Safety
@@ -74,10 +77,15 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            // Under libibverbs' fork protection the range is a hole, where anything may lie by now.
+            mem::forget(self.pages.take());
+        }
         let regions = self.regions.iter_mut().filter_map(Option::take);
         if let Some(error) = regions.filter_map(|region| region.deregister().err()).last() {
-            tracing::warn!(%error, "leaking memory that cannot be deregistered");
+            // First, because a subscriber may panic.
             mem::forget(self.pages.take());
+            tracing::warn!(%error, "leaking memory that cannot be deregistered");
         }
     }
 }

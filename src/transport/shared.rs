@@ -1,16 +1,20 @@
 //! An endpoint for several threads.
 
-use std::{fmt, hint, sync::Arc, thread, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
     endpoint::{Endpoint, wait_for_request},
-    engine::{Blocking, Engine, Patience, Step, Waits},
+    engine::{Blocking, Engine, Waits},
+    fork::{Origin, inherited},
     message::{Envelope, Match, PeerId, Status},
-    operation::{Completion, Request},
+    operation::{Claim, Completion, Request},
 };
-use crate::{Result, verbs::raw::Waiter};
+use crate::{
+    Result,
+    verbs::raw::{Time, Waiter},
+};
 
 /// An [`Endpoint`] behind a lock, which blocking calls release while they wait.
 ///
@@ -28,6 +32,7 @@ pub struct SharedEndpoint {
     state: Mutex<State>,
     /// One thread sleeps on the devices, and the others on this until it wakes.
     followers: Condvar,
+    origin: Origin,
 }
 
 struct State {
@@ -43,6 +48,7 @@ impl SharedEndpoint {
         Self {
             state: Mutex::new(State { endpoint, sleeper: None, blocked: 0 }),
             followers: Condvar::new(),
+            origin: Origin::this_process(),
         }
     }
 
@@ -51,11 +57,16 @@ impl SharedEndpoint {
         self.state.into_inner().endpoint
     }
 
-    /// Makes any other call under the lock. A call that blocks in there blocks every thread.
+    /// Makes any other call under the lock. A call that blocks in there blocks every thread, and
+    /// one on this `SharedEndpoint` never returns.
     ///
     /// Replacing the endpoint while another thread is in a blocking call aborts the process, since
     /// that call could no longer take its buffer back.
+    ///
+    /// # Panics
+    /// In a forked child, where the thread that held the lock may not exist.
     pub fn with<T>(&self, act: impl FnOnce(&mut Endpoint) -> T) -> T {
+        assert!(!self.origin.is_inherited(), "{}", inherited());
         let state = self.state.lock();
         let mut lent = Lent { key: state.endpoint.address().key, state };
         act(&mut lent.state.endpoint)
@@ -73,15 +84,16 @@ impl SharedEndpoint {
         bytes: &[u8],
         timeout: Option<Duration>,
     ) -> Result<()> {
-        if self.with(|endpoint| endpoint.try_send(envelope, bytes))? {
+        let mut caller = self.enter()?;
+        if caller.with(|engine| engine.try_send(&envelope, bytes))? {
             return Ok(());
         }
-        Caller::enter(self).send_slice(&envelope, bytes, timeout)
+        caller.send_slice(&envelope, bytes, timeout)
     }
 
     /// As [`Endpoint::recv`].
     pub fn recv(&self, wanted: Match, buffer: &mut [u8]) -> Result<Status> {
-        Caller::enter(self).recv_slice(&wanted, buffer, None)
+        self.enter()?.recv_slice(&wanted, buffer, None)
     }
 
     /// As [`Endpoint::recv_timeout`].
@@ -91,12 +103,32 @@ impl SharedEndpoint {
         buffer: &mut [u8],
         timeout: Duration,
     ) -> Result<Status> {
-        Caller::enter(self).recv_slice(&wanted, buffer, Some(timeout))
+        self.enter()?.recv_slice(&wanted, buffer, Some(timeout))
+    }
+
+    /// As [`Endpoint::recv_claimed`].
+    pub fn recv_claimed(&self, claim: Claim, buffer: &mut [u8]) -> Result<Status> {
+        self.enter()?.recv_claimed_slice(claim, buffer)
     }
 
     /// As [`Endpoint::wait`].
     pub fn wait(&self, request: Request, timeout: Option<Duration>) -> Result<Completion> {
-        wait_for_request(&mut Caller::enter(self), request, timeout)
+        wait_for_request(&mut self.enter()?, request, timeout)
+    }
+
+    fn enter(&self) -> Result<Caller<'_>> {
+        // First for the lock's sake, and then because a child can share what it inherited.
+        self.origin.check()?;
+        let mut state = self.state.lock();
+        state.endpoint.origin.check()?;
+        state.blocked += 1;
+        Ok(Caller { state, followers: &self.followers })
+    }
+}
+
+impl From<Endpoint> for SharedEndpoint {
+    fn from(endpoint: Endpoint) -> Self {
+        Self::new(endpoint)
     }
 }
 
@@ -129,33 +161,6 @@ struct Caller<'a> {
     followers: &'a Condvar,
 }
 
-impl<'a> Caller<'a> {
-    fn enter(shared: &'a SharedEndpoint) -> Self {
-        let mut state = shared.state.lock();
-        state.blocked += 1;
-        Self { state, followers: &shared.followers }
-    }
-
-    /// Returns whether something happened instead.
-    fn sleep(&mut self, deadline: Duration) -> bool {
-        if self.state.sleeper.is_some() {
-            let left = deadline.saturating_sub(self.state.endpoint.engine.scheduler.now());
-            self.followers.wait_for(&mut self.state, left.min(Duration::from_secs(3600)));
-            return false;
-        }
-        let engine = &mut self.state.endpoint.engine;
-        let Some(until) = engine.prepare_to_sleep() else { return true };
-        let waiter = engine.control.shared.owner.clone();
-        engine.shares_waiter = true;
-        self.state.sleeper = Some(waiter.clone());
-        MutexGuard::unlocked(&mut self.state, || waiter.wait(until.min(deadline)));
-        self.state.sleeper = None;
-        self.state.endpoint.engine.shares_waiter = false;
-        self.followers.notify_all();
-        false
-    }
-}
-
 impl Drop for Caller<'_> {
     fn drop(&mut self) {
         self.state.blocked -= 1;
@@ -163,35 +168,34 @@ impl Drop for Caller<'_> {
 }
 
 impl Waits for Caller<'_> {
-    fn with<T>(&mut self, act: impl FnOnce(&mut Engine) -> T) -> T {
-        self.state.rouse();
-        act(&mut self.state.endpoint.engine)
+    fn engine(&mut self) -> &mut Engine {
+        &mut self.state.endpoint.engine
     }
 
-    fn wait_for<T>(
-        &mut self,
-        timeout: Option<Duration>,
-        mut ready: impl FnMut(&mut Engine) -> Option<T>,
-    ) -> Option<T> {
-        let (mut patience, mut step) = (Patience::new(timeout), Step::Spin);
-        loop {
-            if let Some(found) = ready(&mut self.state.endpoint.engine) {
-                return Some(found);
-            }
-            let mut worked = false;
-            match step {
-                Step::GiveUp => return None,
-                Step::Spin => MutexGuard::unlocked_fair(&mut self.state, hint::spin_loop),
-                Step::Yield => MutexGuard::unlocked_fair(&mut self.state, thread::yield_now),
-                Step::Sleep(deadline) => worked = self.sleep(deadline),
-            }
-            if self.state.endpoint.engine.progress() {
-                worked = true;
-                self.state.rouse();
-            }
-            let engine = &self.state.endpoint.engine;
-            step = patience.next(worked, &*engine.scheduler, &engine.pace);
+    fn sleep(&mut self, deadline: Time) -> bool {
+        if self.state.sleeper.is_some() {
+            let left = deadline.saturating_sub(self.engine().scheduler.now());
+            self.followers.wait_for(&mut self.state, left.min(Duration::from_secs(3600)));
+            return false;
         }
+        let engine = self.engine();
+        let Some(until) = engine.prepare_to_sleep() else { return true };
+        let waiter = engine.control.shared.owner.clone();
+        engine.shares_waiter = true;
+        self.state.sleeper = Some(waiter.clone());
+        MutexGuard::unlocked(&mut self.state, || waiter.wait(until.min(deadline)));
+        self.state.sleeper = None;
+        self.engine().shares_waiter = false;
+        self.followers.notify_all();
+        false
+    }
+
+    fn pause(&mut self, idle: impl FnOnce()) {
+        MutexGuard::unlocked_fair(&mut self.state, idle);
+    }
+
+    fn rouse_others(&self) {
+        self.state.rouse();
     }
 }
 

@@ -65,7 +65,7 @@ struct Key {
 
 impl Window {
     /// The length of [`Window::key`].
-    pub const KEY_LEN: usize = 40;
+    pub const KEY_LEN: usize = 64;
 
     pub(super) fn new(engine: &Engine, len: usize) -> Result<Self> {
         let access = |device: &Device| {
@@ -83,7 +83,8 @@ impl Window {
         Ok(Self { memory, key })
     }
 
-    /// Opaque bytes for [`Endpoint::remote_window`](crate::Endpoint::remote_window).
+    /// Opaque bytes for [`Endpoint::remote_window`](crate::Endpoint::remote_window). They hold the
+    /// secret of the owner's [`Address`](crate::Address), so give them only to those who may have that.
     pub fn key(&self) -> [u8; Self::KEY_LEN] {
         self.key.encode()
     }
@@ -104,23 +105,34 @@ impl Window {
     }
 
     /// Copies bytes out. A put that is under way may be seen in part.
+    ///
+    /// # Errors
+    /// If the range is not within the window.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        self.key.check(offset, bytes.len())?;
+        let from = self.locate(offset, bytes.len())?;
         fence(Ordering::SeqCst);
-        // SAFETY: the range was checked, and no reference to the window's bytes exists.
-        unsafe {
-            ptr::copy_nonoverlapping(self.as_ptr().add(offset), bytes.as_mut_ptr(), bytes.len())
-        };
+        // SAFETY: the range is the window's, to whose bytes no reference exists. A put that races
+        // with the copy changes only which bytes it gets.
+        unsafe { ptr::copy_nonoverlapping(from, bytes.as_mut_ptr(), bytes.len()) };
+        fence(Ordering::Acquire);
         Ok(())
     }
 
     /// Copies bytes in. It is not atomic against peers' atomics.
+    ///
+    /// # Errors
+    /// If the range is not within the window.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.key.check(offset, bytes.len())?;
+        let to = self.locate(offset, bytes.len())?;
         // SAFETY: as in `read`.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.as_ptr().add(offset), bytes.len()) };
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
         fence(Ordering::SeqCst);
         Ok(())
+    }
+
+    fn locate(&self, offset: usize, len: usize) -> Result<*mut u8> {
+        self.memory.origin.check()?;
+        self.key.check(offset, len).map(|()| self.as_ptr().wrapping_add(offset))
     }
 }
 
@@ -192,7 +204,8 @@ impl Key {
         let rkeys = u64::from(local.unwrap_or(0)) | u64::from(adapter.unwrap_or(0)) << 32;
         let words = [u64::from_le_bytes(head), self.owner, self.addr, self.len as u64, rkeys];
         let mut bytes = [0; Window::KEY_LEN];
-        bytes.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
+        // The rest is room for later wire versions.
+        bytes[..size_of_val(&words)].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
         bytes
     }
 

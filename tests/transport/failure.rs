@@ -55,7 +55,7 @@ fn exceeded_retries_name_both_ends_the_settings_and_the_trace_to_run() {
     let fabric = Fabric::new("").unwrap();
     let (mut a, b) = (open(&fabric.device_name(), &[]), open(&fabric.device_name(), &[]));
     let retry = Retry::default().with_retry_cnt(RetryCount::new(2).unwrap());
-    let to_b = a.add_peer_with(&b.address(), retry).unwrap();
+    let to_b = a.add_peer_with_retry(&b.address(), retry).unwrap();
     a.send(to_b, 1, b"x").unwrap();
     assert_eq!(a.peer_info(to_b).unwrap().retry, Some(retry));
     fabric.set_link(device_of(&b).lid(), false).unwrap();

@@ -98,7 +98,7 @@
 /**
  * The bytes of a window's key.
  */
-#define EAGERLINK_WINDOW_KEY_LEN 40
+#define EAGERLINK_WINDOW_KEY_LEN 64
 
 /**
  * The choices for eagerlink_open().

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// The bytes of a window's key.
-pub const EAGERLINK_WINDOW_KEY_LEN: usize = 40;
+pub const EAGERLINK_WINDOW_KEY_LEN: usize = 64;
 
 const _: () = assert!(EAGERLINK_WINDOW_KEY_LEN == Window::KEY_LEN);
 

@@ -13,6 +13,7 @@ use super::{
     config::{Config, Transport},
     counters::Counters,
     engine::Engine,
+    fork::{Origin, inherited},
     message::PeerId,
     peer::Link,
     ring::RingState,
@@ -30,6 +31,13 @@ use crate::{
 /// [`SharedEndpoint`](crate::SharedEndpoint) lets threads share one. It still answers handshakes
 /// and liveness probes while its owner computes.
 ///
+/// # Errors
+/// Besides what each call lists, one that names a peer gives
+/// [`PeerFailed`](crate::ErrorKind::PeerFailed) or [`PeerClosed`](crate::ErrorKind::PeerClosed)
+/// once that peer is lost, and [`InvalidInput`](crate::ErrorKind::InvalidInput) for an id that is
+/// stale or another endpoint's. In a forked child every call is refused or does nothing.
+///
+/// # Examples
 /// ```
 /// use eagerlink::{Config, Endpoint, Match};
 ///
@@ -45,6 +53,8 @@ use crate::{
 /// ```
 pub struct Endpoint {
     pub(super) engine: ManuallyDrop<Engine>,
+    pub(super) origin: Origin,
+    /// Tells a forked child on any kernel, at the cost of a system call.
     process: u32,
     closed: bool,
 }
@@ -74,13 +84,21 @@ pub struct PeerInfo {
 }
 
 impl Endpoint {
-    /// The longest message that can go without waiting for its receive to be posted.
+    /// The longest message that can go without waiting for its receive to be posted. A later
+    /// release may change the value.
     pub const EAGER_LIMIT: usize = super::wire::SEGMENT;
 
     /// Opens the devices of `config` and starts answering peers.
+    ///
+    /// # Errors
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if a named device is missing or down,
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if it has no UD,
+    /// [`Exhausted`](crate::ErrorKind::Exhausted) without enough descriptors, locked memory or queue
+    /// pairs, and [`InvalidInput`](crate::ErrorKind::InvalidInput) for bad params.
     pub fn open(config: Config) -> Result<Self> {
         Ok(Self {
             engine: ManuallyDrop::new(Engine::open(&config)?),
+            origin: Origin::this_process(),
             process: process::id(),
             closed: false,
         })
@@ -100,18 +118,24 @@ impl Endpoint {
     ///
     /// An address that is known already keeps its id, and so does one that contacted us first.
     /// The endpoint's own address is a peer like any other.
+    ///
+    /// # Errors
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if no device here reaches the address.
     pub fn add_peer(&mut self, address: &Address) -> Result<PeerId> {
-        self.engine.add_peer(address, None)
+        self.engine()?.add_peer(address, None)
     }
 
     /// As [`Endpoint::add_peer`], with retry settings for this connection alone. They have no
     /// effect on a connection that exists already.
-    pub fn add_peer_with(&mut self, address: &Address, retry: Retry) -> Result<PeerId> {
-        self.engine.add_peer(address, Some(retry))
+    pub fn add_peer_with_retry(&mut self, address: &Address, retry: Retry) -> Result<PeerId> {
+        self.engine()?.add_peer(address, Some(retry))
     }
 
     /// Swaps addresses with the first [`Endpoint::connect`] to `host:port`, and adds that peer.
+    ///
+    /// Nothing is authenticated: whoever connects first gets this endpoint's address.
     pub fn listen(&mut self, host_and_port: &str, timeout: Duration) -> Result<PeerId> {
+        self.origin.check()?;
         self.add_peer(&Address::from_bytes(&exchange::listen(
             host_and_port,
             &self.address().to_bytes(),
@@ -121,6 +145,7 @@ impl Endpoint {
 
     /// Swaps addresses with the [`Endpoint::listen`] at `host:port`, and adds that peer.
     pub fn connect(&mut self, host_and_port: &str, timeout: Duration) -> Result<PeerId> {
+        self.origin.check()?;
         self.add_peer(&Address::from_bytes(&exchange::connect(
             host_and_port,
             &self.address().to_bytes(),
@@ -131,19 +156,24 @@ impl Endpoint {
     /// Disconnects a peer and frees all that it holds, its unreceived messages included.
     /// Its pending operations end as cancelled. A failed peer keeps a small record until then.
     ///
-    /// The two ends can meet again once each has removed the other.
+    /// It waits up to half a second for the peer to hear of it. The two ends can meet again once
+    /// each has removed the other.
     pub fn remove_peer(&mut self, peer: PeerId) -> Result<()> {
-        self.engine.remove_peer(peer)
+        self.engine()?.remove_peer(peer)
     }
 
     /// Every peer: those that were added, and those that contacted us first. A server can use it to
     /// find and remove the ones that have gone.
     pub fn peers(&self) -> Vec<PeerId> {
+        if self.origin.is_inherited() {
+            return Vec::new();
+        }
         self.engine.control.shared.directory.lock().ids()
     }
 
     /// How `peer` is reached, and its counters.
     pub fn peer_info(&self, peer: PeerId) -> Result<PeerInfo> {
+        self.origin.check()?;
         let address = self.engine.control.shared.directory.lock().get(peer)?.address;
         let state = self.engine.peers.find(peer);
         let (transport, connection) = match state.map(|state| &state.link) {
@@ -179,18 +209,22 @@ impl Endpoint {
     /// happened.
     #[inline]
     pub fn progress(&mut self) -> bool {
-        self.engine.progress()
+        !self.origin.is_inherited() && self.engine.progress()
     }
 
     /// A descriptor for event loops. After [`Endpoint::prepare_to_wait`] has returned true, it
     /// becomes readable when the endpoint next needs [`Endpoint::progress`].
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.origin.check()?;
         self.engine.control.shared.owner.fd()
     }
 
     /// Call before each wait on [`Endpoint::event_fd`]. False means that something has happened:
     /// look at your requests, then call it again.
     pub fn prepare_to_wait(&mut self) -> bool {
+        if self.origin.is_inherited() {
+            return false;
+        }
         let waiter = self.engine.control.shared.owner.clone();
         waiter.wait(Time::ZERO);
         self.engine.prepare_to_sleep().map(|until| waiter.set_alarm(until)).is_some()
@@ -202,12 +236,16 @@ impl Endpoint {
     /// Dropping an endpoint does the same, with the `linger` setting as its timeout.
     pub fn close(mut self, timeout: Duration) -> Result<()> {
         if self.process != process::id() {
-            return Err(Error::invalid(
-                "an endpoint can be closed only by the process that opened it",
-            ));
+            return Err(inherited());
         }
         self.closed = true;
         self.engine.close(timeout)
+    }
+
+    /// The way to the engine for all but the fast paths, which a forked child never gets through.
+    #[inline(always)]
+    fn engine(&mut self) -> Result<&mut Engine> {
+        self.origin.check().map(|()| &mut *self.engine)
     }
 }
 

@@ -32,23 +32,26 @@ impl Endpoint {
     #[inline]
     pub fn start_send(&mut self, envelope: Envelope, buffer: impl Into<Buffer>) -> Request {
         // SAFETY: the operation owns the buffer.
-        let index = unsafe { self.engine.start_send(&envelope, Loan::owned(buffer.into())) };
-        self.request(index)
+        self.start(Loan::owned(buffer.into()), |engine, loan| unsafe {
+            engine.start_send(&envelope, loan)
+        })
     }
 
     /// Starts to receive into `buffer`. The completion gives it back, and reports any error.
     #[inline]
     pub fn start_recv(&mut self, wanted: Match, buffer: impl Into<Buffer>) -> Request {
         // SAFETY: the operation owns the buffer.
-        let index = unsafe { self.engine.start_recv(&wanted, Loan::owned(buffer.into())) };
-        self.request(index)
+        self.start(Loan::owned(buffer.into()), |engine, loan| unsafe {
+            engine.start_recv(&wanted, loan)
+        })
     }
 
     /// Starts to receive a claimed message.
     pub fn start_recv_claimed(&mut self, claim: Claim, buffer: impl Into<Buffer>) -> Request {
         // SAFETY: the operation owns the buffer.
-        let index = unsafe { self.engine.start_recv_claimed(claim, Loan::owned(buffer.into())) };
-        self.request(index)
+        self.start(Loan::owned(buffer.into()), |engine, loan| unsafe {
+            engine.start_recv_claimed(claim, loan)
+        })
     }
 
     /// As [`Endpoint::start_send`], from the caller's memory.
@@ -64,8 +67,9 @@ impl Endpoint {
         len: usize,
     ) -> Request {
         // SAFETY: the caller's contract.
-        let index = unsafe { self.engine.start_send(&envelope, Loan::raw(start, len, true)) };
-        self.request(index)
+        self.start(Loan::raw(start, len, true), |engine, loan| unsafe {
+            engine.start_send(&envelope, loan)
+        })
     }
 
     /// As [`Endpoint::start_recv`], into the caller's memory.
@@ -76,8 +80,9 @@ impl Endpoint {
     #[inline]
     pub unsafe fn start_recv_raw(&mut self, wanted: Match, start: *mut u8, len: usize) -> Request {
         // SAFETY: the caller's contract.
-        let index = unsafe { self.engine.start_recv(&wanted, Loan::raw(start, len, true)) };
-        self.request(index)
+        self.start(Loan::raw(start, len, true), |engine, loan| unsafe {
+            engine.start_recv(&wanted, loan)
+        })
     }
 
     /// As [`Endpoint::start_recv_claimed`], into the caller's memory.
@@ -91,37 +96,47 @@ impl Endpoint {
         len: usize,
     ) -> Request {
         // SAFETY: the caller's contract.
-        let index = unsafe { self.engine.start_recv_claimed(claim, Loan::raw(start, len, true)) };
-        self.request(index)
+        self.start(Loan::raw(start, len, true), |engine, loan| unsafe {
+            engine.start_recv_claimed(claim, loan)
+        })
     }
 
-    #[inline]
-    fn request(&self, index: u32) -> Request {
+    #[inline(always)]
+    fn start(&mut self, loan: Loan, start: impl FnOnce(&mut Engine, Loan) -> u32) -> Request {
+        let index = match self.engine() {
+            Ok(engine) => start(engine, loan),
+            Err(error) => self.engine.operations.refuse(loan, error),
+        };
         Request(self.engine.operations.id_of(index))
     }
 
     /// The completion of `request`, if it has ended. Makes progress if it has not.
+    ///
+    /// # Errors
+    /// Only if the request is stale. How it ended is in [`Completion::result`].
     #[inline]
     pub fn test(&mut self, request: Request) -> Result<Option<Completion>> {
-        self.engine
-            .take_completion(request)
-            .or_else(|| {
-                self.engine.progress();
-                self.engine.take_completion(request)
-            })
-            .transpose()
+        if let Some(completion) = self.engine.take_completion(request) {
+            return completion.map(Some);
+        }
+        self.engine()?.progress();
+        self.engine.take_completion(request).transpose()
     }
 
-    /// Waits for the completion of `request`. After a timeout the request goes on.
+    /// Waits for the completion of `request`.
+    ///
+    /// # Errors
+    /// If the request is stale, or with [`ErrorKind::TimedOut`], after which it goes on. How it
+    /// ended is in [`Completion::result`].
     #[inline]
     pub fn wait(&mut self, request: Request, timeout: Option<Duration>) -> Result<Completion> {
-        wait_for_request(&mut *self.engine, request, timeout)
+        wait_for_request(self.engine()?, request, timeout)
     }
 
     /// The oldest completion that has not been taken. Makes progress if there is none.
     #[inline]
     pub fn test_any(&mut self) -> Option<Completion> {
-        self.take_any().or_else(|| self.engine.progress().then(|| self.take_any()).flatten())
+        self.take_any().or_else(|| self.progress().then(|| self.take_any()).flatten())
     }
 
     /// The oldest completion that has not been taken, without making progress.
@@ -133,14 +148,15 @@ impl Endpoint {
     /// Waits for the oldest completion that has not been taken. `None` means that time is up.
     #[inline]
     pub fn wait_any(&mut self, timeout: Option<Duration>) -> Option<Completion> {
-        self.engine.wait_for(timeout, Engine::take_oldest_completion)
+        self.engine().ok()?.wait_for(timeout, Engine::take_oldest_completion)
     }
 
     /// Cancels a receive that has not matched, or a send that has not left. It then completes with
     /// [`ErrorKind::Cancelled`]. Returns false if it is too late, and the request runs its course.
     pub fn cancel(&mut self, request: Request) -> bool {
         let cancelled = || Error::new(ErrorKind::Cancelled, "the request was cancelled");
-        self.engine.find_request(request).is_some_and(|index| self.engine.cancel(index, cancelled))
+        let Ok(engine) = self.engine() else { return false };
+        engine.find_request(request).is_some_and(|index| engine.cancel(index, cancelled))
     }
 }
 

@@ -24,7 +24,7 @@ use std::{
 
 pub(super) use blocking::Blocking;
 
-pub(super) use waiting::{Patience, Step, Waits};
+pub(super) use waiting::Waits;
 
 use super::{
     address::Address,

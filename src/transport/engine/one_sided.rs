@@ -37,14 +37,18 @@ impl Access {
 }
 
 /// Stops the connection if a wait unwinds while the device uses the caller's slice.
-struct InFlight<'a>(&'a mut Engine, u32);
+struct InFlight<'a> {
+    engine: &'a mut Engine,
+    slot: u32,
+    returned: bool,
+}
 
 impl Drop for InFlight<'_> {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.0.fail_now(self.1, Fault::Interrupted);
+        if !self.returned {
+            self.engine.fail_now(self.slot, Fault::Interrupted);
         }
-        if self.0.peers[self.1].leaked {
+        if self.engine.peers[self.slot].leaked {
             device_out_of_control();
         }
     }
@@ -119,7 +123,9 @@ impl Engine {
 
     /// A write's completion only says that the remote adapter has it. A read follows it to memory.
     pub fn flush_window(&mut self, window: &RemoteWindow) -> Result<()> {
-        self.get(window, 0, &mut [0][..window.len().min(1)])
+        // Even an empty window has one byte registered.
+        let access = self.reach(window, 0, 0, false)?;
+        self.fetch_into(access, &mut [0], |_| access.request(opcode::READ, 0))
     }
 
     /// Checks the range, and makes sure of an RC connection on the device that it takes.
@@ -286,16 +292,18 @@ impl Engine {
         lkey: u32,
     ) -> Result<()> {
         let longest = self.rails[access.rail].device().port_attributes().max_message as usize;
-        let (engine, mut last) = (InFlight(self, access.slot), 0);
-        for at in (0..len).step_by(longest) {
+        let mut guard = InFlight { engine: self, slot: access.slot, returned: false };
+        let engine = &mut *guard.engine;
+        let last = (0..len).step_by(longest).try_fold(0, |_, at| {
             let length = (len - at).min(longest) as u32;
             let local = Sge { addr: (start.expose_provenance() + at) as u64, length, lkey };
             // SAFETY: an error means that the queue pair is gone, and otherwise the wait follows.
-            last = unsafe {
-                engine.0.post(access, access.request(opcode, at), local, send_flag::SIGNALED)
-            }?;
-        }
-        engine.0.await_queue(access, |queue| queue.has_completed(last))
+            unsafe { engine.post(access, access.request(opcode, at), local, send_flag::SIGNALED) }
+        });
+        let outcome =
+            last.and_then(|last| engine.await_queue(access, |queue| queue.has_completed(last)));
+        guard.returned = true;
+        outcome
     }
 }
 

@@ -16,7 +16,7 @@ const FIRST_NAP: Duration = Duration::from_micros(100);
 const LONGEST_NAP: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::transport) enum Step {
+enum Step {
     Spin,
     Yield,
     /// Until then at the latest.
@@ -25,7 +25,7 @@ pub(in crate::transport) enum Step {
 }
 
 /// Decides what a blocking call does after each turn.
-pub(in crate::transport) struct Patience {
+struct Patience {
     timeout: Option<Duration>,
     deadline: Option<Time>,
     idle_since: Option<Time>,
@@ -34,13 +34,13 @@ pub(in crate::transport) struct Patience {
 
 impl Patience {
     #[inline]
-    pub fn new(timeout: Option<Duration>) -> Self {
+    fn new(timeout: Option<Duration>) -> Self {
         let spins_left = if timeout == Some(Duration::ZERO) { 0 } else { TURNS_PER_CLOCK };
         Self { timeout, deadline: None, idle_since: None, spins_left }
     }
 
     #[inline]
-    pub fn next(&mut self, worked: bool, clock: &dyn Scheduler, pace: &Pace) -> Step {
+    fn next(&mut self, worked: bool, clock: &dyn Scheduler, pace: &Pace) -> Step {
         if worked {
             self.idle_since = None;
         }
@@ -70,22 +70,28 @@ impl Patience {
 
 /// Whoever can block on an engine: its one owner, or one of the threads that share it.
 pub(in crate::transport) trait Waits {
-    fn with<T>(&mut self, act: impl FnOnce(&mut Engine) -> T) -> T;
+    fn engine(&mut self) -> &mut Engine;
 
-    /// Makes progress until `ready` gives something, or the time is up.
-    fn wait_for<T>(
-        &mut self,
-        timeout: Option<Duration>,
-        ready: impl FnMut(&mut Engine) -> Option<T>,
-    ) -> Option<T>;
-}
+    /// Sleeps until `deadline` at the latest. Returns whether something happened instead.
+    fn sleep(&mut self, deadline: Time) -> bool;
 
-impl Waits for Engine {
+    /// Calls `idle`, during which others may have the engine.
     #[inline(always)]
-    fn with<T>(&mut self, act: impl FnOnce(&mut Engine) -> T) -> T {
-        act(self)
+    fn pause(&mut self, idle: impl FnOnce()) {
+        idle();
     }
 
+    /// Wakes whoever else waits on the engine, since it has changed.
+    #[inline(always)]
+    fn rouse_others(&self) {}
+
+    #[inline(always)]
+    fn with<T>(&mut self, act: impl FnOnce(&mut Engine) -> T) -> T {
+        self.rouse_others();
+        act(self.engine())
+    }
+
+    /// Makes progress until `ready` gives something, or the time is up.
     #[inline]
     fn wait_for<T>(
         &mut self,
@@ -94,22 +100,36 @@ impl Waits for Engine {
     ) -> Option<T> {
         let (mut patience, mut step) = (Patience::new(timeout), Step::Spin);
         loop {
-            if let Some(found) = ready(self) {
+            if let Some(found) = ready(self.engine()) {
                 return Some(found);
             }
             let mut worked = false;
             match step {
                 Step::GiveUp => return None,
-                Step::Spin => hint::spin_loop(),
-                Step::Yield => thread::yield_now(),
-                Step::Sleep(deadline) => match self.prepare_to_sleep() {
-                    Some(until) => self.control.shared.owner.wait(until.min(deadline)),
-                    None => worked = true,
-                },
+                Step::Spin => self.pause(hint::spin_loop),
+                Step::Yield => self.pause(thread::yield_now),
+                Step::Sleep(deadline) => worked = self.sleep(deadline),
             }
-            worked |= self.progress();
-            step = patience.next(worked, &*self.scheduler, &self.pace);
+            if self.engine().progress() {
+                worked = true;
+                self.rouse_others();
+            }
+            let engine = self.engine();
+            step = patience.next(worked, &*engine.scheduler, &engine.pace);
         }
+    }
+}
+
+impl Waits for Engine {
+    #[inline(always)]
+    fn engine(&mut self) -> &mut Engine {
+        self
+    }
+
+    fn sleep(&mut self, deadline: Time) -> bool {
+        let Some(until) = self.prepare_to_sleep() else { return true };
+        self.control.shared.owner.wait(until.min(deadline));
+        false
     }
 }
 

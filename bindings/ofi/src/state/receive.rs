@@ -54,7 +54,7 @@ impl Port {
             // SAFETY: the buffer was admitted, and is the receive's alone until it completes.
             room => unsafe { slice::from_raw_parts_mut(*buffer, room) },
         };
-        let status = self.endpoint.recv_from_ring(*wanted, buffer)?;
+        let status = self.endpoint.try_recv_fast(*wanted, buffer)?;
         let event = Event::new(receipt.context, receipt.flags).describing(&status);
         self.held = None;
         Some(event.entry)

@@ -1,15 +1,15 @@
 use eagerlink::verbs::{ExposedMemory, QueuePair, Rc};
 
 fn view(memory: &ExposedMemory) -> &[u8] {
-    memory
+    memory //~ E0308 mismatched types
 }
 
 fn receive_into(qp: &mut QueuePair<Rc>, memory: ExposedMemory) {
-    let _ = qp.receive(0, memory);
+    let _ = qp.receive(0, memory); //~ E0277 cannot be left to write
 }
 
 fn write_while_shared(memory: &ExposedMemory) {
-    let _ = memory.write(0, b"race");
+    let _ = memory.write(0, b"race"); //~ E0596 as mutable
 }
 
 fn main() {}

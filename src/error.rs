@@ -6,6 +6,15 @@ use std::{any::Any, fmt, io, sync::Arc};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What failed, where, and what to do about it. Branch on [`Error::kind`]; the text may change.
+///
+/// ```
+/// use eagerlink::{ErrorKind, verbs::Device};
+///
+/// let error = Device::open("shm")?.completion_queue(0).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::InvalidInput);
+/// assert_eq!(std::io::Error::from(error).kind(), std::io::ErrorKind::InvalidInput);
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -107,6 +116,22 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// The [`Error`] stays inside, for [`io::Error::downcast`].
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::InvalidInput => io::ErrorKind::InvalidInput,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::PeerFailed => io::ErrorKind::ConnectionReset,
+            ErrorKind::PeerClosed => io::ErrorKind::BrokenPipe,
+            ErrorKind::Rejected => io::ErrorKind::ConnectionRefused,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
 
 // Nothing in an error ever changes, so unwinding cannot leave one half-made.
 impl std::panic::UnwindSafe for Error {}

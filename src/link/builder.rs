@@ -120,6 +120,6 @@ impl LinkBuilder {
             let message = format!("a link needs UD, which {} (iWARP) lacks", device.name());
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        Link::new(device, self.clone().mtu(self.mtu.min(capabilities.max_message as usize)))
+        Link::new(device, self.clone().mtu(self.mtu.min(capabilities.max_message)))
     }
 }

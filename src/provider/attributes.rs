@@ -35,8 +35,7 @@ pub(crate) struct DeviceAttributes {
 
 /// The state of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum PortState {
+pub(crate) enum PortState {
     /// No link.
     Down,
     /// A link that no subnet manager has configured.
@@ -48,7 +47,7 @@ pub enum PortState {
 }
 
 /// What a port's cable speaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum LinkLayer {
     /// Addressed by LID.
@@ -72,7 +71,7 @@ pub(crate) struct PortAttributes {
 }
 
 /// The protocol that a GID stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum GidKind {
     /// InfiniBand, or a device that does not say.
@@ -110,7 +109,7 @@ pub(crate) struct GlobalRoute {
 }
 
 /// `ibv_access_flags`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Access(pub u32);
 
 impl Access {
@@ -151,7 +150,7 @@ pub(crate) struct QpCapacity {
 }
 
 /// The state that the device reports for a queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum QpState {
     /// As created.
@@ -200,7 +199,7 @@ pub(crate) struct RemoteQp {
 }
 
 /// Something that happened outside any work request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Event {
     /// The queue pair with this number failed.
@@ -230,6 +229,7 @@ pub enum Event {
     /// The device with this GID, to which a queue pair or an address handle leads, was closed or
     /// its process died. Only `shm` knows this.
     PeerGone(Gid),
-    /// Another `ibv_event_type`.
+    /// An `ibv_event_type` that has no variant. A later release may give it one, so report it and
+    /// do not match on the number.
     Other(u32),
 }

@@ -122,6 +122,18 @@ impl Drop for Pages {
     }
 }
 
+/// Follows the acquire load of a flag that a device wrote, before the loads of what it announces.
+///
+/// On AArch64 an adapter lies outside the inner shareable domain that an acquire load orders.
+#[inline(always)]
+pub(crate) fn order_device_loads() {
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a barrier touches no memory.
+    unsafe {
+        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
+    }
+}
+
 fn page_size() -> usize {
     // SAFETY: `sysconf` takes no pointer.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }

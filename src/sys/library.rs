@@ -3,7 +3,10 @@
 
 use std::{
     env,
-    ffi::{CStr, OsString, c_void},
+    ffi::{CStr, OsStr, OsString, c_void},
+    fs, mem,
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
 };
 
 use libloading::os::unix;
@@ -66,6 +69,20 @@ impl Library {
         }
         Ok(address)
     }
+}
+
+/// The file of the [`Library`] that has a function at `address`, with links followed.
+pub(crate) fn file_of(address: *const c_void) -> Option<PathBuf> {
+    // SAFETY: the structure is plain data. The name is a C string that lasts while its library is
+    // loaded, which ours are for good.
+    let name = unsafe {
+        let mut found: libc::Dl_info = mem::zeroed();
+        if libc::dladdr(address, &mut found) == 0 || found.dli_fname.is_null() {
+            return None;
+        }
+        CStr::from_ptr(found.dli_fname)
+    };
+    fs::canonicalize(OsStr::from_bytes(name.to_bytes())).ok()
 }
 
 /// Declares a table of a library's functions, each with its symbol version, and its `load`.

@@ -17,7 +17,7 @@ pub struct Capabilities {
     /// Reads and atomics under way on one queue pair.
     pub max_outstanding_reads: u8,
     /// Bytes in one message on RC or UC.
-    pub max_message: u32,
+    pub max_message: usize,
     /// Compare-and-swap and fetch-and-add.
     pub atomics: bool,
     /// UD multicast.

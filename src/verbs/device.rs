@@ -10,7 +10,9 @@ use std::{
 };
 
 use super::{
-    Capabilities, DeviceOptions, PortAddress, open, probe,
+    Capabilities, DeviceOptions, PortAddress, open,
+    partition::Partition,
+    probe,
     raw::{
         Context, DeviceAttributes, Domain, GidEntry, GidKind, GlobalRoute, LinkLayer, Path,
         PortAttributes, QpKind, QueuePair, Scheduler,
@@ -19,6 +21,7 @@ use super::{
 use crate::{
     Result,
     params::{GateDecision, GateFacts, InOrderAnswer, Settings},
+    provider,
     units::{Gid, Lid, Mtu, Retry},
 };
 
@@ -59,6 +62,7 @@ struct Port {
     number: u8,
     attributes: PortAttributes,
     gid: GidEntry,
+    partition: Partition,
     settings: Settings,
     max_inline: [OnceLock<u32>; 3],
 }
@@ -71,6 +75,7 @@ impl Device {
     /// # Errors
     /// [`Unavailable`](crate::ErrorKind::Unavailable) if the device is missing or its port is
     /// down. No other device is tried.
+    #[doc(alias = "ibv_open_device")]
     pub fn open(name: &str) -> Result<Self> {
         Self::options().open(name)
     }
@@ -82,7 +87,7 @@ impl Device {
 
     /// The names of this machine's adapters, then `shm`.
     pub fn list() -> Vec<String> {
-        let mut names = open::adapter_names();
+        let mut names = provider::ibverbs::names().unwrap_or_default();
         names.push("shm".into());
         names
     }
@@ -98,14 +103,26 @@ impl Device {
         let settings = options.load_params()?.settings(*vendor_id, *vendor_part_id);
         let gid = options.choose_gid(&name, attributes.link_layer, &context.gids(number)?)?;
         tracing::debug!(device = name, index = gid.index, gid = %gid.gid, "chose a GID");
+        let partition = Partition::default_of(&*context, number, attributes.link_layer);
         let domain = context.clone().create_domain()?;
         let (scheduler, max_inline) = (context.scheduler(), Default::default());
-        let port = Port { context, scheduler, name, number, attributes, gid, settings, max_inline };
+        let port = Port {
+            context,
+            scheduler,
+            name,
+            number,
+            attributes,
+            gid,
+            partition,
+            settings,
+            max_inline,
+        };
         Ok(Self { port: Arc::new(port), domain, domain_id: DomainId::new() })
     }
 
     /// The same port with a protection domain of its own: neither one's queue pairs can reach
     /// the other's memory.
+    #[doc(alias = "ibv_alloc_pd")]
     pub fn with_new_domain(&self) -> Result<Self> {
         let domain = self.context().clone().create_domain()?;
         Ok(Self { port: self.port.clone(), domain, domain_id: DomainId::new() })
@@ -177,8 +194,8 @@ impl Device {
     }
 
     /// The inline bytes that an RC queue pair gets: what a probe finds, under the parameters' cap.
-    pub fn max_inline_data(&self) -> u32 {
-        self.max_inline(QpKind::Rc)
+    pub fn max_inline_data(&self) -> usize {
+        self.max_inline(QpKind::Rc) as usize
     }
 
     /// The device's limits and optional features.
@@ -191,7 +208,7 @@ impl Device {
             max_completions: device.max_cqe,
             max_shared_queue_depth: device.max_srq_wr,
             max_outstanding_reads: device.max_rd_atomic,
-            max_message: self.port.attributes.max_message,
+            max_message: self.port.attributes.max_message as usize,
             atomics: device.atomics,
             multicast: device.multicast,
             iwarp: device.iwarp,
@@ -262,6 +279,17 @@ impl Device {
 
     pub(crate) fn port_number(&self) -> u8 {
         self.port.number
+    }
+
+    /// The partition of queue pairs that ask for none.
+    pub(crate) fn partition(&self) -> Partition {
+        self.port.partition
+    }
+
+    /// The reads and atomics that a queue pair has under way in each direction. More would gain
+    /// little, and a peer's librdmacm fails to accept more than its own device has.
+    pub(crate) fn max_reads(&self) -> u8 {
+        self.attributes().max_rd_atomic.min(16)
     }
 
     pub(crate) fn port_attributes(&self) -> &PortAttributes {

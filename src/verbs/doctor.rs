@@ -9,8 +9,10 @@ use super::{
 };
 use crate::{
     Result,
-    provider::{self, ibverbs},
-    sys,
+    provider::{
+        self,
+        ibverbs::{self, locked_memory},
+    },
 };
 
 /// What the default pools and queues of one endpoint need.
@@ -124,7 +126,8 @@ impl Doctor {
                 return self.fail_with("libibverbs", format_args!("{error}. {WITHOUT_RDMA}"));
             }
         };
-        self.pass("libibverbs", "loaded");
+        let file = ibverbs::library_file().map(|file| format!(" from {}", file.display()));
+        self.pass("libibverbs", format_args!("loaded{}", file.unwrap_or_default()));
         let mut unusable = folder_names("/sys/class/infiniband");
         unusable.retain(|name| !usable.contains(name));
         let known = [&usable[..], &unusable].concat();
@@ -165,11 +168,11 @@ impl Doctor {
 
     fn locked_memory(&mut self) {
         let name = "locked memory";
-        let Some(limit) = ibverbs::locked_memory_limit() else {
+        let Some(limit) = locked_memory::limit() else {
             return self.pass(name, "unlimited");
         };
-        let finding = format!("limited to {}", ibverbs::size(limit));
-        if may_exceed_locked_memory_limit() {
+        let finding = format!("limited to {}", locked_memory::size(limit));
+        if locked_memory::may_exceed_limit() {
             self.pass(name, format_args!("{finding}, which CAP_IPC_LOCK lifts"));
         } else if limit >= ENOUGH_LOCKED_MEMORY {
             self.pass(name, format_args!("{finding}, enough for one endpoint's default buffers"));
@@ -178,7 +181,7 @@ impl Doctor {
                 "Raise it to {} or more: `ulimit -l unlimited`, `memlock` in \
                  /etc/security/limits.conf, systemd's `LimitMEMLOCK=infinity`, or Docker's \
                  `--ulimit memlock=-1`",
-                ibverbs::size(ENOUGH_LOCKED_MEMORY)
+                locked_memory::size(ENOUGH_LOCKED_MEMORY)
             );
             self.fail(name, finding, advice);
         }
@@ -215,11 +218,14 @@ impl Doctor {
         for port in only.map_or(1..=device.ports, |port| port..=port) {
             let name = format!("{}:{port}", device.name);
             if self.link(&**context, port, &name, spare) && self.gid(&**context, port, &name) {
-                let gate = Device::from_context(context.clone(), port, &self.options)
-                    .and_then(|device| device.eager_gate());
-                match gate {
+                let partition = Device::from_context(context.clone(), port, &self.options)
+                    .and_then(|device| device.eager_gate().map(|_| device.partition()));
+                match partition {
                     Ok(_) if device.iwarp => {}
-                    Ok(_) => self.pass(format_args!("{name} queue pair"), "reaches RTS"),
+                    Ok(partition) => self.pass(
+                        format_args!("{name} queue pair"),
+                        format_args!("reaches RTS, with P_Key {:#06x}", partition.key),
+                    ),
                     Err(error) => self.fail_with(format_args!("{name} queue pair"), error),
                 }
             }
@@ -303,20 +309,10 @@ impl Doctor {
     }
 
     fn rdma_cm(&mut self, needed: bool) {
-        const NODE: &str = "/dev/infiniband/rdma_cm";
-        let problem = match sys::rdmacm::get() {
-            Err(error) => error.to_string(),
-            Ok(_) => match fs::File::options().read(true).write(true).open(NODE) {
-                Ok(_) => return self.pass("rdma_cm", "available"),
-                Err(cause) => format!(
-                    "cannot open {NODE}: {cause}; run `modprobe rdma_ucm`, and give this user access"
-                ),
-            },
-        };
-        if needed {
-            self.fail_with("rdma_cm", problem);
-        } else {
-            self.pass("rdma_cm", "not available; only iWARP and `verbs::cm` need it");
+        match ibverbs::cm::check_access() {
+            Ok(()) => self.pass("rdma_cm", "available"),
+            Err(error) if needed => self.fail_with("rdma_cm", error),
+            Err(_) => self.pass("rdma_cm", "not available; only iWARP and `verbs::cm` need it"),
         }
     }
 }
@@ -327,16 +323,4 @@ fn folder_names(folder: impl AsRef<Path>) -> Vec<String> {
         entries.map(|it| it.file_name().to_string_lossy().into()).collect();
     names.sort();
     names
-}
-
-/// Whether the process has `CAP_IPC_LOCK`, which counts only outside a user namespace.
-fn may_exceed_locked_memory_limit() -> bool {
-    const CAP_IPC_LOCK: u64 = 1 << 14;
-    let read = |file| fs::read_to_string(file).unwrap_or_default();
-    let status = read("/proc/self/status");
-    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
-    let capabilities = effective.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
-    let in_namespace =
-        read("/proc/self/uid_map").split_whitespace().nth(2).is_some_and(|n| n != "4294967295");
-    capabilities.unwrap_or(0) & CAP_IPC_LOCK != 0 && !in_namespace
 }

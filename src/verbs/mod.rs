@@ -35,26 +35,31 @@
 
 mod address;
 mod capabilities;
+mod channel;
+pub mod cm;
 mod device;
+mod doctor;
 mod events;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzz;
 mod memory;
 mod open;
+mod partition;
 mod probe;
 mod queue_pair;
 pub(crate) mod raw;
 mod work;
 
-pub use crate::provider::attributes::{Event, GidKind, LinkLayer, PortState, QpState};
+pub use crate::provider::attributes::{Event, GidKind, LinkLayer, QpState};
 pub use address::PortAddress;
 pub use capabilities::Capabilities;
+pub use channel::CompletionChannel;
 pub use device::Device;
-pub use events::CompletionChannel;
+pub use doctor::Check;
 pub use memory::{
-    Buffer, BufferPool, Buffers, ExposedMemory, MemoryOptions, RawSegments, RegisterError,
-    Registration, RemoteAccess, RemoteMemory, Segment, Slice,
+    Buffer, BufferPool, Buffers, ExposedMemory, MemoryOptions, RawRegistration, RawSegments,
+    RegisterError, RemoteAccess, RemoteMemory, Segment, Slice,
 };
 pub use open::DeviceOptions;
 pub use queue_pair::{
@@ -65,7 +70,3 @@ pub use work::{
     Batch, Completion, CompletionQueue, Inline, Operation, Piece, PostError, Request, Sink, Source,
     Status, op,
 };
-
-pub mod cm;
-mod doctor;
-pub use doctor::Check;

@@ -1,5 +1,7 @@
 //! Finding a device, a port and a GID.
 
+use std::fmt::Display;
+
 use super::{
     Device,
     address::{best_gid, is_usable},
@@ -46,10 +48,7 @@ impl DeviceOptions {
     pub fn open(&self, name: &str) -> Result<Device> {
         let (name, port) = split_port(name)?;
         let context = provider::open(name).map_err(|error| match error.kind() {
-            ErrorKind::Unavailable => {
-                let known = Device::list().join(", ");
-                Error::new(error.kind(), format!("{error} (devices here: {known}, sim)"))
-            }
+            ErrorKind::Unavailable => unavailable_among_others(error),
             _ => error,
         })?;
         let port = port.or_else(|| first_active_port(&*context)).unwrap_or(1);
@@ -58,15 +57,24 @@ impl DeviceOptions {
 
     /// Opens the first adapter that has an active port and that the parameters do not mark with
     /// `ignore_device`. A machine without libibverbs or without such an adapter gives `None`.
+    ///
+    /// # Errors
+    /// If an adapter is there but cannot be opened for a reason that the caller can cure, such as a
+    /// lack of descriptors. One that this user may not open is skipped.
     pub fn open_adapter(&self) -> Result<Option<Device>> {
         let params = self.load_params()?;
         let options = self.clone().params(params.clone());
         let mut first_failure = None;
-        for name in adapter_names() {
+        let names = match provider::ibverbs::names() {
+            Err(error) if is_curable(&error) => return Err(error),
+            names => names.unwrap_or_default(),
+        };
+        for name in names {
             let context = match provider::open(&name) {
                 Ok(context) => context,
                 Err(error) => {
                     tracing::warn!(%error, "skipping an adapter");
+                    first_failure = first_failure.or(Some(error).filter(is_curable));
                     continue;
                 }
             };
@@ -106,8 +114,14 @@ impl DeviceOptions {
     }
 }
 
-pub(super) fn adapter_names() -> Vec<String> {
-    provider::ibverbs::names().unwrap_or_default()
+/// Whether going on without the adapter would hide a passing or self-made fault.
+fn is_curable(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::InvalidInput)
+}
+
+/// `problem`, with the devices to choose from.
+fn unavailable_among_others(problem: impl Display) -> Error {
+    unavailable(format!("{problem} (devices here: {}, sim)", Device::list().join(", ")))
 }
 
 /// The attributes of `port`, if it exists and can carry traffic.
@@ -122,8 +136,7 @@ pub(super) fn active_port(context: &dyn Context, port: u8) -> Result<PortAttribu
         PortState::Down => "is down; check the cable and the network interface",
         PortState::Init | PortState::Armed => "is not active; start a subnet manager (opensm)",
     };
-    let known = Device::list().join(", ");
-    Err(unavailable(format!("port {port} of {name} {problem} (devices here: {known}, sim)")))
+    Err(unavailable_among_others(format_args!("port {port} of {name} {problem}")))
 }
 
 pub(super) fn first_active_port(context: &dyn Context) -> Option<u8> {

@@ -36,7 +36,8 @@ fn largest_grant(limit: u32, grant: impl Fn(u32) -> Result<u32>) -> Result<u32> 
 pub(super) fn loopback(device: &Device) -> Result<Box<dyn QueuePair>> {
     let qp = smallest_qp(device, QpKind::Rc, 0)?;
     let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
-    qp.modify(&Transition::Init { port: device.port_number(), pkey_index: 0, access, qkey: 0 })?;
+    let (port, pkey_index) = (device.port_number(), device.partition().index);
+    qp.modify(&Transition::Init { port, pkey_index, access, qkey: 0 })?;
     qp.modify(&Transition::Rtr(Some(RemoteQp {
         path: device.path_to(&device.address()),
         mtu: device.mtu(),

@@ -4,7 +4,7 @@ mod host_rig {
     use std::fs;
 
     use eagerlink::{
-        ErrorKind::Unavailable,
+        ErrorKind::{Exhausted, InvalidInput, Unavailable},
         params::Params,
         verbs::{Device, GidKind, LinkLayer},
     };
@@ -125,6 +125,34 @@ mod host_rig {
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn mlx5_without_its_locks_is_refused_and_not_passed_over() {
+        let variables = [("MLX5_SINGLE_THREADED", "1"), ("STANDIN_DEVICES", "mlx5_0,down0")];
+        standin::run_with(Release::Current, &variables, || {
+            let parts = ["mlx5_0", "unset MLX5_SINGLE_THREADED"];
+            assert_fails(Device::open("mlx5_0"), InvalidInput, &parts);
+            assert_fails(Device::options().open_adapter(), InvalidInput, &parts);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    #[allow(unsafe_code)]
+    fn a_lack_of_descriptors_does_not_pass_for_a_lack_of_adapters() {
+        standin::run(|| {
+            let options = Device::options().params(Params::load().unwrap());
+            drop(options.open_adapter().unwrap().unwrap());
+            let limit = libc::rlimit { rlim_cur: 64, rlim_max: 64 };
+            // SAFETY: the pointer is to a local, and the process is this test's own.
+            assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+            let hoard: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
+            assert_fails(options.open_adapter(), Exhausted, &["ulimit -n"]);
+            drop(hoard);
+            assert!(options.open_adapter().unwrap().is_some());
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn the_default_adapter_is_the_first_active_port() {
         standin::run_with(Release::Current, &[("STANDIN_DEVICES", "mlx4_0,down0")], || {
             assert_eq!(Device::options().open_adapter().unwrap().unwrap().name(), "mlx4_0:2");
@@ -133,7 +161,30 @@ mod host_rig {
 }
 
 mod rxe {
-    use eagerlink::verbs::{Device, GidKind, LinkLayer};
+    use std::{collections::BTreeSet, env, fs, path::Path};
+
+    use eagerlink::verbs::{Device, GidKind, LinkLayer, cm::Listener};
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn one_rdma_core_is_loaded_and_it_is_the_chosen_one() {
+        let _in_use = (Device::open("rxe0").unwrap(), Listener::bind("10.77.0.1:0").unwrap());
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        let files: BTreeSet<_> = maps.split_whitespace().map(Path::new).collect();
+        let [verbs, cm, driver] = ["libibverbs.so", "librdmacm.so", "librxe-"].map(|name| {
+            let named = |file: &&&Path| file.to_string_lossy().contains(&format!("/{name}"));
+            let found: Vec<_> = files.iter().filter(named).collect();
+            assert_eq!(found.len(), 1, "{found:?}");
+            println!("{}", found[0].display());
+            *found[0]
+        });
+        for (variable, file) in [("EAGERLINK_LIBIBVERBS", verbs), ("EAGERLINK_LIBRDMACM", cm)] {
+            if let Some(chosen) = env::var_os(variable) {
+                assert_eq!(fs::canonicalize(chosen).unwrap(), file);
+            }
+        }
+        assert!(driver.starts_with(verbs.parent().unwrap()), "{driver:?} is not with {verbs:?}");
+    }
 
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]

@@ -104,6 +104,8 @@ mod host_rig {
         for name in ["mlx5_0:1 subnet manager", "mlx4_0:2 queue pair", "roce0:1 GID"] {
             assert!(report.passed(name), "{name}");
         }
+        let library = report.checks[0]["finding"].as_str().unwrap();
+        assert!(library.starts_with("loaded from /") && library.contains("standin"), "{library}");
     }
 
     #[test]
@@ -168,7 +170,8 @@ mod rxe {
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
     fn a_missing_provider_driver_is_reported() {
-        report("mount -t tmpfs none /etc/libibverbs.d", "")
-            .assert_problems(&[("rxe0 driver", "ibverbs-providers")]);
+        // Another rdma-core keeps its list of drivers under its own prefix.
+        let hide = r#"library=${EAGERLINK_LIBIBVERBS-} && mount -t tmpfs none "${library%/lib*/*}/etc/libibverbs.d""#;
+        report(hide, "").assert_problems(&[("rxe0 driver", "ibverbs-providers")]);
     }
 }

@@ -22,6 +22,7 @@ fn start(ours: bool, role: &str, address: &str, port: &str) -> Child {
     Command::new("timeout")
         .args(["60", "taskset", "--cpu-list", "0"])
         .args(if role == "-s" { &["chrt", "--fifo", "1"][..] } else { &[] })
+        .args(["stdbuf", "--output=L"])
         .arg(if ours { example } else { "rping".into() })
         .args([role, "-a", address, "-p", port, "-C", "3", "-S", "5000", "-v", "-V"])
         .stdout(Stdio::piped())
@@ -49,14 +50,20 @@ fn exchange_three_pings(ours: Role, address: &str, port: &str) {
     let server = start(ours == Role::Server, "-s", address, port);
     wait_until_listening(port);
     let client = start(ours == Role::Client, "-c", address, port);
-    let (client, server) = (client.wait_with_output().unwrap(), server.wait_with_output().unwrap());
+    let client = client.wait_with_output().unwrap();
+    // How rdma-core's server ends is not under test, and one whose client failed would wait on.
+    if ours == Role::Client || !client.status.success() {
+        Command::new("sh").args(["-c", &format!("kill {}", server.id())]).status().unwrap();
+    }
+    let server = server.wait_with_output().unwrap();
     let pings = |output: &Output| -> Vec<String> {
         let text = String::from_utf8_lossy(&output.stdout);
         text.lines().filter_map(|line| Some(line.split_once("ping data: ")?.1.into())).collect()
     };
     let errors = String::from_utf8_lossy(&client.stderr) + String::from_utf8_lossy(&server.stderr);
     let ours = if ours == Role::Client { &client } else { &server };
-    assert!(client.status.success() && ours.status.success(), "{errors}");
+    let progress = (pings(&client).len(), pings(&server).len());
+    assert!(client.status.success() && ours.status.success(), "after {progress:?} pings: {errors}");
     assert_eq!(pings(&client).iter().map(String::len).collect::<Vec<_>>(), [4999; 3], "{errors}");
     assert!(pings(&client) == pings(&server), "the two ends saw different text");
 }

@@ -90,6 +90,12 @@ mod host_rig {
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn a_port_that_is_a_limited_member_at_index_0_uses_its_full_membership() {
+        standin::run(|| assert_all_rc_operations_work(["tenant0"; 2]));
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn uc_takes_only_its_own_attributes() {
         standin::run(|| {
             let device = Device::open("mlx5_0").unwrap();
@@ -135,7 +141,10 @@ mod host_rig {
                 let device = Device::open(name).unwrap();
                 let cq = device.completion_queue(256).unwrap();
                 let rc = device.queue_pair::<Rc>().build(&cq).unwrap();
-                (rc.max_inline(), device.queue_pair::<Ud>().build(&cq).unwrap().max_inline())
+                (
+                    rc.max_inline_data(),
+                    device.queue_pair::<Ud>().build(&cq).unwrap().max_inline_data(),
+                )
             };
             assert_eq!(
                 ["mlx5_0", "roce0", "qib0", "mlx4_0"].map(limits),
@@ -151,7 +160,7 @@ mod host_rig {
             let device = Device::open("roce0").unwrap();
             let cq = device.completion_queue(128).unwrap();
             assert_fails(device.completion_queue(1 << 22), InvalidInput, &["roce0", "4194303"]);
-            let too_much_inline = device.queue_pair::<Rc>().max_inline(102).build(&cq);
+            let too_much_inline = device.queue_pair::<Rc>().max_inline_data(102).build(&cq);
             assert_fails(too_much_inline, InvalidInput, &["roce0", "max_inline_data 102"]);
             let privileged = device.queue_pair::<Ud>().qkey(0x8000_0001).build(&cq);
             assert_fails(privileged, InvalidInput, &["Q_Key 0x80000001 is privileged"]);
@@ -206,11 +215,11 @@ mod host_rig {
             srq.receive(0, device.buffer(8).unwrap()).unwrap();
             srq.arm_limit(1).unwrap();
             sends.arm().and(receives.arm()).unwrap();
-            assert_eq!((channel.wait(Duration::ZERO), device.next_event()), (None, None));
+            assert_eq!((channel.wait_event(Duration::ZERO), device.next_event()), (None, None));
 
             let mut fired = thread::scope(|scope| {
                 scope.spawn(|| a.post(Request::send(Inline(b"wake"))).unwrap());
-                [(); 2].map(|()| channel.wait(PATIENCE).unwrap())
+                [(); 2].map(|()| channel.wait_event(PATIENCE).unwrap())
             });
             fired.sort();
             assert_eq!(fired, [sends.id(), receives.id()]);

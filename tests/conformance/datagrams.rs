@@ -24,7 +24,7 @@ pub fn a_datagram_fills_a_buffer_of_exactly_its_size(rig: &Rig) {
         send_to_b(&mut pair, &bytes);
         let received = pair.success_at_b();
         assert_eq!(received.byte_len(), len);
-        assert_eq!(received.source_queue_pair(), Some(pair.a.qp.number()));
+        assert_eq!(received.source_qp_number(), Some(pair.a.qp.number()));
         assert_eq!(received.buffer().unwrap()[..], bytes);
     }
 }
@@ -85,7 +85,7 @@ pub fn a_datagram_too_long_for_its_receive_does_not_overflow(rig: &Rig) {
         expected = Status::Flushed;
     }
     let failed = pair.next_at_b();
-    assert_eq!((failed.status(), failed.source_queue_pair()), (expected, None));
+    assert_eq!((failed.status(), failed.source_qp_number()), (expected, None));
     let mut buffer = failed.into_buffer().unwrap();
     buffer.set_len(100).unwrap();
     assert_eq!(buffer[10..], [0; 90]);

@@ -164,7 +164,11 @@ pub fn a_failed_connection_works_again_after_a_reset(rig: &Rig) {
     let before = pair.a.qp.address();
     let memory = rig.b.expose(8, RemoteAccess::READ).unwrap();
     assert_write_is_refused(&mut pair, memory.remote());
-    let mut pair = pair.reconnect();
+    let retry = Retry::default().with_retry_cnt(RetryCount::new(5).unwrap());
+    let [mut a, b] = [pair.a, pair.b].map(|end| end.then(|qp| qp.reset().unwrap()));
+    a.qp.set_retry(retry);
+    let mut pair = Pair::connect(a, b);
+    assert_eq!(pair.a.qp.retry().unwrap(), retry);
     let after = pair.a.qp.address();
     assert!(after.number() == before.number() && after.psn() != before.psn());
     pair.b.qp.receive(0, rig.b.buffer(8).unwrap()).unwrap();
@@ -226,9 +230,9 @@ pub fn sizes_past_the_devices_limits_are_refused(rig: &Rig) {
     assert_fails(qp().send_segments(u32::MAX).build(&cq), InvalidInput, &["send segments"]);
     assert_fails(qp().service_level(16).build(&cq), InvalidInput, &["0 to 15"]);
     assert_fails(qp().pkey(0x1234).build(&cq), Unavailable, &["0x1234", "0xffff"]);
-    assert!(qp().max_inline(1 << 20).build(&cq).is_err());
+    assert!(qp().max_inline_data(1 << 20).build(&cq).is_err());
     assert_fails(device.buffer(0), InvalidInput, &["0 bytes"]);
-    assert_fails(device.buffer(can.max_message as usize + 1), InvalidInput, &["the range is"]);
+    assert_fails(device.buffer(can.max_message + 1), InvalidInput, &["the range is"]);
     assert_fails(device.buffer_pool(usize::MAX, 64), InvalidInput, &["the range is"]);
     assert_fails(device.buffer_pool(0, 64), InvalidInput, &["0 bytes"]);
     assert_fails(device.buffer(4).unwrap().set_len(5), InvalidInput, &["do not fit"]);
@@ -258,7 +262,7 @@ pub fn an_unsuitable_request_is_refused_and_leaves_the_queue_working(rig: &Rig) 
     ];
     for (outcome, buffers, part) in refusals {
         let refused = outcome.unwrap_err();
-        assert_fails(Err::<(), _>(refused.error()), InvalidInput, &[part, rig.a.name()]);
+        assert_fails(Err::<(), _>(refused.error().clone()), InvalidInput, &[part, rig.a.name()]);
         assert_eq!(refused.into_buffers().filter(|it| it[..] == pattern(0, 16)).count(), buffers);
     }
     pair.b.qp.receive(0, rig.b.buffer(16).unwrap()).unwrap();

@@ -5,9 +5,12 @@ use std::{
     time::Duration,
 };
 
-use eagerlink::verbs::{CompletionChannel, Event, Inline, Rc, RemoteAccess, Request};
+use eagerlink::{
+    ErrorKind,
+    verbs::{CompletionChannel, Event, Inline, Rc, RemoteAccess, Request, Status},
+};
 
-use crate::rig::{A_WHILE, DEADLINE, End, Pair, Rig};
+use crate::rig::{A_WHILE, DEADLINE, End, Pair, Rig, assert_fails};
 
 #[allow(unsafe_code)]
 fn is_readable(fd: BorrowedFd<'_>, timeout: Duration) -> bool {
@@ -28,15 +31,15 @@ pub fn an_armed_queue_raises_one_event_that_names_it(rig: &Rig) {
     let [idle, mut busy] = [(); 2].map(|()| pair_on(rig, &channel));
     idle.b.cq.arm().unwrap();
     busy.b.cq.arm().unwrap();
-    assert_eq!(channel.wait(A_WHILE), None);
+    assert_eq!(channel.wait_event(A_WHILE), None);
 
     busy.a.qp.post(Request::send(())).unwrap();
-    assert_eq!(channel.wait(DEADLINE), Some(busy.b.cq.id()));
+    assert_eq!(channel.wait_event(DEADLINE), Some(busy.b.cq.id()));
     assert_eq!(busy.success_at_b().id(), 0);
 
     busy.a.qp.post(Request::send(())).unwrap();
     assert_eq!(busy.success_at_b().id(), 1);
-    assert_eq!(channel.wait(A_WHILE), None, "it was not armed again");
+    assert_eq!(channel.wait_event(A_WHILE), None, "it was not armed again");
 }
 
 pub fn a_solicited_arming_ignores_other_messages(rig: &Rig) {
@@ -44,20 +47,47 @@ pub fn a_solicited_arming_ignores_other_messages(rig: &Rig) {
     let mut pair = pair_on(rig, &channel);
     pair.b.cq.arm_solicited().unwrap();
     pair.a.qp.post(Request::send(())).unwrap();
-    assert_eq!(channel.wait(A_WHILE), None);
+    assert_eq!(channel.wait_event(A_WHILE), None);
     pair.a.qp.post(Request::send(()).solicited()).unwrap();
-    assert_eq!(channel.wait(DEADLINE), Some(pair.b.cq.id()));
+    assert_eq!(channel.wait_event(DEADLINE), Some(pair.b.cq.id()));
 }
 
 pub fn a_channels_descriptor_works_with_poll(rig: &Rig) {
     let channel = rig.b.completion_channel().unwrap();
-    let (mut pair, fd) = (pair_on(rig, &channel), channel.fd().unwrap());
+    let (mut pair, fd) = (pair_on(rig, &channel), channel.event_fd().unwrap());
     pair.b.cq.arm().unwrap();
     assert!(!is_readable(fd, Duration::ZERO));
     pair.a.qp.post(Request::send(())).unwrap();
     assert!(is_readable(fd, DEADLINE));
     assert_eq!((channel.next_event(), channel.next_event()), (Some(pair.b.cq.id()), None));
     assert!(!is_readable(fd, Duration::ZERO));
+}
+
+pub fn the_flushes_of_a_dropped_or_reset_queue_pair_raise_an_event(rig: &Rig) {
+    let mut channel = rig.b.completion_channel().unwrap();
+    let [dropped, reset, unarmed, gone] = [(); 4].map(|()| pair_on(rig, &channel));
+    let (mut first, mut second) = (dropped.b.cq, reset.b.cq);
+    first.arm().and(second.arm_solicited()).and(gone.b.cq.arm()).unwrap();
+    drop((dropped.b.qp, unarmed.b.qp, gone.b));
+    let _fresh = reset.b.qp.reset().unwrap();
+
+    // A device may have raised events of its own as well.
+    let mut fired = Vec::new();
+    while is_readable(channel.event_fd().unwrap(), Duration::ZERO) {
+        fired.push(channel.next_event().unwrap());
+    }
+    fired.sort();
+    fired.dedup();
+    assert_eq!(fired, [first.id().min(second.id()), first.id().max(second.id())]);
+    assert_eq!(channel.wait_event(A_WHILE), None);
+    for cq in [&mut first, &mut second] {
+        assert_eq!(cq.poll().unwrap().unwrap().status(), Status::Flushed);
+    }
+}
+
+pub fn a_queue_without_a_channel_cannot_be_armed(rig: &Rig) {
+    let cq = rig.a.completion_queue(1).unwrap();
+    assert_fails(cq.arm(), ErrorKind::InvalidInput, &["no completion channel"]);
 }
 
 pub fn taken_and_untaken_events_do_not_block_a_drop(rig: &Rig) {
@@ -68,7 +98,7 @@ pub fn taken_and_untaken_events_do_not_block_a_drop(rig: &Rig) {
         pair.a.qp.post(Request::send(())).unwrap();
         drop(pair.success_at_a());
     }
-    assert!(channel.wait(DEADLINE).is_some());
+    assert!(channel.wait_event(DEADLINE).is_some());
     // libibverbs would wait here for ever, had the event been acknowledged on the wrong queue.
     drop((first, second, channel));
 }

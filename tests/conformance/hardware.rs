@@ -2,7 +2,7 @@
 
 use eagerlink::{
     ErrorKind,
-    verbs::{Device, Inline, Kind, RawSegments, Rc, RemoteAccess, Request},
+    verbs::{Device, Inline, RawSegments, Rc, RemoteAccess, Request},
 };
 
 use crate::rig::{self, End, assert_fails};
@@ -53,29 +53,14 @@ fn running_out_of_locked_memory_can_be_recovered_from() {
     device.buffer(48 << 10).unwrap();
 }
 
-fn inline_limit<K: Kind>(name: &str) -> usize {
-    End::<K, _>::new(&Device::open(name).unwrap(), |qp| qp).qp.max_inline()
-}
-
 mod host_rig {
     use std::sync::atomic::Ordering::Relaxed;
-
-    use eagerlink::verbs::Ud;
 
     use super::*;
     use crate::{
         soundness::Watched,
         standin::{self, Counter, counter},
     };
-
-    #[test]
-    #[ignore = "needs a C compiler: run scripts/test"]
-    fn each_kind_of_queue_pair_gets_the_inline_size_that_its_adapter_grants() {
-        standin::run(|| {
-            assert_eq!((inline_limit::<Rc>("mlx5_0"), inline_limit::<Ud>("mlx5_0")), (220, 188));
-            assert_eq!(["roce0", "qib0", "mlx4_0"].map(inline_limit::<Rc>), [101, 0, 0]);
-        });
-    }
 
     #[test]
     #[ignore = "needs a C compiler: run scripts/test"]

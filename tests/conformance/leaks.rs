@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use eagerlink::verbs::{Inline, Rc, Request};
+use eagerlink::verbs::{Inline, Rc, RemoteAccess, Request};
 
 use crate::{
     rig::{DEADLINE, Pair, Rig, until},
@@ -31,4 +31,14 @@ pub fn forgotten_queues_and_completions_only_leak(rig: &Rig) {
     (0..2).for_each(|_| a.cq.wait(DEADLINE).unwrap().result().unwrap());
     drop(b.qp);
     assert!(pool.take().is_none());
+}
+
+pub fn forgotten_exposed_memory_stays_where_peers_write(rig: &Rig) {
+    let mut pair = rig.pair::<Rc>();
+    let memory = rig.b.expose(8, RemoteAccess::READ | RemoteAccess::WRITE).unwrap();
+    let remote = memory.remote();
+    mem::forget(memory);
+    pair.a.qp.post(Request::write(Inline(b"not lost"), remote).unsignalled()).unwrap();
+    pair.a.qp.post(Request::read(rig.a.buffer(8).unwrap(), remote)).unwrap();
+    assert_eq!(&pair.success_at_a().buffer().unwrap()[..], b"not lost");
 }

@@ -15,6 +15,7 @@ mod leaks;
 mod loss;
 mod messages;
 mod one_sided;
+mod owners;
 mod rig;
 mod shared_queues;
 mod soundness;
@@ -66,6 +67,7 @@ macro_rules! suite {
                 a_plain_write_leaves_the_peer_undisturbed,
                 a_read_fills_as_much_as_the_remote_range,
                 more_reads_than_the_device_has_under_way_all_complete,
+                a_peer_that_serves_no_reads_is_sent_none,
                 atomics_return_what_the_word_held,
                 a_fenced_write_waits_for_the_read_before_it,
                 relaxed_memory_is_whole_at_the_completion,
@@ -94,6 +96,8 @@ macro_rules! suite {
                 an_armed_queue_raises_one_event_that_names_it,
                 a_solicited_arming_ignores_other_messages,
                 a_channels_descriptor_works_with_poll,
+                the_flushes_of_a_dropped_or_reset_queue_pair_raise_an_event,
+                a_queue_without_a_channel_cannot_be_armed,
                 taken_and_untaken_events_do_not_block_a_drop,
                 the_devices_descriptor_works_with_poll,
                 a_peers_access_violation_raises_an_event,
@@ -126,10 +130,21 @@ macro_rules! suite {
                 a_peer_cannot_reach_another_domains_memory,
                 a_peer_cannot_write_a_buffer_that_it_may_read,
                 a_late_write_finds_its_key_dead,
+                a_late_write_misses_memory_that_was_given_back,
+                a_late_read_finds_its_key_dead,
+                a_buffer_that_was_flushed_in_mid_transfer_is_never_written_again,
+                queue_pairs_dropped_while_another_thread_polls_end_each_request_once,
                 memory_of_the_devices_own_has_its_pages_to_itself,
                 a_forked_child_does_not_disturb_posted_buffers,
             },
+            owners::{
+                an_owner_that_reallocates_at_each_look_is_asked_once,
+                an_owner_that_panics_when_asked_for_its_bytes_is_freed,
+                an_owner_that_panics_when_dropped_leaves_the_queue_in_order,
+                an_owner_may_drop_a_queue_pair_of_the_queue_that_frees_it,
+            },
             leaks::{
+                forgotten_exposed_memory_stays_where_peers_write,
                 a_forgotten_queue_pair_keeps_its_buffers_alive,
                 forgotten_queues_and_completions_only_leak,
             },

@@ -20,7 +20,7 @@ fn sends_arrive_whole<K: Connected + Supports<op::Send>>(rig: &Rig, largest: usi
 
         let sent = pair.success_at_a();
         assert_eq!((sent.id(), sent.operation()), (id, Operation::Send));
-        assert_eq!(sent.queue_pair(), pair.a.qp.number());
+        assert_eq!(sent.qp_number(), pair.a.qp.number());
         assert!(sent.into_buffer().unwrap()[..] == bytes);
         let received = pair.success_at_b();
         assert_eq!((received.id(), received.operation()), (id + 100, Operation::Receive));
@@ -58,7 +58,7 @@ pub fn immediate_data_arrives_in_host_order(rig: &Rig) {
 
 pub fn inline_bytes_are_free_when_the_post_returns(rig: &Rig) {
     let mut pair = rig.pair_with::<Rc>(|qp| qp.send_segments(2));
-    let original = pattern(1, pair.a.qp.max_inline());
+    let original = pattern(1, pair.a.qp.max_inline_data());
     let mut bytes = original.clone();
     let (head, tail) = bytes.split_at(bytes.len() / 3);
     // With no receive yet, the device has to send its own copy later.

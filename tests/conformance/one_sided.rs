@@ -8,7 +8,7 @@ use eagerlink::{
     },
 };
 
-use crate::rig::{A_WHILE, Rig, assert_fails, filled, pattern};
+use crate::rig::{A_WHILE, End, Rig, assert_fails, filled, pattern};
 
 pub fn contents(memory: &ExposedMemory) -> Vec<u8> {
     let mut bytes = vec![0; memory.len()];
@@ -78,6 +78,16 @@ pub fn more_reads_than_the_device_has_under_way_all_complete(rig: &Rig) {
     }
     let read: Vec<_> = (0..64).map(|_| pair.success_at_a().buffer().unwrap()[0]).collect();
     assert_eq!(read, pattern(0, 64));
+}
+
+pub fn a_peer_that_serves_no_reads_is_sent_none(rig: &Rig) {
+    let end = End::<Rc, _>::new(&rig.a, |qp| qp);
+    assert_ne!(end.qp.address().max_outstanding_reads(), 0);
+    let peer = end.qp.address().with_max_outstanding_reads(0);
+    let mut end = end.then(|qp| qp.connect(&peer).unwrap());
+    let memory = rig.a.expose(8, RemoteAccess::READ).unwrap();
+    let refused = end.qp.post(Request::read(rig.a.buffer(8).unwrap(), memory.remote()));
+    assert_fails(refused, ErrorKind::Unsupported, &["serves no reads"]);
 }
 
 pub fn atomics_return_what_the_word_held(rig: &Rig) {

@@ -37,7 +37,7 @@ pub fn queue_pairs_take_from_one_queue_and_complete_in_any_order(rig: &Rig) {
         shared.receive(1, pool.take().unwrap()).unwrap();
     }
     let first = slow.success_at_b();
-    assert_eq!((first.id(), first.queue_pair()), (0, slow.b.qp.number()));
+    assert_eq!((first.id(), first.qp_number()), (0, slow.b.qp.number()));
     assert_eq!(&first.buffer().unwrap()[..], b"slow");
     assert_fails(slow.b.qp.receive(0, ()), ErrorKind::InvalidInput, &["shared queue"]);
 }

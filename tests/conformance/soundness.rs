@@ -8,18 +8,19 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
+    thread,
     time::Duration,
 };
 
 use eagerlink::{
     ErrorKind::{Exhausted, InvalidInput, TimedOut},
-    verbs::{Inline, Rc, RemoteAccess, Request, Status, Ud},
+    verbs::{Inline, QueuePair, Rc, RemoteAccess, Request, Status, Ud},
 };
 
 use crate::{
     errors::assert_write_is_refused,
     one_sided::contents,
-    rig::{A_WHILE, DEADLINE, End, Pair, Rig, assert_fails, filled, pattern},
+    rig::{A_WHILE, DEADLINE, End, Pair, Rig, assert_fails, filled, pattern, until},
 };
 
 /// Bytes that say when they are freed.
@@ -97,7 +98,7 @@ pub fn a_queue_pair_that_never_connected_gives_everything_back(rig: &Rig) {
         drop(qp);
         assert_fails(rig.a.queue_pair::<Rc>().build(&cq), Exhausted, &["poll it"]);
         let flushed = std::iter::from_fn(|| cq.poll().unwrap());
-        let flushed = flushed.map(|it| (it.id(), it.status(), it.queue_pair()));
+        let flushed = flushed.map(|it| (it.id(), it.status(), it.qp_number()));
         assert!(flushed.eq((0..40).map(|id| (id, Status::Flushed, number))));
     }
 }
@@ -233,6 +234,90 @@ pub fn a_late_write_finds_its_key_dead(rig: &Rig) {
     assert_eq!(contents(&successor), [0; 8]);
 }
 
+pub fn a_late_write_misses_memory_that_was_given_back(rig: &Rig) {
+    let Ok(memory) = rig.b.memory().expose_owned(vec![0_u8; 8], RemoteAccess::WRITE) else {
+        return assert!(!rig.b.capabilities().remote_write_to_caller_memory);
+    };
+    let remote = memory.remote();
+    let bytes: Vec<u8> = memory.into_owner().unwrap();
+    assert_write_is_refused(&mut rig.pair(), remote);
+    assert_eq!(bytes, [0; 8]);
+}
+
+pub fn a_late_read_finds_its_key_dead(rig: &Rig) {
+    let mut pair = rig.pair::<Rc>();
+    let mut source = rig.b.memory().remote_read().buffer(8).unwrap();
+    source.extend_from_slice(b"secret").unwrap();
+    let remote = source.remote().unwrap();
+    pair.a.qp.post(Request::read(rig.a.buffer(8).unwrap(), remote)).unwrap();
+    assert_eq!(&pair.success_at_a().buffer().unwrap()[..], b"secret");
+    drop(source);
+    pair.a.qp.post(Request::read(rig.a.buffer(8).unwrap(), remote)).unwrap();
+    assert_eq!(pair.next_at_a().status(), Status::RemoteAccess);
+}
+
+pub fn a_buffer_that_was_flushed_in_mid_transfer_is_never_written_again(rig: &Rig) {
+    const LEN: usize = 400_000;
+    let stops: [fn(QueuePair<Rc>) -> Box<dyn Any>; 3] = [
+        |_| Box::new(()),
+        |qp| Box::new(qp.reset().unwrap()),
+        |mut qp| Box::new(qp.fail().map(|()| qp).unwrap()),
+    ];
+    for stop in stops {
+        let Pair { mut a, mut b } = rig.pair::<Rc>();
+        let mut source = rig.a.memory().remote_read().buffer(LEN).unwrap();
+        source.extend_from_slice(&pattern(0, LEN)).unwrap();
+        b.qp.receive(0, rig.b.buffer(LEN).unwrap()).unwrap();
+        b.qp.post(Request::read(rig.b.buffer(LEN).unwrap(), source.remote().unwrap())).unwrap();
+        a.qp.post(Request::send(filled(&rig.a, &source))).unwrap();
+        rig.a.sleep(Duration::from_micros(10));
+        let _stopped = stop(b.qp);
+
+        let regained = [(); 2].map(|()| {
+            let mut buffer = b.cq.wait(DEADLINE).unwrap().into_buffer().unwrap();
+            buffer.set_len(LEN).unwrap();
+            buffer.fill(0);
+            buffer
+        });
+        let end = rig.a.now() + A_WHILE;
+        until(&rig.a, || {
+            drop((a.cq.poll().unwrap(), b.cq.poll().unwrap()));
+            (rig.a.now() >= end).then_some(())
+        });
+        assert!(regained.iter().all(|buffer| buffer[..] == vec![0; LEN]));
+    }
+}
+
+pub fn queue_pairs_dropped_while_another_thread_polls_end_each_request_once(rig: &Rig) {
+    const ROUNDS: u64 = 20;
+    const REQUESTS: u64 = 8;
+    let mut cq = rig.a.completion_queue((ROUNDS * REQUESTS) as u32).unwrap();
+    let pool = rig.a.buffer_pool((ROUNDS * REQUESTS) as usize, 8).unwrap();
+    let depth = REQUESTS as u32 / 2;
+    let build = || rig.a.queue_pair::<Rc>().send_depth(depth).receive_depth(depth).build(&cq);
+    let queue_pairs: Vec<_> = (0..ROUNDS).map(|_| build().unwrap()).collect();
+    let mut ended: Vec<u64> = thread::scope(|scope| {
+        // The deadline is long because a simulated clock runs ahead of the other thread.
+        let poller = scope.spawn(|| {
+            (0..ROUNDS * REQUESTS).map(|_| cq.wait(DEADLINE * 1000).unwrap().id()).collect()
+        });
+        for (qp, round) in queue_pairs.into_iter().zip(0..) {
+            let address = qp.address();
+            let mut qp = qp.connect(&address).unwrap();
+            for id in (round * REQUESTS..(round + 1) * REQUESTS).step_by(2) {
+                qp.receive(id, pool.take().unwrap()).unwrap();
+                let send = Request::send(pool.take().unwrap()).id(id + 1);
+                qp.post(if id % 4 == 0 { send.unsignalled() } else { send }).unwrap();
+            }
+        }
+        poller.join().unwrap()
+    });
+    ended.sort();
+    assert!(ended.into_iter().eq(0..ROUNDS * REQUESTS));
+    assert!(cq.poll().unwrap().is_none());
+    assert_eq!(pool.available() as u64, ROUNDS * REQUESTS);
+}
+
 pub fn memory_of_the_devices_own_has_its_pages_to_itself(rig: &Rig) {
     let buffers = [(); 3].map(|()| rig.a.buffer(1).unwrap());
     assert!(buffers.iter().all(|buffer| buffer.as_ptr().addr().is_multiple_of(4096)));
@@ -263,4 +348,15 @@ pub fn a_forked_child_does_not_disturb_posted_buffers(rig: &Rig) {
     kept[0] = b'P';
     pair.a.qp.post(Request::send(kept)).unwrap();
     assert_eq!(pair.received(), b"Parent");
+}
+
+#[test]
+fn objects_can_move_to_other_threads_and_be_shared_with_them() {
+    use eagerlink::{Error, verbs::*};
+    fn check<T: Send + Sync + Unpin>() {}
+    check::<(Device, DeviceOptions, Error, PostError, RegisterError<Vec<u8>>)>();
+    check::<(Buffer, Buffers, Slice, BufferPool, ExposedMemory, RawRegistration)>();
+    check::<(QueuePair<Rc>, QueuePair<Ud, Init>, SharedReceiveQueue<Rc>, Destination)>();
+    check::<(CompletionQueue, CompletionChannel, Completion)>();
+    check::<(cm::Route, cm::Listener, cm::ConnectRequest, cm::Connection, cm::ConnectError)>();
 }

@@ -23,6 +23,7 @@ static const struct model models[] = {
 	{"nosm0", MLX5, .ports = {IBV_PORT_INIT}},
 	{"denied0", MLX5, ACTIVE, .denied = true},
 	{"null0", MLX5, ACTIVE, .null = true},
+	{"tenant0", MLX5, ACTIVE, .limited_default_pkey = true},
 };
 enum { MODELS = sizeof models / sizeof *models };
 
@@ -156,7 +157,7 @@ int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 
 {
 	if (port < 1 || port > port_count(context) || index > 1)
 		return errno = ENOENT, -1;
-	*pkey = htobe16(index ? 0x8012 : 0xffff);
+	*pkey = htobe16(index ? 0x8012 : model_of(context)->limited_default_pkey ? 0x7fff : 0xffff);
 	return 0;
 }
 
@@ -225,6 +226,9 @@ bool path_leads_to(const struct ibv_ah_attr *path, const struct qp *qp)
 	struct ibv_context *context = qp->ibv.context;
 	struct ibv_gid_entry entry;
 
+	/* Only the subnet manager is a full member there. */
+	if (model_of(context)->limited_default_pkey && qp->attr.pkey_index == 0)
+		return false;
 	if (!model_of(context)->ethernet && path->dlid != lid_of(context, qp->attr.port_num))
 		return false;
 	if (!path->is_global)

@@ -8,6 +8,7 @@
 //! | `mlx5_0`, `mlx5_1` | InfiniBand; in order, but says so only in RTS; 828 bytes inline, 188 on UD |
 //! | `unordered0` | The same part, which answers no |
 //! | `vf0` | The same part, which needs a global route header |
+//! | `tenant0` | The same part, a limited member at P_Key index 0 and a full one at 1 |
 //! | `mlx4_0` | Cannot be asked; port 1 is down and port 2 active; refuses any inline size |
 //! | `qib0` | Accepts any inline size and grants 0 |
 //! | `roce0` | Ethernet, with GIDs only at 6 to 9; 101 bytes inline; no shared receive queues |

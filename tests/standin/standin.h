@@ -19,7 +19,7 @@ struct model {
 	uint32_t vendor, part;
 	enum ibv_port_state ports[2]; /* IBV_PORT_NOP for a port that is not there */
 	uint32_t inline_connected, inline_datagram;
-	bool grants_no_inline, in_order, ethernet, link_local_only, needs_grh, no_srq, denied, null;
+	bool grants_no_inline, in_order, ethernet, link_local_only, needs_grh, no_srq, denied, limited_default_pkey, null;
 };
 
 struct device {

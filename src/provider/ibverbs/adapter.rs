@@ -1,4 +1,4 @@
-//! An open adapter: its attributes, its ops table and its asynchronous events.
+//! An open adapter: its attributes and its ops table.
 
 use std::{
     any::Any,
@@ -10,7 +10,7 @@ use std::{
     path::PathBuf,
     process,
     sync::{
-        Arc, Once,
+        Arc,
         atomic::{AtomicUsize, Ordering},
     },
 };
@@ -19,8 +19,9 @@ use super::{
     completion::{CompChannel, Cq},
     convert::{Zeroed, count, text},
     domain::Pd,
-    explain,
+    explain, fork,
     handle::check,
+    mlx5,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -61,7 +62,8 @@ struct OpenContext {
     process: u32,
 }
 
-// SAFETY: libibverbs lets any thread use a context, and locks inside.
+// SAFETY: libibverbs lets any thread use a context, and locks inside. `Adapter::open` refuses a
+// driver that was told not to.
 unsafe impl Send for OpenContext {}
 // SAFETY: as above.
 unsafe impl Sync for OpenContext {}
@@ -79,7 +81,7 @@ impl Adapter {
     /// # Safety
     /// `device` is in a device list of `verbs` that has not been freed.
     pub unsafe fn open(verbs: &'static Verbs, device: *mut c::ibv_device) -> Result<Self> {
-        protect_against_fork(verbs);
+        fork::protect_registered_memory(verbs);
         // SAFETY: the caller's contract. The public fields of a device never change.
         let facts = unsafe { *device };
         let (name, node) =
@@ -109,6 +111,7 @@ impl Adapter {
             return Err(Error::new(ErrorKind::Unsupported, message));
         };
         let mut attributes = attributes(name, &limits, facts.transport_type);
+        mlx5::check_locking(&attributes)?;
         if ops.post_srq_recv.is_none() {
             attributes.max_srq_wr = 0;
         }
@@ -193,21 +196,7 @@ impl Context for Adapter {
     }
 
     fn next_event(&self) -> Option<Event> {
-        if !self.in_own_process() {
-            return None;
-        }
-        let mut raw = c::ibv_async_event::zeroed();
-        // SAFETY: the context is open, and the pointer is to a local.
-        if unsafe { (self.verbs.ibv_get_async_event)(self.raw(), &mut raw) } != 0 {
-            return None;
-        }
-        // SAFETY: destroying the event's object waits for the acknowledgement, which comes once,
-        // after the last look at the object.
-        unsafe {
-            let event = translate(&raw);
-            (self.verbs.ibv_ack_async_event)(&mut raw);
-            Some(event)
-        }
+        self.take_event()
     }
 
     fn event_fd(&self) -> Result<BorrowedFd<'_>> {
@@ -263,63 +252,6 @@ fn attributes(
         remote_write_to_any_memory: true,
         host_id: None,
     }
-}
-
-/// # Safety
-/// The event has not been acknowledged.
-unsafe fn translate(event: &c::ibv_async_event) -> Event {
-    // SAFETY: each is called only for the types of event that set its member of the union, and the
-    // object is alive until the acknowledgement.
-    let (qp, cq, srq, port) = unsafe {
-        (
-            || (*event.element.qp).qp_num,
-            || (*event.element.cq).cq_context as u64,
-            || (*event.element.srq).srq_context as u64,
-            || event.element.port_num as u8,
-        )
-    };
-    match event.event_type {
-        c::IBV_EVENT_QP_FATAL => Event::QpFatal(qp()),
-        c::IBV_EVENT_QP_REQ_ERR => Event::QpInvalidRequest(qp()),
-        c::IBV_EVENT_QP_ACCESS_ERR => Event::QpAccessViolation(qp()),
-        c::IBV_EVENT_COMM_EST => Event::CommunicationEstablished(qp()),
-        c::IBV_EVENT_QP_LAST_WQE_REACHED => Event::LastWqeReached(qp()),
-        c::IBV_EVENT_CQ_ERR => Event::CqError(cq()),
-        c::IBV_EVENT_SRQ_LIMIT_REACHED => Event::SrqLimitReached(srq()),
-        c::IBV_EVENT_SRQ_ERR => Event::SrqError(srq()),
-        c::IBV_EVENT_PORT_ACTIVE => Event::PortActive(port()),
-        c::IBV_EVENT_PORT_ERR => Event::PortDown(port()),
-        c::IBV_EVENT_LID_CHANGE
-        | c::IBV_EVENT_PKEY_CHANGE
-        | c::IBV_EVENT_GID_CHANGE
-        | c::IBV_EVENT_SM_CHANGE
-        | c::IBV_EVENT_CLIENT_REREGISTER => Event::PortChanged(port()),
-        c::IBV_EVENT_DEVICE_FATAL => Event::DeviceFatal,
-        other => Event::Other(other),
-    }
-}
-
-/// Before Linux 5.12, a write after `fork` moves the parent to a new copy of a registered page
-/// while the adapter keeps the old one. libibverbs prevents that by hiding registered pages from
-/// children, if it is told before the first registration. That also hides whatever shares
-/// their pages, and some releases do it on any kernel, so it is asked for only where it is needed.
-fn protect_against_fork(verbs: &Verbs) {
-    static DONE: Once = Once::new();
-    /// `IBV_FORK_UNNEEDED`
-    const UNNEEDED: i32 = 2;
-    DONE.call_once(|| {
-        // SAFETY: the call takes no pointer.
-        if verbs.ibv_is_fork_initialized.is_some_and(|status| unsafe { status() } == UNNEEDED) {
-            return;
-        }
-        // SAFETY: the call takes no pointer.
-        if let Err(cause) = check(unsafe { (verbs.ibv_fork_init)() }) {
-            tracing::warn!(
-                "cannot protect registered memory against fork: {cause}; if this process forks, \
-                 start it with RDMAV_FORK_SAFE=1"
-            );
-        }
-    });
 }
 
 /// An id for a queue, which travels in its context pointer and so comes back with its events.

@@ -5,9 +5,10 @@
 
 use std::{
     ffi::c_int,
+    fs::File,
     io,
-    mem::{self, ManuallyDrop},
-    net::{SocketAddr, SocketAddrV6},
+    mem::ManuallyDrop,
+    net::SocketAddr,
     os::fd::BorrowedFd,
     process, ptr, slice,
     time::{Duration, Instant},
@@ -16,6 +17,7 @@ use std::{
 use super::{
     adapter::set_nonblocking,
     convert::{Zeroed, mtu_from_c, path_from_c, text},
+    socket_address::{address_from_c, address_to_c},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -23,6 +25,16 @@ use crate::{
     sys::{self, c, rdmacm::RdmaCm},
     units::RnrTimer,
 };
+
+/// Whether this process can use rdma_cm, and if not, why.
+pub(crate) fn check_access() -> Result<()> {
+    const NODE: &str = "/dev/infiniband/rdma_cm";
+    sys::rdmacm::get()?;
+    File::options().read(true).write(true).open(NODE).map(drop).map_err(|cause| {
+        let advice = "run `modprobe rdma_ucm`, and give this user access";
+        Error::new(ErrorKind::Unavailable, format!("cannot open {NODE}: {cause}; {advice}"))
+    })
+}
 
 pub(crate) struct CmId {
     library: &'static RdmaCm,
@@ -368,43 +380,4 @@ fn check(result: c_int) -> io::Result<()> {
 /// Rounded up, so that a wait never spins.
 fn milliseconds(duration: Duration) -> c_int {
     duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(c_int::MAX)
-}
-
-fn address_to_c(address: SocketAddr) -> libc::sockaddr_storage {
-    // SAFETY: the storage is plain data, large and aligned enough for either family.
-    unsafe {
-        let mut storage = mem::zeroed();
-        let start = ptr::from_mut::<libc::sockaddr_storage>(&mut storage);
-        match address {
-            SocketAddr::V4(v4) => start.cast::<libc::sockaddr_in>().write(libc::sockaddr_in {
-                sin_family: libc::AF_INET as _,
-                sin_port: v4.port().to_be(),
-                sin_addr: libc::in_addr { s_addr: v4.ip().to_bits().to_be() },
-                sin_zero: [0; 8],
-            }),
-            SocketAddr::V6(v6) => start.cast::<libc::sockaddr_in6>().write(libc::sockaddr_in6 {
-                sin6_family: libc::AF_INET6 as _,
-                sin6_port: v6.port().to_be(),
-                sin6_flowinfo: v6.flowinfo(),
-                sin6_addr: libc::in6_addr { s6_addr: v6.ip().octets() },
-                sin6_scope_id: v6.scope_id(),
-            }),
-        }
-        storage
-    }
-}
-
-/// # Safety
-/// `storage` is readable. One that was never set gives 0.0.0.0:0.
-unsafe fn address_from_c(storage: *const libc::sockaddr_storage) -> SocketAddr {
-    // SAFETY: the caller's contract; the storage is large and aligned enough for either family.
-    let (v4, v6) =
-        unsafe { (*storage.cast::<libc::sockaddr_in>(), *storage.cast::<libc::sockaddr_in6>()) };
-    if c_int::from(v6.sin6_family) == libc::AF_INET6 {
-        let port = u16::from_be(v6.sin6_port);
-        SocketAddrV6::new(v6.sin6_addr.s6_addr.into(), port, v6.sin6_flowinfo, v6.sin6_scope_id)
-            .into()
-    } else {
-        (v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into()
-    }
 }

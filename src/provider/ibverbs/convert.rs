@@ -52,11 +52,7 @@ pub(super) fn gid_to_c(gid: Gid) -> c::ibv_gid {
 
 /// A port that is down may report 0, and Omni-Path has sizes past the last that verbs can name.
 pub(super) fn mtu_from_c(mtu: c::ibv_mtu) -> Mtu {
-    Mtu::new(128 << mtu.clamp(c::IBV_MTU_256, c::IBV_MTU_4096)).unwrap_or(Mtu::MIN)
-}
-
-pub(super) fn mtu_to_c(mtu: Mtu) -> c::ibv_mtu {
-    (mtu.bytes() / 128).ilog2()
+    Mtu::from_code(mtu.min(c::IBV_MTU_4096)).unwrap_or(Mtu::MIN)
 }
 
 pub(super) fn path_to_c(path: &Path) -> c::ibv_ah_attr {
@@ -105,7 +101,7 @@ mod tests {
         for (bytes, code) in
             [(256, c::IBV_MTU_256), (1024, c::IBV_MTU_1024), (4096, c::IBV_MTU_4096)]
         {
-            assert_eq!(mtu_to_c(Mtu::new(bytes).unwrap()), code);
+            assert_eq!(Mtu::new(bytes).unwrap().code(), code);
             assert_eq!(mtu_from_c(code).bytes(), bytes);
         }
         assert_eq!((mtu_from_c(0), mtu_from_c(7)), (Mtu::MIN, Mtu::MAX));

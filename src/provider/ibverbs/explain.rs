@@ -1,8 +1,11 @@
 //! Turns a bare `errno` from a driver into an error that names the cause and the remedy.
 
-use std::{fs, io};
+use std::io;
 
-use super::adapter::Adapter;
+use super::{
+    adapter::Adapter,
+    locked_memory::{self, size},
+};
 use crate::{
     Error, ErrorKind, Result,
     provider::attributes::{LinkLayer, Path, PortState, QpCapacity, QpKind, Transition},
@@ -48,10 +51,10 @@ pub(super) fn refusal(action: &str, reason: &str, cause: io::Error) -> Error {
 
 /// For a call that pins memory: regions and queues all count against the locked-memory limit.
 pub(super) fn allocation(action: &str, cause: io::Error) -> Error {
-    let reason = match (cause.raw_os_error(), locked_memory_limit()) {
+    let reason = match (cause.raw_os_error(), locked_memory::limit()) {
         // The kernel says `EPERM` where the limit is 0.
         (Some(libc::ENOMEM | libc::EAGAIN), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => {
-            let pinned = pinned_memory().filter(|&bytes| bytes > 0);
+            let pinned = locked_memory::in_use().filter(|&bytes| bytes > 0);
             let used = pinned.map(|bytes| format!(", of which {} is in use", size(bytes)));
             format!(
                 "the locked-memory limit is {}{}; raise it with `ulimit -l`",
@@ -125,7 +128,7 @@ fn creating_qp(adapter: &Adapter, kind: QpKind) -> String {
 }
 
 pub(super) fn modify(adapter: &Adapter, number: u32, to: &Transition, cause: io::Error) -> Error {
-    let action = |state| format!("move queue pair {number} to {state}");
+    let action = |state| format!("move queue pair {number:#x} to {state}");
     let most_reads = adapter.attributes.max_rd_atomic;
     let too_many = |reads| format!("{reads} outstanding reads are above the device's {most_reads}");
     let (state, fault) = match *to {
@@ -209,27 +212,4 @@ pub(super) fn path(adapter: &Adapter, action: &str, path: &Path, cause: io::Erro
         _ => return Error::os(action, cause),
     };
     Error::new(kind, format!("cannot {action}: {reason}"))
-}
-
-/// `RLIMIT_MEMLOCK` in bytes; `None` if there is no limit.
-pub(crate) fn locked_memory_limit() -> Option<u64> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: the pointer is to a local.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur as _)
-}
-
-fn pinned_memory() -> Option<u64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
-    line.split_whitespace().next()?.parse::<u64>().ok()?.checked_mul(1024)
-}
-
-/// `bytes` in the largest unit that divides it.
-pub(crate) fn size(bytes: u64) -> String {
-    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
-    match units.into_iter().find(|&(shift, _)| bytes > 0 && bytes.trailing_zeros() >= shift) {
-        Some((shift, unit)) => format!("{} {unit}", bytes >> shift),
-        None => format!("{bytes} bytes"),
-    }
 }

@@ -9,13 +9,18 @@ pub(crate) mod cm;
 mod completion;
 mod convert;
 mod domain;
+mod events;
 mod explain;
+mod fork;
 mod handle;
 mod layout;
+pub(crate) mod locked_memory;
+mod mlx5;
 mod port;
 mod queue_pair;
+mod socket_address;
 
-use std::{io, slice, sync::Arc};
+use std::{io, path::PathBuf, slice, sync::Arc};
 
 use super::Context;
 use crate::{
@@ -24,7 +29,6 @@ use crate::{
     units::Quoted,
 };
 use adapter::Adapter;
-pub(crate) use explain::{locked_memory_limit, size};
 
 pub(crate) fn open(name: &str) -> Result<Arc<dyn Context>> {
     let list = DeviceList::new().map_err(|error| {
@@ -40,6 +44,11 @@ pub(crate) fn open(name: &str) -> Result<Arc<dyn Context>> {
 /// The adapters' names. An error says why libibverbs cannot be used here.
 pub(crate) fn names() -> Result<Vec<String>> {
     Ok(DeviceList::new()?.devices().map(|(name, _)| name).collect())
+}
+
+/// The file that libibverbs was loaded from. Its name tells the release of rdma-core.
+pub(crate) fn library_file() -> Option<PathBuf> {
+    sys::library::file_of(sys::verbs::get().ok()?.ibv_open_device as *const _)
 }
 
 struct DeviceList {

@@ -13,16 +13,17 @@ use parking_lot::Mutex;
 use super::{
     adapter::Adapter,
     completion::Cq,
-    convert::{Zeroed, gid_to_c, mtu_to_c, path_to_c},
+    convert::{Zeroed, gid_to_c, path_to_c},
     domain::{Pd, Srq},
     explain,
     handle::{Handle, check},
+    mlx5,
 };
 use crate::{
     Error, ErrorKind, Result,
     provider::{
         CompletionQueue, QpSpec, QueuePair,
-        attributes::{QpCapacity, QpKind, QpState, Transition},
+        attributes::{DeviceAttributes, QpCapacity, QpKind, QpState, Transition},
         work::{RecvPoster, SendPoster},
     },
     sys::c,
@@ -138,7 +139,7 @@ impl Qp {
                 attr.qp_state = c::IBV_QPS_RTR;
                 if let Some(remote) = remote.filter(|_| self.kind != QpKind::Ud) {
                     attr.ah_attr = path_to_c(&remote.path);
-                    attr.path_mtu = mtu_to_c(remote.mtu);
+                    attr.path_mtu = remote.mtu.code();
                     (attr.dest_qp_num, attr.rq_psn) = (remote.number, remote.psn & PSN_MASK);
                     mask |=
                         c::IBV_QP_AV | c::IBV_QP_PATH_MTU | c::IBV_QP_DEST_QPN | c::IBV_QP_RQ_PSN;
@@ -192,7 +193,7 @@ impl Qp {
         })
         .map(|()| attr)
         .map_err(|cause| {
-            Error::os(format_args!("query queue pair {} on {adapter}", self.number), cause)
+            Error::os(format_args!("query queue pair {:#x} on {adapter}", self.number), cause)
         })
     }
 
@@ -283,7 +284,7 @@ impl QueuePair for Qp {
         // SAFETY: the queue pair is alive.
         let yes = unsafe { query(self.handle.raw(), c::IBV_WR_RDMA_WRITE, 0) } == 1;
         let device = &adapter.attributes;
-        (yes || answers_in_order_query(device.vendor_id, device.vendor_part_id)).then_some(yes)
+        (yes || answers_in_order_query(device)).then_some(yes)
     }
 
     fn attach_multicast(&self, group: Gid, lid: Lid) -> Result<()> {
@@ -328,10 +329,8 @@ impl Drop for Qp {
 }
 
 /// libibverbs says no both for "no" and for "this driver, or this host, cannot tell". Only mlx5 and
-/// EFA implement the query, and only on x86 is it passed on to them. udev renames devices, so they
-/// are known by their ids.
-fn answers_in_order_query(vendor: u32, part: u32) -> bool {
-    let mlx5 = matches!((vendor, part), (0x02c9 | 0x15b3, 0x1011..=0x10ff | 0xa2d0..=0xa2ff));
-    let efa = vendor == 0x1d0f;
-    cfg!(any(target_arch = "x86_64", target_arch = "x86")) && (mlx5 || efa)
+/// EFA implement the query, and only on x86 is it passed on to them.
+fn answers_in_order_query(device: &DeviceAttributes) -> bool {
+    let efa = device.vendor_id == 0x1d0f;
+    cfg!(any(target_arch = "x86_64", target_arch = "x86")) && (mlx5::drives(device) || efa)
 }

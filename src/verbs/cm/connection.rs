@@ -37,7 +37,8 @@ impl Connection {
         &self.queue_pair
     }
 
-    /// The connected queue pair, to post to.
+    /// The connected queue pair, to post to. Leave it in place: on iWARP, dropping it waits until
+    /// its connection is dropped.
     pub fn queue_pair_mut(&mut self) -> &mut QueuePair<Rc> {
         &mut self.queue_pair
     }

@@ -22,9 +22,6 @@ pub(super) mod room {
     pub const REJECT: usize = 148;
 }
 
-/// The most outstanding reads to ask for. A peer's librdmacm fails to accept more than it has.
-const MAX_READS: u8 = 16;
-
 pub(super) struct Handshake {
     /// Dropped first: on iWARP it holds the queue pair, whose destruction would wait for it.
     pub id: CmId,
@@ -51,7 +48,7 @@ impl Handshake {
                 format!("cannot {action} with a queue pair of {used}: build it on {name}");
             return Err(Error::invalid(message));
         }
-        let reads = queue_pair.device().attributes().max_rd_atomic.min(MAX_READS);
+        let reads = queue_pair.device().max_reads();
         let deadline = Instant::now().checked_add(timeout);
         Ok(Self {
             id,

@@ -161,7 +161,7 @@ impl Buffer {
     /// returns the value that it was made from.
     ///
     /// # Errors
-    /// If it was not made from a `T`, or the device does not let go of it.
+    /// If it was not made from a `T`, which drops it, or the device does not let go of it.
     pub fn into_owner<T: Any>(mut self) -> Result<T> {
         let sole = self.descriptor_mut().arena.take_if(|arena| arena.idle.is_none());
         sole.and_then(Arc::into_inner).ok_or_else(not_owned_by::<T>)?.memory.into_owner()

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{RemoteMemory, Segment, registered::Registered};
-use crate::{Error, Result};
+use crate::{Error, Result, verbs::raw::order_device_loads};
 
 const WORD: usize = size_of::<u64>();
 
@@ -98,7 +98,9 @@ impl ExposedMemory {
     pub fn load_u8(&self, offset: usize) -> Result<u8> {
         let byte = self.locate(offset, 1, 1)?;
         // SAFETY: `locate` checked the range, and this process writes only through `&mut self`.
-        Ok(unsafe { AtomicU8::from_ptr(byte) }.load(Ordering::Acquire))
+        let value = unsafe { AtomicU8::from_ptr(byte) }.load(Ordering::Acquire);
+        order_device_loads();
+        Ok(value)
     }
 
     /// Loads an aligned word in one piece, with acquire ordering.
@@ -106,7 +108,9 @@ impl ExposedMemory {
     pub fn load_u64(&self, offset: usize) -> Result<u64> {
         let word = self.locate(offset, WORD, WORD)?;
         // SAFETY: as in `load_u8`, and `locate` checked the alignment.
-        Ok(unsafe { AtomicU64::from_ptr(word.cast()) }.load(Ordering::Acquire))
+        let value = unsafe { AtomicU64::from_ptr(word.cast()) }.load(Ordering::Acquire);
+        order_device_loads();
+        Ok(value)
     }
 
     /// Stores an aligned word in one piece, with release ordering.
@@ -127,7 +131,7 @@ impl ExposedMemory {
     /// and returns the value that it was made from.
     ///
     /// # Errors
-    /// If it was not made from a `T`, or the device does not let go of it.
+    /// If it was not made from a `T`, which drops it, or the device does not let go of it.
     pub fn into_owner<T: Any>(self) -> Result<T> {
         self.0.into_owner()
     }

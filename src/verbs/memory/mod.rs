@@ -13,4 +13,4 @@ pub use exposed::ExposedMemory;
 pub use options::{MemoryOptions, RegisterError};
 pub use pool::BufferPool;
 pub use remote::{RemoteAccess, RemoteMemory};
-pub use unmanaged::{RawSegments, Registration, Segment};
+pub use unmanaged::{RawRegistration, RawSegments, Segment};

@@ -16,6 +16,7 @@ use crate::{
 
 impl Device {
     /// For registered memory other than the three plain kinds below.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn memory(&self) -> MemoryOptions<'_> {
         MemoryOptions { device: self, access: Access::LOCAL_WRITE, huge_pages: false }
     }
@@ -142,8 +143,7 @@ impl MemoryOptions<'_> {
             (true, _) => Pages::huge(len),
             (false, true) => Pages::shareable(len),
             (false, false) => Pages::private(len),
-        };
-        let pages = pages?;
+        }?;
         // Fork protection cannot hide part of a huge page.
         let covered = if self.huge_pages { pages.len() } else { len };
         let mut memory = Registered::of_pages(self.device, pages, covered, access)?;

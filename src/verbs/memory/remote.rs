@@ -1,6 +1,9 @@
 //! A peer's memory, and what peers may do to ours.
 
-use std::ops::{BitOr, Range};
+use std::{
+    fmt,
+    ops::{BitOr, BitOrAssign, Range},
+};
 
 use crate::verbs::raw::Access;
 
@@ -79,7 +82,15 @@ impl RemoteMemory {
 }
 
 /// What peers may do to a range of memory. Combine rights with `|`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+///
+/// ```
+/// use eagerlink::verbs::RemoteAccess;
+///
+/// let access = RemoteAccess::READ | RemoteAccess::ATOMIC;
+/// assert!(access.contains(RemoteAccess::READ) && !access.contains(RemoteAccess::WRITE));
+/// assert_eq!(format!("{access:?}"), "READ | ATOMIC");
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RemoteAccess(pub(super) Access);
 
 impl RemoteAccess {
@@ -91,6 +102,11 @@ impl RemoteAccess {
     pub const WRITE: Self = Self(Access::REMOTE_WRITE);
     /// Compare-and-swap and fetch-and-add.
     pub const ATOMIC: Self = Self(Access::REMOTE_ATOMIC);
+
+    /// Whether these rights include all of `other`.
+    pub fn contains(self, other: Self) -> bool {
+        self.0.contains(other.0)
+    }
 }
 
 impl BitOr for RemoteAccess {
@@ -98,5 +114,19 @@ impl BitOr for RemoteAccess {
 
     fn bitor(self, other: Self) -> Self {
         Self(self.0 | other.0)
+    }
+}
+
+impl BitOrAssign for RemoteAccess {
+    fn bitor_assign(&mut self, other: Self) {
+        *self = *self | other;
+    }
+}
+
+impl fmt::Debug for RemoteAccess {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let all = [(Self::READ, "READ"), (Self::WRITE, "WRITE"), (Self::ATOMIC, "ATOMIC")];
+        let held: Vec<_> = all.iter().filter(|it| self.contains(it.0)).map(|it| it.1).collect();
+        if held.is_empty() { f.write_str("NONE") } else { f.write_str(&held.join(" | ")) }
     }
 }

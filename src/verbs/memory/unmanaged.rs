@@ -17,25 +17,25 @@ impl MemoryOptions<'_> {
     ///
     /// # Safety
     /// The bytes are readable and writable, and stay mapped to the same pages until
-    /// [`Registration::deregister`] succeeds or the registration is dropped. If `access` lets peers
+    /// [`RawRegistration::deregister`] succeeds or the registration is dropped. If `access` lets peers
     /// write, no Rust reference covers them for that long.
     pub unsafe fn register_raw(
         &self,
         start: *mut u8,
         len: usize,
         access: RemoteAccess,
-    ) -> Result<Registration> {
+    ) -> Result<RawRegistration> {
         check_len(self.device, len, isize::MAX as usize)?;
         let span = Span { start, len, file: None };
         // SAFETY: the caller's contract. Local writes need a post, which has a contract of its own.
-        unsafe { Registered::of_span(self.device, span, self.access(access)) }.map(Registration)
+        unsafe { Registered::of_span(self.device, span, self.access(access)) }.map(RawRegistration)
     }
 }
 
 /// Keys to memory that the caller manages, from [`MemoryOptions::register_raw`].
-pub struct Registration(Registered);
+pub struct RawRegistration(Registered);
 
-impl Registration {
+impl RawRegistration {
     /// Names `len` bytes at `start` for [`RawSegments`].
     ///
     /// # Errors
@@ -56,9 +56,9 @@ impl Registration {
     }
 }
 
-impl fmt::Debug for Registration {
+impl fmt::Debug for RawRegistration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Registration({} bytes on {})", self.0.len, self.0.device.name())
+        write!(f, "RawRegistration({} bytes on {})", self.0.len, self.0.device.name())
     }
 }
 

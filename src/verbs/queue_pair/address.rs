@@ -68,8 +68,8 @@ impl QpAddress {
 
     /// With another number of reads and atomics that it serves at once.
     #[must_use]
-    pub const fn with_max_reads(self, max_reads: u8) -> Self {
-        Self { max_reads, ..self }
+    pub const fn with_max_outstanding_reads(self, reads: u8) -> Self {
+        Self { max_reads: reads, ..self }
     }
 
     /// The queue pair's port.
@@ -95,6 +95,11 @@ impl QpAddress {
     /// The key that datagrams to it must carry.
     pub const fn qkey(&self) -> u32 {
         self.qkey
+    }
+
+    /// The reads and atomics that it serves at once.
+    pub const fn max_outstanding_reads(&self) -> u8 {
+        self.max_reads
     }
 
     /// The address in a form that starts with a version, and is the same on every host.

@@ -14,6 +14,7 @@ use crate::{
     units::{Mtu, Retry},
     verbs::{
         CompletionQueue, Device, PortAddress,
+        partition::Partition,
         raw::{Path, QpCapacity},
     },
 };
@@ -21,11 +22,9 @@ use crate::{
 const DEFAULT_DEPTH: u32 = 64;
 const MAX_SERVICE_LEVEL: u8 = 15;
 
-/// The top bit of a P_Key says whether the port is a full member of the partition.
-const FULL_MEMBER: u16 = 0x8000;
-
 impl Device {
     /// Starts on a queue pair of kind `K`: [`Rc`], [`Uc`](super::Uc) or [`Ud`].
+    #[doc(alias = "ibv_create_qp")]
     pub fn queue_pair<K: Kind>(&self) -> QueuePairBuilder<'_, K> {
         QueuePairBuilder {
             device: self,
@@ -43,7 +42,7 @@ impl Device {
                 retry: self.retry(),
                 mtu: self.mtu(),
                 qkey: DEFAULT_QKEY,
-                pkey_index: 0,
+                pkey_index: self.partition().index,
                 service_level: 0,
                 traffic_class: None,
                 hop_limit: None,
@@ -62,7 +61,7 @@ pub(super) struct Options {
     pub pkey_index: u16,
     pub service_level: u8,
     traffic_class: Option<u8>,
-    hop_limit: Option<u8>,
+    pub hop_limit: Option<u8>,
 }
 
 impl Options {
@@ -132,8 +131,8 @@ impl<K: Kind> QueuePairBuilder<'_, K> {
 
     /// The inline bytes that the queue pair must take. By default it takes what the device grants
     /// to this kind, up to the `max_inline_data` parameter.
-    pub fn max_inline(mut self, bytes: u32) -> Self {
-        self.inline = Some(bytes);
+    pub fn max_inline_data(mut self, bytes: usize) -> Self {
+        self.inline = Some(bytes.try_into().unwrap_or(u32::MAX));
         self
     }
 
@@ -143,8 +142,8 @@ impl<K: Kind> QueuePairBuilder<'_, K> {
         self
     }
 
-    /// The partition, which must be in the port's P_Key table; by default the table's first. Full
-    /// membership is used if the port has it.
+    /// The partition, which must be in the port's P_Key table. Full membership is used if the port
+    /// has it. By default it is the first in which the port is a full member, or else the first.
     pub fn pkey(mut self, pkey: u16) -> Self {
         self.pkey = Some(pkey);
         self
@@ -164,7 +163,7 @@ impl<K: Kind> QueuePairBuilder<'_, K> {
     }
 
     /// The routers that outgoing packets may cross; 255 by default. On InfiniBand it adds a global
-    /// route header.
+    /// route header. On RoCE, Linux puts the IP route's limit in its place for all but multicast.
     pub fn hop_limit(mut self, hops: u8) -> Self {
         self.options.hop_limit = Some(hops);
         self
@@ -186,7 +185,7 @@ impl<K: Kind> QueuePairBuilder<'_, K> {
     ) -> Result<QueuePair<K, Init>> {
         self.check_limits()?;
         if let Some(pkey) = self.pkey {
-            self.options.pkey_index = pkey_index(self.device, pkey)?;
+            self.options.pkey_index = Partition::find(self.device, pkey)?.index;
         }
         let kind = raw_kind::<K>();
         let inline = self.inline.unwrap_or_else(|| self.device.max_inline(kind));
@@ -265,17 +264,4 @@ pub(super) fn check_size(device: &Device, what: &str, size: u32, most: u32) -> R
     }
     let name = device.name();
     Err(Error::invalid(format!("the {what} on {name} is 1 to {most}, not {size}")))
-}
-
-fn pkey_index(device: &Device, pkey: u16) -> Result<u16> {
-    let table = device.context().pkeys(device.port_number())?;
-    let partition = pkey & !FULL_MEMBER;
-    let find = |wanted| table.iter().position(|&entry| partition != 0 && entry == wanted);
-    find(partition | FULL_MEMBER).or_else(|| find(partition)).map(|at| at as u16).ok_or_else(|| {
-        let valid = table.iter().filter(|&entry| entry & !FULL_MEMBER != 0);
-        let known: Vec<_> = valid.map(|entry| format!("{entry:#06x}")).collect();
-        let (name, known) = (device.name(), known.join(", "));
-        let message = format!("{name} is not in partition {pkey:#06x}; its P_Keys are {known}");
-        Error::new(ErrorKind::Unavailable, message)
-    })
 }

@@ -20,6 +20,7 @@ impl<K: Connected> QueuePair<K, Init> {
     /// # Errors
     /// If the device refuses the address. The queue pair is then dropped, as after any failed
     /// transition.
+    #[doc(alias = "ibv_modify_qp")]
     pub fn connect(self, peer: &QpAddress) -> Result<QueuePair<K, Rts>> {
         self.ready_to_receive(peer)?.ready_to_send()
     }
@@ -31,7 +32,7 @@ impl<K: Connected> QueuePair<K, Init> {
             mtu: self.options.mtu.min(peer.mtu),
             number: peer.number,
             psn: peer.psn,
-            max_dest_rd_atomic: max_reads(self.device()),
+            max_dest_rd_atomic: self.device().max_reads(),
             min_rnr_timer: self.options.retry.min_rnr_timer,
         };
         self.peer = Some(*peer);
@@ -81,7 +82,7 @@ impl QueuePair<Ud, Init> {
 impl<K: Kind> QueuePair<K, Rtr> {
     /// The second half of [`connect`](QueuePair::connect).
     pub fn ready_to_send(mut self) -> Result<QueuePair<K, Rts>> {
-        let max_rd_atomic = max_reads(self.device()).min(self.peer.map_or(0, |it| it.max_reads));
+        let max_rd_atomic = self.device().max_reads().min(self.peer.map_or(0, |it| it.max_reads));
         self.queues.send.limits.reads = max_rd_atomic != 0;
         let retry = self.options.retry;
         self.modify(Transition::Rts { psn: self.psn, retry, max_rd_atomic })?;
@@ -147,15 +148,11 @@ impl<K: Kind, S> QueuePair<K, S> {
     }
 
     fn modify(&self, transition: Transition) -> Result<()> {
-        self.raw()
-            .modify(&transition)
-            .map_err(|error| Error::new(error.kind(), format!("{error}; this is {}", self.label())))
+        self.raw().modify(&transition).map_err(|error| match &self.peer {
+            Some(peer) => Error::new(error.kind(), format!("{error} (the peer is {peer})")),
+            None => error,
+        })
     }
-}
-
-/// The reads and atomics that a queue pair has under way in each direction.
-pub(super) fn max_reads(device: &Device) -> u8 {
-    device.attributes().max_rd_atomic.min(16)
 }
 
 /// A first sequence number that differs between incarnations of one queue-pair number, yet repeats

@@ -32,7 +32,7 @@ use crate::{
 /// qp.post(Request::send_to(Inline(b"hello"), &itself).unsignalled())?;
 /// let received = cq.wait(Duration::from_secs(10))?;
 /// assert_eq!(&received.buffer().unwrap()[..], b"hello");
-/// assert_eq!(qp.reply_to(&received)?.queue_pair(), qp.number());
+/// assert_eq!(qp.reply_to(&received)?.qp_number(), qp.number());
 /// # Ok::<(), eagerlink::Error>(())
 /// ```
 #[derive(Clone)]
@@ -52,7 +52,7 @@ impl Destination {
     }
 
     /// The number of the queue pair that it leads to.
-    pub fn queue_pair(&self) -> u32 {
+    pub fn qp_number(&self) -> u32 {
         self.queue_pair
     }
 
@@ -71,18 +71,24 @@ impl fmt::Debug for Destination {
 
 impl<S> QueuePair<Ud, S> {
     /// The way to `peer`, with this queue pair's service level, traffic class and hop limit.
+    #[doc(alias = "ibv_create_ah")]
     pub fn destination(&self, peer: &QpAddress) -> Result<Destination> {
         self.resolve(self.options.path(self.device(), &peer.port), peer.number, peer.qkey)
     }
 
     /// The way back to the sender of a datagram that arrived on this device. A completion does not
     /// tell the sender's Q_Key, so this queue pair's is used.
+    #[doc(alias = "ibv_create_ah_from_wc")]
     pub fn reply_to(&self, received: &Completion) -> Result<Destination> {
         let header = received.header.as_ref().ok_or_else(|| {
             Error::invalid("cannot reply: the completion is not that of a received datagram")
         })?;
         let device = self.device();
-        let path = device.domain().reply_path(device.port_number(), &received.wc, header)?;
+        let mut path = device.domain().reply_path(device.port_number(), &received.wc, header)?;
+        // libibverbs gives what the routers left of the sender's limit, which may not reach back.
+        if let Some(route) = &mut path.global {
+            route.hop_limit = self.options.hop_limit.unwrap_or(u8::MAX);
+        }
         self.resolve(path, received.wc.src_qp, self.options.qkey)
     }
 

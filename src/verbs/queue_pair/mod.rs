@@ -71,6 +71,7 @@ impl<K: Kind, S> QueuePair<K, S> {
     /// If the queue is full, or the buffers do not suit it. The error gives them back.
     #[inline(always)]
     #[allow(unsafe_code)]
+    #[doc(alias = "ibv_post_recv")]
     pub fn receive(&mut self, id: u64, into: impl Sink) -> Result<(), PostError> {
         // SAFETY: the ring was made for `K`.
         unsafe { self.queues.receive.post(id, into, K::DATAGRAMS) }
@@ -84,7 +85,7 @@ impl<K: Kind, S> QueuePair<K, S> {
             psn: self.psn,
             mtu: self.options.mtu,
             qkey: self.options.qkey,
-            max_reads: connect::max_reads(self.device()),
+            max_reads: self.device().max_reads(),
         }
     }
 
@@ -99,7 +100,7 @@ impl<K: Kind, S> QueuePair<K, S> {
     }
 
     /// The most [`Inline`](super::Inline) bytes in one request.
-    pub fn max_inline(&self) -> usize {
+    pub fn max_inline_data(&self) -> usize {
         self.queues.send.limits.inline as usize
     }
 
@@ -150,6 +151,7 @@ impl<K: Kind> QueuePair<K, Rts> {
     /// If the queue [is full](PostError::is_full), or the request does not suit it. The error gives
     /// the buffers back.
     #[inline(always)]
+    #[doc(alias = "ibv_post_send")]
     pub fn post<O: op::Any, P: Source>(&mut self, request: Request<O, P>) -> Result<(), PostError>
     where
         K: Supports<O>,

@@ -15,6 +15,7 @@ use crate::{
 impl Device {
     /// A shared queue of `depth` receives, each of up to `segments` buffers, for queue pairs of
     /// kind `K`.
+    #[doc(alias = "ibv_create_srq")]
     pub fn shared_receive_queue<K: SharesReceives>(
         &self,
         depth: u32,

@@ -43,8 +43,14 @@ pub enum Status {
     Flushed,
     /// The message was longer than the receive.
     LocalLength,
+    /// The queue pair could not carry the request out.
+    LocalOperation,
     /// A local key did not cover its segment.
     LocalProtection,
+    /// The peer's answer did not fit the request.
+    BadResponse,
+    /// A peer's write with immediate data broke the access rights, and used up this receive.
+    LocalAccess,
     /// The remote key did not allow the access.
     RemoteAccess,
     /// The peer found the request invalid, as when its receive was too short.
@@ -55,7 +61,8 @@ pub enum Status {
     RetryExceeded,
     /// The peer posted no receive within `rnr_retry` tries.
     RnrRetryExceeded,
-    /// Another `ibv_wc_status`.
+    /// An `ibv_wc_status` that has no variant. A later release may give it one, so report it and
+    /// do not match on the number.
     Other(u32),
 }
 
@@ -66,7 +73,10 @@ impl Status {
             status::SUCCESS => Self::Success,
             status::FLUSHED => Self::Flushed,
             status::LOCAL_LENGTH => Self::LocalLength,
+            status::LOCAL_OPERATION => Self::LocalOperation,
             status::LOCAL_PROTECTION => Self::LocalProtection,
+            status::BAD_RESPONSE => Self::BadResponse,
+            status::LOCAL_ACCESS => Self::LocalAccess,
             status::REMOTE_ACCESS => Self::RemoteAccess,
             status::REMOTE_INVALID_REQUEST => Self::RemoteInvalidRequest,
             status::REMOTE_OPERATION => Self::RemoteOperation,
@@ -79,6 +89,7 @@ impl Status {
 
 /// A request that is over, with its buffers. Dropping it drops them.
 #[must_use = "a completion may report a failure"]
+#[doc(alias = "ibv_wc")]
 pub struct Completion {
     pub(super) id: u64,
     pub(super) operation: Operation,
@@ -125,7 +136,7 @@ impl Completion {
 
     /// The number of the local queue pair.
     #[inline(always)]
-    pub fn queue_pair(&self) -> u32 {
+    pub fn qp_number(&self) -> u32 {
         self.wc.qp_num
     }
 
@@ -147,7 +158,7 @@ impl Completion {
     /// The number of the queue pair that sent a received datagram.
     /// [`QueuePair::reply_to`](crate::verbs::QueuePair::reply_to) gives the rest of its address.
     #[inline(always)]
-    pub fn source_queue_pair(&self) -> Option<u32> {
+    pub fn source_qp_number(&self) -> Option<u32> {
         self.header.map(|_| self.wc.src_qp)
     }
 
@@ -257,9 +268,12 @@ pub(super) fn explain(wc: &Wc, operation: Operation, label: &str, first: bool) -
         Operation::Receive | Operation::WriteReceived => "a receive",
     };
     let cause = status::describe(wc.status);
-    let vendor = match wc.vendor_err {
-        0 => String::new(),
-        code => format!(", vendor error {code:#x}"),
-    };
-    Error::new(kind, format!("{request} on {label} failed: {cause}{vendor}{advice}"))
+    let mut codes = String::new();
+    if let Status::Other(code) = Status::from_code(wc.status) {
+        codes += &format!(", status {code}");
+    }
+    if wc.vendor_err != 0 {
+        codes += &format!(", vendor error {:#x}", wc.vendor_err);
+    }
+    Error::new(kind, format!("{request} on {label} failed: {cause}{codes}{advice}"))
 }

@@ -15,7 +15,8 @@ use crate::{
     Error, ErrorKind, Result,
     verbs::{
         Device,
-        raw::{Channel, Poller, Wc, status, wc_opcode},
+        channel::ChannelEvents,
+        raw::{Poller, Wc, status, wc_opcode},
     },
 };
 
@@ -28,6 +29,7 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 
 impl Device {
     /// A completion queue of `entries`. Each queue pair on it reserves its send and receive depths.
+    #[doc(alias = "ibv_create_cq")]
     pub fn completion_queue(&self, entries: u32) -> Result<CompletionQueue> {
         CompletionQueue::new(self, entries, None)
     }
@@ -73,7 +75,7 @@ impl CompletionQueue {
     pub(in crate::verbs) fn new(
         device: &Device,
         entries: u32,
-        channel: Option<&Arc<dyn Channel>>,
+        events: Option<Arc<ChannelEvents>>,
     ) -> Result<Self> {
         let (name, most) = (device.name(), device.attributes().max_cqe);
         if !(1..=most).contains(&entries) {
@@ -81,6 +83,7 @@ impl CompletionQueue {
                 "cannot make a completion queue of {entries} on {name}: the range is 1 to {most}"
             )));
         }
+        let channel = events.as_ref().map(|events| &events.channel);
         let queue = device.context().clone().create_cq(entries, channel)?;
         Ok(Self {
             left: 0,
@@ -89,7 +92,7 @@ impl CompletionQueue {
             fetched: [Wc::default(); BATCH],
             run_done: 0,
             retired: Vec::new(),
-            ledger: Arc::new(Ledger::new(device.clone(), queue, entries)),
+            ledger: Arc::new(Ledger::new(device.clone(), queue, entries, events)),
         })
     }
 
@@ -109,6 +112,7 @@ impl CompletionQueue {
     /// # Errors
     /// Only if the queue itself has failed. A request's failure is in its [`Completion::result`].
     #[inline(always)]
+    #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
         if self.left != 0 {
             return self.report_fetched(None);
@@ -152,17 +156,19 @@ impl CompletionQueue {
     }
 
     /// Asks for one event on the queue's channel at the next completion. Poll until `None`
-    /// afterwards, because completions that were already there raise no event. Nor do
-    /// the flushes of a queue pair that is dropped or reset: to wake a sleeper, call
-    /// [`fail`](crate::verbs::QueuePair::fail) and let it poll first.
+    /// afterwards, because completions that were already there raise no event.
+    ///
+    /// # Errors
+    /// If the queue is not from a [`CompletionChannel`](crate::verbs::CompletionChannel).
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&self) -> Result<()> {
-        self.ledger.queue.arm(false)
+        self.ledger.arm(false)
     }
 
     /// As [`CompletionQueue::arm`], but only for a failure or the receipt of a
     /// [`solicited`](super::Request::solicited) message.
     pub fn arm_solicited(&self) -> Result<()> {
-        self.ledger.queue.arm(true)
+        self.ledger.arm(true)
     }
 
     pub(in crate::verbs) fn ledger(&self) -> &Arc<Ledger> {

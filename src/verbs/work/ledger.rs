@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use super::{Position, Ring};
 use crate::{
     Error, ErrorKind, Result,
-    verbs::{Device, raw},
+    verbs::{Device, channel::ChannelEvents, raw},
 };
 
 /// How long a stopped queue pair is given to flush what it took from a shared receive queue. Some
@@ -28,6 +28,7 @@ pub(in crate::verbs) struct Ledger {
     pub queue: Arc<dyn raw::CompletionQueue>,
     pub device: Device,
     pub capacity: u32,
+    events: Option<Arc<ChannelEvents>>,
     process: u32,
     /// Whether the polling side should call [`Ledger::collect`] when the queue is empty.
     has_chores: AtomicBool,
@@ -55,15 +56,38 @@ pub(super) struct Retired {
 }
 
 impl Ledger {
-    pub(super) fn new(device: Device, queue: Arc<dyn raw::CompletionQueue>, capacity: u32) -> Self {
+    pub(super) fn new(
+        device: Device,
+        queue: Arc<dyn raw::CompletionQueue>,
+        capacity: u32,
+        events: Option<Arc<ChannelEvents>>,
+    ) -> Self {
         Self {
             queue,
             device,
             capacity,
+            events,
             process: process::id(),
             has_chores: false.into(),
             accounts: Mutex::default(),
         }
+    }
+
+    pub(super) fn arm(&self, solicited_only: bool) -> Result<()> {
+        let Some(events) = &self.events else {
+            return Err(Error::invalid(format!(
+                "cannot arm a completion queue on {}: it has no completion channel; make it with \
+                 `CompletionChannel::completion_queue`",
+                self.device.name()
+            )));
+        };
+        events.note_armed(self.queue.id());
+        self.queue.arm(solicited_only)
+    }
+
+    /// In a forked child there are none: the descriptor is the parent's.
+    fn own_events(&self) -> Option<&ChannelEvents> {
+        self.events.as_deref().filter(|_| self.process == process::id())
     }
 
     /// Reserves an entry for each of the ring's slots, unless it already has them.
@@ -108,6 +132,9 @@ impl Ledger {
             return self.release(oldest.ring());
         }
         self.hand_over(Retired { unswept: oldest.ring().depth(), position: oldest });
+        if let Some(events) = self.own_events() {
+            events.raise(self.queue.id());
+        }
     }
 
     /// As [`Ledger::retire`] for a shared receive queue, whose receives are left for others.
@@ -162,6 +189,9 @@ impl Ledger {
 
     /// Notes that nobody will poll again, so nothing need wait for that.
     pub(super) fn close(&self) {
+        if let Some(events) = self.own_events() {
+            events.forget(self.queue.id());
+        }
         let mut accounts = self.accounts.lock();
         accounts.closed = true;
         let (retired, lingering) =

@@ -24,8 +24,8 @@ pub trait Sink: Source {}
 pub trait Piece: Payload {}
 
 /// Bytes that are copied into the request itself, so they need no registration and are free
-/// again when the post returns. [`QueuePair::max_inline`](crate::verbs::QueuePair::max_inline)
-/// gives the limit.
+/// again when the post returns. The limit is
+/// [`QueuePair::max_inline_data`](crate::verbs::QueuePair::max_inline_data).
 #[derive(Clone, Copy, Debug)]
 pub struct Inline<'a>(pub &'a [u8]);
 

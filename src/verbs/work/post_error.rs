@@ -1,6 +1,6 @@
 //! A post that did not happen.
 
-use std::{fmt, io};
+use std::{fmt, io, sync::LazyLock};
 
 use super::{Limits, Ring};
 use crate::{
@@ -93,10 +93,11 @@ impl PostError {
     }
 
     /// What went wrong. A full queue is [`ErrorKind::Exhausted`].
-    pub fn error(&self) -> Error {
-        self.error.clone().unwrap_or_else(|| {
+    pub fn error(&self) -> &Error {
+        static FULL: LazyLock<Error> = LazyLock::new(|| {
             Error::new(ErrorKind::Exhausted, "the work queue is full; poll its completions first")
-        })
+        });
+        self.error.as_ref().unwrap_or_else(|| &FULL)
     }
 
     /// The request's first buffer, if it had any. Others are dropped.
@@ -121,6 +122,6 @@ impl std::error::Error for PostError {}
 
 impl From<PostError> for Error {
     fn from(failure: PostError) -> Self {
-        failure.error()
+        failure.error().clone()
     }
 }

@@ -113,6 +113,7 @@ impl<O: op::Outgoing, P> Request<O, P> {
     /// accord at least every 64 slots, so it never fills for good; its completion queue must still
     /// be polled.
     #[inline(always)]
+    #[doc(alias = "unsignaled")]
     pub fn unsignalled(self) -> Self {
         Self { flags: self.flags & !send_flag::SIGNALED, ..self }
     }

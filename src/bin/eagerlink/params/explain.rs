@@ -125,7 +125,7 @@ impl Subject {
         // These two settings are only caps.
         let granted = match (&self.device, setting.key()) {
             (Some(device), "mtu") => Some((device.mtu().bytes(), "the port")),
-            (Some(device), "max_inline_data") => Some((device.max_inline_data(), "a probe")),
+            (Some(device), "max_inline_data") => Some((device.max_inline_data() as u32, "a probe")),
             _ => None,
         };
         if let Some((bytes, origin)) = granted

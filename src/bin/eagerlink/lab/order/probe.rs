@@ -110,7 +110,7 @@ impl Writer {
             } else if !armed {
                 self.cq.arm()?;
                 armed = true;
-            } else if self.channel.wait(GLANCE).is_some() {
+            } else if self.channel.wait_event(GLANCE).is_some() {
                 armed = false;
             } else {
                 alive()?;

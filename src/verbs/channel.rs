@@ -1,0 +1,149 @@
+//! Sleeping until a completion queue has something.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    fmt, mem,
+    os::fd::BorrowedFd,
+    slice,
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+
+use super::{
+    CompletionQueue, Device,
+    events::wait_for,
+    raw::{Channel, Waiter},
+};
+use crate::Result;
+
+impl Device {
+    /// A channel on which completion queues can raise events.
+    #[doc(alias = "ibv_create_comp_channel")]
+    pub fn completion_channel(&self) -> Result<CompletionChannel> {
+        let channel = self.context().clone().create_channel()?;
+        let waiter = self.scheduler().waiter(slice::from_ref(&channel), &[])?;
+        let events = Arc::new(ChannelEvents { channel, waiter, state: Mutex::default() });
+        Ok(CompletionChannel { device: self.clone(), events })
+    }
+}
+
+/// Wakes a thread when an armed [`CompletionQueue`] gets a completion.
+///
+/// Events are acknowledged as they are taken, so none can block a later drop.
+///
+/// ```
+/// use eagerlink::verbs::{Device, Rc, Request};
+/// use std::time::Duration;
+///
+/// let device = Device::open("shm")?;
+/// let mut channel = device.completion_channel()?;
+/// let mut cq = channel.completion_queue(256)?;
+/// # let qp = device.queue_pair::<Rc>().build(&cq)?;
+/// # let address = qp.address();
+/// # let mut qp = qp.connect(&address)?;
+/// # qp.receive(0, ())?;
+/// # qp.post(Request::send(()))?;
+/// let completion = loop {
+///     // Arm, then poll: a completion that came before the arming raises no event.
+///     cq.arm()?;
+///     match cq.poll()? {
+///         Some(completion) => break completion,
+///         None => channel.wait_event(Duration::from_secs(1)),
+///     };
+/// };
+/// # completion.result()?;
+/// # Ok::<(), eagerlink::Error>(())
+/// ```
+pub struct CompletionChannel {
+    device: Device,
+    events: Arc<ChannelEvents>,
+}
+
+impl CompletionChannel {
+    /// As [`Device::completion_queue`], for a queue that reports here.
+    pub fn completion_queue(&self, entries: u32) -> Result<CompletionQueue> {
+        CompletionQueue::new(&self.device, entries, Some(self.events.clone()))
+    }
+
+    /// The [`CompletionQueue::id`] of a queue that has fired, and must be armed again. It does not
+    /// block. The queue may turn out to be empty.
+    #[doc(alias = "ibv_get_cq_event")]
+    pub fn next_event(&self) -> Option<u64> {
+        self.events.next()
+    }
+
+    /// As [`CompletionChannel::next_event`], but sleeps for up to `timeout` on the device's clock.
+    pub fn wait_event(&mut self, timeout: Duration) -> Option<u64> {
+        wait_for(&self.device, &*self.events.waiter, timeout, || self.next_event())
+    }
+
+    /// A descriptor for `poll` or `epoll` that is readable while
+    /// [`CompletionChannel::next_event`] has something. Do not read from it.
+    pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
+        self.events.waiter.fd()
+    }
+}
+
+impl fmt::Debug for CompletionChannel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CompletionChannel(on {})", self.device.name())
+    }
+}
+
+/// The device's events, and our own for the flushes that no device reports: those of a queue pair
+/// that was dropped or reset.
+pub(super) struct ChannelEvents {
+    pub channel: Arc<dyn Channel>,
+    waiter: Arc<dyn Waiter>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    armed: HashSet<u64>,
+    raised: VecDeque<u64>,
+    /// The waiter may still hold a wake of ours.
+    woken: bool,
+}
+
+impl ChannelEvents {
+    /// Either a later [`ChannelEvents::raise`] finds the queue armed, or the caller's next poll
+    /// sees all that came before the last one.
+    pub fn note_armed(&self, queue: u64) {
+        self.state.lock().armed.insert(queue);
+    }
+
+    /// Raises an event for `queue`, if it is armed.
+    pub fn raise(&self, queue: u64) {
+        let mut state = self.state.lock();
+        if state.armed.remove(&queue) {
+            state.raised.push_back(queue);
+            state.woken = true;
+            self.waiter.wake();
+        }
+    }
+
+    /// For a queue that is dropped.
+    pub fn forget(&self, queue: u64) {
+        let mut state = self.state.lock();
+        state.armed.remove(&queue);
+        state.raised.retain(|&raised| raised != queue);
+    }
+
+    fn next(&self) -> Option<u64> {
+        let mut state = self.state.lock();
+        if mem::take(&mut state.woken) {
+            // This uses up the wake, so that the descriptor falls silent.
+            self.waiter.wait(Duration::ZERO);
+        }
+        let queue = state.raised.pop_front().or_else(|| self.channel.next_event())?;
+        state.armed.remove(&queue);
+        if !state.raised.is_empty() {
+            state.woken = true;
+            self.waiter.wake();
+        }
+        Some(queue)
+    }
+}

@@ -6,7 +6,9 @@
 use std::collections::BTreeSet;
 
 use eagerlink::{
-    params::{GateFacts, HostArch, InOrderAnswer, Params, ParamsBuilder, ParamsFile, Settings, Source},
+    params::{
+        GateFacts, HostArch, InOrderAnswer, Params, ParamsBuilder, ParamsFile, Settings, Source,
+    },
     units::*,
 };
 use eagerlink_fuzz::{NEXT_FILE, accepted, assert_printable, project_file, sow, text_round_trip};

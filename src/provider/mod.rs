@@ -9,6 +9,7 @@
 
 pub(crate) mod attributes;
 pub(crate) mod copy;
+pub(crate) mod mapped;
 pub(crate) mod pages;
 pub(crate) mod real_time;
 pub(crate) mod schedule;
@@ -150,12 +151,11 @@ pub(crate) trait QueuePair: Any + Send + Sync {
     fn send_poster(&self) -> SendPoster;
     /// Valid while `self` lives. Not for a queue pair on a shared receive queue.
     fn recv_poster(&self) -> RecvPoster;
-    /// A hint that a write to `remote_addr`, under the key of the last one, is likely to follow.
-    ///
-    /// # Safety
-    /// It counts as a use of the send poster.
-    #[allow(unsafe_code)]
-    unsafe fn expect_write(&self, _remote_addr: u64) {}
+    /// The peer's region at `target`, on a device that does a write by storing to a mapping of it.
+    /// Stores are not ordered with the requests that are posted.
+    fn map_for_writes(&self, _target: work::RdmaTarget) -> Option<mapped::Mapped> {
+        None
+    }
     fn modify(&self, transition: &Transition) -> Result<()>;
     fn state(&self) -> Result<QpState>;
     /// The settings as the device holds them. Meaningful for RC in RTS.

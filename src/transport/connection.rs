@@ -11,7 +11,7 @@ use super::{
     receives::{Receives, RecvBuffer},
     ring::{RingReader, RingWriter},
     send_queue::{Held, PostFailed, SendQueue, inline},
-    wire::{Flag, Incoming, Outgoing, Violation, Word, kind},
+    wire::{Flag, Header, Incoming, Outgoing, SEGMENT, Violation, Word, kind},
     work_requests::Prepared,
 };
 use crate::{
@@ -46,7 +46,7 @@ pub(super) struct Connection {
     /// Waits for the ring in a row with nothing sent in between.
     one_way_waits: u8,
     sent_at_last_wait: u64,
-    /// Times that the ring's credits fell due in the fast path.
+    /// Times that credits fell due in a direct receive.
     pub streaks: u8,
     /// Channel packets since the peer last had a ring.
     pub channel_packets: usize,
@@ -81,7 +81,6 @@ impl Connection {
             reader: None,
             next_sequence: 0,
             expected: 0,
-
             early: VecDeque::with_capacity(MOST_EARLY),
             receives,
             remote_slot: 0,
@@ -140,8 +139,7 @@ impl Connection {
         }
         // Asked for too early, the reply's line is back at the peer before it is written.
         if prompt && conversing && self.writer.is_active() {
-            // SAFETY: `&mut self` is the only way to the queue pair's poster.
-            unsafe { self.queue.qp.expect_write(self.writer.cursor.end.wrapping_sub(1)) }
+            self.writer.prefetch(0);
         }
     }
 
@@ -151,10 +149,36 @@ impl Connection {
     pub fn write_inline(&mut self, mut packet: Outgoing<'_>) -> Result<(), PostFailed> {
         let (has_data, wire_len) = (packet.word.has_data(), packet.wire_len());
         packet.word = self.stamp(packet.word, self.writer.cursor.flag);
-        let wr = self.prepared.fill(&packet, has_data, self.writer.claim(wire_len));
+        let wr = self.prepared.fill_write(&packet, has_data, self.writer.claim(wire_len));
         self.queue.stamp_again(wr, send_flag::INLINE);
         // SAFETY: the request is whole, and its bytes are inline and borrowed for this call.
         unsafe { self.queue.post(wr, 1) }
+    }
+
+    /// Whether a payload of `len` bytes, not 0, is to go inline by the send channel, and can now.
+    #[inline(always)]
+    pub fn channel_takes_inline(&self, len: usize) -> bool {
+        let longest = self.queue.inline.saturating_sub(size_of::<Header>()).min(SEGMENT);
+        len.wrapping_sub(1) < longest && !self.writer.is_active() && !self.is_exhausted()
+    }
+
+    /// The send channel's fast path: one inline send. The channel must take the payload inline.
+    #[inline(always)]
+    pub fn send_inline(&mut self, mut packet: Outgoing<'_>) -> Result<(), PostFailed> {
+        packet.word = self.stamp(packet.word, Flag::NONE);
+        self.credits.channel -= 1;
+        let wr = self.prepared.fill_send(&packet, self.remote_slot);
+        self.queue.stamp_again(wr, send_flag::INLINE);
+        // SAFETY: the request is whole, and its bytes are inline and borrowed for this call.
+        unsafe { self.queue.post(wr, 1) }
+    }
+
+    /// The fast path where the ring is mapped: no work request at all. The writer must take stores.
+    #[inline(always)]
+    pub fn store(&mut self, mut packet: Outgoing<'_>) {
+        packet.word = self.stamp(packet.word, self.writer.cursor.flag);
+        self.writer.store(&packet);
+        self.queue.count_store();
     }
 
     /// Adds a packet to the rail's batch, if there is credit and room, and returns its path.
@@ -168,6 +192,10 @@ impl Connection {
         mut packet: Outgoing<'_>,
     ) -> Result<Option<Path>, PostFailed> {
         let needs_credit = packet.word.kind() != kind::CREDIT;
+        if needs_credit && self.writer.takes_stores() {
+            self.store(packet);
+            return Ok(Some(Path::EagerRdma));
+        }
         let by_ring = needs_credit && self.writer.is_active();
         if (needs_credit && self.spendable() == 0) || !self.queue.has_room() {
             return Ok(None);
@@ -265,6 +293,7 @@ impl Connection {
         if backed {
             self.prepared.set_rkey(writer.rkey);
             self.writer = writer;
+            self.writer.map(&*self.queue.qp);
             self.writer.activate(self.queue.inline);
         }
         backed
@@ -306,7 +335,7 @@ impl Connection {
     }
 
     pub fn has_carried_packets(&self) -> bool {
-        self.expected != 0 || self.queue.ever_succeeded
+        self.expected != 0 || self.writer.exists() || self.queue.ever_succeeded
     }
 
     /// Destroys the queue pair, then frees what it used. Returns false if it could not.

@@ -7,13 +7,17 @@
 
 use std::sync::{
     Arc,
-    atomic::{AtomicU8, Ordering},
+    atomic::{AtomicU8, AtomicU64, Ordering},
 };
 
-use super::wire::{Flag, Header, Incoming, PACKET_ROOM, RemoteMemory, SEGMENT, Violation};
+use super::wire::{
+    Flag, Header, Incoming, Outgoing, PACKET_ROOM, RemoteMemory, SEGMENT, Violation,
+};
 use crate::{
     Result,
-    verbs::raw::{Access, Block, Domain, Pages, prefetch},
+    verbs::raw::{
+        Access, Block, Domain, Mapped, Pages, QueuePair, RdmaTarget, copy, prefetch, publish,
+    },
 };
 
 /// How a flag is read, so that the payload is read after it.
@@ -23,12 +27,14 @@ pub(super) const FLAG_ORDERING: Ordering = Ordering::Acquire;
 /// receiver that is behind wait for several at once, which doubles its rate.
 const PREFETCH_DISTANCE: usize = 3;
 
+/// The same for a sender that stores its packets itself.
+const WRITE_AHEAD: u64 = 2;
+
 /// The next slot, and the flag that it carries in this lap.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Cursor {
     /// The address just past the slot.
     pub end: u64,
-
     pub flag: Flag,
     first_end: u64,
     last_end: u64,
@@ -52,7 +58,6 @@ impl Cursor {
 }
 
 /// The sender's side of a peer's ring.
-#[derive(Debug)]
 pub(super) struct RingWriter {
     pub cursor: Cursor,
     pub rkey: u32,
@@ -64,6 +69,8 @@ pub(super) struct RingWriter {
     /// The longest payload that goes inline whatever its header, or 0 unless active. One comparison
     /// then decides on the fast path.
     inline_payload: usize,
+    /// All slots, aligned, where the device lets the processor store packets itself.
+    mapped: Option<Mapped>,
 }
 
 impl RingWriter {
@@ -75,6 +82,7 @@ impl RingWriter {
             slots: 0,
             active: false,
             inline_payload: 0,
+            mapped: None,
         }
     }
 
@@ -82,19 +90,24 @@ impl RingWriter {
         let slots = u8::try_from(slots).ok().filter(|slots| (2..=128).contains(slots));
         let slots = slots.ok_or("a ring with an impossible number of slots")?;
         let cursor = Cursor::new(ring.addr, slots);
-        Ok(Self {
-            cursor,
-            rkey: ring.rkey,
-            credits: slots,
-            slots,
-            active: false,
-            inline_payload: 0,
-        })
+        Ok(Self { cursor, rkey: ring.rkey, credits: slots, slots, ..Self::none() })
+    }
+
+    /// Maps the ring, if the device of `qp` can.
+    pub fn map(&mut self, qp: &dyn QueuePair) {
+        let start = self.cursor.first_end.wrapping_sub(PACKET_ROOM as u64);
+        let len = u64::from(self.slots) * PACKET_ROOM as u64;
+        let mapped = qp.map_for_writes(RdmaTarget { remote_addr: start, rkey: self.rkey });
+        self.mapped = mapped.filter(|mapped| {
+            mapped.covers(start, len) && mapped.locate(start).cast::<u64>().is_aligned()
+        });
     }
 
     /// Starts or resumes writing, on a queue pair that takes `inline` bytes inline.
     pub fn activate(&mut self, inline: usize) {
-        self.inline_payload = inline.saturating_sub(size_of::<Header>()).min(SEGMENT);
+        if self.mapped.is_none() {
+            self.inline_payload = inline.saturating_sub(size_of::<Header>()).min(SEGMENT);
+        }
         self.active = true;
     }
 
@@ -113,6 +126,50 @@ impl RingWriter {
     #[inline(always)]
     pub fn takes_inline(&self, len: usize) -> bool {
         len.wrapping_sub(1) < self.inline_payload && self.credits != 0
+    }
+
+    /// Whether the next packet can be stored now.
+    #[inline(always)]
+    pub fn takes_stores(&self) -> bool {
+        let Some(mapped) = &self.mapped else { return false };
+        self.active && self.credits != 0 && mapped.is_live()
+    }
+
+    /// Asks for the cache line of a slot that is soon to be stored to, `ahead` of the next.
+    #[inline(always)]
+    pub fn prefetch(&self, ahead: u64) {
+        if let Some(mapped) = &self.mapped {
+            mapped
+                .prefetch(self.cursor.end.wrapping_add(ahead * PACKET_ROOM as u64).wrapping_sub(1));
+        }
+    }
+
+    /// Stores a stamped packet in the next slot, if [`RingWriter::takes_stores`].
+    #[inline(always)]
+    pub fn store(&mut self, packet: &Outgoing<'_>) {
+        let Some(mapped) = &self.mapped else { return };
+        let (end, payload) = (mapped.locate(self.cursor.end), packet.payload);
+        assert!(payload.len() <= SEGMENT);
+        // SAFETY: `map` checked that every slot is mapped and aligned, and a packet fits a slot.
+        unsafe {
+            let field = |back: usize| AtomicU64::from_ptr(end.cast::<u64>().sub(back));
+            publish(
+                #[inline(always)]
+                || {
+                    let start = end.sub(packet.word.header_len() + payload.len());
+                    copy(payload.as_ptr(), start, payload.len());
+                    if packet.word.has_data() {
+                        field(3).store(packet.data.to_le(), Ordering::Relaxed);
+                    }
+                    field(2).store(packet.tag.to_le(), Ordering::Relaxed);
+                },
+                #[inline(always)]
+                |ordering| field(1).store(packet.word.0.to_le(), ordering),
+            );
+        }
+        // Owning the slots ahead keeps stores from queueing up.
+        self.prefetch(WRITE_AHEAD);
+        self.claim(0);
     }
 
     pub fn exists(&self) -> bool {
@@ -201,6 +258,12 @@ impl RingReader {
     pub fn look_ahead(&self) {
         prefetch(self.slot_end().wrapping_add(PREFETCH_DISTANCE * PACKET_ROOM - 1));
     }
+
+    /// Fetches the next slot's header while this one's long payload is copied.
+    #[inline(always)]
+    pub fn look_at_next(&self) {
+        prefetch(self.slot_end().wrapping_add(PACKET_ROOM - 1));
+    }
 }
 
 #[cfg(all(test, loom))]
@@ -212,7 +275,7 @@ mod loom_model {
     };
 
     use super::*;
-    use crate::{provider::shm::publish, transport::credits::Credits};
+    use crate::transport::credits::Credits;
 
     const SLOTS: u8 = 2;
 

@@ -60,6 +60,9 @@ pub(super) struct SendQueue {
     completed_requests: u64,
     /// Requests that shared another's doorbell.
     merged_requests: u64,
+    /// Writes that the processor did itself, and how many came before the last signalled request.
+    stores: u64,
+    signalled_stores: u64,
     /// A request failed, so that later completions vouch for nothing.
     pub failed: bool,
     pub ever_succeeded: bool,
@@ -91,6 +94,8 @@ impl SendQueue {
             completed: 0,
             completed_requests: 0,
             merged_requests: 0,
+            stores: 0,
+            signalled_stores: 0,
             failed: false,
             ever_succeeded: false,
             inline: qp.capacity().inline.min(inline) as usize,
@@ -120,7 +125,7 @@ impl SendQueue {
 
     /// Every request is known to be complete.
     pub fn is_drained(&self) -> bool {
-        self.outstanding() == 0
+        self.outstanding() == 0 && self.stores == self.signalled_stores
     }
 
     /// The position of the last request.
@@ -135,15 +140,21 @@ impl SendQueue {
 
     /// The last request asked for a completion.
     pub fn will_drain(&self) -> bool {
-        self.until_signal == self.signal_interval
+        self.until_signal == self.signal_interval && self.stores == self.signalled_stores
     }
 
     pub fn work_requests(&self) -> u64 {
-        self.completed_requests + u64::from(self.outstanding())
+        self.completed_requests + u64::from(self.outstanding()) + self.stores
     }
 
     pub fn doorbells(&self) -> u64 {
-        self.work_requests() - self.merged_requests
+        self.work_requests() - self.merged_requests - self.stores
+    }
+
+    /// Counts a write that took no slot. The next completion vouches for it like any other.
+    #[inline(always)]
+    pub fn count_store(&mut self) {
+        self.stores += 1;
     }
 
     /// Gives `wr` the next slot, for which there must be room.
@@ -158,12 +169,11 @@ impl SendQueue {
     #[inline(always)]
     pub fn stamp_again(&mut self, wr: &mut SendWr, mut flags: u32) {
         self.room -= 1;
-
         self.until_signal -= 1;
         if self.until_signal == 0 || flags & send_flag::SIGNALED != 0 {
             flags |= send_flag::SIGNALED;
             wr.wr_id = self.first_id + u64::from(self.position()) * POSITION_STEP;
-            self.until_signal = self.signal_interval;
+            (self.until_signal, self.signalled_stores) = (self.signal_interval, self.stores);
         }
         wr.send_flags = flags;
     }
@@ -230,7 +240,6 @@ impl SendQueue {
             Ok(()) => self.hold(Held::Datagram(buffer, to.handle.clone())),
             Err(_) => {
                 self.room += 1;
-
                 buffers.give_back(buffer);
             }
         }

@@ -31,10 +31,10 @@ impl Request {
     }
 }
 
-/// Inline ring writes with everything filled in that does not change: one for packets without side
-/// data, and one for those with. They point into themselves, so they are only reached through a
-/// raw pointer.
-pub(super) struct Prepared(NonNull<[Request; 2]>);
+/// Inline requests with everything filled in that does not change: a ring write and a send, each for
+/// packets without side data and with. They point into themselves, so they are only reached through
+/// a raw pointer.
+pub(super) struct Prepared(NonNull<[Request; 4]>);
 
 // SAFETY: it owns its allocation, like the box that it came from.
 unsafe impl Send for Prepared {}
@@ -42,14 +42,15 @@ unsafe impl Send for Prepared {}
 impl Prepared {
     /// `id` is any of the send queue's.
     pub fn new(id: u64) -> Self {
-        let requests = NonNull::from(Box::leak(Box::new([Request::new(), Request::new()])));
-        let prepared = Self(requests);
-        for has_data in [false, true] {
-            let (request, len) =
-                (prepared.request(has_data), Word::new(0, 0, has_data, false).header_len());
+        let requests = Box::new(std::array::from_fn(|_| Request::new()));
+        let prepared = Self(NonNull::from(Box::leak(requests)));
+        for (sends, has_data) in [(false, false), (false, true), (true, false), (true, true)] {
+            let request = prepared.request(sends, has_data);
+            let len = Word::new(0, 0, has_data, false).header_len();
             // SAFETY: the request is live, and no reference to it exists.
             unsafe {
                 (*request).wr.wr_id = id;
+                (*request).wr.opcode = if sends { opcode::SEND_WITH_IMM } else { opcode::WRITE };
                 let end = (&raw mut (*request).header).add(1).expose_provenance();
                 (*request).list[1] = Sge { addr: (end - len) as u64, length: len as u32, lkey: 0 };
                 ((*request).wr.sg_list, (*request).wr.num_sge) =
@@ -60,28 +61,50 @@ impl Prepared {
     }
 
     #[inline(always)]
-    fn request(&self, has_data: bool) -> *mut Request {
-        self.0.as_ptr().cast::<Request>().wrapping_add(has_data.into())
+    fn request(&self, sends: bool, has_data: bool) -> *mut Request {
+        self.0
+            .as_ptr()
+            .cast::<Request>()
+            .wrapping_add(2 * usize::from(sends) + usize::from(has_data))
     }
 
     pub fn set_rkey(&mut self, rkey: u32) {
         for has_data in [false, true] {
             // SAFETY: the request is live, and `&mut self` rules out any other access.
-            unsafe { (*self.request(has_data)).wr.target.rdma.rkey = rkey };
+            unsafe { (*self.request(false, has_data)).wr.target.rdma.rkey = rkey };
+        }
+    }
+
+    #[inline(always)]
+    fn fill(&mut self, sends: bool, packet: &Outgoing<'_>, has_data: bool) -> &mut SendWr {
+        let (request, payload) = (self.request(sends, has_data), inline(packet.payload));
+        // SAFETY: as in `set_rkey`. No reference to the list or the header outlives this call.
+        unsafe {
+            (*request).header.set(packet, has_data);
+            ((*request).list[0].addr, (*request).list[0].length) = (payload.addr, payload.length);
+            &mut (*request).wr
         }
     }
 
     /// The write of `packet`, whose payload is not empty, to `remote_addr`.
     #[inline(always)]
-    pub fn fill(&mut self, packet: &Outgoing<'_>, has_data: bool, remote_addr: u64) -> &mut SendWr {
-        let (request, payload) = (self.request(has_data), inline(packet.payload));
-        // SAFETY: as in `set_rkey`. No reference to the list or the header outlives this call.
-        unsafe {
-            (*request).header.set(packet, has_data);
-            ((*request).list[0].addr, (*request).list[0].length) = (payload.addr, payload.length);
-            (*request).wr.target.rdma.remote_addr = remote_addr;
-            &mut (*request).wr
-        }
+    pub fn fill_write(
+        &mut self,
+        packet: &Outgoing<'_>,
+        has_data: bool,
+        remote_addr: u64,
+    ) -> &mut SendWr {
+        let wr = self.fill(false, packet, has_data);
+        wr.target.rdma.remote_addr = remote_addr;
+        wr
+    }
+
+    /// The send of `packet`, whose payload is not empty, to a peer that has us in `remote_slot`.
+    #[inline(always)]
+    pub fn fill_send(&mut self, packet: &Outgoing<'_>, remote_slot: u32) -> &mut SendWr {
+        let wr = self.fill(true, packet, packet.word.has_data());
+        wr.imm_data = remote_slot.to_be();
+        wr
     }
 }
 

@@ -9,6 +9,7 @@ pub(crate) use crate::provider::{
     SharedRecvQueue,
     attributes::*,
     copy::{copy, prefetch},
+    mapped::{Mapped, publish},
     pages::*,
     schedule::*,
     work::*,

@@ -117,29 +117,71 @@ fn a_suspended_ring_is_resumed_and_order_holds_across_both_changes() {
 
 #[test]
 fn a_reply_carries_the_credits_so_that_a_message_is_one_work_request() {
-    let mut pair = Pair::on("shm", &[]).warm().reversed().warm();
-    let round_trip = |pair: &mut Pair| {
-        pair.a.send(pair.to_b, 0, &[0; 8]).unwrap();
-        pair.b.recv(Match::peer(pair.to_a), &mut [0; 8]).unwrap();
-        pair.b.send(pair.to_a, 0, &[0; 8]).unwrap();
-        pair.a.recv(Match::peer(pair.to_b), &mut [0; 8]).unwrap();
-    };
-    round_trip(&mut pair);
-    let before = pair.a.counters();
-    (0..1000).for_each(|_| round_trip(&mut pair));
-    let after = pair.a.counters();
-    assert_eq!(
-        (after.work_requests - before.work_requests, after.doorbells - before.doorbells),
-        (1000, 1000)
-    );
+    // On `shm` the processor stores the packet, and rings no doorbell.
+    let fabric = Fabric::new("").unwrap();
+    for (device, doorbells) in [(&*fabric.device_name(), 1000), ("shm", 0)] {
+        let mut pair = Pair::on(device, &[]).warm().reversed().warm();
+        let round_trip = |pair: &mut Pair| {
+            pair.a.send(pair.to_b, 0, &[0; 8]).unwrap();
+            pair.b.recv(Match::peer(pair.to_a), &mut [0; 8]).unwrap();
+            pair.b.send(pair.to_a, 0, &[0; 8]).unwrap();
+            pair.a.recv(Match::peer(pair.to_b), &mut [0; 8]).unwrap();
+        };
+        round_trip(&mut pair);
+        let before = pair.a.counters();
+        (0..1000).for_each(|_| round_trip(&mut pair));
+        let after = pair.a.counters();
+        assert_eq!(
+            (after.work_requests - before.work_requests, after.doorbells - before.doorbells),
+            (1000, doorbells)
+        );
+    }
 }
 
 #[test]
 fn a_backlog_shares_doorbells() {
-    let mut pair = Pair::on("shm", &[]).warm();
+    let fabric = Fabric::new("").unwrap();
+    let mut pair = Pair::on(&fabric.device_name(), &[]).warm();
     let sends: Vec<_> =
         (0..1000).map(|tag| pair.a.start_send(Envelope::new(pair.to_b, tag), vec![0; 8])).collect();
     pair.finish_on_a(sends[999]).result.unwrap();
     let counters = pair.a.counters();
     assert!(counters.doorbells < counters.work_requests / 2, "{counters:?}");
+}
+
+#[test]
+fn every_send_that_completed_arrives_although_its_sender_makes_no_further_call() {
+    for rings in ["0", "1"] {
+        let mut pair = Pair::on("shm", &[("max_eager_rdma", rings)]);
+        let mut message = [0; Endpoint::EAGER_LIMIT];
+        // Each round starts with the credits that the last left, so one has the widest window whole.
+        for extra in 0..20 {
+            (0..=extra).for_each(|seed| pair.transfer(seed, 8));
+            let sent = (0..).take_while(|&tag| {
+                pair.a.try_send(Envelope::new(pair.to_b, tag), &message).unwrap()
+            });
+            for tag in 0..sent.count() as u64 {
+                let patience = Duration::from_secs(10);
+                let status = pair.b.recv_timeout(Match::peer(pair.to_a), &mut message, patience);
+                assert_eq!(status.unwrap().tag, tag);
+            }
+        }
+    }
+}
+
+#[test]
+fn packets_left_behind_by_a_direct_receive_keep_their_order_for_every_kind_of_receive() {
+    let mut pair = Pair::on("shm", &[("max_eager_rdma", "0")]);
+    pair.transfer(0, 8);
+    (0..6).for_each(|tag| pair.a.send(pair.to_b, tag, &[tag as u8]).unwrap());
+    let (from_a, mut byte) = (Match::peer(pair.to_a), [9]);
+    assert_eq!(pair.b.recv(from_a, &mut byte).unwrap().tag, 0);
+    let posted = pair.b.start_recv(Match::any(), vec![0]);
+    assert_eq!(pair.b.recv(from_a, &mut byte).unwrap().tag, 2);
+    assert_eq!(pair.finish_on_b(posted).result.unwrap().tag, 1);
+    assert_eq!(pair.b.recv(from_a.tag(4), &mut byte).unwrap().tag, 4);
+    assert_eq!(pair.b.probe(Match::any()).unwrap().unwrap().tag, 3);
+    for tag in [3, 5] {
+        assert_eq!((pair.b.recv(from_a, &mut byte).unwrap().tag, byte), (tag, [tag as u8]));
+    }
 }

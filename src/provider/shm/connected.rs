@@ -14,7 +14,6 @@ use std::{
 };
 
 use super::{
-    fast_write::place,
     keys::Grant,
     layout::Phase,
     link::{Link, Window},
@@ -28,6 +27,7 @@ use crate::{
     Error, ErrorKind,
     provider::{
         attributes::{Access, QpKind, QpState},
+        mapped::place,
         work::{opcode, send_flag, status},
     },
     units::{Retry, RnrRetry, RnrTimer},
@@ -325,7 +325,7 @@ impl Connection {
     pub fn writable(&mut self, key: u32, address: u64) -> Option<(Phase, Arc<Window>)> {
         let phase = self.responder().ok()?;
         self.permit(Access::REMOTE_WRITE).ok()?;
-        let window = self.link.mapped(key)?;
+        let window = self.link.window(key, self.link.directory.keys.grant(key)?).ok()?;
         let domain = self.remote.header().domain.load(Relaxed);
         window.grant.allows(domain, Access::REMOTE_WRITE, address, 0).then_some((phase, window))
     }

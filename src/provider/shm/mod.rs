@@ -1,9 +1,9 @@
 //! Verbs between the processes of one host, over shared memory.
 //!
 //! The requester's processor plays both adapters. It carries out writes, reads and atomics on
-//! mappings of the peer's regions ([`connected`], and [`fast_write`] for the one that matters
-//! most). A send claims a receive that the peer has [`offers`]ed and leaves its bytes in a
-//! [`staging`] queue, from which the peer's [`inbox`] copies them when its [`cq`] is polled.
+//! mappings of the peer's regions ([`connected`]). A send claims a receive that the peer has
+//! [`offers`]ed and leaves its bytes in a [`staging`] queue, from which the peer's [`inbox`] copies
+//! them when its [`cq`] is polled.
 //! Descriptors travel over a [`link`] to the peer's [`service`] thread, off the data path.
 #![allow(unsafe_code)]
 
@@ -14,13 +14,13 @@ mod datagram;
 mod device;
 mod domain;
 mod doorbell;
-mod fast_write;
 mod hub;
 mod inbox;
 mod keys;
 mod layout;
 mod link;
 mod offers;
+mod poster;
 mod queue_pair;
 mod recv_queue;
 mod remote;
@@ -33,8 +33,6 @@ mod staging;
 mod tests;
 
 pub(crate) use device::open;
-#[cfg(all(test, loom))]
-pub(crate) use fast_write::publish;
 
 const MAX_QP: u32 = 1 << 14;
 const MAX_QP_WR: u32 = 1 << 14;

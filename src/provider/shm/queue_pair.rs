@@ -11,10 +11,10 @@ use super::{
     cq::{Cq, Member},
     device::{Device, check_limit, check_port},
     domain::destination,
-    fast_write::Poster,
     inbox::Inbox,
     layout::{Mailbox, Phase, Shared, fingerprint},
     link::Link,
+    poster::Poster,
     recv_queue::{Home, RecvQueue, Srq},
     send_queue::SendQueue,
 };
@@ -23,7 +23,8 @@ use crate::{
     provider::{
         QpSpec, QueuePair,
         attributes::{QpCapacity, QpKind, QpState, RemoteQp, Transition},
-        work::{RecvPoster, SendPoster},
+        mapped::Mapped,
+        work::{RdmaTarget, RecvPoster, SendPoster},
     },
     units::{Gid, Lid, Retry},
 };
@@ -139,9 +140,8 @@ impl QueuePair for Qp {
         self.sends().capacity
     }
 
-    unsafe fn expect_write(&self, remote_addr: u64) {
-        // SAFETY: the same contract.
-        unsafe { self.poster.expect_write(remote_addr) }
+    fn map_for_writes(&self, target: RdmaTarget) -> Option<Mapped> {
+        self.sends().lock().map(target)
     }
 
     fn send_poster(&self) -> SendPoster {

@@ -9,13 +9,13 @@ use super::{
     connected::Connection,
     cq::{Output, Seat},
     datagram,
-    fast_write::Shortcut,
     inbox::Inbox,
     request::{Request, list},
 };
 use crate::{
     provider::{
         attributes::{Access, QpCapacity, QpKind, QpState},
+        mapped::{Mapped, Witnesses},
         work::{RdmaTarget, SendWr, Sge, Wc, opcode, send_flag, status},
     },
     units::Retry,
@@ -238,13 +238,23 @@ impl Locked<'_> {
         !completions.is_empty() || self.is_stalled()
     }
 
-    /// A shortcut for further writes like the one just made to `target`.
-    pub fn shortcut(&mut self, target: RdmaTarget) -> Option<Shortcut> {
-        let header = self.queue.inbox.header();
-        let local = Some(header.phase()).filter(|phase| phase.state() == QpState::Rts)?;
+    /// The region of `target`, if a write to it would succeed.
+    pub fn map(&mut self, target: RdmaTarget) -> Option<Mapped> {
+        let inbox = self.queue.inbox.clone();
+        let own = Some(inbox.header().phase()).filter(|phase| phase.state() == QpState::Rts)?;
         let connection = self.state.connection.as_mut()?;
-        let (phase, window) = connection.writable(target.rkey, target.remote_addr)?;
-        let peer = (connection.link.clone(), connection.remote.clone(), phase);
-        Some(Shortcut::new(target.rkey, (&header.phase, local), peer, window))
+        let (theirs, window) = connection.writable(target.rkey, target.remote_addr)?;
+        let (link, remote) = (connection.link.clone(), connection.remote.clone());
+        let witnesses = Witnesses {
+            key: (link.directory.keys.liveness(target.rkey), target.rkey),
+            phases: [(&inbox.header().phase, own.0), (&remote.header().phase, theirs.0)],
+            peer_gone: &link.gone,
+        };
+        let range = (window.grant.start, window.grant.len);
+        let here = window.locate(range.0);
+        // SAFETY: a window maps all that it grants, and each witness is in one of the other owners.
+        Some(unsafe {
+            Mapped::new(range, here, witnesses, Box::new((window, inbox, link, remote)))
+        })
     }
 }

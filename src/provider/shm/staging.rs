@@ -13,8 +13,10 @@ use std::{
 };
 
 use super::layout::Line;
+use crate::provider::copy::prefetch_to_write;
 
-pub(super) const CAPACITY: u64 = 256 << 10;
+/// An endpoint's widest window of its longest packets fits, so that none of its sends has to wait.
+pub(super) const CAPACITY: u64 = 272 << 10;
 
 /// Longer messages are cut into records of this size, so that the two copies overlap in time.
 pub(super) const MAX_FRAGMENT: u32 = 32 << 10;
@@ -133,6 +135,8 @@ impl Staging {
         let flags = u32::from(record.flags | flag::PRESENT);
         first.store(pair(record.epoch, record.len << 8 | flags), Release);
         self.writer.tail.store(end, Release);
+        // A short record that follows will clear this word, and its sender waits for that store.
+        prefetch_to_write(self.at(end.wrapping_add(ALIGNMENT)));
         end
     }
 

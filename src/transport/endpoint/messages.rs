@@ -26,12 +26,8 @@ impl Endpoint {
     #[inline(never)]
     fn send_plainly(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
         let envelope = Envelope::new(peer, tag);
-        if self.engine.refill_ring(peer)
-            && let Some(sent) = self.engine.send_by_ring(&envelope, bytes)
-        {
-            return sent;
-        }
-        self.send_slowly(&envelope, bytes, None)
+        let sent = self.engine.send_promptly(&envelope, bytes);
+        sent.unwrap_or_else(|| self.send_slowly(&envelope, bytes, None))
     }
 
     /// As [`Endpoint::send`], with side data or synchronously, and with a timeout.
@@ -84,7 +80,7 @@ impl Endpoint {
     /// the true length. If `wanted` names a peer, the wait ends with an error when that peer fails.
     #[inline]
     pub fn recv(&mut self, wanted: Match, buffer: &mut [u8]) -> Result<Status> {
-        match self.engine.recv_from_ring(&wanted, buffer) {
+        match self.engine.recv_directly(&wanted, buffer) {
             Some(status) => Ok(status),
             None => self.recv_slowly(wanted, buffer, None),
         }
@@ -101,7 +97,7 @@ impl Endpoint {
         buffer: &mut [u8],
         timeout: Duration,
     ) -> Result<Status> {
-        match self.engine.recv_from_ring(&wanted, buffer) {
+        match self.engine.recv_directly(&wanted, buffer) {
             Some(status) => Ok(status),
             None => self.recv_slowly(wanted, buffer, Some(timeout)),
         }
@@ -133,7 +129,7 @@ impl Endpoint {
     /// ```
     #[inline]
     pub fn try_recv_fast(&mut self, wanted: Match, buffer: &mut [u8]) -> Option<Status> {
-        self.engine.await_in_ring(&wanted, buffer, false)
+        self.engine.await_directly(&wanted, buffer, false)
     }
 
     #[inline(never)]
@@ -143,7 +139,7 @@ impl Endpoint {
         buffer: &mut [u8],
         timeout: Option<Duration>,
     ) -> Result<Status> {
-        if let Some(status) = self.engine.await_in_ring(&wanted, buffer, true) {
+        if let Some(status) = self.engine.await_directly(&wanted, buffer, true) {
             return Ok(status);
         }
         self.engine()?.recv_slice(&wanted, buffer, timeout)

@@ -155,6 +155,7 @@ impl Engine {
         }
         self.rails.iter_mut().for_each(|rail| rail.starved.retain(|&listed| listed != slot));
         self.loopback.take_if(|own| *own == slot);
+        self.held_back.take_if(|held| *held == slot);
         let peer = &mut self.peers[slot];
         peer.counters = peer.current_counters();
         (peer.ready, peer.pending, peer.blocked) = (false, false, false);

@@ -10,7 +10,6 @@ use crate::{
         peer::{Link, Peer},
         receives::RecvBuffer,
         reliable::DatagramHeader,
-        ring::RingReader,
         wire::{Incoming, Signal, Violation, kind},
         work_id::Queue,
     },
@@ -66,8 +65,10 @@ impl Engine {
                     if !needed && self.posted.find(peer.id, packet.tag).is_none() {
                         return Ok(false);
                     }
-                    if packet.word.kind() == kind::EAGER && !keep_unexpected {
-                        connection.reader.iter().for_each(RingReader::look_ahead);
+                    match (packet.word.kind(), &connection.reader) {
+                        (kind::EAGER, Some(reader)) if !keep_unexpected => reader.look_ahead(),
+                        (kind::DATA, Some(reader)) => reader.look_at_next(),
+                        _ => {}
                     }
                     connection.accept(packet.word)?;
                     connection.free_slot();
@@ -105,17 +106,26 @@ impl Engine {
         connection.accept(packet.word)?;
         (peer.ready, peer.flooded) = (true, packet.word.flooded());
         self.handle(slot, Path::SendRecv, &packet)?;
+        self.retire_channel_packet(slot, packet.word.kind() != kind::CREDIT).map(|()| true)
+    }
 
+    /// Gives the buffer of the peer's first channel packet, which has been handled, back to the device.
+    #[inline]
+    pub(super) fn retire_channel_packet(
+        &mut self,
+        slot: u32,
+        took_credit: bool,
+    ) -> Result<(), Fault> {
         let peer = &mut self.peers[slot];
-        let Link::Rc(connection) = &mut peer.link else { return Ok(true) };
-        connection.early.pop_front();
+        let Link::Rc(connection) = &mut peer.link else { return Ok(()) };
+        let Some((buffer, _)) = connection.early.pop_front() else { return Ok(()) };
         // SAFETY: the buffer came from this connection's completion, and has been handled.
         unsafe { connection.repost(&mut self.rails[peer.rail], buffer) }?;
-        if packet.word.kind() != kind::CREDIT {
+        if took_credit {
             connection.credits.free_receive()?;
             self.consider_ring(slot);
         }
-        Ok(true)
+        Ok(())
     }
 
     /// The sender of a packet, which names its slot here in the immediate data.
@@ -142,10 +152,10 @@ impl Engine {
         let (slot, buffer) = (u32::from_be(completion.imm_data), RecvBuffer(completion.wr_id));
         if connection.accept_bare_credits(buffer, completion.byte_len) {
             self.after_bare_credits(slot, buffer);
-        } else if connection.queue_early(buffer, completion.byte_len as usize) {
-            self.drain(slot, false);
-        } else {
+        } else if !connection.queue_early(buffer, completion.byte_len as usize) {
             self.fail(slot, "more packets than it had credits for".into());
+        } else if self.held_back != Some(slot) {
+            self.drain(slot, false);
         }
     }
 

@@ -6,6 +6,7 @@
 
 mod blocking;
 mod closing;
+mod direct;
 mod failure;
 mod inbound;
 mod one_sided;
@@ -66,6 +67,8 @@ pub(super) struct Engine {
     /// Peers to flush at the end of the turn. One that is blocked comes back when a packet or a
     /// completion may have freed it, so a turn costs nothing for peers that wait.
     pending: Vec<u32>,
+    /// The peer whose channel packets stay in their buffers, for direct receives, until the next turn.
+    held_back: Option<u32>,
     /// UD peers whose retransmission timers run, and when to look at those next.
     unacknowledged: Vec<u32>,
     next_tick: Time,
@@ -116,6 +119,7 @@ impl Engine {
             rings: Vec::with_capacity(8),
             first_ring: 0,
             pending: Vec::with_capacity(8),
+            held_back: None,
             unacknowledged: Vec::with_capacity(8),
             next_tick: Time::ZERO,
             loopback: None,

@@ -24,11 +24,16 @@ impl Engine {
         let connection = &mut **connection;
         // A peer with a backlog is blocked.
         let in_the_way = envelope.synchronous || (peer.flooded | peer.blocked | self.flooded);
-        if in_the_way
-            || !connection.writer.takes_inline(bytes.len())
-            || !connection.queue.has_room()
-        {
+        if in_the_way {
             return None;
+        }
+        if !connection.writer.takes_inline(bytes.len()) || !connection.queue.has_room() {
+            if bytes.len() > SEGMENT || !connection.writer.takes_stores() {
+                return None;
+            }
+            connection.store(Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, false));
+            peer.counters.count_sent(Path::EagerRdma, bytes.len());
+            return Some(Ok(()));
         }
         // SAFETY: the writer takes no more inline. Knowing it lets the header's bits be constants.
         unsafe { std::hint::assert_unchecked(bytes.len() <= SEGMENT) };
@@ -41,15 +46,28 @@ impl Engine {
         )
     }
 
-    /// Takes in credits and completions if the peer's ring has run out of them, as it regularly does
-    /// in a stream. Returns whether that left nothing else to do.
+    /// The second try: after taking in credits and completions if they have run out, as they
+    /// regularly do in a stream, by the ring or inline by the send channel.
     #[inline(always)]
-    pub fn refill_ring(&mut self, peer: PeerId) -> bool {
-        let connection = self.peers.get(peer).and_then(Peer::connection);
-        connection.is_some_and(|connection| connection.is_exhausted())
-            && self.poll_queues()
-            && self.pending.is_empty()
-            && self.failing.is_empty()
+    pub fn send_promptly(&mut self, envelope: &Envelope, bytes: &[u8]) -> Option<Result<()>> {
+        if self.peers.get(envelope.peer)?.connection()?.is_exhausted() {
+            if !self.poll_queues() || !self.pending.is_empty() || !self.failing.is_empty() {
+                return None;
+            }
+            if let Some(sent) = self.send_by_ring(envelope, bytes) {
+                return Some(sent);
+            }
+        }
+        let peer = self.peers.get(envelope.peer).filter(|peer| peer.ready)?;
+        let Link::Rc(connection) = &mut peer.link else { return None };
+        let in_the_way = envelope.synchronous || (peer.flooded | peer.blocked | self.flooded);
+        if in_the_way || !connection.channel_takes_inline(bytes.len()) {
+            return None;
+        }
+        let packet = Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, false);
+        peer.counters.count_sent(Path::SendRecv, bytes.len());
+        let sent = connection.send_inline(packet);
+        Some(sent.or_else(|refusal| self.fail_refused(envelope.peer, refusal)))
     }
 
     #[cold]
@@ -93,6 +111,9 @@ impl Engine {
     pub fn try_send_slowly(&mut self, envelope: &Envelope, bytes: &[u8]) -> Result<bool> {
         if bytes.len() > SEGMENT || envelope.synchronous {
             return self.engage(envelope.peer).map(|_| false);
+        }
+        if let Some(sent) = self.send_promptly(envelope, bytes) {
+            return sent.map(|()| true);
         }
         let connection = self.peers.get(envelope.peer).and_then(Peer::connection);
         if !connection.is_some_and(|connection| connection.is_exhausted())

@@ -34,6 +34,9 @@ impl Engine {
         self.turns = self.turns.wrapping_add(1);
         let ended = self.operations.ended;
         let mut worked = self.poll_rings(greedy);
+        if let Some(slot) = self.held_back.take() {
+            worked |= self.drain(slot, false);
+        }
         if self.operations.ended == ended || self.turns.is_multiple_of(QUEUE_POLL_RATIO) {
             worked |= self.poll_queues();
             if !self.control.shared.notices.is_empty() {

@@ -10,113 +10,11 @@ use crate::{
         matching::{Arrival, Body},
         message::{Match, PeerId, Status},
         operation::{Claim, Loan, State},
-        peer::Link,
-        wire::{Announcement, Incoming, Signal, kind},
+        wire::{Announcement, Incoming, Signal},
     },
 };
 
-/// A peer that keeps its ring full lets the others have a turn after this many returns of credits.
-const LONGEST_STREAK: u8 = 4;
-
-/// How a receive looks at one peer's ring.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Look {
-    /// Once, knowing that no other receive is posted.
-    Alone,
-    /// Once, expecting a packet.
-    Behind,
-    /// Until a packet comes, for a moment.
-    Waiting { prompt: bool },
-}
-
 impl Engine {
-    /// The fast path: a message that is in its ring already, with nothing else to match.
-    #[inline(always)]
-    pub fn recv_from_ring(&mut self, wanted: &Match, buffer: &mut [u8]) -> Option<Status> {
-        if !self.posted.is_empty() || !self.unexpected.is_empty() {
-            return None;
-        }
-        self.glance(wanted, buffer, Look::Alone)
-    }
-
-    /// Spins on the named peer's ring for a moment, which spares a reply the cost of being posted.
-    /// `prompt` says that a reply would follow within a few dozen instructions.
-    #[inline(always)]
-    pub fn await_in_ring(
-        &mut self,
-        wanted: &Match,
-        buffer: &mut [u8],
-        prompt: bool,
-    ) -> Option<Status> {
-        if self.unexpected.find(wanted).is_some() {
-            return None;
-        }
-        let reader = self.peers.get(wanted.peer)?.connection()?.reader.as_ref()?;
-        if reader.is_ready() {
-            return self.glance(wanted, buffer, Look::Behind);
-        }
-        // Completions are taken now, while the reply is still on its way.
-        let changed = self.poll_queues() && self.unexpected.find(wanted).is_some();
-        if changed || !self.pending.is_empty() || !self.failing.is_empty() {
-            return None;
-        }
-        self.glance(wanted, buffer, Look::Waiting { prompt })
-    }
-
-    /// Copies the next message of the peer's ring straight into `buffer`, if that is what matching
-    /// would do. No unexpected message may fit `wanted`.
-    #[inline(always)]
-    fn glance(&mut self, wanted: &Match, buffer: &mut [u8], look: Look) -> Option<Status> {
-        let peer = self.peers.get(wanted.peer).filter(|peer| !peer.blocked)?;
-        let Link::Rc(connection) = &mut peer.link else { return None };
-        let connection = &mut **connection;
-        if let Look::Waiting { prompt } = look {
-            connection.await_ring(peer.counters.sent(Path::EagerRdma).messages, prompt);
-        }
-        let reader = connection.reader.as_ref()?;
-        // SAFETY: the ring stays until the payload has been copied.
-        let packet = unsafe { reader.peek() }?.ok()?;
-        if !matches!(look, Look::Waiting { .. }) {
-            reader.look_ahead();
-        }
-        let (word, tag) = (packet.word, packet.tag);
-        if !word.is_plain(kind::EAGER, connection.expected) {
-            return None;
-        }
-        if tag & wanted.mask != wanted.tag
-            || (look != Look::Alone && self.posted.find(peer.id, tag).is_some())
-        {
-            return None;
-        }
-        if packet.len() > buffer.len() || connection.accept(word).is_err() {
-            return None;
-        }
-        connection.free_slot();
-        let credits_due = connection.credits.ring_is_due();
-        peer.flooded = false;
-        peer.counters.count_received(Path::EagerRdma, packet.len());
-        packet.copy_to(buffer);
-        if credits_due {
-            self.return_ring_credits(wanted.peer.slot());
-        }
-        Some(Status { peer: wanted.peer, tag, data: packet.data, len: packet.len() })
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn return_ring_credits(&mut self, slot: u32) {
-        let peer = &mut self.peers[slot];
-        let Link::Rc(connection) = &mut peer.link else { return };
-        connection.streaks = (connection.streaks + 1) % LONGEST_STREAK;
-        match connection.return_credits(&mut self.rails[peer.rail], self.flooded) {
-            Ok(true) if connection.streaks != 0 => return,
-            Ok(true) => {}
-            Ok(false) => self.mark_pending(slot),
-            Err(refusal) => self.fail(slot, refusal.into()),
-        }
-        self.turn(false);
-    }
-
     /// Starts a receive, and returns its operation.
     ///
     /// # Safety

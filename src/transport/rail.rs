@@ -252,6 +252,7 @@ pub(super) fn datagram_queue(
 
 fn initialised(device: &Device, spec: &QpSpec<'_>, access: Access) -> Result<Box<dyn QueuePair>> {
     let qp = device.domain().clone().create_qp(spec)?;
-    qp.modify(&Transition::Init { port: device.port_number(), pkey_index: 0, access, qkey: QKEY })?;
+    let (port, pkey_index) = (device.port_number(), device.partition().index);
+    qp.modify(&Transition::Init { port, pkey_index, access, qkey: QKEY })?;
     Ok(qp)
 }

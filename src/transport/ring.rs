@@ -5,18 +5,19 @@
 //! The flag alternates from lap to lap, so the receiver never writes to the ring.
 #![allow(unsafe_code)]
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU8, AtomicU64, Ordering},
-};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use super::wire::{
     Flag, Header, Incoming, Outgoing, PACKET_ROOM, RemoteMemory, SEGMENT, Violation,
 };
 use crate::{
     Result,
-    verbs::raw::{
-        Access, Block, Domain, Mapped, Pages, QueuePair, RdmaTarget, copy, prefetch, publish,
+    verbs::{
+        Device,
+        raw::{
+            Access, Block, Mapped, Pages, QueuePair, RdmaTarget, copy, order_device_loads,
+            prefetch, publish,
+        },
     },
 };
 
@@ -203,11 +204,13 @@ pub(super) struct RingReader {
 }
 
 impl RingReader {
-    pub fn new(domain: &Arc<dyn Domain>, slots: u8) -> Result<Self> {
+    pub fn new(device: &Device, slots: u8) -> Result<Self> {
         let len = usize::from(slots) * PACKET_ROOM;
         // Never with relaxed ordering, which would let the flag overtake the payload.
         let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
-        let block = Block::new(domain, Pages::shareable(len)?, len, access)?;
+        let on_shm = device.attributes().host_id.is_some();
+        let pages = if on_shm { Pages::shareable(len) } else { Pages::private(len) }?;
+        let block = Block::new(device.domain(), pages, len, access)?;
         let cursor = Cursor::new(block.start().expose_provenance() as u64, slots);
         Ok(Self { cursor, block, slots, state: RingState::Active })
     }
@@ -238,12 +241,7 @@ impl RingReader {
         if !self.is_ready() {
             return None;
         }
-        // An adapter lies outside the inner shareable domain that an acquire load orders.
-        #[cfg(target_arch = "aarch64")]
-        // SAFETY: a barrier touches no memory.
-        unsafe {
-            std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
-        }
+        order_device_loads();
         // SAFETY: the slot lies within the block, which the caller keeps.
         Some(unsafe { Incoming::ending_at(self.slot_end(), PACKET_ROOM) })
     }

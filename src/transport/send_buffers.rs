@@ -53,6 +53,8 @@ pub(super) struct SendBuffers {
     domain: Arc<dyn Domain>,
     room: usize,
     limit: usize,
+    /// Growing failed, and is not tried again for every packet.
+    pub stunted: bool,
     blocks: Vec<Block>,
     free: Vec<SendBuffer>,
 }
@@ -61,7 +63,7 @@ impl SendBuffers {
     pub fn new(domain: &Arc<dyn Domain>, room: usize, limit: usize) -> Result<Self> {
         let free = Vec::with_capacity(limit);
         let blocks = Vec::with_capacity(limit / CHUNK);
-        let mut pool = Self { domain: domain.clone(), room, limit, blocks, free };
+        let mut pool = Self { domain: domain.clone(), room, limit, stunted: false, blocks, free };
         pool.grow()?;
         Ok(pool)
     }
@@ -69,11 +71,8 @@ impl SendBuffers {
     /// Whether `count` are free, or as many as the smallest pool has.
     #[inline]
     pub fn has(&mut self, count: usize) -> bool {
-        while self.free.len() < count && self.blocks.len() * CHUNK < self.limit {
-            if self.grow().is_err() {
-                // Out of locked memory: make do, rather than ask again for every packet.
-                self.limit = 0;
-            }
+        while self.free.len() < count && self.blocks.len() * CHUNK < self.limit && !self.stunted {
+            self.stunted = self.grow().is_err();
         }
         self.free.len() >= count.min(self.blocks.len() * CHUNK)
     }

@@ -8,9 +8,12 @@ use super::{
     send_buffers::{SendBuffer, SendBuffers},
     work_id::{POSITION_STEP, position_of},
 };
-use crate::verbs::raw::{
-    AddressHandle, DatagramTarget, QueuePair, SendPoster, SendWr, Sge, Transition, opcode,
-    send_flag,
+use crate::{
+    units::Retry,
+    verbs::raw::{
+        AddressHandle, DatagramTarget, QpState, QueuePair, SendPoster, SendWr, Sge, Transition, Wc,
+        opcode, send_flag, status,
+    },
 };
 
 /// One request in this many asks for a completion, if the queue is deep enough.
@@ -244,6 +247,20 @@ impl SendQueue {
             }
         }
         posted.map(|()| true)
+    }
+
+    /// Takes the completion of a datagram. One that failed stopped the queue pair's sends, which go on
+    /// once the rest have been flushed.
+    pub fn complete_datagram(&mut self, completion: &Wc, buffers: &mut SendBuffers) {
+        self.complete(completion.wr_id);
+        self.release(buffers);
+        if completion.status != status::SUCCESS
+            && self.is_drained()
+            && self.qp.state().is_ok_and(|state| state == QpState::SendError)
+        {
+            let resume = Transition::Rts { psn: 0, retry: Retry::default(), max_rd_atomic: 0 };
+            self.failed = self.qp.modify(&resume).is_err();
+        }
     }
 
     /// Frees the slots up to the request with this id.

@@ -110,7 +110,7 @@ impl provider::Region for Region {
     }
 
     fn deregister(self: Box<Self>) -> Result<()> {
-        Ok(())
+        self.device.hub.check_owner("deregister memory")
     }
 }
 

@@ -81,6 +81,15 @@ impl Hub {
         self.process != std::process::id()
     }
 
+    /// Refuses `action` in a forked child.
+    pub fn check_owner(&self, action: &str) -> crate::Result<()> {
+        if self.is_inherited() {
+            let message = format!("cannot {action} on shm: it belongs to the parent of this fork");
+            return Err(crate::Error::invalid(message));
+        }
+        Ok(())
+    }
+
     pub fn raise(&self, event: Event) {
         let mut events = self.events.lock();
         if events.len() == MAX_EVENTS {

@@ -160,10 +160,14 @@ impl Link {
         Ok(inbox)
     }
 
+    pub fn mapped(&self, key: u32) -> Option<Arc<Window>> {
+        self.windows.lock().get(&key).cloned()
+    }
+
     /// The mapping of the live `key`. `PeerFailed` means that the peer refused it or is gone.
     pub fn window(&self, key: u32, grant: Grant) -> Result<Arc<Window>> {
-        if let Some(window) = self.windows.lock().get(&key) {
-            return Ok(window.clone());
+        if let Some(window) = self.mapped(key) {
+            return Ok(window);
         }
         self.sweep();
         let (file, _) =

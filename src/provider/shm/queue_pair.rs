@@ -154,11 +154,7 @@ impl QueuePair for Qp {
 
     fn modify(&self, transition: &Transition) -> Result<()> {
         use QpState::*;
-        if self.device.hub.is_inherited() {
-            let message =
-                "cannot change a queue pair on shm: it belongs to the parent of this fork";
-            return Err(crate::Error::invalid(message));
-        }
+        self.device.hub.check_owner("change a queue pair")?;
         match *transition {
             Transition::Init { port, pkey_index, access, qkey } => {
                 self.step(&[Reset, Init], Init, || {
@@ -216,7 +212,7 @@ impl QueuePair for Qp {
     }
 
     fn destroy(self: Box<Self>) -> Result<()> {
-        Ok(())
+        self.device.hub.check_owner("destroy a queue pair")
     }
 }
 

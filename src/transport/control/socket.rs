@@ -110,8 +110,7 @@ impl Socket {
         while unsafe { self.cq.poller().poll(&mut completion) } == 1 {
             let [Wc { wr_id, status, byte_len, .. }] = completion;
             if Queue::of(wr_id) == Queue::DatagramSend {
-                self.queue.complete(wr_id);
-                self.queue.release(&mut self.buffers);
+                self.queue.complete_datagram(&completion[0], &mut self.buffers);
                 self.flush();
             } else if status != status::FLUSHED {
                 let buffer = RecvBuffer(wr_id);

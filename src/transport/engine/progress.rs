@@ -122,8 +122,7 @@ impl Engine {
                 queue => {
                     if queue == Queue::DatagramSend {
                         let rail = &mut self.rails[rail];
-                        rail.datagrams.complete(completion.wr_id);
-                        rail.datagrams.release(&mut rail.buffers);
+                        rail.datagrams.complete_datagram(&completion, &mut rail.buffers);
                     }
                     if !succeeded {
                         let error = Error::new(

@@ -52,8 +52,7 @@ impl Engine {
             }
             let mut pinned = Pinned::borrowed(start, len);
             // SAFETY: the memory is lent to the operation, which drops this when it ends.
-            let registered = unsafe { pinned.register(rail, device, access) };
-            registered.inspect_err(|error| tracing::debug!(%error, "using the pipeline")).ok()?;
+            unsafe { pinned.register(rail, device, access) }.ok()?;
             Some(Arc::new(pinned))
         })
     }

@@ -49,7 +49,7 @@ impl Engine {
             Some(_) => return,
             None if rail.rings >= settings.max_eager_rdma() => return rail.ring_wanted = true,
             None => {
-                match RingReader::new(rail.device().domain(), settings.eager_rdma_num() as u8) {
+                match RingReader::new(rail.device(), settings.eager_rdma_num() as u8) {
                     Ok(reader) => {
                         tracing::debug!(peer = %id, "granting an eager ring");
                         rail.rings += 1;
@@ -161,7 +161,7 @@ impl Engine {
             }
         }
         for rail in &mut self.rails {
-            (rail.ring_wanted, rail.window_wanted) = (false, false);
+            (rail.ring_wanted, rail.window_wanted, rail.buffers.stunted) = (false, false, false);
         }
     }
 }

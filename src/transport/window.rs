@@ -45,13 +45,13 @@ pub struct Window {
 }
 
 /// A peer's [`Window`], from [`Endpoint::remote_window`](crate::Endpoint::remote_window).
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RemoteWindow {
     peer: PeerId,
     key: Key,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Key {
     owner: u64,
     addr: u64,

@@ -19,6 +19,8 @@ mod lab;
 
 mod params;
 
+mod soak;
+
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -64,6 +66,8 @@ commands! {
     Params => params,
 
     Bench => bench,
+
+    Soak => soak,
 
     Fabric => fabric,
 

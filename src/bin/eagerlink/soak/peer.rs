@@ -1,0 +1,160 @@
+//! A peer process: what it does, and the hub's handle on it.
+//!
+//! The two swap addresses through pipes, since other users can read a command line. After that the
+//! peer writes only the problem that ends it, if there is one, and ends when its input does.
+
+use std::{
+    env,
+    io::{self, Read, Write},
+    process::{self, Child, Command, ExitStatus, Stdio},
+    thread,
+    time::Duration,
+};
+
+use eagerlink::{Address, Error, ErrorKind, Match, Result, Transport};
+
+use super::{
+    Args,
+    report::Problem,
+    traffic::{Stream, Talker},
+};
+use crate::common::Outcome;
+
+/// No stream gets this far.
+pub const ORDER_TAG: u64 = u64::MAX;
+
+/// The first byte that a peer writes, if its address follows.
+const OPENED: u8 = 0;
+
+/// One round, as the hub tells it to a peer.
+#[derive(Clone, Copy)]
+pub struct Order {
+    /// The peer receives this many messages, and then sends as many.
+    pub count: u64,
+    /// It closes straight after the last.
+    pub close: bool,
+}
+
+impl Order {
+    pub fn to_bits(self) -> u64 {
+        self.count << 1 | u64::from(self.close)
+    }
+
+    fn from_bits(bits: u64) -> Self {
+        Self { count: bits >> 1, close: bits & 1 != 0 }
+    }
+}
+
+pub fn serve(args: &Args, number: u64) -> Outcome {
+    let Err(Problem { kind, text }) = follow_orders(args, number) else { return Outcome::Fine };
+    // If this fails, the hub is gone.
+    let _ = writeln!(io::stdout(), "{kind} {text}");
+    Outcome::Problem
+}
+
+fn follow_orders(args: &Args, number: u64) -> Result<(), Problem> {
+    // Some peers keep the paths busy that the ring would otherwise spare.
+    let (params, transport) = match number % 8 {
+        3 | 6 => (args.device.builder().disable_eager_rdma(), Transport::Rc),
+        5 => (args.device.builder(), Transport::Ud),
+        _ => (args.device.builder(), Transport::Rc),
+    };
+    let port = &args.device.port;
+    let opened = params.load().and_then(|params| {
+        let device = port.peer_device.as_ref().or(port.device.as_ref());
+        Talker::new(args.open(device, params, transport)?, args.seed)
+    });
+    let mut talker = opened.map_err(|error| match error.kind() {
+        ErrorKind::InvalidInput => Problem::new("usage", error),
+        _ => error.into(),
+    })?;
+    let address = meet_hub(talker.endpoint.address()).map_err(Problem::failure)?;
+    let hub = talker.endpoint.add_peer(&Address::from_bytes(&address)?)?;
+    let (mut inbound, mut outbound) = Stream::pair(args.seed, number);
+    loop {
+        let status = talker.recv(Match::peer(hub), None)?;
+        let order = status.data.filter(|_| status.tag == ORDER_TAG).map(Order::from_bits);
+        let surplus = || Problem::loss(format_args!("message {} came out of turn", status.tag));
+        let Order { count, close } = order.ok_or_else(surplus)?;
+        for _ in 0..count {
+            let status = talker.recv(Match::peer(hub), None)?;
+            talker.verify(&status, &mut inbound)?;
+        }
+        (0..count).try_for_each(|_| talker.send(hub, &mut outbound))?;
+        if close {
+            return Ok(talker.endpoint.close(Duration::MAX)?);
+        }
+    }
+}
+
+fn meet_hub(own: Address) -> io::Result<[u8; Address::LEN]> {
+    let mut output = io::stdout();
+    output.write_all(&[&[OPENED], &own.to_bytes()[..]].concat()).and_then(|()| output.flush())?;
+    let mut address = [0; Address::LEN];
+    io::stdin().read_exact(&mut address)?;
+    thread::Builder::new().spawn(|| {
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        process::exit(1)
+    })?;
+    Ok(address)
+}
+
+/// A running peer. Dropping it kills it.
+pub struct Process {
+    child: Child,
+    number: u64,
+}
+
+impl Process {
+    /// Starts the peer with this number, and returns its address.
+    pub fn start(args: &Args, number: u64, hub: Address) -> Result<(Self, Address)> {
+        let failed =
+            |cause| Error::new(ErrorKind::Io, format!("cannot start a peer process: {cause}"));
+        let mut command = Command::new(env::current_exe().map_err(failed)?);
+        command.args(["soak", &format!("--serve={number}"), &format!("--seed={}", args.seed)]);
+        command.args(args.device.to_argv()).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut process = Self { child: command.spawn().map_err(failed)?, number };
+        let (mut first, mut address) = ([0], [0; Address::LEN]);
+        let pipes = process.child.stdout.as_mut().zip(process.child.stdin.as_mut());
+        let (input, output) = pipes.expect("both pipes were asked for");
+        input.read_exact(&mut first).map_err(failed)?;
+        if first != [OPENED] {
+            let Problem { kind, text } = process.last_words(first.into()).expect("one byte");
+            let kind = if kind == "usage" { ErrorKind::InvalidInput } else { ErrorKind::Io };
+            return Err(Error::new(kind, text));
+        }
+        input.read_exact(&mut address).map_err(failed)?;
+        output.write_all(&hub.to_bytes()).map_err(failed)?;
+        Ok((process, Address::from_bytes(&address)?))
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Sends `SIGKILL`, and does not wait.
+    pub fn kill(&mut self) {
+        // It fails only for a child that has ended.
+        let _ = self.child.kill();
+    }
+
+    /// Waits for its end. The error is a problem that it found.
+    pub fn wait(&mut self) -> Result<ExitStatus, Problem> {
+        self.last_words(Vec::new()).map_or(Ok(()), Err)?;
+        self.child.wait().map_err(Problem::failure)
+    }
+
+    fn last_words(&mut self, mut words: Vec<u8>) -> Option<Problem> {
+        let _ = self.child.stdout.as_mut()?.read_to_end(&mut words);
+        let words = Some(String::from_utf8_lossy(&words)).filter(|words| !words.is_empty())?;
+        let (kind, text) = words.trim_end().split_once(' ').unwrap_or(("failure", &words));
+        Some(Problem::new(kind, format_args!("at peer process {}: {text}", self.number)))
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = self.child.wait();
+    }
+}

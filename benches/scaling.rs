@@ -119,12 +119,12 @@ fn with_idle_peers(ends: &mut [End; 2]) -> Result<Vec<Child>> {
 }
 
 fn be_idle() -> Result<()> {
-    let mut addresses = [0; 2 * Address::LEN];
+    let mut addresses = [0; 2 * Address::ENCODED_LEN];
     io::stdin().read_exact(&mut addresses).unwrap();
     let mut endpoints = Vec::new();
     for _ in 0..IDLE_PEERS_PER_PROCESS {
         let mut endpoint = Endpoint::open(Config::default().device("shm"))?;
-        for address in addresses.chunks(Address::LEN) {
+        for address in addresses.chunks(Address::ENCODED_LEN) {
             let peer = endpoint.add_peer(&Address::from_bytes(address)?)?;
             endpoint.send(peer, 0, &[])?;
         }

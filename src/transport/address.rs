@@ -28,15 +28,15 @@ pub(super) struct Door {
 }
 
 const DOOR_LEN: usize = PortAddress::ENCODED_LEN + 3;
-const _: () = assert!(18 + 2 * DOOR_LEN <= Address::LEN);
+const _: () = assert!(18 + 2 * DOOR_LEN <= Address::ENCODED_LEN);
 
 impl Address {
     /// The length of [`Address::to_bytes`].
-    pub const LEN: usize = 64;
+    pub const ENCODED_LEN: usize = 64;
 
     /// The address as opaque bytes.
-    pub fn to_bytes(&self) -> [u8; Self::LEN] {
-        let mut bytes = [0; Self::LEN];
+    pub fn to_bytes(&self) -> [u8; Self::ENCODED_LEN] {
+        let mut bytes = [0; Self::ENCODED_LEN];
         bytes[0] = WIRE_VERSION;
         bytes[2..10].copy_from_slice(&self.key.to_le_bytes());
         bytes[10..18].copy_from_slice(&self.host_id.to_le_bytes());
@@ -53,8 +53,12 @@ impl Address {
     /// Reads what [`Address::to_bytes`] wrote.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let invalid = |why: String| Error::invalid(format!("not an eagerlink address: {why}"));
-        if bytes.len() != Self::LEN {
-            return Err(invalid(format!("it has {} bytes, not {}", bytes.len(), Self::LEN)));
+        if bytes.len() != Self::ENCODED_LEN {
+            return Err(invalid(format!(
+                "it has {} bytes, not {}",
+                bytes.len(),
+                Self::ENCODED_LEN
+            )));
         }
         if bytes[0] != WIRE_VERSION {
             let why = format!("it has wire version {}, and this is {WIRE_VERSION}", bytes[0]);

@@ -22,7 +22,7 @@ fn hex(address: Address) -> String {
 
 fn unhex(text: &str) -> Address {
     let byte = |at| u8::from_str_radix(&text[2 * at..][..2], 16).unwrap();
-    Address::from_bytes(&(0..Address::LEN).map(byte).collect::<Vec<_>>()).unwrap()
+    Address::from_bytes(&(0..Address::ENCODED_LEN).map(byte).collect::<Vec<_>>()).unwrap()
 }
 
 /// Echoes from heap and registered memory in turn, until it is killed.

@@ -22,7 +22,7 @@ pub const EAGERLINK_EAGER_LIMIT: usize = 8192;
 
 // cbindgen needs them as numbers.
 const _: () = assert!(
-    EAGERLINK_ADDRESS_LEN == Address::LEN && EAGERLINK_EAGER_LIMIT == Endpoint::EAGER_LIMIT
+    EAGERLINK_ADDRESS_LEN == Address::ENCODED_LEN && EAGERLINK_EAGER_LIMIT == Endpoint::EAGER_LIMIT
 );
 
 /// A path: one RDMA write into the receiver's ring.

@@ -106,7 +106,7 @@ impl Packet {
             return None;
         }
         let key = reader.u64()?;
-        let from = Address::from_bytes(&reader.array::<{ Address::LEN }>()?).ok()?;
+        let from = Address::from_bytes(&reader.array::<{ Address::ENCODED_LEN }>()?).ok()?;
         let ids = Ids { sender: reader.u64()?, receiver: reader.u64()? };
         let body = match reader.u8()? {
             0 => Body::Hello(Hello::decode(&mut reader)?),

@@ -19,10 +19,10 @@ use crate::{
     sys::*,
 };
 
-type Name = [u8; Address::LEN];
+type Name = [u8; Address::ENCODED_LEN];
 
 // Open MPI has no more room for a name.
-const _: () = assert!(Address::LEN <= FI_NAME_MAX as usize);
+const _: () = assert!(Address::ENCODED_LEN <= FI_NAME_MAX as usize);
 
 pub static FID: fi_ops =
     table!(fi_ops { close: close } refused bind control ops_open tostr ops_set);

@@ -74,7 +74,7 @@ pub unsafe fn negotiate(info: &fi_info) -> Option<Attributes> {
         let is_ours = |name: *mut c_char| name.is_null() || CStr::from_ptr(name) == NAME;
         let addressable = info.addr_format == 0
             && info.src_addr.is_null()
-            && (info.dest_addr.is_null() || info.dest_addrlen == Address::LEN);
+            && (info.dest_addr.is_null() || info.dest_addrlen == Address::ENCODED_LEN);
         hints.answer(BLANK).filter(|_| addressable && is_ours(fabric) && is_ours(hints.domain.name))
     }
 }
@@ -88,7 +88,7 @@ unsafe fn allocate(answer: &Attributes, hints: Option<&fi_info>) -> Result<*mut 
     let name = NAME.to_bytes_with_nul();
     // SAFETY: an address that passed has this length.
     let destination =
-        hints.and_then(|it| unsafe { it.dest_addr.cast::<[u8; Address::LEN]>().as_ref() });
+        hints.and_then(|it| unsafe { it.dest_addr.cast::<[u8; Address::ENCODED_LEN]>().as_ref() });
     let domain = fi_domain_attr { name: heap.copy(name)?.cast(), ..answer.domain };
     // libfabric fills in the provider's name and the versions.
     let fabric = fi_fabric_attr {

@@ -87,10 +87,10 @@ fn follow_orders(args: &Args, number: u64) -> Result<(), Problem> {
     }
 }
 
-fn meet_hub(own: Address) -> io::Result<[u8; Address::LEN]> {
+fn meet_hub(own: Address) -> io::Result<[u8; Address::ENCODED_LEN]> {
     let mut output = io::stdout();
     output.write_all(&[&[OPENED], &own.to_bytes()[..]].concat()).and_then(|()| output.flush())?;
-    let mut address = [0; Address::LEN];
+    let mut address = [0; Address::ENCODED_LEN];
     io::stdin().read_exact(&mut address)?;
     thread::Builder::new().spawn(|| {
         let _ = io::copy(&mut io::stdin(), &mut io::sink());
@@ -114,7 +114,7 @@ impl Process {
         command.args(["soak", &format!("--serve={number}"), &format!("--seed={}", args.seed)]);
         command.args(args.device.to_argv()).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut process = Self { child: command.spawn().map_err(failed)?, number };
-        let (mut first, mut address) = ([0], [0; Address::LEN]);
+        let (mut first, mut address) = ([0], [0; Address::ENCODED_LEN]);
         let pipes = process.child.stdout.as_mut().zip(process.child.stdin.as_mut());
         let (input, output) = pipes.expect("both pipes were asked for");
         input.read_exact(&mut first).map_err(failed)?;

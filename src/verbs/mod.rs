@@ -33,6 +33,10 @@
 //! # Ok::<(), eagerlink::Error>(())
 //! ```
 
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/verbs.md")]
+mod manual {}
+
 mod address;
 mod capabilities;
 mod channel;

@@ -21,7 +21,7 @@ fn is_readable(fd: BorrowedFd<'_>, timeout: Duration) -> bool {
 
 /// A pair whose end `b` reports to `channel`, and has receives posted.
 fn pair_on(rig: &Rig, channel: &CompletionChannel) -> Pair {
-    let mut b = End::on(channel.completion_queue(128).unwrap(), rig.b.queue_pair());
+    let mut b = End::on(channel.completion_queue(256).unwrap(), rig.b.queue_pair());
     (0..4).for_each(|id| b.qp.receive(id, ()).unwrap());
     Pair::connect(End::new(&rig.a, |qp| qp), b)
 }

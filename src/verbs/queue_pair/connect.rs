@@ -118,7 +118,8 @@ impl<K: Kind, S> QueuePair<K, S> {
     ///
     /// # Errors
     /// [`Exhausted`](crate::ErrorKind::Exhausted) if requests are in flight and a completion queue
-    /// has no room for their queue's depth a second time.
+    /// has no room for their queue's depth a second time. The queue pair is then dropped. To need
+    /// no such room, [`fail`](Self::fail) and poll the flushes first.
     pub fn reset(self) -> Result<QueuePair<K, Init>> {
         let previous = self.psn;
         let mut fresh = QueuePair::new(self.queues.reset()?, self.options);

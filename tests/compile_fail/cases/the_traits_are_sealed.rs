@@ -8,6 +8,6 @@ impl Sink for Borrowed<'_> {} //~ E0277 Payload
 struct Invented;
 
 impl Kind for Invented {} //~ E0277 sealed::Kind
-impl Supports<Invented> for Ud {} //~ E0277 Supports<Invented>
+impl Supports<Invented> for Ud {} //~ E0277 sealed::Prepare
 
 fn main() {}

@@ -1,4 +1,4 @@
-//! Counts, with callgrind, the instructions of an 8-byte eager message on the `ibverbs` provider.
+//! Counts, with callgrind, the instructions of an 8-byte message on the `ibverbs` provider.
 //!
 //! The adapter is the tests' stand-in for mlx5, whose own instructions are left out. Signalling,
 //! credits and the call itself are included. It needs valgrind, a C compiler and the
@@ -12,11 +12,16 @@ use std::{env, fs, hint::black_box, process::Command};
 use eagerlink::{Config, Endpoint, Match, Path, PeerId, Result};
 
 const MESSAGES: u64 = 1 << 14;
-/// The most instructions for a send and for a receive.
+/// The most instructions for a send and for a receive by the ring.
 const LIMITS: [(&str, f64); 2] = [("counted_send", 100.0), ("counted_recv", 120.0)];
 
-/// The messages that are sent before the first is received, and whether the receiver replies.
-const PATTERNS: [(&str, u64, bool); 2] = [("one-way stream", 16, false), ("ping-pong", 1, true)];
+/// The path, the messages that are sent before the first is received, and whether the receiver replies.
+const PATTERNS: [(&str, Path, u64, bool); 4] = [
+    ("ring stream", Path::EagerRdma, 16, false),
+    ("ring ping-pong", Path::EagerRdma, 1, true),
+    ("channel stream", Path::SendRecv, 8, false),
+    ("channel ping-pong", Path::SendRecv, 1, true),
+];
 
 struct End(Endpoint, PeerId);
 
@@ -35,7 +40,7 @@ fn counted_recv(
     endpoint.recv(Match::peer(peer).tag(tag), bytes).map(|status| status.len)
 }
 
-fn exchange(burst: u64, replies: bool) -> Result<()> {
+fn exchange(path: Path, burst: u64, replies: bool) -> Result<()> {
     let open = |device| Endpoint::open(Config::default().device(device));
     let (mut a, mut b) = (open("mlx5_0")?, open("mlx5_1")?);
     let (to_b, to_a) = (a.add_peer(&b.address())?, b.add_peer(&a.address())?);
@@ -45,14 +50,14 @@ fn exchange(burst: u64, replies: bool) -> Result<()> {
         b.0.recv(Match::any(), &mut bytes)?;
         std::mem::swap(&mut a, &mut b);
     }
-    let sum = |ends: [&End; 2], count: fn(eagerlink::Counters) -> u64| {
+    let sum = |ends: [&End; 2], count: &dyn Fn(eagerlink::Counters) -> u64| {
         ends.map(|end| count(end.0.counters())).iter().sum::<u64>()
     };
     let totals = |ends: [&End; 2]| {
         [
-            sum(ends, |it| it.sent(Path::EagerRdma).messages),
-            sum(ends, |it| it.work_requests),
-            sum(ends, |it| it.doorbells),
+            sum(ends, &|it| it.sent(path).messages),
+            sum(ends, &|it| it.work_requests),
+            sum(ends, &|it| it.doorbells),
         ]
     };
     let before = totals([&a, &b]);
@@ -68,9 +73,9 @@ fn exchange(burst: u64, replies: bool) -> Result<()> {
         }
     }
     let after = totals([&a, &b]);
-    let [by_ring, requests, doorbells] =
+    let [by_path, requests, doorbells] =
         [0, 1, 2].map(|at| (after[at] - before[at]) as f64 / MESSAGES as f64);
-    assert_eq!(by_ring, 1.0);
+    assert_eq!(by_path, 1.0);
     print!("{requests:.3} work requests, {doorbells:.3} doorbells");
     Ok(())
 }
@@ -88,12 +93,12 @@ fn outside_the_driver(profile: &str) -> u64 {
 
 fn main() -> Result<()> {
     let argument = env::args().nth(1).unwrap_or_default();
-    if let Some(&(_, burst, replies)) = PATTERNS.iter().find(|(name, ..)| *name == argument) {
-        return exchange(burst, replies);
+    if let Some(&(_, path, burst, replies)) = PATTERNS.iter().find(|(name, ..)| *name == argument) {
+        return exchange(path, burst, replies);
     }
     let mut within_limits = true;
-    for (pattern, ..) in PATTERNS.iter().filter(|_| argument == "--bench") {
-        let mut requests = String::new();
+    for &(pattern, path, ..) in PATTERNS.iter().filter(|_| argument == "--bench") {
+        let (by_ring, mut requests) = (path == Path::EagerRdma, String::new());
         let counts = LIMITS.map(|(function, limit)| {
             let profile = format!(
                 "{}/callgrind.{function}.{}",
@@ -109,17 +114,18 @@ fn main() -> Result<()> {
                 .arg(env::current_exe().unwrap())
                 .arg(pattern)
                 .env("EAGERLINK_LIBIBVERBS", standin::library(standin::Release::Current))
+                .envs((!by_ring).then_some(("EAGERLINK_USE_EAGER_RDMA", "0")))
                 .output()
                 .expect("this benchmark needs valgrind");
             assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
             requests = String::from_utf8(output.stdout).unwrap();
             let count =
                 outside_the_driver(&fs::read_to_string(profile).unwrap()) as f64 / MESSAGES as f64;
-            within_limits &= count > 0.0 && count <= limit;
+            within_limits &= count > 0.0 && (count <= limit || !by_ring);
             count
         });
         println!(
-            "{pattern:<14}  send {:.1}, receive {:.1} instructions; {requests}",
+            "{pattern:<17}  send {:.1}, receive {:.1} instructions; {requests}",
             counts[0], counts[1]
         );
     }

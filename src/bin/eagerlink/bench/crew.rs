@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 use super::{
     flags::Flags,
     host,
+    laps::Laps,
     partner::{self, Partner, nonsense},
-    rank::{Laps, Rank, take_turns},
+    rank::{Rank, take_turns},
     report::Measurement,
     round::{Round, Tally},
 };

@@ -8,6 +8,7 @@ mod crew;
 mod flags;
 mod follower;
 mod host;
+mod laps;
 mod partner;
 mod payload;
 mod plot;

@@ -15,8 +15,8 @@ use super::{
     crew::Crew,
     flags::Flags,
     host::failure,
+    laps::Laps,
     plot::Plot,
-    rank::Laps,
     round::{Pattern, Round, Tally},
 };
 use crate::common::{Output, Table, csv_row, printable};

@@ -4,9 +4,12 @@
 use std::ptr;
 
 const LINE: usize = 64;
-/// From this length on, a copy fetches both sides [`AHEAD`] bytes early.
+/// From this length on, a copy fetches both sides early, by these distances.
 const LONG: usize = 2048;
-const AHEAD: usize = 512;
+const READ_AHEAD: usize = 1024;
+const WRITE_AHEAD: usize = 256;
+/// What it asks for on both sides before it starts.
+const FIRST_FETCH: usize = 512;
 
 /// `ptr::copy` for a packet that goes to or comes from another core or a device, with no call for
 /// the short pieces that headers and small messages are.
@@ -76,17 +79,17 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
 /// As for `ptr::copy_nonoverlapping`, and `len` is at least a line.
 #[inline(always)]
 unsafe fn copy_lines(from: *const u8, to: *mut u8, len: usize) {
-    let fetch = |at| {
-        prefetch(from.wrapping_add(at));
-        prefetch_to_write(to.wrapping_add(at));
+    let fetch = |source, target| {
+        prefetch(from.wrapping_add(source));
+        prefetch_to_write(to.wrapping_add(target));
     };
     // SAFETY: each line lies within the ranges, which do not overlap.
     let copy_line = |at| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), LINE) };
-    (0..AHEAD).step_by(LINE).for_each(fetch);
+    (0..FIRST_FETCH).step_by(LINE).for_each(|at| fetch(at, at));
     // Stores that straddle two lines would wait for both.
     copy_line(0);
     for at in (to.align_offset(LINE)..len - LINE).step_by(LINE) {
-        fetch(at + AHEAD);
+        fetch(at + READ_AHEAD, at + WRITE_AHEAD);
         copy_line(at);
     }
     copy_line(len - LINE);

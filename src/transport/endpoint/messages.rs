@@ -19,12 +19,20 @@ impl Endpoint {
     /// waits until a receive matches it. The wait ends with an error if the peer fails.
     #[inline]
     pub fn send(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
-        let sent = self.engine.send_by_ring(&Envelope::new(peer, tag), bytes);
+        let sent = self.engine.post_to_ring(&Envelope::new(peer, tag), bytes);
         sent.unwrap_or_else(|| self.send_plainly(peer, tag, bytes))
     }
 
+    /// Each rarer way is a function of its own, so that it costs the ones before it no registers.
     #[inline(never)]
     fn send_plainly(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
+        let envelope = Envelope::new(peer, tag);
+        let sent = self.engine.send_by_ring(&envelope, bytes);
+        sent.unwrap_or_else(|| self.send_otherwise(peer, tag, bytes))
+    }
+
+    #[inline(never)]
+    fn send_otherwise(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
         let envelope = Envelope::new(peer, tag);
         let sent = self.engine.send_promptly(&envelope, bytes);
         sent.unwrap_or_else(|| self.send_slowly(&envelope, bytes, None))

@@ -6,7 +6,8 @@ use super::Engine;
 use crate::{
     Result,
     transport::{
-        counters::Path,
+        connection::Connection,
+        counters::{Counters, Path},
         message::{Envelope, PeerId, Status},
         operation::{Loan, State},
         peer::{Link, Peer},
@@ -16,34 +17,40 @@ use crate::{
 };
 
 impl Engine {
-    /// The fast path. `None` means that the message must go another way.
+    /// The fast path of an adapter. `None` means that the message must go another way.
     #[inline(always)]
-    pub fn send_by_ring(&mut self, envelope: &Envelope, bytes: &[u8]) -> Option<Result<()>> {
-        let peer = self.peers.get(envelope.peer)?;
-        let Link::Rc(connection) = &mut peer.link else { return None };
-        let connection = &mut **connection;
-        // A peer with a backlog is blocked.
-        let in_the_way = envelope.synchronous || (peer.flooded | peer.blocked | self.flooded);
-        if in_the_way {
-            return None;
-        }
+    pub fn post_to_ring(&mut self, envelope: &Envelope, bytes: &[u8]) -> Option<Result<()>> {
+        let (connection, counters) = self.clear_way(envelope)?;
         if !connection.writer.takes_inline(bytes.len()) || !connection.queue.has_room() {
-            if bytes.len() > SEGMENT || !connection.writer.takes_stores() {
-                return None;
-            }
-            connection.store(Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, false));
-            peer.counters.count_sent(Path::EagerRdma, bytes.len());
-            return Some(Ok(()));
+            return None;
         }
         // SAFETY: the writer takes no more inline. Knowing it lets the header's bits be constants.
         unsafe { std::hint::assert_unchecked(bytes.len() <= SEGMENT) };
-        let packet = Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, false);
-        peer.counters.count_sent(Path::EagerRdma, bytes.len());
-        Some(
-            connection
-                .write_inline(packet)
-                .or_else(|refusal| self.fail_refused(envelope.peer, refusal)),
-        )
+        counters.count_sent(Path::EagerRdma, bytes.len());
+        let sent = connection.write_inline(eager(envelope, bytes));
+        Some(sent.or_else(|refusal| self.fail_refused(envelope.peer, refusal)))
+    }
+
+    /// The fast path of any device.
+    #[inline(always)]
+    pub fn send_by_ring(&mut self, envelope: &Envelope, bytes: &[u8]) -> Option<Result<()>> {
+        let (connection, counters) = self.clear_way(envelope)?;
+        if bytes.len() > SEGMENT || !connection.writer.takes_stores() {
+            return self.post_to_ring(envelope, bytes);
+        }
+        connection.store(eager(envelope, bytes));
+        counters.count_sent(Path::EagerRdma, bytes.len());
+        Some(Ok(()))
+    }
+
+    /// The peer's connection, if nothing keeps an eager message from going first.
+    #[inline(always)]
+    fn clear_way(&mut self, envelope: &Envelope) -> Option<(&mut Connection, &mut Counters)> {
+        let peer = self.peers.get(envelope.peer)?;
+        let Link::Rc(connection) = &mut peer.link else { return None };
+        // A peer with a backlog is blocked.
+        let in_the_way = envelope.synchronous || (peer.flooded | peer.blocked | self.flooded);
+        (!in_the_way).then_some((connection, &mut peer.counters))
     }
 
     /// The second try: after taking in credits and completions if they have run out, as they
@@ -58,15 +65,13 @@ impl Engine {
                 return Some(sent);
             }
         }
-        let peer = self.peers.get(envelope.peer).filter(|peer| peer.ready)?;
-        let Link::Rc(connection) = &mut peer.link else { return None };
-        let in_the_way = envelope.synchronous || (peer.flooded | peer.blocked | self.flooded);
-        if in_the_way || !connection.channel_takes_inline(bytes.len()) {
+        self.peers.get(envelope.peer).filter(|peer| peer.ready)?;
+        let (connection, counters) = self.clear_way(envelope)?;
+        if !connection.channel_takes_inline(bytes.len()) {
             return None;
         }
-        let packet = Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, false);
-        peer.counters.count_sent(Path::SendRecv, bytes.len());
-        let sent = connection.send_inline(packet);
+        counters.count_sent(Path::SendRecv, bytes.len());
+        let sent = connection.send_inline(eager(envelope, bytes));
         Some(sent.or_else(|refusal| self.fail_refused(envelope.peer, refusal)))
     }
 
@@ -265,6 +270,11 @@ impl Engine {
         }
         Ok(any)
     }
+}
+
+#[inline(always)]
+fn eager<'a>(envelope: &Envelope, bytes: &'a [u8]) -> Outgoing<'a> {
+    Outgoing::new(kind::EAGER, envelope.tag, envelope.data, bytes, false)
 }
 
 #[inline]

@@ -139,7 +139,8 @@ impl Fault {
             LinkLayer::Ethernet => {
                 format!(", check that GID index {} can reach it", ends.device.gid_index())
             }
-            _ => String::new(),
+            // Reaching a peer's queues, ring or buffer on `shm` takes a descriptor for a moment.
+            _ => " and that neither end is out of descriptors (`ulimit -n`)".to_owned(),
         };
         Some(format!("Check that it is running{path}, or raise {setting}"))
     }

@@ -158,16 +158,12 @@ fn two_ends_that_removed_each_other_can_meet_again() {
 }
 
 #[test]
-fn running_out_of_locked_memory_falls_back_to_ud_and_is_an_error_only_for_alloc() {
-    let fabric = Fabric::new("").unwrap();
-    let mut tight = open(&format!("{},locked_memory=2M", fabric.device_name()), &[]);
-    let hoard: Vec<_> = std::iter::from_fn(|| tight.alloc(4096).ok()).collect();
-    assert_eq!(tight.alloc(4096).unwrap_err().kind(), ErrorKind::Exhausted);
-    let mut starved = Pair::of(tight, open(&fabric.device_name(), &[]));
-    starved.transfer(1, 300_000);
-    assert_eq!(starved.a.peer_info(starved.to_b).unwrap().transport, Some(Transport::Ud));
-    drop(hoard);
-    let mut recovered = Pair::of(starved.a, open(&fabric.device_name(), &[]));
-    recovered.transfer(1, 300_000);
-    assert_eq!(recovered.a.peer_info(recovered.to_b).unwrap().transport, Some(Transport::Rc));
+fn a_wildcard_receive_that_loses_its_sender_says_whose_message_it_was() {
+    let mut pair = Pair::on("shm", &[]);
+    pair.deliver(7, &[1; 100_000]);
+    let recv = pair.b.start_recv(Match::any(), vec![0; 100_000]);
+    pair.b.remove_peer(pair.to_a).unwrap();
+    let error = pair.finish_on_b(recv).result.unwrap_err();
+    let status = error.status().unwrap();
+    assert_eq!((status.peer, status.tag, status.len), (pair.to_a, 7, 100_000), "{error}");
 }

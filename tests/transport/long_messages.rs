@@ -1,8 +1,8 @@
 //! Rendezvous.
 
-use eagerlink::{Envelope, Match, Transport, sim::Fabric};
+use eagerlink::{Endpoint, Envelope, ErrorKind, Match, Transport, sim::Fabric};
 
-use crate::support::{PATIENCE, Pair, open, pattern};
+use crate::support::{MOMENT, PATIENCE, Pair, config, open, pattern};
 
 #[test]
 fn registered_buffers_move_without_a_copy() {
@@ -55,6 +55,17 @@ fn a_message_may_exceed_the_locked_memory_limit_of_either_end() {
         pair.transfer(1, 9 << 20);
         assert_eq!(pair.b.counters().zero_copy_receives, 0);
     }
+}
+
+#[test]
+fn a_registered_send_over_ud_times_out_without_failing_the_peer() {
+    let open = || Endpoint::open(config("shm", &[]).transport(Transport::Ud)).unwrap();
+    let mut pair = Pair::of(open(), open());
+    let buffer = pair.a.alloc(100_000).unwrap();
+    // The send starts before it is known that the peer will not be able to read it.
+    let sent = pair.a.send_with(Envelope::new(pair.to_b, 1), &buffer, Some(10 * MOMENT));
+    assert_eq!(sent.unwrap_err().kind(), ErrorKind::TimedOut);
+    pair.transfer(2, 8);
 }
 
 mod host_rig {

@@ -5,12 +5,14 @@ mod allocation;
 mod closing;
 mod failure;
 mod floods;
+mod forks;
 mod long_messages;
 mod matching;
 mod model;
 mod processes;
 mod rings;
 mod scale;
+mod scarcity;
 mod soundness;
 #[path = "../standin/mod.rs"]
 mod standin;

@@ -2,34 +2,23 @@
 
 use std::{
     fs,
-    io::{BufRead, BufReader},
-    process::Stdio,
     time::{Duration, Instant},
 };
 
 use eagerlink::{Address, Endpoint, ErrorKind, Match};
 
 use crate::support::{
-    PATIENCE, Pair, Random, alone, eventually, forbid_process_vm_readv, open, pattern, role, scale,
-    this_test_again,
+    PATIENCE, Pair, Random, alone, announce, eventually, forbid_process_vm_readv, open, pattern,
+    role, scale, start_peer, unhex,
 };
 
 const LONGEST: usize = 600_000;
-
-fn hex(address: Address) -> String {
-    address.to_bytes().map(|byte| format!("{byte:02x}")).concat()
-}
-
-fn unhex(text: &str) -> Address {
-    let byte = |at| u8::from_str_radix(&text[2 * at..][..2], 16).unwrap();
-    Address::from_bytes(&(0..Address::ENCODED_LEN).map(byte).collect::<Vec<_>>()).unwrap()
-}
 
 /// Echoes from heap and registered memory in turn, until it is killed.
 fn be_killed(survivor: Address) {
     let mut endpoint = open("shm", &[]);
     let mut buffers = [endpoint.alloc(LONGEST).unwrap(), vec![0; LONGEST].into()];
-    println!("\naddress {}", hex(endpoint.address()));
+    announce(endpoint.address());
     let peer = endpoint.add_peer(&survivor).unwrap();
     for turn in 0.. {
         let buffer = &mut buffers[turn % 2];
@@ -50,10 +39,7 @@ fn holdings() -> (usize, usize) {
 /// Returns how long after the kill the error came.
 fn outlive_one(survivor: &mut Endpoint, seed: u64) -> Duration {
     let mut random = Random(seed);
-    let mut child =
-        this_test_again(&hex(survivor.address())).stdout(Stdio::piped()).spawn().unwrap();
-    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
-    let address = lines.find_map(|line| line.strip_prefix("address ").map(unhex)).unwrap();
+    let (mut child, address) = start_peer(survivor.address());
     let peer = survivor.add_peer(&address).unwrap();
     let (delay, longest) = [(1500, 100), (20_000, 100), (20_000, LONGEST)][seed as usize % 3];
     let delay = Duration::from_micros(random.below(delay) as u64);
@@ -120,26 +106,4 @@ fn killed_peers_leave_the_survivor_working_and_nothing_behind() {
 #[test]
 fn killed_peers_are_survived_without_process_vm_readv() {
     survive_kills(forbid_process_vm_readv);
-}
-
-#[test]
-fn running_out_of_descriptors_is_an_error_that_passes() {
-    alone(|| {
-        let mut pair = Pair::on("shm", &[]);
-        let hoard: Vec<_> =
-            std::iter::from_fn(|| fs::File::open("/dev/null").ok()).take(2_000_000).collect();
-        let error = Endpoint::open(crate::support::config("shm", &[])).unwrap_err();
-        assert!(
-            error.kind() == ErrorKind::Exhausted && error.to_string().contains("ulimit -n"),
-            "{error}"
-        );
-        assert_eq!(pair.a.alloc(4096).unwrap_err().kind(), ErrorKind::Exhausted);
-        let recv = pair.a.start_recv(Match::peer(pair.to_b).tag(1), vec![]);
-        assert_eq!(
-            pair.a.wait(recv, Some(Duration::from_millis(50))).unwrap_err().kind(),
-            ErrorKind::TimedOut
-        );
-        drop(hoard);
-        pair.transfer(0, 100_000);
-    });
 }

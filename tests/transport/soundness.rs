@@ -1,16 +1,22 @@
 //! Attempts to break the transport from safe code.
 
 use std::{
+    any::Any,
     mem,
     panic::{self, AssertUnwindSafe},
     sync::atomic::{AtomicBool, Ordering},
+    thread,
     time::Duration,
 };
 
-use eagerlink::{Endpoint, Envelope, ErrorKind, Match, SharedEndpoint, sim::Fabric};
+use eagerlink::{
+    Endpoint, Envelope, ErrorKind, Match, RemoteWindow, Request, SharedEndpoint, sim::Fabric,
+};
 use tracing::{Event, Metadata, Subscriber, span};
 
-use crate::support::{MOMENT, Pair, alone, open, pattern, role, this_test_again};
+use crate::support::{
+    MOMENT, Pair, Random, alone, eventually, open, pattern, role, this_test_again,
+};
 
 /// A pair whose receiver will read directly, slowly enough for a call to end in mid-transfer.
 fn slow_pair() -> (Fabric, Pair) {
@@ -70,24 +76,57 @@ impl Subscriber for Tripwire {
     fn exit(&self, _: &span::Id) {}
 }
 
+/// Runs `call` on `b` of a slow pair, and makes it unwind while its transfer is under way.
+fn unwind(fabric: &Fabric, b: &mut Endpoint, call: impl FnOnce(&mut Endpoint)) {
+    static ARMED: AtomicBool = AtomicBool::new(false);
+    tracing::subscriber::set_global_default(Tripwire(&ARMED)).unwrap();
+    // Its connecting raises an event during the call.
+    let mut newcomer = open(&fabric.device_name(), &[]);
+    let to_b = newcomer.add_peer(&b.address()).unwrap();
+    newcomer.start_send(Envelope::new(to_b, 2), vec![]);
+    ARMED.store(true, Ordering::SeqCst);
+    panic::catch_unwind(AssertUnwindSafe(|| call(b))).unwrap_err();
+}
+
 #[test]
 fn a_receive_that_unwinds_in_mid_transfer_is_written_no_further() {
-    static ARMED: AtomicBool = AtomicBool::new(false);
     alone(|| {
-        tracing::subscriber::set_global_default(Tripwire(&ARMED)).unwrap();
         let (fabric, mut pair) = slow_pair();
         pair.deliver(1, &vec![1; 4 << 20]);
-        // Its connecting raises an event during the receive.
-        let mut newcomer = open(&fabric.device_name(), &[]);
-        let to_b = newcomer.add_peer(&pair.b.address()).unwrap();
-        newcomer.start_send(Envelope::new(to_b, 2), vec![]);
         let mut buffer = vec![0; 4 << 20];
-        ARMED.store(true, Ordering::SeqCst);
-        panic::catch_unwind(AssertUnwindSafe(|| pair.b.recv(Match::any().tag(1), &mut buffer)))
-            .unwrap_err();
+        unwind(&fabric, &mut pair.b, |b| _ = b.recv(Match::any().tag(1), &mut buffer));
         buffer.fill(0);
         let _ = pair.b.recv_timeout(Match::any().tag(3), &mut [], Duration::from_secs(10));
         assert!(buffer == vec![0; 4 << 20]);
+    });
+}
+
+#[test]
+fn a_get_that_unwinds_in_mid_transfer_is_written_no_further() {
+    alone(|| {
+        let (fabric, mut pair) = slow_pair();
+        let mut window = pair.a.create_window(1 << 20).unwrap();
+        window.write(0, &vec![1; 1 << 20]).unwrap();
+        let remote = pair.b.remote_window(&window.key()).unwrap();
+        let mut buffer = pair.b.alloc(1 << 20).unwrap();
+        unwind(&fabric, &mut pair.b, |b| _ = b.get(&remote, 0, &mut buffer));
+        buffer.fill(0);
+        fabric.advance(Duration::from_secs(10));
+        assert!(buffer[..] == vec![0; 1 << 20]);
+    });
+}
+
+#[test]
+fn a_send_that_unwinds_in_mid_transfer_is_read_no_further() {
+    alone(|| {
+        let (fabric, mut pair) = slow_pair();
+        let recv = pair.a.start_recv(Match::any(), vec![0; 1 << 20]);
+        let mut buffer = pair.b.alloc(1 << 20).unwrap();
+        unwind(&fabric, &mut pair.b, |b| _ = b.send(pair.to_a, 1, &buffer));
+        buffer.fill(0x55);
+        let completion = pair.finish_on_a(recv);
+        assert_eq!(completion.result.unwrap_err().kind(), ErrorKind::PeerFailed);
+        assert!(!completion.buffer.unwrap().contains(&0x55));
     });
 }
 
@@ -133,27 +172,164 @@ fn buffers_and_windows_outlive_their_endpoint_and_serve_another() {
 }
 
 #[test]
-#[allow(unsafe_code)]
-fn a_forked_child_that_drops_an_endpoint_leaves_the_parents_alone() {
-    alone(|| {
-        let mut pair = Pair::on("shm", &[]).warm();
-        let (buffer, window) = (pair.a.alloc(100_000).unwrap(), pair.b.create_window(8).unwrap());
-        // SAFETY: the child only drops and exits, and the parent reaps it.
-        unsafe {
-            let child = libc::fork();
-            if child == 0 {
-                drop((pair, buffer, window));
-                libc::_exit(0);
-            }
-            let mut status = 1;
-            assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
-        }
-        pair.transfer(1, 8);
-        pair.a.start_send(Envelope::new(pair.to_b, 2), buffer);
-        assert_eq!(pair.b.recv(Match::any(), &mut vec![0; 100_000]).unwrap().tag, 2);
-        let remote = pair.a.remote_window(&window.key()).unwrap();
-        assert_eq!(pair.a.fetch_add(&remote, 0, 1).unwrap(), 0);
+fn a_buffer_of_another_live_endpoint_is_sent_and_filled_under_none_of_its_keys() {
+    Pair::each(&[("register_threshold", "never")], |mut pair| {
+        let (mut from, into) = (pair.b.alloc(100_000).unwrap(), pair.a.alloc(100_000).unwrap());
+        from.copy_from_slice(&pattern(1, 100_000));
+        pair.a.start_send(Envelope::new(pair.to_b, 1), from);
+        let recv = pair.b.start_recv(Match::any(), into);
+        assert!(pair.finish_on_b(recv).buffer.unwrap()[..] == pattern(1, 100_000));
+        assert_eq!(pair.b.counters().zero_copy_receives, 0);
     });
+}
+
+#[test]
+fn endpoints_buffers_and_windows_are_dropped_or_forgotten_in_any_order() {
+    for (seed, on_shm) in (0..48).zip([true, false, false].into_iter().cycle()) {
+        println!("seed {seed}");
+        let fabric = Fabric::new("rx_rate=100M").unwrap();
+        let device = if on_shm { "shm".to_owned() } else { fabric.device_name() };
+        let mut pair = Pair::on(&device, &[("linger", "0ms")]);
+        let window = pair.b.create_window(8192).unwrap();
+        let remote = pair.a.remote_window(&window.key()).unwrap();
+        pair.a.put(&remote, 0, &[1; 8192]).unwrap();
+        let (mut from, spare) = (pair.a.alloc(100_000).unwrap(), pair.a.alloc(4096).unwrap());
+        from.fill(1);
+        pair.a.start_send(Envelope::new(pair.to_b, 1), from);
+        pair.until(|pair| pair.b.probe(Match::any()).unwrap());
+        pair.b.start_recv(Match::any(), vec![0; 100_000]);
+
+        let mut things: Vec<Box<dyn Any>> =
+            vec![Box::new(pair.a), Box::new(pair.b), Box::new(window), Box::new(spare)];
+        let (mut random, mut bait) = (Random(seed), Vec::new());
+        while !things.is_empty() {
+            let thing = things.swap_remove(random.below(things.len()));
+            // A forgotten endpoint on `shm` would leave its threads to the other tests.
+            if !on_shm && random.below(4) == 0 {
+                mem::forget(thing)
+            } else {
+                drop(thing)
+            }
+            bait.push(vec![0u8; 100_000]);
+        }
+        fabric.advance(Duration::from_millis(100));
+        assert!(bait.iter().all(|bytes| bytes[..] == [0; 100_000]));
+    }
+}
+
+#[test]
+fn ids_of_another_endpoint_are_refused() {
+    let (mut pair, mut other) = (Pair::on("shm", &[]), Pair::on("shm", &[]));
+    let [(claim, request, window), _] = [&mut other, &mut pair].map(|pair| {
+        pair.deliver(1, b"x");
+        let (claim, _) = pair.b.claim(Match::any()).unwrap().unwrap();
+        (claim, pair.b.start_recv(Match::any(), vec![0; 8]), pair.a.create_window(8).unwrap())
+    });
+    let remote = other.b.remote_window(&window.key()).unwrap();
+    assert!(!pair.b.cancel(request));
+    let errors = [
+        pair.b.test(request).unwrap_err(),
+        pair.b.recv_claimed(claim, &mut [0]).unwrap_err(),
+        pair.b.send(other.to_a, 1, b"x").unwrap_err(),
+        pair.b.recv(Match::peer(other.to_a), &mut [0]).unwrap_err(),
+        pair.b.put(&remote, 0, b"x").unwrap_err(),
+        pair.b.remove_peer(other.to_a).unwrap_err(),
+    ];
+    assert!(errors.iter().all(|error| error.kind() == ErrorKind::InvalidInput), "{errors:?}");
+}
+
+#[test]
+fn a_made_up_request_cannot_end_the_receive_that_another_thread_is_blocked_in() {
+    let Pair { mut a, mut b, to_b, .. } = Pair::on("shm", &[]);
+    let used = b.start_recv(Match::any(), vec![]);
+    assert!(b.cancel(used) && b.test(used).unwrap().is_some());
+    // The next operation has the same place and the next generation.
+    let guess = Request::from_bits(used.to_bits() + (1 << 32));
+    let b = SharedEndpoint::new(b);
+    thread::scope(|scope| {
+        let blocked = scope.spawn(|| b.recv(Match::any(), &mut [0; 8]));
+        // Once the place is taken, a request gets another.
+        eventually(|| {
+            thread::yield_now();
+            b.with(|b| {
+                let probe = b.start_recv(Match::any().tag(9), vec![]);
+                assert!(b.cancel(probe) && b.test(probe).unwrap().is_some());
+                (probe.index() != guess.index()).then_some(probe)
+            })
+        });
+        b.with(|b| {
+            for later in 0..1 << 16 {
+                let guess = Request::from_bits(guess.to_bits() + (later << 32));
+                assert!(!b.cancel(guess));
+            }
+            assert!(b.take_any().is_none());
+        });
+        a.send(to_b, 1, b"x").unwrap();
+        assert_eq!(blocked.join().unwrap().unwrap().tag, 1);
+    });
+}
+
+#[test]
+fn a_window_key_with_a_larger_length_reaches_nothing_beyond_the_window() {
+    Pair::each(&[], |mut pair| {
+        let window = pair.b.create_window(64).unwrap();
+        let mut key = window.key();
+        key[25] = 1;
+        let remote = pair.a.remote_window(&key).unwrap();
+        assert_eq!(remote.len(), 320);
+        let outcome = pair.a.put(&remote, 0, &[1; 65]).and_then(|()| pair.a.flush(&remote));
+        assert!(outcome.unwrap_err().to_string().contains("REM_ACCESS_ERR"));
+        let mut bytes = [9; 64];
+        window.read(0, &mut bytes).unwrap();
+        assert_eq!(bytes, [0; 64]);
+    });
+}
+
+#[test]
+fn a_late_read_of_a_dropped_window_fails_and_sees_no_new_one() {
+    Pair::each(&[], |mut pair| {
+        let window = pair.b.create_window(4096).unwrap();
+        let (remote, mut got) = (pair.a.remote_window(&window.key()).unwrap(), [0; 64]);
+        pair.a.get(&remote, 0, &mut got).unwrap();
+        drop(window);
+        let mut successor = pair.b.create_window(4096).unwrap();
+        successor.write(0, &[7; 64]).unwrap();
+        assert_eq!(pair.a.get(&remote, 0, &mut got).unwrap_err().kind(), ErrorKind::PeerFailed);
+        assert_eq!(got, [0; 64]);
+    });
+}
+
+#[test]
+fn late_writes_to_the_ring_of_a_removed_peer_reach_no_later_ring() {
+    let fabric = Fabric::new("").unwrap();
+    for device in ["shm".to_owned(), fabric.device_name()] {
+        let Pair { a: mut late, mut b, to_b, to_a } = Pair::on(&device, &[]).warm();
+        b.remove_peer(to_a).unwrap();
+        let mut pair = Pair::of(open(&device, &[]), b).warm();
+        // It has made no call since, so it still believes in its ring.
+        (0..8).for_each(|_| _ = late.send(to_b, 666, b"late"));
+        (0..100).for_each(|seed| pair.transfer(seed, 8));
+        assert_eq!(pair.b.probe(Match::any()).unwrap(), None);
+    }
+}
+
+#[test]
+fn a_put_made_while_its_thread_unwinds_leaves_the_peer_alone() {
+    struct PutsWhenDropped<'a>(&'a mut Endpoint, RemoteWindow);
+    impl Drop for PutsWhenDropped<'_> {
+        fn drop(&mut self) {
+            self.0.put(&self.1, 0, &[1; 100_000]).unwrap();
+        }
+    }
+    let mut pair = Pair::on("shm", &[]);
+    let window = pair.b.create_window(100_000).unwrap();
+    let remote = pair.a.remote_window(&window.key()).unwrap();
+    let unwind = || {
+        let _guard = PutsWhenDropped(&mut pair.a, remote);
+        panic::resume_unwind(Box::new(()))
+    };
+    assert!(panic::catch_unwind(AssertUnwindSafe(unwind)).is_err());
+    pair.transfer(1, 8);
 }
 
 #[test]
@@ -165,9 +341,9 @@ fn taking_a_shared_endpoint_from_under_a_blocked_thread_aborts() {
         );
     }
     let shared = SharedEndpoint::new(open("shm", &[]));
-    std::thread::scope(|scope| {
+    thread::scope(|scope| {
         scope.spawn(|| shared.recv(Match::any(), &mut [0; 8]));
-        crate::support::eventually(|| {
+        eventually(|| {
             let other = open("shm", &[]);
             drop(shared.with(|endpoint| mem::replace(endpoint, other)));
             None::<()>

@@ -2,14 +2,15 @@
 
 use std::{
     env,
-    process::Command,
+    io::{BufRead, BufReader},
+    process::{Child, Command, Stdio},
     thread,
     time::{Duration, Instant},
 };
 
 use eagerlink::{
-    Completion, Config, Endpoint, Envelope, Match, PeerId, Request, Transport, params::Params,
-    sim::Fabric,
+    Address, Completion, Config, Endpoint, Envelope, Match, PeerId, Request, Transport,
+    params::Params, sim::Fabric,
 };
 
 /// Far longer than anything takes, also in the VM.
@@ -171,6 +172,27 @@ pub fn this_test_again(role: &str) -> Command {
     let name = thread::current().name().unwrap().to_owned();
     command.args(["--exact", &name, "--include-ignored", "--nocapture"]).env(ROLE, role);
     command
+}
+
+fn hex(address: Address) -> String {
+    address.to_bytes().map(|byte| format!("{byte:02x}")).concat()
+}
+
+pub fn unhex(text: &str) -> Address {
+    let byte = |at| u8::from_str_radix(&text[2 * at..][..2], 16).unwrap();
+    Address::from_bytes(&(0..Address::ENCODED_LEN).map(byte).collect::<Vec<_>>()).unwrap()
+}
+
+/// Runs the current test in a new process, whose role is `own` and which must [`announce`] itself.
+pub fn start_peer(own: Address) -> (Child, Address) {
+    let mut child = this_test_again(&hex(own)).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
+    let address = lines.find_map(|line| line.strip_prefix("address ").map(unhex)).unwrap();
+    (child, address)
+}
+
+pub fn announce(address: Address) {
+    println!("\naddress {}", hex(address));
 }
 
 /// Runs `test` in a process of its own, for what is counted or limited by process.

@@ -102,3 +102,15 @@ fn a_late_write_to_a_dropped_window_fails_and_touches_no_new_one() {
         assert_eq!(bytes, [0; 64]);
     });
 }
+
+#[test]
+fn flushing_an_empty_window_flushes_the_puts_to_its_owner() {
+    let fabric = Fabric::new("").unwrap();
+    let mut pair = Pair::on(&fabric.device_name(), &[]);
+    let windows = [8, 0].map(|len| pair.b.create_window(len).unwrap());
+    let [full, empty] = windows.each_ref().map(|it| pair.a.remote_window(&it.key()).unwrap());
+    pair.a.put(&full, 0, b"flushed!").and_then(|()| pair.a.flush(&empty)).unwrap();
+    let mut bytes = [0; 8];
+    windows[0].read(0, &mut bytes).unwrap();
+    assert_eq!(&bytes, b"flushed!");
+}

@@ -105,7 +105,8 @@ impl Engine {
         if self.cancel(index, || error.clone()) {
             return;
         }
-        if matches!(state, State::Announced | State::Streaming) && !exposed {
+        let readable = exposed && self.peers[peer.slot()].connection().is_some();
+        if matches!(state, State::Announced | State::Streaming) && !readable {
             self.peers[peer.slot()].streams.retain(|&streaming| streaming != index);
             self.signal(peer.slot(), Signal::Withdraw { send: self.operations.id_of(index) });
             self.operations.end(index, Some(error));
@@ -114,7 +115,8 @@ impl Engine {
         }
         self.fail_now(peer.slot(), Fault::Interrupted);
         if let Some(failure) = &mut self.operations[index].error {
-            *failure = timed_out(format!("in mid-transfer: {failure}"));
+            let error = timed_out(format!("in mid-transfer: {failure}"));
+            *failure = failure.status().map_or(error.clone(), |status| error.attach(status));
         }
     }
 }

@@ -96,15 +96,19 @@ impl Engine {
             operation.status.peer == id && operation.state != State::Done
         }) {
             let operation = &mut self.operations[index];
+            let mut error = error.clone();
             match operation.state {
                 State::Posted => self.posted.remove(index),
-                State::Queued | State::Announced | State::Streaming => {
-                    self.peers[slot].shortfall = true
+                State::Pulling | State::Reading => {
+                    if operation.state == State::Reading && !stopped {
+                        give_up_memory(operation);
+                    }
+                    // A wildcard receive has no other way to tell which peer it lost.
+                    error = error.attach(operation.status);
                 }
-                State::Reading if !stopped => give_up_memory(operation),
-                _ => {}
+                _ => self.peers[slot].shortfall = true,
             }
-            self.operations.end(index, Some(error.clone()));
+            self.operations.end(index, Some(error));
         }
         match fault {
             Fault::Closed { .. } | Fault::Dismissed => tracing::debug!(%error, "disconnected"),

@@ -126,6 +126,7 @@ impl Fault {
             Self::Violation(_) if ends.has_ring => {
                 return Some("A packet in the eager ring may be corrupt: if a params file vouches for this device, check it with `eagerlink lab order`".into());
             }
+            Self::Aborted => return Some("Its own error for this end says why".into()),
             Self::Interrupted => {
                 return Some("Allow more time, or use the non-blocking calls".into());
             }

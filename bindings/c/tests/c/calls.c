@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #define CHECK(condition)                                                                  \
     do {                                                                                  \
@@ -281,6 +283,20 @@ static void handles_outlive_their_endpoint(void)
     free(own);
 }
 
+static void a_forked_child_is_refused_and_leaves_the_parent_connected(void)
+{
+    int outcome;
+    pid_t child = fork();
+    if (child == 0) {
+        FAILS(eagerlink_send(a, to_b, 10, "child", 5), INVALID, "fork");
+        FAILS(eagerlink_close(a, 0), INVALID, "fork");
+        _exit(0);
+    }
+    CHECK(waitpid(child, &outcome, 0) == child && outcome == 0);
+    OK(eagerlink_send(a, to_b, 10, NULL, 0));
+    OK(eagerlink_recv(b, to_a, 10, EXACT, NULL, 0, PATIENCE, NULL));
+}
+
 static void a_peer_that_closes_ends_the_wait_for_it(void)
 {
     OK(eagerlink_close(a, EAGERLINK_FOREVER));
@@ -304,6 +320,7 @@ int main(void)
     null_pointers_and_strange_ids_are_refused();
     results_may_lie_at_odd_addresses();
     handles_outlive_their_endpoint();
+    a_forked_child_is_refused_and_leaves_the_parent_connected();
     a_peer_that_closes_ends_the_wait_for_it();
     puts(eagerlink_version());
     return 0;

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use super::mad::{Answer, Exchange, Limits, Query, Transport, UmadTransport};
+use super::mad::{Answer, Class, Exchange, Limits, Query, Transport, UmadTransport};
 use crate::{Result, sys::umad::Received, units::not_allowed};
 
 /// Subnet-management packets travel on VL15, which has no flow control. More at once would make
@@ -166,11 +166,12 @@ impl Client {
         self.progress = Progress { stage, done: 0, total: 0 };
     }
 
-    /// Sends `queries` and returns their answers in the same order.
+    /// Returns the answers in the order of `queries`, which are all for subnet management or all
+    /// for counters.
     pub(super) fn ask(&mut self, queries: &[Query]) -> Result<Vec<Answer>> {
         let Self { transport, settings, last_transaction, progress } = self;
-        let default_window = match queries.first() {
-            Some(Query::PortCounters { .. }) => PERFORMANCE_WINDOW,
+        let default_window = match queries.first().map(Query::class) {
+            Some(Class::Performance) => PERFORMANCE_WINDOW,
             _ => SUBNET_WINDOW,
         };
         let window = settings.window.unwrap_or(default_window);

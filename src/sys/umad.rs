@@ -1,12 +1,12 @@
 //! libibumad, opened at run time, behind a safe port that sends and receives datagrams.
 //!
 //! The datagram header is reached only through the library's accessors, because its size depends
-//! on the kernel. `umad_port_t` is the one structure whose layout is relied on.
+//! on the kernel. `umad_port_t` and `umad_ca_pair` are the structures whose layout is relied on.
 #![allow(unsafe_code)]
 
 use std::{
     ffi::{CString, c_char, c_int, c_long, c_uint, c_void},
-    io, ptr,
+    io, ptr, slice,
     sync::OnceLock,
     time::Duration,
 };
@@ -19,9 +19,14 @@ use crate::{Error, ErrorKind, Result};
 /// The size of every management datagram.
 pub(crate) const MAD_SIZE: usize = 256;
 
+/// The destination of a datagram that follows a directed route.
+pub(crate) const PERMISSIVE_LID: u16 = 0xffff;
+
 const LIBRARY: &str = "libibumad.so.3";
 const NAME_SIZE: usize = 20;
 const STATE_DOWN: c_uint = 1;
+/// The default partition, as a full and as a limited member. Every port is in it.
+const DEFAULT_P_KEYS: [u16; 2] = [0xffff, 0x7fff];
 
 /// `umad_port_t`.
 #[repr(C)]
@@ -44,6 +49,16 @@ pub(crate) struct PortFacts {
     link_layer: [u8; NAME_SIZE],
 }
 
+/// `struct umad_ca_pair`: the ports with queue pair 0 and with queue pair 1.
+#[repr(C)]
+#[derive(Default)]
+pub(crate) struct PortPair {
+    smi_name: [u8; NAME_SIZE],
+    smi_preferred_port: u32,
+    gsi_name: [u8; NAME_SIZE],
+    gsi_preferred_port: u32,
+}
+
 functions! {
     /// libibumad.
     struct Umad {
@@ -56,8 +71,13 @@ functions! {
         umad_size @ c"IBUMAD_1.0" () -> usize;
         umad_status @ c"IBUMAD_1.0" (*mut c_void) -> c_int;
         umad_set_addr @ c"IBUMAD_1.0" (*mut c_void, c_int, c_int, c_int, c_int) -> c_int;
+        umad_set_pkey @ c"IBUMAD_1.0" (*mut c_void, c_int) -> c_int;
         umad_send @ c"IBUMAD_1.0" (c_int, c_int, *mut c_void, c_int, c_int, c_int) -> c_int;
         umad_recv @ c"IBUMAD_1.0" (c_int, *mut c_void, *mut c_int, c_int) -> c_int;
+    }
+    optional {
+        umad_get_smi_gsi_pair_by_ca_name @ c"IBUMAD_1.4"
+            (*const c_char, u8, *mut PortPair, c_uint) -> c_int;
     }
 }
 
@@ -115,33 +135,22 @@ pub(crate) enum Received<'a> {
     Unanswered(&'a [u8]),
 }
 
-/// An open `/dev/infiniband/umadN`.
-pub(crate) struct UmadPort {
-    functions: &'static Umad,
-    id: c_int,
+/// A local port that has a link.
+struct LocalPort {
+    device: CString,
+    number: c_int,
     name: String,
-    header_size: usize,
-    buffer: Buffer,
+    pkey_index: c_int,
 }
 
-impl UmadPort {
-    /// Opens `port` of `device`. The library picks the device if it is `None`, and the port if it
-    /// is 0, preferring an active one.
-    pub(crate) fn open(device: Option<&str>, port: u8) -> Result<Self> {
-        // Opening writes a global of the library.
-        static OPENING: Mutex<()> = Mutex::new(());
+impl LocalPort {
+    fn find(functions: &Umad, device: Option<&str>, port: c_int) -> Result<Self> {
         let wanted = device.map(c_name).transpose()?;
-        let functions = functions()?;
-        let _guard = OPENING.lock();
-
-        let mut facts = PortFacts::default();
         let wanted = wanted.as_ref().map_or(ptr::null(), |name| name.as_ptr());
-        // SAFETY: the name is null or a C string, and `facts` has the layout of `umad_port_t`. It
-        // is released only after it was filled, and its pointer is never followed.
+        let mut facts = PortFacts::default();
+        // SAFETY: the name is null or a C string, and `facts` has the layout of `umad_port_t`.
         let found = unsafe {
-            (functions.umad_init)() >= 0
-                && (functions.umad_get_port)(wanted, port.into(), &mut facts) >= 0
-                && (functions.umad_release_port)(&mut facts) >= 0
+            (functions.umad_init)() >= 0 && (functions.umad_get_port)(wanted, port, &mut facts) >= 0
         };
         if !found {
             let what = match (device, port) {
@@ -154,6 +163,17 @@ impl UmadPort {
                  have no subnet to inspect"
             )));
         }
+        let pkeys = match facts.pkeys.is_null() {
+            true => &[][..],
+            // SAFETY: the library has allocated and filled that many, and they are not yet released.
+            false => unsafe { slice::from_raw_parts(facts.pkeys, facts.pkeys_size as usize) },
+        };
+        // The subnet manager may have put another partition first.
+        let pkey_index =
+            DEFAULT_P_KEYS.iter().find_map(|key| pkeys.iter().position(|it| it == key));
+        // SAFETY: `facts` was filled by the library, and its table is not used again.
+        unsafe { (functions.umad_release_port)(&mut facts) };
+
         let device = text(&facts.ca_name);
         let name = format!("{device}:{}", facts.portnum);
         if text(&facts.link_layer) == "Ethernet" {
@@ -162,20 +182,75 @@ impl UmadPort {
         if facts.state <= STATE_DOWN {
             return Err(unavailable(format!("{name} is down; check its cable")));
         }
+        let pkey_index = pkey_index.unwrap_or(0) as c_int;
+        Ok(Self { device: c_name(&device)?, number: facts.portnum, name, pkey_index })
+    }
 
-        let device = c_name(&device)?;
+    /// A multi-plane adapter has queue pair 0 on one device and queue pair 1 on another. Returns
+    /// both in that order, if this port is one of them.
+    fn halves(&self, functions: &Umad) -> Result<Option<[Self; 2]>> {
+        let Some(get_pair) = functions.umad_get_smi_gsi_pair_by_ca_name else { return Ok(None) };
+        let mut pair = PortPair::default();
+        // SAFETY: the name is a C string, the port exists, and `pair` has the C layout.
+        let found = unsafe { get_pair(self.device.as_ptr(), self.number as u8, &mut pair, 1) } == 0;
+        let (smi, gsi) = (text(&pair.smi_name), text(&pair.gsi_name));
+        if !found || smi == gsi || smi.is_empty() || gsi.is_empty() {
+            return Ok(None);
+        }
+        let find = |name, port| Self::find(functions, Some(name), port as c_int);
+        Ok(Some([find(&smi, pair.smi_preferred_port)?, find(&gsi, pair.gsi_preferred_port)?]))
+    }
+}
+
+/// An open `/dev/infiniband/umadN`.
+pub(crate) struct UmadPort {
+    functions: &'static Umad,
+    id: c_int,
+    name: String,
+    /// Of the default partition.
+    pkey_index: c_int,
+    header_size: usize,
+    buffer: Buffer,
+}
+
+impl UmadPort {
+    /// Opens `port` of `device`. The library picks the device if it is `None`, and the port if it
+    /// is 0, preferring an active one. The second result is the port for subnet management, where
+    /// that is another.
+    pub(crate) fn open(device: Option<&str>, port: u8) -> Result<(Self, Option<Self>)> {
+        // Opening writes a global of the library.
+        static OPENING: Mutex<()> = Mutex::new(());
+
+        // A bad name is the caller's mistake, with or without the library.
+        device.map(c_name).transpose()?;
+        let functions = functions()?;
+        let _guard = OPENING.lock();
+        let local = LocalPort::find(functions, device, port.into())?;
+        match local.halves(functions)? {
+            Some([smi, gsi]) => Ok((Self::new(functions, gsi)?, Some(Self::new(functions, smi)?))),
+            None => Ok((Self::new(functions, local)?, None)),
+        }
+    }
+
+    fn new(functions: &'static Umad, local: LocalPort) -> Result<Self> {
+        let LocalPort { device, number, name, pkey_index } = local;
         // SAFETY: the name is a C string. The header's size is settled once a port is open.
         let (id, cause, header_size) = unsafe {
-            let id = (functions.umad_open_port)(device.as_ptr(), facts.portnum);
+            let id = (functions.umad_open_port)(device.as_ptr(), number);
             (id, io::Error::last_os_error(), (functions.umad_size)())
         };
         if id < 0 {
+            // Only this result comes from a system call, and so with an `errno`.
+            let cause = match -id {
+                libc::EIO => format!("{cause}; /dev/infiniband/umad* is usually for root alone"),
+                _ => "the kernel offers none there; try `modprobe ib_umad`".to_owned(),
+            };
             return Err(unavailable(format!(
-                "cannot open {name} for management datagrams: {cause}; this needs the ib_umad \
-                 module and access to /dev/infiniband/umad*, which usually means root"
+                "cannot open {name} for management datagrams: {cause}"
             )));
         }
-        let port = Self { functions, id, name, header_size, buffer: Buffer([0; 2 * MAD_SIZE]) };
+        let buffer = Buffer([0; 2 * MAD_SIZE]);
+        let port = Self { functions, id, name, pkey_index, header_size, buffer };
         if header_size > MAD_SIZE {
             return Err(unavailable(format!("{LIBRARY} has a {header_size}-byte header")));
         }
@@ -217,13 +292,23 @@ impl UmadPort {
         let buffer = (&raw mut self.buffer).cast();
         let (lid, queue_pair, q_key) = (to.lid.into(), to.queue_pair as c_int, to.q_key as c_int);
         let timeout = milliseconds(timeout);
+        // Queue pair 0 is outside all partitions.
+        let pkey_index = if to.queue_pair == 0 { 0 } else { self.pkey_index };
         // SAFETY: the port is open, and the aligned buffer holds a header and `MAD_SIZE` bytes.
         let sent = unsafe {
             (self.functions.umad_set_addr)(buffer, lid, queue_pair, 0, q_key);
+            (self.functions.umad_set_pkey)(buffer, pkey_index);
             (self.functions.umad_send)(self.id, agent.0, buffer, MAD_SIZE as c_int, timeout, 0)
         };
         if sent < 0 {
-            return Err(Error::last_os(format_args!("send a datagram on {}", self.name)));
+            let cause = io::Error::last_os_error();
+            // The kernel checks the first hop of a directed route.
+            if cause.raw_os_error() == Some(libc::EINVAL) && to.lid == PERMISSIVE_LID {
+                let name = &self.name;
+                let advice = "a directed route from an adapter must leave by the port that asks";
+                return Err(Error::invalid(format!("{name} refuses the route: {advice}")));
+            }
+            return Err(Error::os(format_args!("send a datagram on {}", self.name), cause));
         }
         Ok(())
     }
@@ -260,20 +345,25 @@ impl Drop for UmadPort {
 
 #[cfg(test)]
 mod host_rig {
-    use std::{fmt::Write, mem::offset_of, process::Command};
+    use std::{
+        fmt::Write,
+        mem::offset_of,
+        process::{Command, Output},
+    };
 
     use super::*;
 
     #[test]
     #[ignore = "needs a C compiler and libibumad's header: run scripts/test"]
-    fn port_facts_have_the_layout_of_the_c_header() {
+    fn the_structures_have_the_layout_of_the_c_header() {
         macro_rules! offsets {
-            ($($field:ident)*) => {
-                [$((concat!("offsetof(umad_port_t, ", stringify!($field), ")"),
-                    offset_of!(PortFacts, $field))),*]
+            ($c:literal, $rust:ty: $($field:ident)*) => {
+                [$((concat!("offsetof(", $c, ", ", stringify!($field), ")"),
+                    offset_of!($rust, $field))),*]
             };
         }
-        let fields = offsets!(ca_name portnum base_lid lmc sm_lid sm_sl state phys_state rate capmask
+        let fields = offsets!("umad_port_t", PortFacts:
+            ca_name portnum base_lid lmc sm_lid sm_sl state phys_state rate capmask
             gid_prefix port_guid pkeys_size pkeys link_layer);
         let sizes = [
             ("sizeof(umad_port_t)", size_of::<PortFacts>()),
@@ -281,14 +371,28 @@ mod host_rig {
             ("UMAD_CA_NAME_LEN", NAME_SIZE),
             ("(_Alignof(ib_user_mad_t) <= 8)", 1),
         ];
+        let compiled = compile(fields.into_iter().chain(sizes));
+        assert!(compiled.status.success(), "{}", String::from_utf8_lossy(&compiled.stderr));
+
+        // Only newer headers have the pair. `CPATH` selects another copy of them.
+        if compile([("(sizeof(struct umad_ca_pair) > 0)", 1)]).status.success() {
+            let fields = offsets!("struct umad_ca_pair", PortPair:
+                smi_name smi_preferred_port gsi_name gsi_preferred_port);
+            let size = ("sizeof(struct umad_ca_pair)", size_of::<PortPair>());
+            let compiled = compile(fields.into_iter().chain([size]));
+            assert!(compiled.status.success(), "{}", String::from_utf8_lossy(&compiled.stderr));
+        }
+    }
+
+    /// Has the C compiler check that each expression has its value.
+    fn compile(claims: impl IntoIterator<Item = (&'static str, usize)>) -> Output {
         let mut source = "#include <stddef.h>\n#include <infiniband/umad.h>\n".to_owned();
-        for (expression, ours) in fields.into_iter().chain(sizes) {
+        for (expression, ours) in claims {
             writeln!(source, "_Static_assert({expression} == {ours}, \"{expression}\");").unwrap();
         }
         let folder = tempfile::tempdir().unwrap();
         let file = folder.path().join("layout.c");
         std::fs::write(&file, source).unwrap();
-        let compiled = Command::new("cc").arg("-fsyntax-only").arg(file).output().unwrap();
-        assert!(compiled.status.success(), "{}", String::from_utf8_lossy(&compiled.stderr));
+        Command::new("cc").arg("-fsyntax-only").arg(file).output().unwrap()
     }
 }

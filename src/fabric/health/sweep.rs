@@ -1,17 +1,17 @@
 //! Reading the error counters of ports.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::{
     Baseline, Counter, Thresholds,
-    counter::{COUNT, Counts},
+    counter::{COUNT, Counts, has_extended_errors},
 };
 use crate::{
     Error, Result,
     fabric::{
         Client, Failure, Port,
         discover::node_info,
-        mad::{Address, Query},
+        mad::{Address, Data, Query},
     },
 };
 
@@ -20,10 +20,27 @@ use crate::{
 pub struct Reading<'t> {
     port: Port<'t>,
     pub(super) totals: Counts,
+    saturated: [bool; COUNT],
     baseline: Option<Counts>,
 }
 
 impl<'t> Reading<'t> {
+    fn new(port: Port<'t>, totals: Counts) -> Self {
+        let saturated = std::array::from_fn(|index| totals[index] == Counter::ALL[index].ceiling());
+        Self { port, totals, saturated, baseline: None }
+    }
+
+    /// Takes the 64-bit value of each saturated counter. A lower one was cleared on its own, and
+    /// says nothing of what the narrow one has missed.
+    fn extend(&mut self, extended: &Data) {
+        for (index, counter) in Counter::ALL.iter().enumerate() {
+            let total = counter.decode_extended(extended);
+            if self.saturated[index] && total >= self.totals[index] {
+                (self.totals[index], self.saturated[index]) = (total, total == u64::MAX);
+            }
+        }
+    }
+
     /// The port that counted.
     pub fn port(&self) -> Port<'t> {
         self.port
@@ -42,9 +59,10 @@ impl<'t> Reading<'t> {
         self.totals[counter as usize]
     }
 
-    /// Whether the counter has stopped at its highest value, and so hides further errors.
+    /// Whether the counter has stopped at its highest value, and so hides further errors. Where
+    /// the port has a 64-bit counter as well, that is read in its place.
     pub fn is_saturated(&self, counter: Counter) -> bool {
-        self.total(counter) == counter.ceiling()
+        self.saturated[counter as usize]
     }
 
     /// Whether [`Sweep::since`] found this port in its baseline.
@@ -129,11 +147,35 @@ impl Client {
         let mut readings = Vec::with_capacity(asked.len());
         for ((port, answer), query) in asked.into_iter().zip(self.ask(&queries)?).zip(&queries) {
             match answer.map(|data| Counter::decode_all(&data)) {
-                Ok(totals) => readings.push(Reading { port, totals, baseline: None }),
+                Ok(totals) => readings.push(Reading::new(port, totals)),
                 Err(cause) => failures.push(Failure::at(port, format!("the {query} {cause}"))),
             }
         }
+        self.see_past_saturation(&mut readings)?;
         Ok(Sweep { readings, failures })
+    }
+
+    /// The counters of PortCounters have 4 to 32 bits and stop when they are full. Newer agents
+    /// count on in 64. Where these cannot be read, a counter stays marked as saturated.
+    fn see_past_saturation(&mut self, readings: &mut [Reading<'_>]) -> Result<()> {
+        let full = readings.iter_mut().filter(|reading| reading.saturated.contains(&true));
+        let mut full: Vec<_> = full.filter_map(|it| Some((it.port.lid()?.get(), it))).collect();
+        let lids: BTreeSet<_> = full.iter().map(|&(lid, _)| lid).collect();
+        let queries: Vec<_> = lids.iter().map(|&lid| Query::CounterCapabilities { lid }).collect();
+        let answers = lids.into_iter().zip(self.ask(&queries)?);
+        let able =
+            answers.filter(|(_, answer)| answer.is_ok_and(|info| has_extended_errors(&info)));
+        let able: HashSet<_> = able.map(|(lid, _)| lid).collect();
+
+        full.retain(|(lid, _)| able.contains(lid));
+        let queries = full
+            .iter()
+            .map(|(lid, it)| Query::ExtendedCounters { lid: *lid, port: it.port.number() });
+        let answers = self.ask(&queries.collect::<Vec<_>>())?;
+        for ((_, reading), answer) in full.into_iter().zip(answers) {
+            answer.iter().for_each(|extended| reading.extend(extended));
+        }
+        Ok(())
     }
 
     /// The LIDs at which some other port might answer, each with the reason.

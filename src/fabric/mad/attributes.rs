@@ -123,12 +123,15 @@ impl PortInfo {
 
     /// Whether only Mellanox's own attribute can tell this port's speed.
     pub(in crate::fabric) fn may_be_fdr10(&self, vendor_id: u32, device_id: u16) -> bool {
-        const MELLANOX: u32 = 0x2c9;
-        // ConnectX-3 to ConnectX-6, SwitchX, Switch-IB, Switch-IB 2 and Quantum.
-        let has_attribute =
-            matches!(device_id, 0x1003..=0x101b | 0xc738..=0xc73b | 0xcb20 | 0xcf08 | 0xd2f0);
-        let looks_qdr = self.rate.is_some_and(|rate| rate.speed == Some(Speed::Qdr));
-        vendor_id == MELLANOX && has_attribute && looks_qdr
+        const BULL: u32 = 0x119f;
+        // ConnectX-3 to ConnectX-6, BlueField, SwitchX, Switch-IB and Quantum, which other
+        // vendors sell too. Bull gives them ids of its own.
+        let has_attribute = matches!(
+            (vendor_id, device_id),
+            (_, 0x1003..=0x101b | 0xa2d2 | 0xc738..=0xc73b | 0xc839 | 0xcb20 | 0xcf08 | 0xcf09 | 0xd2f0)
+                | (BULL, 0x1b00..=0x1bff)
+        );
+        has_attribute && self.rate.is_some_and(|rate| rate.speed == Some(Speed::Qdr))
     }
 
     pub(in crate::fabric) fn add_fdr10(&mut self, vendor_info: &Data) {

@@ -10,4 +10,4 @@ pub(super) use attributes::{NodeInfo, PortInfo, SwitchInfo, bits, node_descripti
 pub(super) use exchange::{Answer, Exchange, Limits, Outgoing};
 pub use path::DirectedPath;
 pub(super) use transport::{Transport, UmadTransport};
-pub(super) use wire::{Address, Data, LIDS_PER_BLOCK, Query};
+pub(super) use wire::{Address, Class, Data, LIDS_PER_BLOCK, Query};

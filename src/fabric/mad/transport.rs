@@ -2,13 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::{
-    Outgoing,
-    wire::{Class, PERMISSIVE_LID},
-};
+use super::{Outgoing, wire::Class};
 use crate::{
     Result,
-    sys::umad::{Agent, Destination, Received, UmadPort},
+    sys::umad::{Agent, Destination, PERMISSIVE_LID, Received, UmadPort},
 };
 
 /// The Q_Key of every port's queue pair 1.
@@ -28,6 +25,10 @@ pub(in crate::fabric) trait Transport: Send {
 
 pub(in crate::fabric) struct UmadTransport {
     port: UmadPort,
+    /// The port for subnet management, where that is another.
+    subnet_port: Option<UmadPort>,
+    /// The class of the latest request. The requests of one batch all use one port.
+    latest: Class,
     directed: Agent,
     lid_routed: Agent,
     performance: Agent,
@@ -37,15 +38,23 @@ pub(in crate::fabric) struct UmadTransport {
 
 impl UmadTransport {
     pub(in crate::fabric) fn open(device: Option<&str>, port: u8, m_key: u64) -> Result<Self> {
-        let mut port = UmadPort::open(device, port)?;
+        let (mut port, mut subnet_port) = UmadPort::open(device, port)?;
+        let subnet = subnet_port.as_mut().unwrap_or(&mut port);
         Ok(Self {
-            directed: port.register(Class::DirectedRoute as u8)?,
-            lid_routed: port.register(Class::LidRouted as u8)?,
+            directed: subnet.register(Class::DirectedRoute as u8)?,
+            lid_routed: subnet.register(Class::LidRouted as u8)?,
             performance: port.register(Class::Performance as u8)?,
             port,
+            subnet_port,
+            latest: Class::DirectedRoute,
             m_key,
             opened: Instant::now(),
         })
+    }
+
+    fn port_in_use(&mut self) -> &mut UmadPort {
+        let for_subnet = self.latest != Class::Performance;
+        self.subnet_port.as_mut().filter(|_| for_subnet).unwrap_or(&mut self.port)
     }
 }
 
@@ -59,17 +68,23 @@ impl Transport for UmadTransport {
     }
 
     fn send(&mut self, request: &Outgoing<'_>) -> Result<()> {
-        let (agent, queue_pair, q_key) = match request.query.class() {
+        self.latest = request.query.class();
+        let (agent, queue_pair, q_key) = match self.latest {
             Class::DirectedRoute => (self.directed, 0, 0),
             Class::LidRouted => (self.lid_routed, 0, 0),
             Class::Performance => (self.performance, 1, GENERAL_SERVICES_Q_KEY),
         };
         let lid = request.query.lid().unwrap_or(PERMISSIVE_LID);
         let mad = request.query.encode(request.transaction, self.m_key);
-        self.port.send(agent, &Destination { lid, queue_pair, q_key }, &mad, request.timeout)
+        self.port_in_use().send(
+            agent,
+            &Destination { lid, queue_pair, q_key },
+            &mad,
+            request.timeout,
+        )
     }
 
     fn receive(&mut self, timeout: Duration) -> Result<Option<Received<'_>>> {
-        self.port.receive(timeout)
+        self.port_in_use().receive(timeout)
     }
 }

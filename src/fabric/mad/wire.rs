@@ -5,13 +5,11 @@ use std::fmt;
 use super::{DirectedPath, bits};
 use crate::sys::umad::MAD_SIZE;
 
-/// The attribute in a reply. Every one that is asked for fits in 64 bytes.
-pub(in crate::fabric) type Data = [u8; 64];
+/// The attribute in a reply, padded with zeros.
+pub(in crate::fabric) type Data = [u8; MAD_SIZE - DATA_OFFSET];
 
 /// The entries in one block of a linear forwarding table.
 pub(in crate::fabric) const LIDS_PER_BLOCK: u16 = 64;
-
-pub(super) const PERMISSIVE_LID: u16 = 0xffff;
 
 const METHOD_GET: u8 = 0x01;
 const METHOD_GET_RESPONSE: u8 = 0x81;
@@ -19,6 +17,8 @@ const STATUS_BUSY: u16 = 0x0001;
 /// In a directed-route datagram this bit of the status says that it is on its way back.
 const STATUS_RETURNING: u16 = 0x8000;
 const DATA_OFFSET: usize = 64;
+/// All attributes that are asked for fit in this, but for the extended counters.
+const SHORT_DATA: usize = 64;
 const PATH_OFFSET: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +57,15 @@ pub(in crate::fabric) enum Query {
         lid: u16,
         port: u8,
     },
+    /// The 64-bit counters.
+    ExtendedCounters {
+        lid: u16,
+        port: u8,
+    },
+    /// Which counters the agent has.
+    CounterCapabilities {
+        lid: u16,
+    },
 }
 
 /// Why a datagram with the right transaction id does not answer its request.
@@ -83,14 +92,22 @@ impl Query {
             | Self::PortInfo(to, _)
             | Self::VendorPortInfo(to, _)
             | Self::ForwardingBlock(to, _) => Some(to),
-            Self::PortCounters { .. } => None,
+            Self::PortCounters { .. }
+            | Self::ExtendedCounters { .. }
+            | Self::CounterCapabilities { .. } => None,
         }
     }
 
     /// The destination, unless the route is directed.
     pub(in crate::fabric) fn lid(&self) -> Option<u16> {
         match (self, self.address()) {
-            (Self::PortCounters { lid, .. }, _) | (_, Some(Address::Lid(lid))) => Some(*lid),
+            (
+                Self::PortCounters { lid, .. }
+                | Self::ExtendedCounters { lid, .. }
+                | Self::CounterCapabilities { lid },
+                _,
+            )
+            | (_, Some(Address::Lid(lid))) => Some(*lid),
             _ => None,
         }
     }
@@ -113,6 +130,8 @@ impl Query {
             Self::VendorPortInfo(_, port) => ("ExtendedPortInfo", 0xff90, port.into()),
             Self::ForwardingBlock(_, block) => ("LinearForwardingTable", 0x0019, block.into()),
             Self::PortCounters { .. } => ("PortCounters", 0x0012, 0),
+            Self::ExtendedCounters { .. } => ("PortCountersExtended", 0x001d, 0),
+            Self::CounterCapabilities { .. } => ("ClassPortInfo", 0x0001, 0),
         }
     }
 
@@ -124,7 +143,10 @@ impl Query {
         mad[16..18].copy_from_slice(&attribute.to_be_bytes());
         mad[20..24].copy_from_slice(&modifier.to_be_bytes());
         match self {
-            Self::PortCounters { port, .. } => mad[DATA_OFFSET + 1] = *port,
+            Self::PortCounters { port, .. } | Self::ExtendedCounters { port, .. } => {
+                mad[DATA_OFFSET + 1] = *port
+            }
+            Self::CounterCapabilities { .. } => {}
             _ => mad[24..32].copy_from_slice(&m_key.to_be_bytes()),
         }
         if let Some(ports) = self.path().map(DirectedPath::ports) {
@@ -138,8 +160,11 @@ impl Query {
 
     /// The attribute in `mad`, if that is a good reply to this request.
     pub(super) fn decode(&self, mad: &[u8]) -> Result<Data, BadReply> {
-        let data = mad.get(DATA_OFFSET..).and_then(<[u8]>::first_chunk);
-        let data: &Data = data.ok_or(BadReply::Malformed)?;
+        let mut data: Data = [0; _];
+        let len =
+            if matches!(self, Self::ExtendedCounters { .. }) { data.len() } else { SHORT_DATA };
+        data[..len]
+            .copy_from_slice(mad.get(DATA_OFFSET..DATA_OFFSET + len).ok_or(BadReply::Malformed)?);
         let (_, attribute, modifier) = self.attribute();
         if mad[..4] != [1, self.class() as u8, 1, METHOD_GET_RESPONSE]
             || bits(mad, 128, 16) != attribute.into()
@@ -152,10 +177,12 @@ impl Query {
             (STATUS_BUSY, _) => Err(BadReply::Busy),
             // Another port's counters, or the sum of all ports, must never be charged to this
             // one. An agent that leaves PortSelect empty is believed.
-            (0, Self::PortCounters { port, .. }) if ![0, *port].contains(&data[1]) => {
+            (0, Self::PortCounters { port, .. } | Self::ExtendedCounters { port, .. })
+                if ![0, *port].contains(&data[1]) =>
+            {
                 Err(BadReply::Malformed)
             }
-            (0, _) => Ok(*data),
+            (0, _) => Ok(data),
             (status, _) => Err(BadReply::Refused(status)),
         }
     }

@@ -75,7 +75,11 @@ impl Client {
                 Ok(ports) => {
                     let entries =
                         &mut tables[node.index].entries[usize::from(block * LIDS_PER_BLOCK)..];
-                    entries.iter_mut().zip(ports).for_each(|(entry, port)| *entry = Some(port));
+                    entries
+                        .iter_mut()
+                        .zip(ports)
+                        .take(LIDS_PER_BLOCK.into())
+                        .for_each(|(entry, port)| *entry = Some(port));
                 }
                 Err(cause) => fail(node, query, cause),
             }

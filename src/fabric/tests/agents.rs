@@ -22,6 +22,8 @@ pub struct FakePort {
     /// Enabled, supported and active extended speeds.
     pub speeds: [u8; 3],
     pub symbol_errors: u16,
+    pub wide_symbol_errors: u64,
+    pub fdr10: bool,
 }
 
 #[derive(Clone)]
@@ -33,6 +35,9 @@ pub struct FakeNode {
     /// By LID.
     pub table: Vec<u8>,
     pub top_lid: u16,
+    pub has_wide_errors: bool,
+    /// The vendor and the device.
+    pub ids: (u32, u16),
 }
 
 #[derive(Clone)]
@@ -47,13 +52,24 @@ impl Subnet {
             widths: [3, 3, 2],
             speeds: [3, 3, 2],
             symbol_errors: 0,
+            wide_symbol_errors: 0,
+            fdr10: false,
         };
         let node = |(index, ports): (usize, u8)| {
             let is_switch = ports == SWITCH_PORTS;
             let mut ports = vec![down.clone(); usize::from(ports) + 1];
             ports[usize::from(!is_switch)].lid = index as u16 + 1;
             let (guid, description) = (0x100 * (index as u64 + 1), format!("node{index}").into());
-            FakeNode { guid, is_switch, description, ports, table: Vec::new(), top_lid: 5 }
+            FakeNode {
+                guid,
+                is_switch,
+                description,
+                ports,
+                table: Vec::new(),
+                top_lid: 5,
+                has_wide_errors: false,
+                ids: (0, 0),
+            }
         };
         let sizes = [1, SWITCH_PORTS, 2, SWITCH_PORTS, 1];
         let mut subnet = Self(sizes.into_iter().enumerate().map(node).collect());
@@ -94,7 +110,7 @@ impl Subnet {
         reply[3] = 0x81;
         reply[4] = request[1] & 0x80;
         reply[8..12].fill(0xa5);
-        let data = &mut reply[64..128];
+        let data = &mut reply[64..];
         match (request[1], request[17]) {
             (0x04, 0x12) => {
                 let count = match request[65] {
@@ -103,6 +119,18 @@ impl Subnet {
                 };
                 data[4..6].copy_from_slice(&count.to_be_bytes());
             }
+            // Every agent has 64-bit traffic counters, and only some have such error counters.
+            (0x04, 0x01) => {
+                (data[2], data[7]) = (0x02, if node.has_wide_errors { 0x52 } else { 0x12 })
+            }
+            (0x04, 0x1d) => {
+                let count = node.ports[usize::from(request[65])].wide_symbol_errors;
+                data[72..80].copy_from_slice(&count.to_be_bytes());
+            }
+            (_, 0x90) => {
+                let fdr10 = node.ports[usize::from(request[23])].fdr10.into();
+                (data[7], data[11], data[15]) = (fdr10, fdr10, fdr10);
+            }
             (_, 0x10) => data[..node.description.len()].copy_from_slice(&node.description),
             (_, 0x11) => {
                 data[2] = if node.is_switch { 2 } else { 1 };
@@ -110,6 +138,8 @@ impl Subnet {
                 data[12..20].copy_from_slice(&node.guid.to_be_bytes());
                 let port_guid = node.guid + if node.is_switch { 0 } else { entry.into() };
                 data[20..28].copy_from_slice(&port_guid.to_be_bytes());
+                data[30..32].copy_from_slice(&node.ids.1.to_be_bytes());
+                data[36..40].copy_from_slice(&node.ids.0.to_be_bytes());
                 data[36] = entry;
             }
             (_, 0x12) => data[6..8].copy_from_slice(&node.top_lid.to_be_bytes()),

@@ -6,7 +6,8 @@ use super::{
 };
 use crate::{
     fabric::{
-        Baseline, Client, Counter, Outcome, SlowCause, Sweep, Thresholds, Topology, mad::PortInfo,
+        Baseline, Client, Counter, Outcome, SlowCause, Sweep, Thresholds, Topology,
+        mad::{Data, PortInfo},
     },
     units::Lid,
 };
@@ -70,6 +71,44 @@ fn a_baseline_hides_old_errors_but_not_cleared_or_saturated_counters() {
 }
 
 #[test]
+fn a_saturated_counter_is_read_in_64_bits_where_the_agent_has_them() {
+    let mut subnet = Subnet::new();
+    let topology = discover(&subnet);
+    subnet.0[1].has_wide_errors = true;
+    let mut sweep_with = |counts: [u64; 4]| {
+        for ((node, port), count) in [(1, 1), (1, 2), (1, 3), (3, 1)].into_iter().zip(counts) {
+            let port = &mut subnet.0[node].ports[port];
+            (port.symbol_errors, port.wide_symbol_errors) = (u16::MAX, count);
+        }
+        faithful(&subnet).0.sweep(topology.ports()).unwrap()
+    };
+    let baseline = Baseline::new(&sweep_with([1 << 40, 1 << 40, 7, 1 << 40]));
+    let sweep = sweep_with([1 << 40, (1 << 40) + 25, 7, 1 << 40]);
+    let sweep = sweep.since(&baseline.to_string().parse().unwrap()).unwrap();
+    assert_eq!(sweep.readings()[2].count(Counter::SymbolErrorCounter), 25);
+    // The last two stay saturated: one was cleared apart, and node 3 does not vouch for the field.
+    assert_eq!(bad_ports(&sweep), ["node1 port 2", "node1 port 3", "node3 port 1"]);
+}
+
+#[test]
+fn fdr10_is_told_from_qdr_on_the_chips_that_have_it_whoever_sold_them() {
+    for (ids, rate) in [
+        ((0x2c9, 0xc738), "4xFDR10"),
+        ((0x8f1, 0xc738), "4xFDR10"),
+        ((0x119f, 0x1b02), "4xFDR10"),
+        ((0x1175, 0x7320), "4xQDR"),
+    ] {
+        let mut subnet = Subnet::new();
+        subnet.0[1].ids = ids;
+        let port = &mut subnet.0[1].ports[3];
+        (port.speeds, port.fdr10) = ([0; 3], true);
+        let topology = discover(&subnet);
+        let port = topology.nodes().nth(1).unwrap().port(3).unwrap();
+        assert_eq!(port.rate().unwrap().to_string(), rate, "{ids:x?}");
+    }
+}
+
+#[test]
 fn a_baseline_of_another_subnet_is_refused() {
     let topology = discover(&Subnet::new());
     let sweep = faithful(&Subnet::new()).0.sweep(topology.ports()).unwrap();
@@ -114,10 +153,10 @@ fn slow_links_are_told_apart_by_cause() {
 
 #[test]
 fn speed_fields_count_only_where_the_capability_masks_vouch_for_them() {
-    let mut port = [0; 64];
+    let mut port: Data = [0; _];
     (port[31], port[32], port[35], port[56], port[62]) = (2, 0x74, 0x47, 0x28, 0x88);
     let rate = |mask: u8, second_mask: u8| {
-        let mut port0 = [0; 64];
+        let mut port0: Data = [0; _];
         (port0[22], port0[60]) = (mask, second_mask);
         PortInfo::decode(&port, Some(&port0)).rate.unwrap().to_string()
     };

@@ -3,6 +3,7 @@
 mod agreement;
 mod faults;
 mod output;
+mod standin;
 
 use std::{fs, path::Path, process::Command};
 

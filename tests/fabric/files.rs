@@ -97,6 +97,34 @@ fn a_topology_that_is_cut_short_never_looks_whole() {
 }
 
 #[test]
+fn a_subnet_list_that_is_cut_where_its_links_close_does_not_pass_for_whole() {
+    let text = fixture("opensm-subnet.lst");
+    let lines: Vec<_> = text.lines().collect();
+    let read = |numbers: &[usize]| -> Topology {
+        numbers
+            .iter()
+            .map(|&number| format!("{}\n", lines[number - 1]))
+            .collect::<String>()
+            .parse()
+            .unwrap()
+    };
+    let one_link = read(&[1, 2]);
+    assert!(!one_link.is_complete() && one_link.warnings()[0].contains("cut short"));
+    // Two hosts, and then their switch up to port 2 of 5.
+    assert!(read(&[1, 6, 2, 3]).warnings()[0].contains("port 2 of its only switch"));
+    // Nothing can follow here: the switch's lines are all in the file.
+    assert_eq!(read(&[1, 2, 3, 6]).warnings(), [""; 0]);
+}
+
+#[test]
+fn a_table_is_not_looked_up_by_a_node_of_another_topology() {
+    let (ours, theirs) = (tree(), tree());
+    let tables = Tables::parse(&ours, &fixture("opensm.fdbs")).unwrap();
+    let port_for = |it: &Topology| tables.port_for(it.nodes().next().unwrap(), Lid::new(1));
+    assert!(port_for(&ours).is_some() && port_for(&theirs).is_none());
+}
+
+#[test]
 fn tables_that_are_cut_short_never_look_whole() {
     let topology = tree();
     for name in TABLES {

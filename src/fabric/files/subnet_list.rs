@@ -67,7 +67,7 @@ impl<'a> End<'a> {
     }
 
     fn node(&self) -> NodeData {
-        // Old releases print the device id in the upper half of 32 bits.
+        // OpenSM prints the far end's device id in the upper half of 32 bits.
         let device_id = u16::try_from(self.device_id).unwrap_or((self.device_id >> 16) as u16);
         NodeData {
             system_guid: self.system_guid,
@@ -110,7 +110,7 @@ impl<'a> Row<'a> {
 pub(super) fn read(lines: &mut Lines<'_>) -> Result<Model> {
     let mut assembly = Assembly::default();
     let mut by_guid = HashMap::new();
-    let mut has_speeds = false;
+    let (mut has_speeds, mut last) = (false, None);
     while lines.advance()? {
         let row = Row::parse(lines.text()).filter(|row| row.has_speed || !has_speeds);
         let row = row.ok_or_else(|| lines.expected("a line of opensm-subnet.lst"))?;
@@ -129,15 +129,33 @@ pub(super) fn read(lines: &mut Lines<'_>) -> Result<Model> {
         };
         let ports = [port_of(&row.ends[0])?, port_of(&row.ends[1])?];
         assembly.link(lines, lines.number(), ports)?;
+        last = Some(ports[0]);
         let near = &mut assembly.model[ports[0]];
         (near.state, near.rate) = (Some(row.state), row.rate);
     }
     let mut model = assembly.finish(lines)?;
     model.lacks_lmc = true;
-    // The first two lines of a longer file can be the two directions of one link.
-    if model.nodes.len() == 2 && model.nodes.iter().any(NodeData::is_switch) {
-        let warning = "the file ends after two nodes; is it cut short?";
+    if let Some(last) = last.filter(|&last| may_go_on(&model, last)) {
+        let name = &model.nodes[last.node].description;
+        let warning = format!(
+            "the file ends at port {} of its only switch, {name:?}; if a higher port is cabled, \
+             it is cut short",
+            last.number
+        );
         model.warnings.push(lines.locate(lines.number(), warning));
+        // A subnet with one adapter is far less likely than a cut.
+        model.is_excerpt = model.nodes.len() == 2;
     }
     Ok(model)
+}
+
+/// Whether a longer file may start with these very lines.
+///
+/// Nodes are listed one after another, each with its ports in order. A cut goes unnoticed only
+/// inside the last switch, when all that is lost hangs on that switch alone. What is left is then,
+/// byte for byte, the file of a smaller subnet, so it cannot be refused.
+fn may_go_on(model: &Model, last: PortId) -> bool {
+    let node = &model.nodes[last.node];
+    let switches = model.nodes.iter().filter(|node| node.is_switch()).count();
+    node.is_switch() && switches == 1 && last.number < node.port_count()
 }

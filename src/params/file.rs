@@ -15,6 +15,8 @@ use super::{
 };
 use crate::{Error, Result, units::Quoted};
 
+/// A file that does not state its version has version 1, as all of Open MPI's do.
+const VERSION_KEY: &str = "format_version";
 const MAX_BYTES: u64 = 16 << 20;
 /// Warnings past this many in one file are only counted.
 const MAX_WARNINGS: usize = 100;
@@ -117,6 +119,16 @@ impl ParamsFile {
     }
 }
 
+fn check_version(value: &str) -> Result<()> {
+    match value {
+        "1" => Ok(()),
+        _ => Err(Error::invalid(format!(
+            "this file has {VERSION_KEY} {}, and this eagerlink reads version 1",
+            Quoted(value)
+        ))),
+    }
+}
+
 const TOO_LARGE: &str = "it is larger than the limit of 16 MiB";
 
 fn unreadable(label: &str, cause: impl std::fmt::Display) -> Error {
@@ -151,6 +163,9 @@ impl Parser {
 
     fn pair(&mut self, line: usize, name: &str, value: &str) -> Result<()> {
         let source = Source::File { path: self.label.clone(), line };
+        if name.eq_ignore_ascii_case(VERSION_KEY) {
+            return check_version(value);
+        }
         let Some(section) = self.sections.last_mut() else {
             let name = Quoted(name);
             return Err(Error::invalid(format!(

@@ -259,3 +259,25 @@ proptest! {
         }
     }
 }
+
+/// The fixture stands for the files that users have written. Never change it.
+#[test]
+fn a_version_1_file_keeps_its_meaning_and_a_later_one_is_refused() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/params/fixtures/site-1.ini");
+    let text = std::fs::read_to_string(path).unwrap();
+    let values = |builder: eagerlink::params::ParamsBuilder| {
+        let params = builder.load().unwrap();
+        assert_eq!(params.warnings(), [""; 0]);
+        let settings = params.settings(VENDOR, PART);
+        let set = settings.iter().filter(|it| *it.source() != eagerlink::params::Source::BuiltIn);
+        let value = |it: eagerlink::params::Setting| {
+            it.number().map_or(it.text().into(), |n| n.to_string())
+        };
+        set.map(value).collect::<Vec<_>>().join(" ")
+    };
+    let expected = "1 guaranteed aarch64,x86_64 5 7 14 14 2048 128 1 64 4 8 100 never 16777216 90000000000 500000000";
+    assert_eq!(values(with_files(&[]).file(path)), expected);
+    assert_eq!(values(with_files(&[&text.replace("format_version = 1", "")])), expected);
+    let later = with_files(&[&text.replace("format_version = 1", "format_version = 2")]).load();
+    assert_mentions(later.unwrap_err(), &["1.ini:2", "reads version 1"]);
+}

@@ -13,6 +13,8 @@ mod inbound;
 mod outbound;
 mod port;
 mod ring;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::{collections::VecDeque, fmt, os::fd::BorrowedFd, sync::Arc, time::Duration};

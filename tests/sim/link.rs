@@ -8,9 +8,9 @@ use eagerlink::{
     verbs::Device,
 };
 
-const MOMENT: Duration = Duration::from_millis(100);
+pub const MOMENT: Duration = Duration::from_millis(100);
 
-fn links<const N: usize>(options: &str, builders: [LinkBuilder; N]) -> (Fabric, [Link; N]) {
+pub fn links<const N: usize>(options: &str, builders: [LinkBuilder; N]) -> (Fabric, [Link; N]) {
     let fabric = Fabric::new(options).unwrap();
     let links = builders.map(|it| it.open(&Device::open(&fabric.device_name()).unwrap()).unwrap());
     (fabric, links)
@@ -25,14 +25,14 @@ fn no_retries() -> LinkBuilder {
     Link::builder().retry(retry.with_ack_timeout("1ms".parse().unwrap()))
 }
 
-fn run<const N: usize>(fabric: &Fabric, mut links: [&mut Link; N], time: Duration) {
+pub fn run<const N: usize>(fabric: &Fabric, mut links: [&mut Link; N], time: Duration) {
     let until = fabric.now() + time;
     while fabric.now() < until {
         Link::wait_any(&mut links, until - fabric.now()).unwrap();
     }
 }
 
-fn received(link: &mut Link) -> Vec<(LinkAddress, Vec<u8>)> {
+pub fn received(link: &mut Link) -> Vec<(LinkAddress, Vec<u8>)> {
     let next = || {
         let mut packet = Vec::new();
         link.try_recv(&mut packet).unwrap().map(|from| (from, packet))

@@ -154,6 +154,16 @@ fn bad_usage_and_bad_files_exit_2_with_nothing_on_standard_output() {
 }
 
 #[test]
+fn counter_flags_warn_where_no_counter_is_read() {
+    let files = Files::with_tables(&fixture("opensm.fdbs"));
+    for line in ["trace 1 6 --tables tables", "discover"] {
+        let ran = files.fabric(&format!("{line} --thresholds /dev/null"));
+        assert!(ran.status == 0 && ran.stderr.contains("have no effect"), "{ran:?}");
+        assert_eq!(files.fabric(line).stderr, "");
+    }
+}
+
+#[test]
 fn drawings_mark_a_link_that_is_slower_than_the_rest() {
     let slow = |line: &str| match line.contains("'spine001'") && line.contains("'leaf002'") {
         true => line.replace("4x EDR", "1x EDR") + "\n",

@@ -4,5 +4,6 @@
 mod ip;
 mod link;
 mod order;
+mod reports;
 mod retry;
 mod support;

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::support::{Process, count, free_address, lab, run};
+use crate::support::{EAGERLINK, Process, count, free_address, lab, run};
 
 /// The report, after checking that each row accounts for every packet.
 fn checked(sweep: Process) -> Value {
@@ -139,7 +139,6 @@ fn bad_usage_is_refused_with_its_cause() {
         ("retry --device sim --retry-cnt 0,8", "0 to 7"),
         ("retry --device sim --size 64K", "8 to 65520"),
         ("retry --device sim --csv --json", "choose one"),
-        ("retry --device sim --plot /nonexistent/map.svg", "cannot write"),
         ("retry --device sim:seed=1 --peer-device sim:seed=2", "different fabrics"),
         ("retry --device sim --peer-device shm", "cannot reach"),
         ("retry --device sim --listen 127.0.0.1:0", "one process"),
@@ -147,11 +146,27 @@ fn bad_usage_is_refused_with_its_cause() {
         ("order --device sim --sizes 1", "2 bytes to 1G"),
         ("order --device sim --iters 0", "--iters"),
         ("ip --device shm --tun el0", "--listen"),
+        ("ip --device shm --tun el0 --mtu 64K --listen 127.0.0.1:0", "68 to 65520"),
         ("ip --device shm --tun a/b --listen 127.0.0.1:0", "interface name"),
         ("ip --device shm --tun el0 --mode xrc --listen 127.0.0.1:0", "rc, uc or ud"),
     ] {
         let ended = lab(arguments).wait().expect(2);
         assert!(ended.stderr.contains(cause) && ended.stdout.is_empty(), "{}", ended.stderr);
+    }
+}
+
+#[test]
+fn a_plot_that_cannot_be_written_fails_before_the_sweep() {
+    let ended = lab("retry --device sim --plot /nonexistent/map.svg").wait().expect(1);
+    assert!(ended.stderr.contains("cannot write") && ended.stdout.is_empty(), "{}", ended.stderr);
+}
+
+#[test]
+fn the_device_variable_applies_unless_a_flag_names_another() {
+    for (flag, device) in [("", "sim:seed=3"), (" --device sim", "sim")] {
+        let line =
+            format!("EAGERLINK_DEVICE=sim:seed=3 {EAGERLINK} lab retry --messages 1 --json{flag}");
+        assert_eq!(run("env", &line).json()["device"], device);
     }
 }
 

@@ -8,6 +8,10 @@ use crate::common::{Outcome, Output};
 
 /// Print a completion script for a shell
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Add one line to the shell's start-up file:
+  bash  source <(eagerlink completions bash)
+  zsh   source <(eagerlink completions zsh)      (after compinit)
+  fish  eagerlink completions fish | source")]
 pub struct Args {
     /// The shell that will read the script
     shell: clap_complete::Shell,

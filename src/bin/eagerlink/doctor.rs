@@ -1,12 +1,9 @@
 //! `eagerlink doctor`.
 
-use eagerlink::{
-    Result,
-    verbs::{Check, Device},
-};
+use eagerlink::{Result, verbs::Check};
 use serde_json::json;
 
-use crate::common::{Outcome, Output, ParamsArgs, Table, load, printable};
+use crate::common::{Outcome, Output, ParamsArgs, Table, device_options, load, printable};
 
 /// Find what keeps RDMA from working here, and say how to mend it
 #[derive(Debug, clap::Args)]
@@ -22,10 +19,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, out: &Output) -> Result<Outcome> {
-    let mut options = Device::options().params(load(args.params.builder())?);
-    if let Some(index) = args.gid_index {
-        options = options.gid_index(index.into());
-    }
+    let options = device_options(&load(args.params.builder())?, args.gid_index);
     let checks = options.diagnose(args.device.as_deref())?;
     let as_json = |check: &Check| {
         let advice = check.advice().unwrap_or_default();

@@ -47,6 +47,7 @@ impl DeviceArgs {
 #[command(about = None, long_about = None)]
 pub struct PortArgs {
     /// The device: shm, sim[:OPTIONS], or an adapter such as mlx5_0[:PORT]
+    /// [default: EAGERLINK_DEVICE, or else chosen from those here]
     #[arg(long, value_name = "NAME")]
     pub device: Option<String>,
     /// The device at the other end of a local run [default: the same]

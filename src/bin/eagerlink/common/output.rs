@@ -2,11 +2,16 @@
 
 use std::{
     fmt::Display,
+    fs,
     io::{self, Write},
+    path::Path,
 };
 
 use eagerlink::{Error, ErrorKind, Result};
 use serde_json::Value;
+
+/// Of every JSON object. Keys are only ever added, which leaves it as it is.
+const FORMAT_VERSION: u32 = 1;
 
 /// How a command that ran to its end turned out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +40,13 @@ impl Output {
 
     /// Prints the result of a command: `json` with `--json`, and otherwise `text`.
     pub fn report(&self, json: &Value, text: impl Display) -> Result<()> {
-        if self.is_json() { write_out(format_args!("{json:#}\n")) } else { self.text(text) }
+        if !self.is_json() {
+            return self.text(text);
+        }
+        let fields = json.as_object().into_iter().flatten().map(|(key, it)| (&**key, it.clone()));
+        let object: Value =
+            [("format_version", FORMAT_VERSION.into())].into_iter().chain(fields).collect();
+        write_out(format_args!("{object:#}\n"))
     }
 
     /// Prints `text`, ending its last line, unless `--json` was given. Text from users or the
@@ -58,6 +69,18 @@ fn write_out(text: impl Display) -> Result<()> {
         }
         _ => Ok(()),
     }
+}
+
+/// Writes a file that a flag names.
+pub fn write_file(path: &Path, content: &str) -> Result<()> {
+    fs::write(path, content).map_err(|cause| {
+        Error::new(ErrorKind::Io, format!("cannot write {}: {cause}", path.display()))
+    })
+}
+
+/// An error that ends the command with exit status 2.
+pub fn usage(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidInput, message)
 }
 
 /// Prints a line on standard error.

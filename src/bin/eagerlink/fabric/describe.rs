@@ -3,7 +3,8 @@
 use std::fmt::Display;
 
 use eagerlink::fabric::{
-    Counter, Failure, Node, Outcome, Port, PortState, Reading, SlowCause, SlowLink, Trace,
+    Counter, Failure, Node, Outcome, Port, PortState, Reading, SlowCause, SlowLink, Thresholds,
+    Trace,
 };
 use serde_json::{Value, json};
 
@@ -109,6 +110,19 @@ pub fn counts_text(reading: &Reading<'_>, counters: impl Iterator<Item = Counter
         format!("{counter}={}{note}", reading.count(counter))
     };
     counters.map(one).collect::<Vec<_>>().join(" ")
+}
+
+/// A port, with its counters that have reached their thresholds.
+pub fn bad_port_json(reading: &Reading<'_>, thresholds: &Thresholds) -> Value {
+    let exceeded = || reading.exceeded(thresholds);
+    let totals = exceeded().map(|counter| (counter.name(), reading.total(counter)));
+    let saturated = exceeded().filter(|&counter| reading.is_saturated(counter));
+    let counters = json!({
+        "counters": counts_json(reading, exceeded()),
+        "totals": totals.collect::<Value>(),
+        "saturated": saturated.map(Counter::name).collect::<Value>(),
+    });
+    joined(link_json(reading.port()), counters)
 }
 
 /// The name of a slow link's cause, and what to make of it.

@@ -13,9 +13,10 @@ use super::{
         count, failure_json, first_lid, guid, node_json, or_dash, port_details_json, slow_link_json,
     },
     drawing::Drawing,
-    flags::{CounterArgs, SubnetArgs, deliver, is_stdout, usage, warn_about},
+    flags::{CounterArgs, SubnetArgs},
+    output::{deliver, is_stdout, warn_about},
 };
-use crate::common::{Output, Table};
+use crate::common::{Output, Table, usage};
 
 /// List the nodes and links, in the format of ibnetdiscover, or draw them
 #[derive(Debug, clap::Args)]
@@ -48,6 +49,9 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
         .map(|mut client| criteria.sweep(&mut client, topology.ports()))
         .transpose()?;
     warn_about(&topology);
+    if sweep.is_none() {
+        args.counters.warn_if_given("only a drawing of the live subnet reads counters");
+    }
 
     let drawing =
         || Drawing::new(&topology, sweep.as_ref(), &criteria.thresholds, summary(&topology));

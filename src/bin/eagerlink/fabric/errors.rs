@@ -15,8 +15,8 @@ use serde_json::{Value, json};
 
 use super::{
     describe::{
-        count, counts_json, counts_text, failure_json, joined, link_json, nonzero, or_dash,
-        or_null, place, slow_cause, slow_link_json,
+        bad_port_json, count, counts_json, counts_text, failure_json, joined, link_json, nonzero,
+        or_dash, or_null, place, slow_cause, slow_link_json,
     },
     flags::{CounterArgs, Criteria, SubnetArgs},
 };
@@ -121,17 +121,7 @@ impl<'a, 't> Report<'a, 't> {
     }
 
     fn to_json(&self) -> Value {
-        let bad_port = |reading: &&Reading<'_>| {
-            let saturated = self.exceeded(reading).filter(|&counter| reading.is_saturated(counter));
-            let totals =
-                self.exceeded(reading).map(|counter| (counter.name(), reading.total(counter)));
-            let counters = json!({
-                "counters": counts_json(reading, self.exceeded(reading)),
-                "totals": totals.collect::<Value>(),
-                "saturated": saturated.map(Counter::name).collect::<Value>(),
-            });
-            joined(link_json(reading.port()), counters)
-        };
+        let bad_port = |reading: &&Reading<'_>| bad_port_json(reading, &self.criteria.thresholds);
         let rising_port = |reading: &&Reading<'_>| {
             let counters = json!({ "counters": counts_json(reading, self.risen(reading)) });
             joined(link_json(reading.port()), counters)

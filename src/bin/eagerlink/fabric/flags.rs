@@ -1,19 +1,18 @@
-//! The flags that the fabric commands share: where facts come from, and where files go.
+//! The flags that the fabric commands share: where their facts come from.
 
 use std::{
-    fs,
     io::{self, IsTerminal},
-    path::{Path, PathBuf},
+    path::PathBuf,
     time::Duration,
 };
 
 use eagerlink::{
-    Error, ErrorKind, Result,
+    Result,
     fabric::{Baseline, Client, Port, Sweep, Tables, Thresholds, Topology},
     units::{Lid, parse_duration},
 };
 
-use crate::common::{Output, progress, warn};
+use crate::common::{progress, usage, warn};
 
 /// The live subnet, or a file in place of discovery.
 #[derive(Debug, clap::Args)]
@@ -81,7 +80,9 @@ impl SubnetArgs {
 }
 
 fn parse_key(text: &str) -> Result<u64, std::num::ParseIntError> {
-    text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16))
+    text.strip_prefix("0x")
+        .or(text.strip_prefix("0X"))
+        .map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16))
 }
 
 /// Forwarding tables from files.
@@ -127,6 +128,13 @@ pub struct CounterArgs {
 }
 
 impl CounterArgs {
+    /// For a run that reads no counters; `why` completes "because ...".
+    pub fn warn_if_given(&self, why: &str) {
+        if self.thresholds.is_some() || self.baseline.is_some() {
+            warn(format_args!("--thresholds and --baseline have no effect, because {why}"));
+        }
+    }
+
     pub fn load(&self) -> Result<Criteria> {
         Ok(Criteria {
             thresholds: self
@@ -154,33 +162,4 @@ impl Criteria {
     ) -> Result<Sweep<'t>> {
         self.baseline.iter().try_fold(client.sweep(ports)?, Sweep::since)
     }
-}
-
-pub fn usage(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
-}
-
-/// Prints what is odd or missing in `topology`.
-pub fn warn_about(topology: &Topology) {
-    topology.warnings().iter().for_each(warn);
-    topology.failures().for_each(warn);
-}
-
-pub fn is_stdout(path: &Path) -> bool {
-    path == Path::new("-")
-}
-
-/// Writes a document to `path`, where `-` is standard output.
-pub fn deliver(path: &Path, document: &str, out: &Output) -> Result<()> {
-    if !is_stdout(path) {
-        return fs::write(path, document).map_err(|cause| {
-            Error::new(ErrorKind::Io, format!("cannot write {}: {cause}", path.display()))
-        });
-    }
-    if out.is_json() {
-        return Err(usage(
-            "--json needs standard output to itself; name a file for the other output",
-        ));
-    }
-    out.text(document)
 }

@@ -5,6 +5,7 @@ mod discover;
 mod drawing;
 mod errors;
 mod flags;
+mod output;
 mod ports;
 mod routes;
 mod trace;

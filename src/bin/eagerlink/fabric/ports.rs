@@ -9,9 +9,10 @@ use serde_json::{Value, json};
 
 use super::{
     describe::{failure_json, guid, joined, node_json, or_dash, place, port_details_json},
-    flags::{SubnetArgs, usage, warn_about},
+    flags::SubnetArgs,
+    output::warn_about,
 };
-use crate::common::{Output, Table, printable};
+use crate::common::{Output, Table, printable, usage};
 
 /// Show the state of each port of one node
 #[derive(Debug, clap::Args)]

@@ -14,10 +14,11 @@ use serde_json::{Value, json};
 
 use super::{
     describe::{count, failure_json, joined, link_json, or_dash, outcome, place, port_json},
-    flags::{SubnetArgs, TableArgs, deliver, is_stdout, usage, warn_about},
+    flags::{SubnetArgs, TableArgs},
+    output::{deliver, is_stdout, warn_about},
     trace,
 };
-use crate::common::{Output, Table, printable, warn};
+use crate::common::{Output, Table, printable, usage, warn};
 
 /// How many examples of each fault, and how many of the busiest links, are printed for people.
 const SHOWN: usize = 5;

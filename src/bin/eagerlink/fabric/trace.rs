@@ -14,10 +14,11 @@ use serde_json::{Value, json};
 
 use super::{
     describe::{
-        blocked_port, counts_json, counts_text, failure_json, guid, joined, link_json, nonzero,
+        bad_port_json, blocked_port, counts_json, counts_text, failure_json, guid, joined, nonzero,
         or_dash, or_null, outcome, place, port_json,
     },
-    flags::{CounterArgs, SubnetArgs, TableArgs, warn_about},
+    flags::{CounterArgs, SubnetArgs, TableArgs},
+    output::warn_about,
 };
 use crate::common::{Output, Table, printable, warn};
 
@@ -50,18 +51,19 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
         [&forward].into_iter().chain(&back).flat_map(ports_of).filter(|&port| seen.insert(port));
     let sweep = client.map(|mut client| criteria.sweep(&mut client, ports)).transpose()?;
     warn_about(&topology);
+    if sweep.is_none() {
+        args.counters.warn_if_given("a trace with --topology reads no counters");
+    }
     tables.failures().iter().for_each(warn);
 
     let counters = sweep.as_ref().map(|sweep| Counters { sweep, thresholds: &criteria.thresholds });
     let failures = sweep.as_ref().map_or(&[][..], Sweep::failures);
-    let bad: Vec<_> = counters.iter().flat_map(Counters::bad).collect();
-    let bad_port = |(reading, exceeded): &(&Reading<'_>, Vec<Counter>)| {
-        let counts = counts_json(reading, exceeded.iter().copied());
-        joined(link_json(reading.port()), json!({ "counters": counts }))
-    };
+    let bad: Vec<(_, Vec<_>)> = counters.iter().flat_map(Counters::bad).collect();
+    let bad_port = |(reading, _): &(&Reading<'_>, _)| bad_port_json(reading, &criteria.thresholds);
     let more = json!({
         "reverse": back.as_ref().map(|back| to_json(back, counters)),
         "bad_ports": bad.iter().map(bad_port).collect::<Value>(),
+        "complete": topology.is_complete() && tables.failures().is_empty() && failures.is_empty(),
         "query_failures": failures.len(),
         "failures": failures.iter().map(failure_json).collect::<Value>(),
     });

@@ -12,6 +12,8 @@ use std::{
 use eagerlink::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
+use crate::common::usage;
+
 /// How long the other end may take to start, or to answer.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -25,12 +27,9 @@ pub struct Dialogue {
 }
 
 pub fn resolve(address: &str) -> Result<Vec<SocketAddr>> {
-    let found = address.to_socket_addrs().map_err(|cause| {
-        Error::new(
-            ErrorKind::InvalidInput,
-            format!("{address:?} is not a usable ADDR:PORT: {cause}"),
-        )
-    })?;
+    let found = address
+        .to_socket_addrs()
+        .map_err(|cause| usage(format!("{address:?} is not a usable ADDR:PORT: {cause}")))?;
     Ok(found.collect())
 }
 
@@ -56,6 +55,8 @@ impl Dialogue {
         let mut cause = io::Error::from(io::ErrorKind::AddrNotAvailable);
         for peer in candidates.iter().cycle().take_while(|_| started.elapsed() < PATIENCE) {
             match TcpStream::connect_timeout(peer, Duration::from_secs(3)) {
+                // Knocking on a free port of this host can pick that same port as the source.
+                Ok(stream) if stream.local_addr().is_ok_and(|local| local == *peer) => {}
                 Ok(stream) => return Self::begin(stream, *peer, command),
                 Err(refusal) => cause = refusal,
             }

@@ -4,6 +4,7 @@ mod dialogue;
 mod ends;
 mod ip;
 mod order;
+mod record;
 mod retry;
 
 use eagerlink::Result;

@@ -1,6 +1,7 @@
 //! `eagerlink lab ip`.
 
 mod rendezvous;
+mod signals;
 mod tun;
 
 use std::{sync::atomic::Ordering, time::Duration};
@@ -8,11 +9,12 @@ use std::{sync::atomic::Ordering, time::Duration};
 use eagerlink::{
     Error, ErrorKind, Result,
     link::{Link, LinkAddress, MAX_MTU, Mode},
+    units::parse_size,
 };
 use serde_json::{Value, json};
 
 use super::ends::{Devices, HostArgs};
-use crate::common::{DeviceArgs, Outcome, Output, Table, note, warn};
+use crate::common::{DeviceArgs, Outcome, Output, Table, note, usage, warn};
 use rendezvous::{End, Rendezvous};
 use tun::Tun;
 
@@ -21,13 +23,14 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(200);
 /// Packets in one direction before the other gets its turn.
 const BATCH: usize = 16;
 /// The least that IPv4 works with.
-const LEAST_MTU: i64 = 68;
+const LEAST_MTU: usize = 68;
 
 /// Carry IP between two TUN devices over RC, UC or UD, until interrupted
 #[derive(Debug, clap::Args)]
 #[command(group = clap::ArgGroup::new("end").args(["listen", "connect"]).required(true))]
 #[command(mut_arg("listen", |flag| flag.help("Wait here for the other end")))]
 #[command(mut_arg("connect", |flag| flag.help("Reach the other end here")))]
+#[command(mut_arg("peer_device", |flag| flag.hide(true)))]
 pub struct Args {
     #[command(flatten)]
     device: DeviceArgs,
@@ -40,9 +43,13 @@ pub struct Args {
     #[arg(long, default_value_t)]
     mode: Mode,
     /// The longest packet; ud lowers it to fit one datagram
-    #[arg(long, value_name = "BYTES", default_value_t = MAX_MTU as u16)]
-    #[arg(value_parser = clap::value_parser!(u16).range(LEAST_MTU..=MAX_MTU as i64))]
-    mtu: u16,
+    #[arg(long, value_name = "SIZE", default_value_t = MAX_MTU, value_parser = parse_mtu)]
+    mtu: usize,
+}
+
+fn parse_mtu(text: &str) -> Result<usize> {
+    let mtu = parse_size(text)?.try_into().ok().filter(|it| (LEAST_MTU..=MAX_MTU).contains(it));
+    mtu.ok_or_else(|| usage(format!("an MTU is {LEAST_MTU} to {MAX_MTU} bytes")))
 }
 
 struct Tunnel {
@@ -60,10 +67,10 @@ struct Tunnel {
 }
 
 pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
-    let stop = tun::catch_stop_signals();
+    let stop = signals::catch_stop_signals();
     let devices = Devices { flags: &args.device.port, params: args.device.params()? };
     let device = devices.for_two_processes()?;
-    let link = Link::builder().mode(args.mode).mtu(args.mtu.into()).open(&device)?;
+    let link = Link::builder().mode(args.mode).mtu(args.mtu).open(&device)?;
     let (address, mtu) = (link.address(), link.mtu_to(&link.address()));
     let rendezvous = Rendezvous::new(&args.hosts)?;
     let tun = Tun::create(&args.tun)?;
@@ -99,7 +106,7 @@ pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
 
 impl Tunnel {
     fn meet(&mut self, peer: End, own_mtu: usize, name: &str) -> Result<()> {
-        if peer.mtu < LEAST_MTU as usize {
+        if peer.mtu < LEAST_MTU {
             return Err(Error::new(
                 ErrorKind::PeerFailed,
                 "the other end's MTU is too small for IP",

@@ -9,7 +9,6 @@ use std::{
         fd::{AsRawFd, BorrowedFd, RawFd},
         unix::{fs::OpenOptionsExt, net::UnixDatagram},
     },
-    sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
 
@@ -101,7 +100,9 @@ impl Tun {
     fn request(&self) -> libc::ifreq {
         // SAFETY: `ifreq` is plain data, for which zeros are valid.
         let mut request: libc::ifreq = unsafe { mem::zeroed() };
-        for (place, byte) in request.ifr_name.iter_mut().zip(self.name.bytes()) {
+        for (place, byte) in
+            request.ifr_name.iter_mut().take(libc::IFNAMSIZ - 1).zip(self.name.bytes())
+        {
             *place = byte as libc::c_char;
         }
         request
@@ -110,17 +111,4 @@ impl Tun {
 
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
-}
-
-/// From now on SIGINT and SIGTERM only set the flag.
-pub fn catch_stop_signals() -> &'static AtomicBool {
-    static STOP: AtomicBool = AtomicBool::new(false);
-    extern "C" fn stop(_signal: libc::c_int) {
-        STOP.store(true, Ordering::Relaxed);
-    }
-    for signal in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: the handler only stores to an atomic, which is safe in a signal.
-        unsafe { libc::signal(signal, stop as *const () as libc::sighandler_t) };
-    }
-    &STOP
 }

@@ -4,10 +4,10 @@ mod probe;
 mod report;
 mod run;
 
-use eagerlink::{Error, ErrorKind, Result, units::parse_size};
+use eagerlink::{Result, units::parse_size};
 
 use super::ends::{Devices, HostArgs};
-use crate::common::{DeviceArgs, Outcome, Output};
+use crate::common::{DeviceArgs, Outcome, Output, usage};
 use probe::Case;
 
 const COMMAND: &str = "lab order";
@@ -57,7 +57,7 @@ impl Plan {
         } else {
             return Ok(Self { sizes, offsets, iters });
         };
-        Err(Error::new(ErrorKind::InvalidInput, problem))
+        Err(usage(problem))
     }
 
     fn cases(&self) -> impl Iterator<Item = Case> {

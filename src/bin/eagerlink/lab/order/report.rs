@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Plan;
-use crate::{common::Table, lab::ends::setup_text};
+use crate::{common::Table, lab::record::setup_text};
 
 pub struct Findings {
     pub setup: Value,

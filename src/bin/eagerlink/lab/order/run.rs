@@ -21,7 +21,7 @@ use crate::{
     common::{note, progress},
     lab::{
         dialogue::{self, Dialogue, PATIENCE, bytes, garbled, number},
-        ends::{describe, setup},
+        record::{describe, setup},
     },
 };
 

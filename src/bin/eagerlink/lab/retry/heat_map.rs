@@ -15,7 +15,7 @@ use super::{
     report::{self, rate, time},
     trial::Row,
 };
-use crate::{common::printable, lab::ends::setup_text};
+use crate::{common::printable, lab::record::setup_text};
 
 const CELL: (i32, i32) = (190, 68);
 /// Where the first cell is.

@@ -9,7 +9,7 @@ mod trial;
 use std::{fs::File, path::PathBuf, time::Duration};
 
 use eagerlink::{
-    Error, ErrorKind, Result,
+    Result,
     link::MAX_MTU,
     units::{AckTimeout, Retry, RetryCount, RnrRetry, RnrTimer, parse_duration, parse_size},
 };
@@ -17,9 +17,10 @@ use serde_json::Value;
 
 use super::{
     dialogue::{Dialogue, failed},
-    ends::{self, Devices, HostArgs},
+    ends::{Devices, HostArgs},
+    record,
 };
-use crate::common::{self, Outcome, Output, ParamsArgs, PortArgs};
+use crate::common::{self, Outcome, Output, ParamsArgs, PortArgs, usage, write_file};
 use trial::{Load, Row, SEQUENCE_BYTES};
 
 const COMMAND: &str = "lab retry";
@@ -78,11 +79,7 @@ pub struct Args {
 fn packet_size(text: &str) -> Result<usize> {
     let size =
         parse_size(text)?.try_into().ok().filter(|it| (SEQUENCE_BYTES..=MAX_MTU).contains(it));
-    size.ok_or_else(|| invalid(format!("a packet has {SEQUENCE_BYTES} to {MAX_MTU} bytes")))
-}
-
-fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
+    size.ok_or_else(|| usage(format!("a packet has {SEQUENCE_BYTES} to {MAX_MTU} bytes")))
 }
 
 /// A finished sweep.
@@ -94,7 +91,7 @@ struct Sweep {
 
 pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
     if args.csv && out.is_json() {
-        return Err(invalid("--csv and --json both take standard output; choose one"));
+        return Err(usage("--csv and --json both take standard output; choose one"));
     }
     let devices = Devices { flags: &args.port, params: common::load(args.files.builder())? };
     if let Some(address) = &args.hosts.listen {
@@ -104,7 +101,7 @@ pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
     if let Some(path) = &args.plot {
         // Better to hear of a bad path now than after the sweep.
         let opened = File::options().append(true).create(true).open(path);
-        opened.map_err(|cause| invalid(format!("cannot write {}: {cause}", path.display())))?;
+        opened.map_err(failed(format_args!("write {}", path.display())))?;
     }
     let sweep = sweep(args, &devices, &settings)?;
     let conclusion = conclusion::draw(&sweep.rows).with_known_quirks(&sweep.setup["receiver"]);
@@ -116,7 +113,7 @@ pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
     }
     if let Some(path) = &args.plot {
         let svg = heat_map::draw(&sweep, &conclusion)?;
-        std::fs::write(path, svg).map_err(failed(format_args!("write {}", path.display())))?;
+        write_file(path, &svg)?;
     }
     let ran = sweep.rows.iter().any(|row| row.link.connects > 0);
     let sound = sweep.rows.iter().all(Row::is_accounted_for);
@@ -137,11 +134,11 @@ fn sweep(args: &Args, devices: &Devices<'_>, settings: &[Retry]) -> Result<Sweep
             let device = devices.for_two_processes()?;
             let dialogue = Dialogue::connect(address, COMMAND)?;
             let receiver = remote::agree(&dialogue, &mut load)?;
-            (ends::setup(&ends::describe(&device), &receiver), Some((device, dialogue)))
+            (record::setup(&record::describe(&device), &receiver), Some((device, dialogue)))
         }
         None => {
             let (here, there) = devices.pair()?;
-            (ends::setup(&ends::describe(&here), &ends::describe(&there)), None)
+            (record::setup(&record::describe(&here), &record::describe(&there)), None)
         }
     };
     let bar = common::progress(COMMAND, Some(settings.len() as u64 * load.messages));
@@ -180,6 +177,6 @@ fn settings(args: &Args, default: Retry) -> Result<Vec<Retry>> {
     let all = vary(all, &args.min_rnr_timer, Retry::with_min_rnr_timer);
     match all.len() {
         ..=MAX_SETTINGS => Ok(all),
-        count => Err(invalid(format!("that is {count} settings; a sweep takes {MAX_SETTINGS}"))),
+        count => Err(usage(format!("that is {count} settings; a sweep takes {MAX_SETTINGS}"))),
     }
 }

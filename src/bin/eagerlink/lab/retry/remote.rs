@@ -18,7 +18,7 @@ use crate::{
     common::{Outcome, Output, note},
     lab::{
         dialogue::{self, Dialogue, PATIENCE, bytes, garbled, number},
-        ends,
+        record,
     },
 };
 
@@ -33,7 +33,7 @@ fn nanos(duration: Duration) -> u64 {
 pub fn agree(dialogue: &Dialogue, load: &mut Load) -> Result<Value> {
     let proposal = json!({ "size": load.size, "depth": load.depth, "delay_ns": nanos(load.delay) });
     let answer = dialogue.ask(&proposal)?;
-    load.depth = number(&answer, "depth")?;
+    load.depth = number::<u16>(&answer, "depth")?.into();
     load.delay = Duration::from_nanos(number(&answer, "delay_ns")?);
     Ok(answer["end"].clone())
 }
@@ -85,7 +85,7 @@ fn receive_all(args: &Args, device: &Device, dialogue: &Dialogue) -> Result<u64>
     if !(SEQUENCE_BYTES..=MAX_MTU).contains(&load.size) {
         return Err(garbled("size"));
     }
-    let end = ends::describe(device);
+    let end = record::describe(device);
     dialogue.say(&json!({ "depth": load.depth, "delay_ns": nanos(load.delay), "end": end }))?;
     let mut delivered = 0;
     loop {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Sweep, conclusion::Conclusion, trial::Row};
 use crate::{
     common::{Table, csv_row},
-    lab::ends::setup_text,
+    lab::record::setup_text,
 };
 
 fn fields(row: &Row) -> Value {

@@ -134,7 +134,8 @@ impl Port {
 
     pub fn init(&self, queue: &Queue) -> Result<()> {
         let (port, access) = (self.device.port_number(), Access::LOCAL_WRITE);
-        queue.modify(&Transition::Init { port, pkey_index: 0, access, qkey: QKEY })
+        let pkey_index = self.device.partition().index;
+        queue.modify(&Transition::Init { port, pkey_index, access, qkey: QKEY })
     }
 
     /// This end of a new connection. Its first PSN is far from those of its predecessors.

@@ -36,6 +36,8 @@ fn untidy(text: &str) -> Vec<String> {
         text.replace('\n', warnings),
         text.replace('\t', "    ").replace('\n', "  \n  "),
         text.trim_end().to_owned(),
+        text.replace(' ', "\u{a0}"),
+        text.replace("0x", "\x1b[01;31m\x1b[K0x\x1b[m\x1b[K"),
         format!("\u{feff}{text}"),
         format!("[root@login1 ~]# ./collect\nTaken before the upgrade\n{text}"),
         format!("{head}ibwarn: [4711] _do_madrpc: recv failed: Connection timed out\n{tail}"),

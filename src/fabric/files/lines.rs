@@ -1,6 +1,7 @@
 //! The lines of a file that carry data, and errors that name them.
 
 use std::{
+    borrow::Cow,
     fmt::Display,
     fs::File,
     io::{BufRead, BufReader, Read},
@@ -11,6 +12,7 @@ use super::scan::Scan;
 use crate::{Error, Result, units::Quoted};
 
 const MAX_LINE: usize = 8192;
+const ESCAPE: u8 = 0x1b;
 /// How many lines of prompts or titles may come before the first record.
 const MAX_PREAMBLE: usize = 20;
 
@@ -108,9 +110,10 @@ impl<'a> Lines<'a> {
             return Err(self.error("lines must end with LF or CR LF, not with CR alone"));
         }
         let bytes = self.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.bytes);
-        match str::from_utf8(bytes) {
-            Ok(text) => self.line.push_str(text),
-            Err(_) => self.line.push_str(&String::from_utf8_lossy(bytes)),
+        let text = str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::from);
+        match text.is_ascii() && !bytes.contains(&ESCAPE) {
+            true => self.line.push_str(&text),
+            false => self.line.push_str(&unformatted(&text)),
         }
         Ok(true)
     }
@@ -168,6 +171,21 @@ impl<'a> Lines<'a> {
         let hint = if self.line.ends_with('\n') { "" } else { "; is the file cut short?" };
         self.error(format_args!("expected {what}, found {}{hint}", Quoted(self.text())))
     }
+}
+
+/// `text` without the colours that `grep` or a terminal's log adds, and with plain spaces for the
+/// no-break ones of a web page or a mail.
+fn unformatted(text: &str) -> String {
+    let mut pieces = text.split("\x1b[");
+    let mut plain = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let code = piece.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';');
+        match code.strip_prefix(['m', 'K']) {
+            Some(rest) => plain.push_str(rest),
+            None => plain.extend(["\x1b[", piece]),
+        }
+    }
+    plain.replace('\u{a0}', " ")
 }
 
 /// Where `ibwarn: [1234] ` starts.

@@ -187,6 +187,11 @@ fn a_closed_pipe_is_fine_and_a_full_disk_is_not() {
 fn completions_know_the_flags() {
     for shell in ["bash", "zsh", "fish"] {
         let script = Folder::with(&[]).run(&format!("completions {shell}")).stdout;
-        assert_mentions(String::from_utf8(script).unwrap(), &["device-says-in-order"]);
+        let script = String::from_utf8(script).unwrap();
+        assert_mentions(&script, &["device-says-in-order", "alltoall", "version"]);
+        assert!(
+            !script.contains("takes its orders") && !script.contains("bench__follow"),
+            "{shell}"
+        );
     }
 }

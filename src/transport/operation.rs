@@ -114,6 +114,13 @@ pub(super) struct Operation {
 #[allow(unsafe_code)]
 unsafe impl Send for Operation {}
 
+impl Operation {
+    /// Whether it belongs to no caller, and keeps a message whose receive timed out.
+    pub fn is_keeper(&self) -> bool {
+        !self.public && self.buffer.is_some()
+    }
+}
+
 /// How far a rendezvous has come.
 #[derive(Default)]
 pub(super) struct Transfer {
@@ -125,6 +132,10 @@ pub(super) struct Transfer {
     pub source: RemoteMemory,
     pub lkey: u32,
     pub pinned: Option<Arc<Pinned>>,
+    /// The message's place in the order of arrival.
+    pub place: u64,
+    /// The id that the sender puts on its packets, if that is an earlier receive's.
+    pub pulled_as: Option<u64>,
 }
 
 /// The memory of an operation, and who is told when it ends.

@@ -14,6 +14,7 @@ mod rings;
 mod scale;
 mod scarcity;
 mod soundness;
+mod stalls;
 #[path = "../standin/mod.rs"]
 mod standin;
 mod support;

@@ -96,8 +96,10 @@ impl Endpoint {
 
     /// As [`Endpoint::recv`], but gives up if no message has matched within `timeout`.
     ///
-    /// A transfer that has begun goes on while it moves. If it stalls for the timeout and at least a
-    /// second, the connection is stopped and the peer fails.
+    /// A transfer that has begun goes on while it moves. If its sender stops making calls, this one
+    /// times out, and the message is kept for the next receive. Only if the device itself stalls in
+    /// writing `buffer`, for the timeout and at least a second, is the connection stopped and the
+    /// peer failed. After a timeout `buffer` may hold a part of a message.
     #[inline]
     pub fn recv_timeout(
         &mut self,

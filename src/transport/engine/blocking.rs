@@ -15,6 +15,8 @@ use crate::{
 
 /// A transfer that has begun may outlast its timeout, as long as it never stalls for this long.
 const STALL_LIMIT: Duration = Duration::from_secs(1);
+/// The same for a pull, which ends at no greater cost than a copy.
+const PULL_STALL_LIMIT: Duration = Duration::from_millis(10);
 
 pub(in crate::transport) trait Blocking: Waits + Sized {
     fn send_slice(
@@ -76,15 +78,17 @@ fn see_through(waiter: &mut impl Waits, index: u32, timeout: Option<Duration>) -
             std::mem::forget(guard);
             return result;
         }
-        guard.0.with(|engine| {
+        let limit = guard.0.with(|engine| {
             let operation = &engine.operations[index];
             let begun =
                 matches!(operation.state, State::Streaming | State::Pulling | State::Reading);
+            let pulling = operation.state == State::Pulling;
             if !begun || moved.replace(operation.transfer.moved) == moved {
                 engine.abandon(index, timeout.unwrap_or_default());
             }
+            if pulling { PULL_STALL_LIMIT } else { STALL_LIMIT }
         });
-        allowed = timeout.max(Some(STALL_LIMIT));
+        allowed = timeout.max(Some(limit));
     }
 }
 
@@ -100,6 +104,11 @@ impl Engine {
         let error = match state {
             State::Done => return,
             State::Posted => timed_out(format!("waiting for a message from {peer}")),
+            State::Pulling => {
+                let what =
+                    format!("waiting for {peer} to send the rest of a message, which is kept");
+                return self.set_aside(index, timed_out(what));
+            }
             _ => timed_out(format!("waiting for {peer} to take the message; it was not delivered")),
         };
         if self.cancel(index, || error.clone()) {

@@ -85,5 +85,5 @@ impl Engine {
 }
 
 fn is_under_way(operation: &Operation) -> bool {
-    !matches!(operation.state, State::Posted | State::Done)
+    !matches!(operation.state, State::Posted | State::Done) && !operation.is_keeper()
 }

@@ -199,6 +199,7 @@ impl Engine {
             self.dismiss(id.slot()..id.slot() + 1);
             self.retired.add(&self.peers[id.slot()].counters);
             self.unexpected.withdraw(|arrival| arrival.status.peer == id);
+            self.forget_stalled(id);
             self.pending.retain(|&pending| pending != id.slot());
             self.peers.remove(id.slot());
             self.review_flood();

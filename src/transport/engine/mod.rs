@@ -15,6 +15,7 @@ mod progress;
 mod receive;
 mod rendezvous;
 mod rings;
+mod stalled;
 mod waiting;
 
 use std::{

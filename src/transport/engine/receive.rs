@@ -65,6 +65,7 @@ impl Engine {
     }
 
     fn take_unexpected(&mut self, index: u32, entry: u32) {
+        let place = self.unexpected.place_of(entry);
         let Arrival { status, body } = self.unexpected.take(entry);
         let operation = &mut self.operations[index];
         operation.status = status;
@@ -84,12 +85,13 @@ impl Engine {
             }
             Body::Announced(announcement) => match self.engage(status.peer) {
                 Ok(slot) => {
-                    self.fetch(slot, index, announcement);
+                    self.fetch(slot, index, announcement, place);
                     self.flush(slot);
                 }
                 Err(error) => self.operations.end(index, Some(error.attach(status))),
             },
             Body::Withdrawn => self.operations.end(index, Some(withdrawn(status))),
+            Body::Stalled(keeper) => self.resume(index, keeper),
         }
     }
 
@@ -114,7 +116,8 @@ impl Engine {
         let operation = &mut self.operations[index];
         operation.status = status;
         if let Some(announcement) = announced {
-            return self.fetch(slot, index, announcement);
+            let place = self.unexpected.new_place();
+            return self.fetch(slot, index, announcement, place);
         }
         // SAFETY: the operation's memory is writable until it is done.
         unsafe { packet.copy_to_raw(operation.start, operation.room) };

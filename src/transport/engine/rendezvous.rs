@@ -58,11 +58,12 @@ impl Engine {
     }
 
     /// Starts to move an announced message into the receive that matched it.
-    pub(super) fn fetch(&mut self, slot: u32, index: u32, announcement: Announcement) {
+    pub(super) fn fetch(&mut self, slot: u32, index: u32, announcement: Announcement, place: u64) {
         let Announcement { send, source, .. } = announcement;
         let (peer, operation) = (&self.peers[slot], &self.operations[index]);
         let mut transfer = Transfer {
             remote: send,
+            place,
             len: operation.status.len.min(operation.room),
             ..Transfer::default()
         };
@@ -167,14 +168,17 @@ impl Engine {
     }
 
     pub(super) fn on_data(&mut self, slot: u32, packet: &Incoming<'_>) -> Result<(), Violation> {
-        let index =
-            self.awaiting(slot, packet.tag, State::Pulling).ok_or("data that nobody asked for")?;
-        let Operation { start, transfer, .. } = &mut self.operations[index];
+        let index = self.awaiting(slot, packet.tag, State::Pulling);
+        let index = index.or_else(|| self.heir_of(self.peers[slot].id, packet.tag));
+        let index = index.ok_or("data that nobody asked for")?;
+        let Operation { start, room, transfer, .. } = &mut self.operations[index];
         if packet.len() > transfer.len - transfer.moved {
             return Err("more data than was asked for");
         }
-        // SAFETY: the transfer is no longer than the operation's memory, and the packet fits it.
-        unsafe { packet.copy_to_raw(start.add(transfer.moved), packet.len()) };
+        // A receive that took over a pull may have less room than was asked for.
+        let offset = transfer.moved.min(*room);
+        // SAFETY: this is the rest of the operation's memory.
+        unsafe { packet.copy_to_raw(start.add(offset), *room - offset) };
         transfer.moved += packet.len();
         if transfer.moved == transfer.len {
             self.end_recv(index);

@@ -25,11 +25,14 @@ pub(in crate::transport) enum Body {
     Announced(Announcement),
     /// Its sender gave it up after a matched probe had claimed it.
     Withdrawn,
+    /// The operation with this id is pulling it, or has done so.
+    Stalled(u64),
 }
 
 struct Entry {
     arrival: Arrival,
     claimed: bool,
+    place: u64,
 }
 
 pub(in crate::transport) struct Unexpected {
@@ -37,6 +40,7 @@ pub(in crate::transport) struct Unexpected {
     /// The unclaimed entries, in the order of arrival.
     order: Lists,
     len: usize,
+    next_place: u64,
     /// One for each class that has searched a long queue.
     tables: Vec<Table>,
     bytes: usize,
@@ -50,6 +54,7 @@ impl Unexpected {
             entries: Slab::new(salt),
             order: Lists::new(1),
             len: 0,
+            next_place: 0,
             tables: Vec::new(),
             bytes: 0,
             spare: Vec::new(),
@@ -87,10 +92,39 @@ impl Unexpected {
         }
     }
 
+    /// The place in the order of arrival of a message that comes now.
+    #[inline]
+    pub fn new_place(&mut self) -> u64 {
+        self.next_place += 1;
+        self.next_place
+    }
+
+    pub fn place_of(&self, entry: u32) -> u64 {
+        self.entries[entry].place
+    }
+
+    /// Queues a message that was matched, ahead of those that came after it.
+    #[cold]
+    pub fn put_back(&mut self, arrival: Arrival, place: u64) {
+        let later: Vec<_> = self.order.iter(0).filter(|&at| self.place_of(at) > place).collect();
+        self.tables.clear();
+        self.push_at(arrival, place);
+        for entry in later {
+            self.order.remove(0, entry);
+            self.order.push(0, entry);
+        }
+    }
+
     pub fn push(&mut self, arrival: Arrival) {
+        let place = self.new_place();
+        self.push_at(arrival, place);
+    }
+
+    #[inline]
+    fn push_at(&mut self, arrival: Arrival, place: u64) {
         let Status { peer, tag, .. } = arrival.status;
         self.bytes += arrival.cost();
-        let entry = self.entries.insert(Entry { arrival, claimed: false });
+        let entry = self.entries.insert(Entry { arrival, claimed: false, place });
         self.order.push(0, entry);
         self.len += 1;
         for at in 0..self.tables.len() {
@@ -164,7 +198,7 @@ impl Unexpected {
     /// Forgets the messages that `gone` picks. A claimed one stays, and fails when it is received.
     pub fn withdraw(&mut self, gone: impl Fn(&Arrival) -> bool) {
         for entry in self.entries.indices_where(|entry| gone(&entry.arrival)) {
-            let Entry { arrival, claimed } = &mut self.entries[entry];
+            let Entry { arrival, claimed, .. } = &mut self.entries[entry];
             if !*claimed {
                 self.take(entry);
             } else if let Body::Announced(_) = arrival.body {
@@ -178,7 +212,7 @@ impl Arrival {
     fn cost(&self) -> usize {
         match &self.body {
             Body::Eager(bytes) => bytes.len() + OVERHEAD,
-            Body::Announced(_) | Body::Withdrawn => 0,
+            Body::Announced(_) | Body::Withdrawn | Body::Stalled(_) => 0,
         }
     }
 }

@@ -1,0 +1,105 @@
+//! Receives that time out in the middle of a long message, because its sender is computing.
+
+use std::{thread, time::Duration};
+
+use eagerlink::{Envelope, ErrorKind, Match, Request, SharedEndpoint};
+
+use crate::support::{MOMENT, PATIENCE, Pair, Settings, eventually, pattern};
+
+/// More than a ring or a window holds.
+const LEN: usize = 700_000;
+const PIPELINED: Settings = &[("register_threshold", "never")];
+
+/// Lets a receive for tag 2 time out, and checks that its buffer is left alone from then on.
+fn time_out(pair: &mut Pair) {
+    let mut buffer = vec![0; LEN];
+    let error = pair.b.recv_timeout(Match::any().tag(2), &mut buffer, Duration::ZERO).unwrap_err();
+    assert!(error.kind() == ErrorKind::TimedOut && error.to_string().contains("kept"), "{error}");
+    buffer.fill(0);
+    pair.a.progress();
+    pair.b.progress();
+    assert!(buffer == vec![0; LEN]);
+}
+
+fn stall(pair: &mut Pair) -> Request {
+    let send = pair.deliver(2, &pattern(2, LEN));
+    time_out(pair);
+    send
+}
+
+#[test]
+fn the_peer_is_not_failed_and_the_message_keeps_its_place() {
+    Pair::each(PIPELINED, |mut pair| {
+        pair.deliver(1, b"earlier");
+        let send = pair.deliver(2, &pattern(2, LEN));
+        pair.deliver(3, b"later");
+        time_out(&mut pair);
+        time_out(&mut pair);
+        for (tag, bytes) in [(1, &b"earlier"[..]), (2, &pattern(2, LEN)), (3, b"later")] {
+            let recv = pair.b.start_recv(Match::any(), vec![0; LEN]);
+            let completion = pair.finish_on_b(recv);
+            let status = completion.result.unwrap();
+            assert!(status.tag == tag && completion.buffer.unwrap()[..status.len] == *bytes);
+        }
+        pair.finish_on_a(send).result.unwrap();
+    });
+}
+
+#[test]
+fn a_kept_message_arrives_without_a_receive_and_outlasts_its_sender() {
+    let mut pair = Pair::on("shm", PIPELINED);
+    let send = stall(&mut pair);
+    pair.finish_on_a(send).result.unwrap();
+    pair.a.close(PATIENCE).unwrap();
+    let mut got = vec![0; LEN];
+    assert_eq!(pair.b.recv(Match::any(), &mut got).unwrap().len, LEN);
+    assert!(got == pattern(2, LEN));
+}
+
+#[test]
+fn a_shorter_buffer_takes_only_what_fits_of_a_kept_message() {
+    for room in [0, 10, LEN - 1] {
+        let mut pair = Pair::on("shm", PIPELINED);
+        stall(&mut pair);
+        let mut buffer = eagerlink::Buffer::from(vec![0; LEN]);
+        buffer.set_len(room).unwrap();
+        let recv = pair.b.start_recv(Match::any(), buffer);
+        let completion = pair.finish_on_b(recv);
+        assert_eq!(completion.result.unwrap_err().kind(), ErrorKind::Truncated);
+        let mut buffer = completion.buffer.unwrap();
+        buffer.set_len(LEN).unwrap();
+        assert!(buffer[..] == [pattern(2, room), vec![0; LEN - room]].concat());
+    }
+}
+
+#[test]
+fn a_kept_message_ends_with_its_peer_and_does_not_hold_up_closing() {
+    let mut pair = Pair::on("shm", PIPELINED);
+    stall(&mut pair);
+    let (claim, _) = pair.b.claim(Match::any()).unwrap().unwrap();
+    pair.b.remove_peer(pair.to_a).unwrap();
+    assert_eq!(pair.b.recv_claimed(claim, &mut []).unwrap_err().kind(), ErrorKind::Cancelled);
+
+    let mut pair = Pair::on("shm", PIPELINED);
+    stall(&mut pair);
+    pair.b.close(Duration::MAX).unwrap();
+}
+
+#[test]
+fn a_receive_that_another_thread_posted_meanwhile_gets_the_message() {
+    let Pair { mut a, b, to_b, .. } = Pair::on("shm", PIPELINED).warm();
+    let b = SharedEndpoint::new(b);
+    a.start_send(Envelope::new(to_b, 2), pattern(2, LEN));
+    eventually(|| b.with(|b| b.probe(Match::any()).unwrap()));
+    let recv = thread::scope(|scope| {
+        let first = scope.spawn(|| b.recv_timeout(Match::any(), &mut vec![0; LEN], 10 * MOMENT));
+        let taken = || b.with(|b| b.probe(Match::any()).unwrap().is_none());
+        eventually(|| (taken() || first.is_finished()).then_some(()));
+        b.with(|b| b.start_recv(Match::any(), vec![0; LEN]))
+    });
+    let completion = eventually(|| {
+        a.progress();
+        b.with(|b| b.test(recv).unwrap())
+    });
+    assert!(completion.buffer.unwrap()[..] == pattern(2, LEN));
+}

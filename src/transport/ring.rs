@@ -8,7 +8,7 @@
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use super::wire::{
-    Flag, Header, Incoming, Outgoing, PACKET_ROOM, RemoteMemory, SEGMENT, Violation,
+    Flag, Header, Incoming, Outgoing, PACKET_ROOM, RemoteMemory, SEGMENT, Signal, Violation,
 };
 use crate::{
     Result,
@@ -193,6 +193,14 @@ pub(super) enum RingState {
     /// The sender was asked to stop, and may write until it confirms.
     Suspending,
     Suspended,
+    /// The sender could not take it, and may be offered it again.
+    Declined,
+}
+
+impl RingState {
+    pub fn is_written(self) -> bool {
+        matches!(self, Self::Active | Self::Suspending)
+    }
 }
 
 /// The receiver's side. Its key covers this ring alone, and dies before the memory does.
@@ -215,8 +223,9 @@ impl RingReader {
         Ok(Self { cursor, block, slots, state: RingState::Active })
     }
 
-    pub fn memory(&self) -> RemoteMemory {
-        RemoteMemory { addr: self.block.start() as u64, rkey: self.block.rkey }
+    pub fn offer(&self) -> Signal {
+        let ring = RemoteMemory { addr: self.block.start() as u64, rkey: self.block.rkey };
+        Signal::RingOffer { ring, slots: self.slots.into() }
     }
 
     #[inline(always)]

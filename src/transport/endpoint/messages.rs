@@ -23,17 +23,13 @@ impl Endpoint {
         sent.unwrap_or_else(|| self.send_plainly(peer, tag, bytes))
     }
 
-    /// Each rarer way is a function of its own, so that it costs the ones before it no registers.
+    /// A function of its own, so that it costs an adapter's fast path no registers.
     #[inline(never)]
     fn send_plainly(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
         let envelope = Envelope::new(peer, tag);
-        let sent = self.engine.send_by_ring(&envelope, bytes);
-        sent.unwrap_or_else(|| self.send_otherwise(peer, tag, bytes))
-    }
-
-    #[inline(never)]
-    fn send_otherwise(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
-        let envelope = Envelope::new(peer, tag);
+        if self.engine.store_in_ring(&envelope, bytes).is_some() {
+            return Ok(());
+        }
         let sent = self.engine.send_promptly(&envelope, bytes);
         sent.unwrap_or_else(|| self.send_slowly(&envelope, bytes, None))
     }

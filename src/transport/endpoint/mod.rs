@@ -16,7 +16,6 @@ use super::{
     fork::{Origin, inherited},
     message::PeerId,
     peer::Link,
-    ring::RingState,
 };
 use crate::{
     Error, Result, exchange,
@@ -189,7 +188,7 @@ impl Endpoint {
             retry: connection.and_then(|connection| connection.queue.qp.retry().ok()),
             gate: state.and_then(|state| state.gate.clone()),
             sending_by_ring: connection.is_some_and(|connection| connection.writer.is_active()),
-            receiving_by_ring: reader.is_some_and(|reader| reader.state != RingState::Suspended),
+            receiving_by_ring: reader.is_some_and(|reader| reader.state.is_written()),
             counters: state.map(|state| state.current_counters()).unwrap_or_default(),
             failure: state.and_then(|state| state.failure.clone()),
         })

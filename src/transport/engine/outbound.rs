@@ -31,16 +31,24 @@ impl Engine {
         Some(sent.or_else(|refusal| self.fail_refused(envelope.peer, refusal)))
     }
 
-    /// The fast path of any device.
+    /// The fast path of a device that maps the ring.
     #[inline(always)]
-    pub fn send_by_ring(&mut self, envelope: &Envelope, bytes: &[u8]) -> Option<Result<()>> {
+    pub fn store_in_ring(&mut self, envelope: &Envelope, bytes: &[u8]) -> Option<()> {
         let (connection, counters) = self.clear_way(envelope)?;
-        if bytes.len() > SEGMENT || !connection.writer.takes_stores() {
-            return self.post_to_ring(envelope, bytes);
+        if !connection.writer.takes_stores() || bytes.len() > SEGMENT {
+            return None;
         }
         connection.store(eager(envelope, bytes));
         counters.count_sent(Path::EagerRdma, bytes.len());
-        Some(Ok(()))
+        Some(())
+    }
+
+    #[inline(always)]
+    pub fn send_by_ring(&mut self, envelope: &Envelope, bytes: &[u8]) -> Option<Result<()>> {
+        match self.store_in_ring(envelope, bytes) {
+            Some(()) => Some(Ok(())),
+            None => self.post_to_ring(envelope, bytes),
+        }
     }
 
     /// The peer's connection, if nothing keeps an eager message from going first.

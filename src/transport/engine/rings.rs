@@ -46,6 +46,10 @@ impl Engine {
                 reader.state = RingState::Active;
                 Signal::RingResume
             }
+            Some(reader) if reader.state == RingState::Declined => {
+                reader.state = RingState::Active;
+                reader.offer()
+            }
             Some(_) => return,
             None if rail.rings >= settings.max_eager_rdma() => return rail.ring_wanted = true,
             None => {
@@ -54,8 +58,7 @@ impl Engine {
                         tracing::debug!(peer = %id, "granting an eager ring");
                         rail.rings += 1;
                         connection.credits.set_ring(Some(reader.slots));
-                        let reader = connection.reader.insert(reader);
-                        Signal::RingOffer { ring: reader.memory(), slots: reader.slots.into() }
+                        connection.reader.insert(reader).offer()
                     }
                     Err(error) => {
                         // Housekeeping allows another try.
@@ -90,7 +93,10 @@ impl Engine {
             Signal::RingSuspended | Signal::RingDecline => {
                 let reader =
                     connection.reader.as_mut().ok_or("news of a ring that it does not have")?;
-                reader.state = RingState::Suspended;
+                let declined = signal == Signal::RingDecline;
+                reader.state = if declined { RingState::Declined } else { RingState::Suspended };
+                // Housekeeping allows another offer.
+                connection.may_have_ring &= !declined;
                 connection.channel_packets = 0;
                 self.rings.retain(|&polled| polled != slot);
                 None
@@ -144,11 +150,7 @@ impl Engine {
                 periods > 0 && rail.window_wanted && connection.credits.window > BASE_WINDOW;
             let shrink = shrink && connection.receives.is_shared() && peer.signals.is_empty();
             if periods >= if rail.ring_wanted { 1 } else { IDLE_PERIODS } {
-                if connection
-                    .reader
-                    .take_if(|reader| reader.state == RingState::Suspended)
-                    .is_some()
-                {
+                if connection.reader.take_if(|reader| !reader.state.is_written()).is_some() {
                     tracing::debug!(peer = %peer.id, "reclaiming an idle ring");
                     connection.credits.set_ring(None);
                     rail.rings -= 1;

@@ -16,6 +16,11 @@
 mod error;
 mod exchange;
 pub mod fabric;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzz;
+#[cfg(all(test, not(fuzzing)))]
+mod fuzz;
 pub mod link;
 pub mod params;
 mod provider;

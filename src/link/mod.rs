@@ -9,6 +9,8 @@ mod address;
 mod builder;
 mod counters;
 mod datagram;
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzz;
 mod inbound;
 mod outbound;
 mod port;

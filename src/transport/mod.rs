@@ -13,6 +13,8 @@ mod endpoint;
 mod engine;
 mod fault;
 mod fork;
+#[cfg(any(fuzzing, test))]
+pub(crate) mod fuzz;
 mod jitter;
 mod lists;
 mod matching;

@@ -3,6 +3,8 @@
 //! It runs on a sleeping thread, or on the virtual clock, so an endpoint whose owner is computing
 //! still answers. The owner and the task share only two queues and the directory.
 
+#[cfg(any(fuzzing, test))]
+pub(super) mod fuzz;
 mod handshake;
 mod liveness;
 mod packet;

@@ -1,0 +1,150 @@
+//! The control packets of a peer that a fuzzer drives.
+
+use super::packet::{Body, Hello, Ids, MAX_LEN, Offer, Packet, Purpose, UNKNOWN};
+use crate::{
+    fuzz::Choices,
+    transport::{
+        address::{Address, Door},
+        credits::FIRST_WINDOW,
+        message::PeerId,
+    },
+    units::Mtu,
+    verbs::Device,
+};
+
+/// What decodes is short enough to be sent, and encodes to the same bytes.
+pub(in crate::transport) fn check_decoder(bytes: &[u8]) {
+    if let Some(packet) = Packet::decode(bytes) {
+        assert!(bytes.len() <= MAX_LEN && packet.encode() == bytes, "{packet:?}");
+    }
+}
+
+/// What the handshake has settled.
+#[derive(Clone, Copy)]
+pub(in crate::transport) struct Terms {
+    /// The caller's slot at the endpoint.
+    pub slot: u32,
+    pub token: u64,
+    pub mtu: usize,
+    pub datagram_qpn: u32,
+    /// The endpoint's RC queue pair and its first PSN, if both ends offered one.
+    pub queue_pair: Option<(u32, u32)>,
+}
+
+pub(in crate::transport) struct Caller {
+    pub address: Address,
+    endpoint: Address,
+    hello: Hello,
+    ids: Ids,
+    heard: Option<Hello>,
+}
+
+impl Caller {
+    /// `ud` takes both control packets and fragments.
+    pub fn new(device: &Device, ud: u32, rc: Option<u32>, endpoint: Address) -> Self {
+        let network = Some(Door { port: device.address(), qpn: ud });
+        let hello = Hello {
+            purpose: Purpose::Messages,
+            mtu: device.mtu(),
+            datagram_qpn: ud,
+            offer: rc.map(|qpn| Offer { qpn, psn: 0, credits: FIRST_WINDOW, max_rd_atomic: 4 }),
+            ready: false,
+            established: false,
+        };
+        Self {
+            address: Address { key: 1, host_id: 0, local: None, network },
+            endpoint,
+            hello,
+            ids: Ids { sender: 0, receiver: UNKNOWN },
+            heard: None,
+        }
+    }
+
+    /// The queue pair to which control packets go.
+    pub fn door(&self) -> u32 {
+        self.endpoint.network.unwrap().qpn
+    }
+
+    pub fn terms(&self) -> Option<Terms> {
+        let theirs = self.heard.filter(|hello| hello.ready)?;
+        let Ids { sender, receiver } = self.ids;
+        Some(Terms {
+            slot: PeerId::from_bits(receiver).slot(),
+            token: self.address.key ^ self.endpoint.key ^ sender.wrapping_add(receiver),
+            mtu: self.hello.mtu.bytes() as usize,
+            datagram_qpn: theirs.datagram_qpn,
+            queue_pair: theirs.offer.map(|offer| (offer.qpn, offer.psn)),
+        })
+    }
+
+    fn packet(&self, body: Body) -> Packet {
+        Packet { key: self.endpoint.key, from: self.address, ids: self.ids, body }
+    }
+
+    pub fn first_hello(&self) -> Vec<u8> {
+        self.packet(Body::Hello(self.hello)).encode()
+    }
+
+    pub fn goodbye(&self) -> Vec<u8> {
+        self.packet(Body::Goodbye(None)).encode()
+    }
+
+    /// If `bytes` are a control packet, what an honest peer would answer.
+    pub fn hear(&mut self, bytes: &[u8]) -> Option<Option<Vec<u8>>> {
+        let Packet { key, from, ids, body } = Packet::decode(bytes)?;
+        assert_eq!(from, self.endpoint);
+        let answer = match body {
+            _ if key != self.address.key => None,
+            Body::Hello(theirs) if theirs.purpose == Purpose::Messages => {
+                (self.ids.receiver, self.heard) = (ids.sender, Some(theirs));
+                let mine = Hello { ready: true, established: theirs.ready, ..self.hello };
+                (!theirs.established).then_some(Body::Hello(mine))
+            }
+            Body::Probe => Some(Body::Alive),
+            Body::Goodbye(_) => Some(Body::GoodbyeSeen),
+            _ => None,
+        };
+        Some(answer.map(|body| self.packet(body).encode()))
+    }
+
+    /// Any packet, unless it would speak from the port of one of `others`. Nothing on a fabric
+    /// stops a host from doing that, and queue pairs there would then disturb each other.
+    pub fn forge(&self, choices: &mut Choices<'_>, others: &[Address]) -> Option<Vec<u8>> {
+        let body = match choices.below(16) {
+            0..11 => Body::Hello(self.forge_hello(choices)),
+            11 => Body::Probe,
+            12 => Body::Alive,
+            13 => Body::GoodbyeSeen,
+            14 => Body::Goodbye(None),
+            _ => Body::Goodbye(Some(choices.number(0))),
+        };
+        let mut packet = self.packet(body);
+        packet.from.key = choices.pick(&[1, 1, 1, 1, 2, 3, 4, self.endpoint.key]);
+        packet.ids.sender = choices.number(self.ids.sender);
+        let receiver = choices.pick(&[self.ids.receiver, UNKNOWN]);
+        packet.ids.receiver = choices.number(receiver);
+        let mut bytes = packet.encode();
+        choices.damage(&mut bytes);
+        check_decoder(&bytes);
+        let lid = |address: &Address| address.network.map(|door| door.port.lid());
+        let from = Packet::decode(&bytes).map(|packet| lid(&packet.from));
+        others.iter().all(|other| Some(lid(other)) != from).then_some(bytes)
+    }
+
+    fn forge_hello(&self, choices: &mut Choices<'_>) -> Hello {
+        let offer = self.hello.offer.filter(|_| !choices.rarely()).map(|offer| Offer {
+            qpn: choices.number(offer.qpn.into()) as u32,
+            psn: choices.number(offer.psn.into()) as u32,
+            credits: choices.number(offer.credits.into()) as u8,
+            max_rd_atomic: choices.number(offer.max_rd_atomic.into()) as u8,
+        });
+        Hello {
+            purpose: choices.pick(&[Purpose::Messages, Purpose::Messages, Purpose::Windows]),
+            mtu: choices.pick(&[self.hello.mtu, self.hello.mtu, Mtu::MIN]),
+            datagram_qpn: choices.number(self.hello.datagram_qpn.into()) as u32,
+            offer,
+            ready: choices.flip(),
+            established: choices.flip(),
+        }
+    }
+}

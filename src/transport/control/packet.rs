@@ -11,6 +11,9 @@ use crate::{
 
 const MAGIC: [u8; 3] = *b"egl";
 
+/// Of a queue pair's number or a PSN. A driver may put higher bits into a neighbouring field.
+const MAX_24_BITS: u32 = 0xff_ffff;
+
 /// No packet is longer.
 pub(super) const MAX_LEN: usize = 128;
 
@@ -32,7 +35,6 @@ pub(super) struct Offer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Hello {
     pub purpose: Purpose,
-
     pub mtu: Mtu,
     pub datagram_qpn: u32,
     /// The connection is RC if both ends offer it.
@@ -130,12 +132,32 @@ impl Hello {
         if !reader.0.is_empty() {
             let (qpn, psn, [credits, max_rd_atomic]) =
                 (reader.u32()?, reader.u32()?, reader.array()?);
-            if !(BASE_WINDOW..=MAX_WINDOW).contains(&credits) {
+            if (qpn | psn) > MAX_24_BITS || !(BASE_WINDOW..=MAX_WINDOW).contains(&credits) {
                 return None;
             }
             offer = Some(Offer { qpn, psn, credits, max_rd_atomic });
         }
         let (ready, established) = (bits & 1 != 0, bits & 2 != 0);
-        Some(Self { purpose, mtu, datagram_qpn, offer, ready, established })
+        let hello = Self { purpose, mtu, datagram_qpn, offer, ready, established };
+        (bits < 4 && datagram_qpn <= MAX_24_BITS).then_some(hello)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decodes(qpn: u32, psn: u32, datagram_qpn: u32, bits: u8) -> bool {
+        let numbers = [datagram_qpn, qpn, psn].map(u32::to_le_bytes);
+        let bytes = [&[0, bits, 1], numbers.as_flattened(), &[BASE_WINDOW, 1]].concat();
+        Hello::decode(&mut Reader(&bytes)).is_some()
+    }
+
+    #[test]
+    fn a_hello_with_a_number_too_wide_or_an_unknown_bit_is_refused() {
+        let (widest, wider) = (MAX_24_BITS, MAX_24_BITS + 1);
+        assert!(decodes(widest, widest, widest, 3));
+        assert!(!decodes(wider, 0, 0, 0) && !decodes(0, wider, 0, 0) && !decodes(0, 0, wider, 0));
+        assert!(!decodes(0, 0, 0, 4));
     }
 }

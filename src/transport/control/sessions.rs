@@ -283,8 +283,7 @@ impl Sessions {
     /// Handles one datagram. Returns false if there was none.
     fn receive(&mut self, rail: usize) -> bool {
         let Some(packet) = self.sockets[rail].receive() else { return false };
-        let Some(Packet { from, ids, body, .. }) =
-            packet.filter(|packet| packet.key == self.address.key)
+        let Some(Packet { from, ids, body, .. }) = packet.filter(|packet| self.admits(packet))
         else {
             self.shared.rejected_packets.fetch_add(1, Ordering::Relaxed);
             return true;
@@ -317,6 +316,13 @@ impl Sessions {
                 .send(to, &Packet { key: from.key, from: self.address, ids, body: answer });
         }
         true
+    }
+
+    /// An endpoint shakes hands with itself only for its own windows. Any other use of its key as
+    /// the sender's would stand in the way of its messages to itself.
+    fn admits(&self, Packet { key, from, body, .. }: &Packet) -> bool {
+        let for_messages = matches!(body, Body::Hello(Hello { purpose: Purpose::Messages, .. }));
+        *key == self.address.key && (from.key != *key || (*from == self.address && !for_messages))
     }
 
     fn on_packet(&mut self, session: &mut Session, rail: usize, sender: u64, body: Body) {

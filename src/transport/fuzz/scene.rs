@@ -222,10 +222,7 @@ impl Scene {
             self.send_honestly(len, outwards);
         }
         self.serve_the_honest_peer();
-        let own = self.endpoint.address();
-        assert!(
-            self.suspects().iter().all(|&it| self.endpoint.peer_info(it).unwrap().address != own)
-        );
+        self.endpoint.add_peer(&self.endpoint.address()).expect("nobody has taken its name");
 
         if !dies_in_silence {
             let goodbye = self.rogue.caller.goodbye();

@@ -29,6 +29,8 @@ pub(super) struct Peer {
     pub ready: bool,
     /// It wants announcements in place of eager messages.
     pub flooded: bool,
+    /// Its eager messages that were kept in the present flood although the cap was reached.
+    pub past_cap: u8,
     /// The last flush left something unsent.
     pub blocked: bool,
     /// Which of the engine's and the rail's lists it is on.
@@ -151,6 +153,7 @@ impl Peer {
             link: Link::None,
             ready: false,
             flooded: false,
+            past_cap: 0,
             blocked: false,
             pending: false,
             starved: false,

@@ -14,6 +14,9 @@ use crate::{
     },
 };
 
+/// More eager packets than a ring and a window hold. Every later credit brings word of the flood.
+const MOST_PAST_CAP: u8 = 200;
+
 impl Engine {
     /// Starts a receive, and returns its operation.
     ///
@@ -134,6 +137,13 @@ impl Engine {
         self.unexpected.push(Arrival { status, body });
         // Half the cap is left for what is in flight by the time that senders hear of it.
         self.flooded |= self.unexpected.bytes() > self.max_unexpected / 2;
+        if announced.is_none() && self.unexpected.bytes() > self.max_unexpected {
+            let past_cap = &mut self.peers[status.peer.slot()].past_cap;
+            *past_cap = past_cap.saturating_add(1);
+            if *past_cap > MOST_PAST_CAP {
+                self.fail(status.peer.slot(), "eager messages long after word of a flood".into());
+            }
+        }
     }
 
     /// Lets peers send eagerly again once most of the unexpected payload has been received.
@@ -148,7 +158,9 @@ impl Engine {
     fn end_flood(&mut self) {
         self.flooded = false;
         for slot in self.peers.slots() {
-            if self.peers.at(slot).is_some_and(|peer| peer.ready && peer.signals.is_empty()) {
+            let Some(peer) = self.peers.at(slot) else { continue };
+            peer.past_cap = 0;
+            if peer.ready && peer.signals.is_empty() {
                 self.signal(slot, Signal::Nudge);
                 self.flush(slot);
             }

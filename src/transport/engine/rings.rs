@@ -17,6 +17,8 @@ use crate::{
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_millis(100);
 /// Periods without a packet after which a ring is taken back although nobody else wants it.
 const IDLE_PERIODS: u32 = 10;
+/// Flow-control signals that may wait for one peer. An honest one causes a handful.
+const MOST_ANSWERS: usize = 128;
 
 impl Engine {
     /// Counts a channel packet, and gives its sender a ring once there have been enough.
@@ -73,6 +75,10 @@ impl Engine {
     }
 
     pub(super) fn on_flow_signal(&mut self, slot: u32, signal: Signal) -> Result<(), Violation> {
+        let answers = self.peers[slot].signals.iter().filter(|it| !it.concerns_a_message());
+        if answers.count() >= MOST_ANSWERS {
+            return Err("more questions than it takes answers to");
+        }
         let connection =
             self.peers[slot].connection().ok_or("flow control without a connection")?;
         let answer = match signal {

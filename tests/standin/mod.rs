@@ -114,6 +114,8 @@ pub enum Counter {
     FailDestroyQp,
     /// While it is not 0, registration keeps to `RLIMIT_MEMLOCK`.
     EnforceMemlock,
+    /// While it is not 0, no more queue pairs than this less one can exist.
+    MaxQp,
 }
 
 /// One of the counters of the stand-in that this process uses.
@@ -127,6 +129,7 @@ pub fn counter(which: Counter) -> &'static AtomicI64 {
         Counter::LoseUd => "standin_lose_ud",
         Counter::FailDestroyQp => "standin_fail_destroy_qp",
         Counter::EnforceMemlock => "standin_enforce_memlock",
+        Counter::MaxQp => "standin_max_qp",
     };
     let path = env::var_os(VARIABLE).expect("this process does not use the stand-in");
     // SAFETY: the library has no initialisers and is never unloaded, and each of these symbols is

@@ -9,7 +9,12 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *init)
 	static uint32_t last_number = 0x100;
 	const struct model *model = model_of(pd->context);
 	struct ibv_qp_cap *cap = &init->cap;
+	long live = 0;
 
+	for (struct qp *other = all_qps; other; other = other->next)
+		live++;
+	if (standin_max_qp && live + 1 >= standin_max_qp)
+		return fail(ENOMEM);
 	if (model->grants_no_inline)
 		cap->max_inline_data = 0;
 	if (cap->max_inline_data > (init->qp_type == IBV_QPT_UD ? model->inline_datagram : model->inline_connected))

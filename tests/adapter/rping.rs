@@ -8,6 +8,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// How long a program may live. A server's time includes the loading of its client, which can take
+/// over a minute in an emulated machine on a busy host.
+const SECONDS: u64 = 300;
+
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Client,
@@ -20,7 +24,7 @@ fn start(ours: bool, role: &str, address: &str, port: &str) -> Child {
     // siw answers a request before it watches the socket, and misses a first message that comes in
     // between. On one CPU, with the server at a higher priority, the client cannot be that quick.
     Command::new("timeout")
-        .args(["60", "taskset", "--cpu-list", "0"])
+        .args([&SECONDS.to_string(), "taskset", "--cpu-list", "0"])
         .args(if role == "-s" { &["chrt", "--fifo", "1"][..] } else { &[] })
         .args(["stdbuf", "--output=L"])
         .arg(if ours { example } else { "rping".into() })
@@ -32,7 +36,7 @@ fn start(ours: bool, role: &str, address: &str, port: &str) -> Child {
 }
 
 fn wait_until_listening(port: &str) {
-    let deadline = Instant::now() + Duration::from_secs(60);
+    let deadline = Instant::now() + Duration::from_secs(SECONDS);
     loop {
         let ids = Command::new("rdma").args(["resource", "show", "cm_id"]).output().unwrap().stdout;
         if String::from_utf8_lossy(&ids)
@@ -50,22 +54,22 @@ fn exchange_three_pings(ours: Role, address: &str, port: &str) {
     let server = start(ours == Role::Server, "-s", address, port);
     wait_until_listening(port);
     let client = start(ours == Role::Client, "-c", address, port);
-    let client = client.wait_with_output().unwrap();
-    // How rdma-core's server ends is not under test, and one whose client failed would wait on.
-    if ours == Role::Client || !client.status.success() {
-        Command::new("sh").args(["-c", &format!("kill {}", server.id())]).status().unwrap();
-    }
-    let server = server.wait_with_output().unwrap();
+    let (our_end, their_end) =
+        if ours == Role::Client { (client, server) } else { (server, client) };
+    let our_end = our_end.wait_with_output().unwrap();
+    // rdma-core's end has printed its pings by now. How it gets through its teardown is not tested.
+    Command::new("sh").args(["-c", &format!("kill {}", their_end.id())]).status().unwrap();
+    let their_end = their_end.wait_with_output().unwrap();
     let pings = |output: &Output| -> Vec<String> {
         let text = String::from_utf8_lossy(&output.stdout);
         text.lines().filter_map(|line| Some(line.split_once("ping data: ")?.1.into())).collect()
     };
-    let errors = String::from_utf8_lossy(&client.stderr) + String::from_utf8_lossy(&server.stderr);
-    let ours = if ours == Role::Client { &client } else { &server };
-    let progress = (pings(&client).len(), pings(&server).len());
-    assert!(client.status.success() && ours.status.success(), "after {progress:?} pings: {errors}");
-    assert_eq!(pings(&client).iter().map(String::len).collect::<Vec<_>>(), [4999; 3], "{errors}");
-    assert!(pings(&client) == pings(&server), "the two ends saw different text");
+    let errors =
+        String::from_utf8_lossy(&our_end.stderr) + String::from_utf8_lossy(&their_end.stderr);
+    let (ours, theirs) = (pings(&our_end), pings(&their_end));
+    assert!(our_end.status.success(), "{} after {} pings: {errors}", our_end.status, ours.len());
+    assert_eq!(theirs.iter().map(String::len).collect::<Vec<_>>(), [4999; 3], "{errors}");
+    assert!(ours == theirs, "the two ends saw different text");
 }
 
 mod rxe {

@@ -258,7 +258,8 @@ pub fn a_late_read_finds_its_key_dead(rig: &Rig) {
 
 pub fn a_buffer_that_was_flushed_in_mid_transfer_is_never_written_again(rig: &Rig) {
     const LEN: usize = 400_000;
-    let stops: [fn(QueuePair<Rc>) -> Box<dyn Any>; 3] = [
+    type Stop = fn(QueuePair<Rc>) -> Box<dyn Any>;
+    let stops: [Stop; 3] = [
         |_| Box::new(()),
         |qp| Box::new(qp.reset().unwrap()),
         |mut qp| Box::new(qp.fail().map(|()| qp).unwrap()),

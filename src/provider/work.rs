@@ -231,6 +231,17 @@ impl<Wr> Poster<Wr> {
             errno => Err(Refused { errno, first_refused }),
         }
     }
+
+    /// As [`Poster::post`], for a caller that gives up the queue on any refusal. Returns the `errno`.
+    ///
+    /// # Safety
+    /// The same.
+    #[inline(always)]
+    pub unsafe fn post_or_fail(&self, chain: *mut Wr) -> i32 {
+        let mut first_refused = std::mem::MaybeUninit::uninit();
+        // SAFETY: the caller's contract is the provider's, which only writes `first_refused`.
+        unsafe { (self.post)(self.queue, chain, first_refused.as_mut_ptr()) }
+    }
 }
 
 /// The way to poll one completion queue.

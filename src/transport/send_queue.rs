@@ -194,7 +194,10 @@ impl SendQueue {
     pub unsafe fn post(&mut self, chain: *mut SendWr, count: usize) -> Result<(), PostFailed> {
         self.merged_requests += count as u64 - 1;
         // SAFETY: `self` keeps the queue pair alive; the rest is the caller's contract.
-        unsafe { self.poster.post(chain) }.map_err(|refused| PostFailed(refused.errno))
+        match unsafe { self.poster.post_or_fail(chain) } {
+            0 => Ok(()),
+            errno => Err(PostFailed(errno)),
+        }
     }
 
     /// Stamps and posts one request, for which there must be room.

@@ -327,4 +327,39 @@ mod host_rig {
             Pair::of(opened.unwrap(), open("mlx5_1", &[])).transfer(1, LONG);
         });
     }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn without_queue_pairs_opening_and_windows_fail_clearly_and_messages_use_ud() {
+        standin::run(|| {
+            let allow = |count: i64| standin::counter(Counter::MaxQp).store(count + 1, Relaxed);
+            let config = config("mlx5_0", &[("peer_timeout", "2s")]);
+            let mut allowed = 0;
+            let mut open_at_the_limit = || loop {
+                allow(allowed);
+                match Endpoint::open(config.clone()) {
+                    Ok(endpoint) => break endpoint,
+                    Err(error) => assert_exhausted(error, "queue pair"),
+                }
+                allowed += 1;
+            };
+            let mut pair = Pair::of(open_at_the_limit(), open_at_the_limit());
+            // Each has two. The starting end gets the only one left, and the other none.
+            for left in [0, 1] {
+                allow(4 + left);
+                pair.a.remove_peer(pair.to_b).and(pair.b.remove_peer(pair.to_a)).unwrap();
+                pair = Pair::of(pair.a, pair.b);
+                pair.transfer(1, LONG);
+                assert_eq!(pair.a.peer_info(pair.to_b).unwrap().transport, Some(Transport::Ud));
+            }
+            allow(4);
+            let window = pair.b.create_window(8).unwrap();
+            let remote = pair.a.remote_window(&window.key()).unwrap();
+            assert_exhausted(pair.a.fetch_add(&remote, 0, 1).unwrap_err(), "queue pair");
+            allow(100);
+            assert_eq!(pair.a.fetch_add(&remote, 0, 1).unwrap(), 0);
+            pair.a.remove_peer(pair.to_b).and(pair.b.remove_peer(pair.to_a)).unwrap();
+            Pair::of(pair.a, pair.b).warm();
+        });
+    }
 }

@@ -57,9 +57,12 @@ fn exchange_three_pings(ours: Role, address: &str, port: &str) {
     let (our_end, their_end) =
         if ours == Role::Client { (client, server) } else { (server, client) };
     let our_end = our_end.wait_with_output().unwrap();
-    // rdma-core's end has printed its pings by now. How it gets through its teardown is not tested.
-    Command::new("sh").args(["-c", &format!("kill {}", their_end.id())]).status().unwrap();
+    if ours == Role::Client {
+        // rdma-core's server has printed its pings by now, and can hang in its own teardown.
+        Command::new("sh").args(["-c", &format!("kill {}", their_end.id())]).status().unwrap();
+    }
     let their_end = their_end.wait_with_output().unwrap();
+    let their_client_failed = ours == Role::Server && !their_end.status.success();
     let pings = |output: &Output| -> Vec<String> {
         let text = String::from_utf8_lossy(&output.stdout);
         text.lines().filter_map(|line| Some(line.split_once("ping data: ")?.1.into())).collect()
@@ -68,6 +71,7 @@ fn exchange_three_pings(ours: Role, address: &str, port: &str) {
         String::from_utf8_lossy(&our_end.stderr) + String::from_utf8_lossy(&their_end.stderr);
     let (ours, theirs) = (pings(&our_end), pings(&their_end));
     assert!(our_end.status.success(), "{} after {} pings: {errors}", our_end.status, ours.len());
+    assert!(!their_client_failed, "{}: {errors}", their_end.status);
     assert_eq!(theirs.iter().map(String::len).collect::<Vec<_>>(), [4999; 3], "{errors}");
     assert!(ours == theirs, "the two ends saw different text");
 }

@@ -6,6 +6,9 @@ pub use crate::{
     transport::fuzz::{handshake, wire},
 };
 
+/// The bytes from here up make the choices that may break a protocol.
+const RARE: u8 = 0xf0;
+
 /// A fuzzer's bytes, read as choices. Past their end every choice is the first, which is always the
 /// tamest, so that a short input is a short, honest run.
 pub(crate) struct Choices<'a>(pub &'a [u8]);
@@ -29,7 +32,7 @@ impl<'a> Choices<'a> {
 
     /// True for one byte in sixteen, so that random input seldom ends a connection at once.
     pub fn rarely(&mut self) -> bool {
-        self.byte() >= 0xf0
+        self.byte() >= RARE
     }
 
     pub fn pick<T: Copy>(&mut self, options: &[T]) -> T {
@@ -39,8 +42,8 @@ impl<'a> Choices<'a> {
     /// `usual`, or rarely a neighbour of it, a limit of some type, or any number.
     pub fn number(&mut self, usual: u64) -> u64 {
         match self.byte() {
-            ..0xf0 => usual,
-            0xf0..0xf4 => usual.wrapping_add_signed((self.byte() as i8).into()),
+            ..RARE => usual,
+            RARE..0xf4 => usual.wrapping_add_signed((self.byte() as i8).into()),
             0xf4..0xf8 => self.byte().into(),
             0xf8..0xfc => u64::MAX >> self.below(64),
             0xfc.. => u64::from_le_bytes([(); 8].map(|()| self.byte())),
@@ -69,11 +72,17 @@ impl<'a> Choices<'a> {
 }
 
 /// Random bytes, the same for each `seed`: a fuzzer's first inputs, and the tests' only ones.
+/// Seeds differ in how often they make a rare choice, so that some runs are wild and some are long.
 pub fn script(seed: u64, len: usize) -> Vec<u8> {
     use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
     let hasher = BuildHasherDefault::<DefaultHasher>::new();
-    (0..len).map(|at| hasher.hash_one((seed, at)) as u8).collect()
+    let byte = |at| {
+        let [byte, dice, ..] = hasher.hash_one((seed, at)).to_le_bytes();
+        let is_tamed = byte >= RARE && dice.trailing_zeros() < seed as u32 % 6;
+        if is_tamed { byte - RARE } else { byte }
+    };
+    (0..len).map(byte).collect()
 }
 
 /// Runs `target` on the scripts of `seeds`, and names the one that fails.

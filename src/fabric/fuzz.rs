@@ -12,8 +12,10 @@ use crate::{
     units::Lid,
 };
 
-/// Where a datagram holds its attribute.
-pub const ATTRIBUTE: Range<usize> = 64..128;
+/// Where the reply to `request` holds its attribute. Only PortCountersExtended needs all the room.
+pub fn attribute(request: &[u8; MAD_SIZE]) -> Range<usize> {
+    if (request[1], request[17]) == (0x04, 0x1d) { 64..MAD_SIZE } else { 64..128 }
+}
 
 /// Discovers, sweeps and checks the subnet that [`playback`] makes of `input`.
 pub fn mad_replies(input: &[u8]) {
@@ -32,7 +34,7 @@ pub fn mad_replies(input: &[u8]) {
 
 /// A client whose every reply is cut from `input`.
 ///
-/// Each reply takes a control byte and 64 bytes of attribute. The header is right unless the
+/// Each reply takes a control byte and its attribute. The header is right unless the
 /// control byte says to damage it, so that most inputs get past it to the decoders.
 pub fn playback(input: &[u8]) -> Client {
     let mut input = Vec::from(input).into_iter();
@@ -40,7 +42,7 @@ pub fn playback(input: &[u8]) -> Client {
         let control = input.next()?;
         let mut reply = request.to_vec();
         reply[3] |= 0x80;
-        reply[ATTRIBUTE].fill_with(|| input.next().unwrap_or_default());
+        reply[attribute(request)].fill_with(|| input.next().unwrap_or_default());
         let operand = usize::from(control & 0x1f);
         match control >> 5 {
             7 => reply[operand] = input.next().unwrap_or_default(),

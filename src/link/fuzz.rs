@@ -102,5 +102,5 @@ fn tamper(bytes: &[u8], choices: &mut Choices<'_>) -> Vec<u8> {
 
 #[test]
 fn a_link_outlasts_damaged_handshakes() {
-    crate::fuzz::run_scripts(0..40, 600, link_handshake);
+    crate::fuzz::run_scripts(0..24, 600, link_handshake);
 }

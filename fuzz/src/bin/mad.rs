@@ -35,11 +35,23 @@ fn survey(mut client: Client) {
 fn seeds() -> Vec<Vec<u8>> {
     let mut subnet = agents::Subnet::new();
     subnet.0.iter_mut().for_each(|node| node.ports.truncate(4));
+    let mut exotic = subnet.clone();
+    for node in &mut exotic.0 {
+        (node.has_wide_errors, node.ids) = (true, (0x2c9, 0xc738));
+        for port in &mut node.ports {
+            (port.symbol_errors, port.wide_symbol_errors) = (u16::MAX, 1 << 20);
+            (port.speeds, port.fdr10) = ([0; 3], true);
+        }
+    }
+    vec![replies_of(subnet), replies_of(exotic)]
+}
+
+fn replies_of(subnet: agents::Subnet) -> Vec<u8> {
     let (record, recorded) = mpsc::channel();
     survey(fuzz::answered_by(move |lid, request| {
         let reply = subnet.answer(lid, request).expect("every node answers");
-        record.send([&[0], &reply[fuzz::ATTRIBUTE]].concat()).unwrap();
+        record.send([&[0], &reply[fuzz::attribute(request)]].concat()).unwrap();
         Some(reply.to_vec())
     }));
-    vec![recorded.into_iter().flatten().collect()]
+    recorded.into_iter().flatten().collect()
 }

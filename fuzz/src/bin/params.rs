@@ -121,7 +121,7 @@ fn seeds() -> Vec<String> {
     let mut seeds = Vec::from(shipped.map(|name| project_file(&format!("hca-params/{name}.ini"))));
     let own = "[own] /* a */\nvendor_id = 0x2c9 # b\nvendor_part_id = 4123, 010, any\n";
     let vouching = format!("{own}use_eager_rdma = 1\nin_order_placement = 'guaranteed'\n");
-    let default = "[default]\nvendor_id = 0\nvendor_part_id = 0\nreceive_queues = P,128\n";
+    let default = "format_version = 1\n[default]\nvendor_id = 0\nvendor_part_id = 0\nreceive_queues = P,128\n";
     for setting in builder().load().unwrap().settings(0x2c9, 4123).iter() {
         let line = format!("{}={}", setting.key(), setting.text().split(' ').next().unwrap());
         seeds.extend([format!("{own}{line}"), [&vouching, default, &line].join(NEXT_FILE)]);

@@ -55,7 +55,8 @@ pub fn wire(input: &[u8]) {
             7 if choices.rarely() => scene.rogue.scribble(choices),
             8 if choices.rarely() => scene.rogue.hoards_credits ^= true,
             9 if choices.rarely() => scene.call(choices),
-            6..10 => scene.exchange(),
+            9 => scene.converse(choices),
+            6..9 => scene.exchange(),
             _ => scene.work(choices),
         }
     }

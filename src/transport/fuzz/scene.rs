@@ -8,8 +8,12 @@ use super::{
     rogue::{Forgery, MEANT_FOR_THE_ROGUE, Rogue, Route},
 };
 use crate::{
-    Config, Endpoint, Envelope, Error, Match, PeerId, Request, fuzz::Choices, params::Params,
-    sim::Fabric, transport::wire::PACKET_ROOM, verbs::Device,
+    Config, Endpoint, Envelope, Error, Match, PeerId, Request,
+    fuzz::Choices,
+    params::Params,
+    sim::Fabric,
+    transport::wire::{PACKET_ROOM, kind},
+    verbs::Device,
 };
 
 const PEER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -124,6 +128,34 @@ impl Scene {
             self.rogue.send(packet, route, &mut Choices(&[]));
             self.exchange();
         }
+    }
+
+    /// A run of small messages that the owner receives at once, by the paths that post no receive.
+    pub fn converse(&mut self, choices: &mut Choices<'_>) {
+        let Some(peer) = self.suspect(choices) else { return };
+        let (route, replies) = (Route::choose(choices), choices.flip());
+        // Older messages would be received first, by the long way.
+        while self.endpoint.unexpected_bytes() > 0 && self.receive(peer) {}
+        for _ in 0..choices.below(12) {
+            self.steps += 1;
+            self.rogue.send(
+                &Forgery::new(kind::EAGER, 0, choices.pick(&LENGTHS[..5])),
+                route,
+                choices,
+            );
+            self.fabric.advance(PAUSES[0]);
+            if self.receive(peer) && replies {
+                let _ = self.endpoint.try_send(Envelope::new(peer, 0), &[MEANT_FOR_THE_ROGUE; 8]);
+            }
+            self.rogue.listen();
+        }
+    }
+
+    fn receive(&mut self, peer: PeerId) -> bool {
+        let mut memory = [GUARD; 2];
+        let received = self.endpoint.recv_timeout(Match::peer(peer), &mut memory[0], PAUSES[0]);
+        assert_eq!(memory[1], GUARD, "a buffer overflowed");
+        received.is_ok()
     }
 
     /// The rogue sends a control packet.

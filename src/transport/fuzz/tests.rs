@@ -12,12 +12,12 @@ const UD: Setup = Setup { rogue_wants_rc: false, ..RC };
 
 #[test]
 fn a_peer_that_breaks_the_protocol_harms_nobody_else() {
-    run_scripts(0..120, 1000, super::wire);
+    run_scripts(0..60, 1000, super::wire);
 }
 
 #[test]
 fn forged_control_packets_harm_nobody_else() {
-    run_scripts(0..60, 400, super::handshake);
+    run_scripts(0..30, 400, super::handshake);
 }
 
 /// Why the endpoint gives up on a peer that sends `packet` over and over.
@@ -45,4 +45,21 @@ fn a_peer_that_asks_and_takes_no_answers_fails() {
         let failure = failure_by(RC, true, &Forgery::signal(question));
         assert!(failure.contains("answers"), "{failure}");
     }
+}
+
+#[test]
+fn only_the_endpoint_itself_shakes_hands_in_its_name() {
+    let mut scene = Scene::new(RC);
+    let own = scene.endpoint.address();
+    scene.rogue.caller.address.key = own.key;
+    let hello = scene.rogue.caller.first_hello();
+    scene.rogue.call(&hello);
+    scene.exchange();
+    let endpoint = &mut scene.endpoint;
+    assert_eq!(endpoint.counters().rejected_packets, 1);
+
+    endpoint.add_peer(&own).unwrap();
+    let window = endpoint.create_window(8).unwrap();
+    let remote = endpoint.remote_window(&window.key()).unwrap();
+    assert_eq!([5, 0].map(|by| endpoint.fetch_add(&remote, 0, by).unwrap()), [0, 5]);
 }

@@ -1,6 +1,9 @@
 //! A topology as `ibnetdiscover` prints it.
 
-use std::fmt::{self, Formatter};
+use std::{
+    collections::HashMap,
+    fmt::{self, Formatter},
+};
 
 use super::ibnetdiscover::INCOMPLETE_MARK;
 use crate::fabric::{Node, NodeKind, Port, Topology};
@@ -18,18 +21,21 @@ impl fmt::Display for Topology {
             let count = self.failures().len();
             writeln!(f, "{INCOMPLETE_MARK} {count} queries failed, the first at {failure}")?;
         }
+        let ids = ids(self);
         for kind in [NodeKind::Switch, NodeKind::Ca, NodeKind::Router] {
-            self.nodes().filter(|node| node.kind() == kind).try_for_each(|node| record(f, node))?;
+            self.nodes()
+                .filter(|node| node.kind() == kind)
+                .try_for_each(|node| record(f, node, &ids))?;
         }
         Ok(())
     }
 }
 
-fn record(f: &mut Formatter<'_>, node: Node<'_>) -> fmt::Result {
+fn record(f: &mut Formatter<'_>, node: Node<'_>, ids: &[String]) -> fmt::Result {
     let (guid, ports) = (node.guid(), node.ports().len());
     writeln!(f, "\nvendid={:#x}\ndevid={:#x}", node.vendor_id(), node.device_id())?;
     writeln!(f, "sysimgguid={:#x}", node.system_guid())?;
-    let heading = format!("{ports} {}\t\t# \"{}\"", Id(node), unquoted(node));
+    let heading = format!("{ports} {}\t\t# \"{}\"", ids[node.index], unquoted(node));
     match node.port(0) {
         Some(own) => {
             let port0 = if node.data().enhanced_port0 { "enhanced" } else { "base" };
@@ -39,13 +45,13 @@ fn record(f: &mut Formatter<'_>, node: Node<'_>) -> fmt::Result {
         None if node.kind() == NodeKind::Router => writeln!(f, "rtguid={guid:#x}\nRt\t{heading}")?,
         None => writeln!(f, "caguid={guid:#x}\nCa\t{heading}")?,
     }
-    node.ports().try_for_each(|port| port.peer().map_or(Ok(()), |peer| link(f, port, peer)))
+    node.ports().try_for_each(|port| port.peer().map_or(Ok(()), |peer| link(f, port, peer, ids)))
 }
 
-fn link(f: &mut Formatter<'_>, port: Port<'_>, peer: Port<'_>) -> fmt::Result {
+fn link(f: &mut Formatter<'_>, port: Port<'_>, peer: Port<'_>, ids: &[String]) -> fmt::Result {
     let is_switch = |port: Port<'_>| port.node().kind() == NodeKind::Switch;
     let guid = |port| if is_switch(port) { String::new() } else { format!("({:x}) ", port.guid()) };
-    write!(f, "[{}]{}\t{}[{}]", port.number(), guid(port), Id(peer.node()), peer.number())?;
+    write!(f, "[{}]{}\t{}[{}]", port.number(), guid(port), ids[peer.node().index], peer.number())?;
     write!(f, "{}\t\t# ", guid(peer))?;
     if !is_switch(port) {
         write!(f, "lid {} lmc {} ", lid(port), port.lmc())?;
@@ -67,15 +73,27 @@ fn unquoted(node: Node<'_>) -> String {
     node.description().replace('"', "'")
 }
 
-struct Id<'t>(Node<'t>);
-
-impl fmt::Display for Id<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let letter = match self.0.kind() {
+/// What links call each node. A file may have given one GUID to several, which get a number too.
+fn ids(topology: &Topology) -> Vec<String> {
+    let mut uses = HashMap::new();
+    let id = |node: Node<'_>| {
+        let letter = match node.kind() {
             NodeKind::Switch => 'S',
             NodeKind::Ca => 'H',
             NodeKind::Router => 'R',
         };
-        write!(f, "\"{letter}-{:016x}\"", self.0.guid())
-    }
+        match *uses.entry((letter, node.guid())).and_modify(|uses| *uses += 1).or_insert(1) {
+            1 => format!("\"{letter}-{:016x}\"", node.guid()),
+            nth => format!("\"{letter}-{:016x}-{nth}\"", node.guid()),
+        }
+    };
+    topology.nodes().map(id).collect()
+}
+
+#[test]
+fn nodes_that_share_a_guid_can_be_written_and_read_again() {
+    let listed = "CA 1 1 0x11 4x HDR - CA 2 1 0x11 ( 'a' - 'b' )\n\
+                  CA 2 1 0x11 4x HDR - CA 1 1 0x11 ( 'b' - 'a' )\n";
+    let again: Topology = listed.parse::<Topology>().unwrap().to_string().parse().unwrap();
+    assert_eq!((again.nodes().len(), again.links().count()), (2, 1));
 }

@@ -1,5 +1,7 @@
 //! Rendezvous.
 
+use std::time::Duration;
+
 use eagerlink::{Endpoint, Envelope, ErrorKind, Match, Transport, sim::Fabric};
 
 use crate::support::{MOMENT, PATIENCE, Pair, config, open, pattern};
@@ -89,4 +91,20 @@ mod host_rig {
         assert_eq!(received.result.unwrap().len, LEN);
         assert!(received.buffer.unwrap()[..] == pair.finish_on_a(send).buffer.unwrap()[..]);
     }
+}
+
+#[test]
+fn a_read_that_ends_while_a_send_takes_in_credits_is_reported_to_its_sender_at_once() {
+    let mut pair = Pair::on("shm", &[]).warm();
+    let registered = pair.b.alloc(1 << 16).unwrap();
+    let long = pair.b.start_send(Envelope::new(pair.to_a, 1), registered);
+    pair.until(|pair| pair.a.probe(Match::any().tag(1)).unwrap());
+    let sent = (0..).take_while(|_| pair.a.try_send(Envelope::new(pair.to_b, 2), &[0]).unwrap());
+    for _ in 0..sent.count() {
+        pair.b.recv(Match::peer(pair.to_a), &mut [0]).unwrap();
+    }
+    pair.a.start_recv(Match::any().tag(1), vec![0; 1 << 16]);
+    pair.a.send(pair.to_b, 2, &[0]).unwrap();
+    // `a` makes no further call.
+    pair.b.wait(long, Some(Duration::from_secs(10))).unwrap().result.unwrap();
 }

@@ -57,8 +57,8 @@ impl Engine {
             return self.glance(wanted, buffer, Look::Behind);
         }
         // Completions are taken now, while the reply is still on its way.
-        let changed = self.poll_queues() && self.unexpected.find(wanted).is_some();
-        if changed || !self.pending.is_empty() || !self.failing.is_empty() {
+        let worked = self.release_held_back() | self.poll_queues();
+        if self.follow_up() || worked && self.unexpected.find(wanted).is_some() {
             return None;
         }
         self.glance(wanted, buffer, Look::Waiting { prompt })
@@ -107,13 +107,14 @@ impl Engine {
     #[inline(never)]
     fn await_on_channel(&mut self, wanted: &Match, buffer: &mut [u8]) -> Option<Status> {
         let slot = wanted.peer.slot();
-        if let Some(other) = self.held_back.replace(slot).filter(|&other| other != slot) {
-            self.drain(other, false);
+        if self.held_back != Some(slot) {
+            self.release_held_back();
+            self.held_back = Some(slot);
         }
         // On a virtual clock each poll lets time pass.
         let mut polls = if self.scheduler.is_virtual() { 1 } else { AWAIT_POLLS };
         let (receive, len) = loop {
-            if !self.pending.is_empty() || !self.failing.is_empty() {
+            if self.follow_up() {
                 return None;
             }
             if let Some(&first) = self.peers[slot].connection()?.early.front() {
@@ -143,12 +144,18 @@ impl Engine {
         let status = Status { peer: peer.id, tag, data: packet.data, len: packet.len() };
         if let Err(fault) = self.retire_channel_packet(slot, true) {
             self.fail_now(slot, fault);
-        } else if !self.pending.is_empty() {
-            self.turn(false);
-        } else if self.peers[slot].connection().is_some_and(|it| it.credits.is_due()) {
+        } else if !self.follow_up()
+            && self.peers[slot].connection().is_some_and(|it| it.credits.is_due())
+        {
             self.return_due_credits(slot);
         }
         Some(status)
+    }
+
+    /// Handles the packets that were kept for direct receives. Returns whether there were any.
+    #[inline(always)]
+    pub(super) fn release_held_back(&mut self) -> bool {
+        self.held_back.take().is_some_and(|slot| self.drain(slot, false))
     }
 
     #[cold]

@@ -66,7 +66,7 @@ impl Engine {
     #[inline(always)]
     pub fn send_promptly(&mut self, envelope: &Envelope, bytes: &[u8]) -> Option<Result<()>> {
         if self.peers.get(envelope.peer)?.connection()?.is_exhausted() {
-            if !self.poll_queues() || !self.pending.is_empty() || !self.failing.is_empty() {
+            if !self.poll_queues() || self.follow_up() {
                 return None;
             }
             if let Some(sent) = self.send_by_ring(envelope, bytes) {

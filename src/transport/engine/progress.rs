@@ -33,10 +33,7 @@ impl Engine {
     pub(super) fn turn(&mut self, greedy: bool) -> bool {
         self.turns = self.turns.wrapping_add(1);
         let ended = self.operations.ended;
-        let mut worked = self.poll_rings(greedy);
-        if let Some(slot) = self.held_back.take() {
-            worked |= self.drain(slot, false);
-        }
+        let mut worked = self.poll_rings(greedy) | self.release_held_back();
         if self.operations.ended == ended || self.turns.is_multiple_of(QUEUE_POLL_RATIO) {
             worked |= self.poll_queues();
             if !self.control.shared.notices.is_empty() {
@@ -65,6 +62,17 @@ impl Engine {
             worked = true;
         }
         worked
+    }
+
+    /// Takes a turn if a poll outside one has left something to send or to tear down, since the call
+    /// may end without another. Returns whether it did.
+    #[inline(always)]
+    pub(super) fn follow_up(&mut self) -> bool {
+        let needed = !self.pending.is_empty() || !self.failing.is_empty();
+        if needed {
+            self.turn(false);
+        }
+        needed
     }
 
     #[inline(always)]

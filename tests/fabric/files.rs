@@ -191,6 +191,16 @@ fn a_topology_that_contradicts_itself_is_refused() {
 }
 
 #[test]
+fn a_refusal_does_not_grow_with_a_description() {
+    let name = "n".repeat(5000);
+    for cables in ["[9] \"a\"[1]\n", "[1] \"a\"[1]\n\nHca 2 \"a\"\n"] {
+        let text = format!("Switch 8 \"s\" # \"{name}\"\n{cables}");
+        let error = text.parse::<Topology>().unwrap_err().to_string();
+        assert!(error.contains("nnn") && error.len() < 400, "{error}");
+    }
+}
+
+#[test]
 fn ibroute_may_cover_some_switches_and_some_lids() {
     let topology = tree();
     let leaf = topology.port_with_lid(Lid::new(2)).unwrap().node();

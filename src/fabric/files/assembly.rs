@@ -9,6 +9,7 @@ use super::Lines;
 use crate::{
     Result,
     fabric::model::{MAX_NODES, Model, NodeData, PortId},
+    units::Quoted,
 };
 
 #[derive(Default)]
@@ -37,7 +38,8 @@ impl Assembly {
         let NodeData { description, .. } = &self.model.nodes[node];
         let count = self.model.nodes[node].port_count();
         if !(1..=count).contains(&number) {
-            let message = format!("{description:?} has ports 1 to {count}, and no port {number}");
+            let message =
+                format!("{} has ports 1 to {count}, and no port {number}", Quoted(description));
             return Err(lines.error_at(line, message));
         }
         Ok(PortId { node, number })
@@ -79,7 +81,7 @@ impl Assembly {
     }
 
     fn name(&self, port: PortId) -> String {
-        format!("{:?} port {}", self.model.nodes[port.node].description, port.number)
+        format!("{} port {}", Quoted(&self.model.nodes[port.node].description), port.number)
     }
 }
 

@@ -13,6 +13,7 @@ use crate::{
         model::MAX_UNICAST_LID,
         routing::{NO_ROUTE, Table},
     },
+    units::Quoted,
 };
 
 /// The column headings, and a line that ibdiagnet adds.
@@ -294,10 +295,11 @@ impl<'t> Reader<'t> {
         let tables = Tables::new(self.topology, self.tables, Vec::new());
         if let (Some(place), Some(switch)) = (self.if_partial, tables.missing().next()) {
             return Err(Error::invalid(format!(
-                "{place} without the tables of {} of {} switches, among them {switch}; \
+                "{place} without the tables of {} of {} switches, among them {}; \
                  is it cut short, or older than the topology?",
                 tables.missing().count(),
                 self.switches.len(),
+                Quoted(&switch.to_string()),
             )));
         }
         Ok(tables)

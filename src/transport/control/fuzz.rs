@@ -119,7 +119,11 @@ impl Caller {
             _ => Body::Goodbye(Some(choices.number(0))),
         };
         let mut packet = self.packet(body);
-        packet.from.key = choices.pick(&[1, 1, 1, 1, 2, 3, 4, self.endpoint.key]);
+        // Far apart, as real keys are. Close ones can give two of its links one token, and their
+        // fragments would then mingle at the rogue.
+        let [second, third, fourth] =
+            [2, 3, 4].map(|nth| 0x9e37_79b9_7f4a_7c15u64.wrapping_mul(nth));
+        packet.from.key = choices.pick(&[1, 1, 1, 1, second, third, fourth, self.endpoint.key]);
         packet.ids.sender = choices.number(self.ids.sender);
         let receiver = choices.pick(&[self.ids.receiver, UNKNOWN]);
         packet.ids.receiver = choices.number(receiver);

@@ -3,7 +3,8 @@
 #[path = "../build_support.rs"]
 mod support;
 
-/// The interface only grows, so the number stays. `install.sh` has it too.
+/// The number goes up when a layout, a prototype or a constant changes: `scripts/api` sees to that.
+/// `install.sh` reads this line.
 const SONAME: &str = "libeagerlink.so.0";
 
 fn main() {

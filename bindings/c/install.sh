@@ -9,7 +9,7 @@ usage: install.sh [--from DIR] [--prefix] PREFIX
 Copies what `cargo build --release --workspace` made into PREFIX:
 
   include/eagerlink.h
-  lib/libeagerlink.so.0, its link lib/libeagerlink.so, lib/libeagerlink.a, lib/pkgconfig/eagerlink.pc
+  lib/libeagerlink.so.N, its link lib/libeagerlink.so, lib/libeagerlink.a, lib/pkgconfig/eagerlink.pc
   lib/libfabric/libeagerlink-fi.so
 
   --from DIR   where the libraries are (default: release/ in cargo's target folder)
@@ -40,10 +40,11 @@ for library in libeagerlink.so libeagerlink.a libeagerlink_provider.so; do
     [ -f "$from/$library" ] || die "no $from/$library; run cargo build --release --workspace"
 done
 
+soname=$(sed -n 's/^const SONAME: &str = "\(.*\)";/\1/p' "$here/build.rs")
 root=${DESTDIR:-}$prefix
 install -D -m 644 "$here/include/eagerlink.h" "$root/include/eagerlink.h"
-install -D -m 755 "$from/libeagerlink.so" "$root/lib/libeagerlink.so.0"
-ln -sf libeagerlink.so.0 "$root/lib/libeagerlink.so"
+install -D -m 755 "$from/libeagerlink.so" "$root/lib/$soname"
+ln -sf "$soname" "$root/lib/libeagerlink.so"
 install -D -m 644 "$from/libeagerlink.a" "$root/lib/libeagerlink.a"
 install -D -m 755 "$from/libeagerlink_provider.so" "$root/lib/libfabric/libeagerlink-fi.so"
 

@@ -30,6 +30,23 @@ def listing(header: Path, library: Path, provider: Path) -> list[str]:
     ]
 
 
+def broken(old: list[str], new: list[str]) -> list[str]:
+    """The lines of `old` that a program linked against its soname would miss in `new`."""
+
+    def binary(line: str) -> str:
+        """Without the names of parameters and fields, which no built program holds."""
+        return re.sub(r"\w+$" if line.startswith("struct ") and " at " in line else r"\w+(?=[,)])", "", line)
+
+    def soname(lines: list[str]) -> list[str]:
+        return [line for line in lines if line.startswith("soname ")]
+
+    if soname(old) != soname(new):
+        return []
+    kept = set(map(binary, new))
+    source_only = ("# ", "#define EAGERLINK_INIT", "provider ")
+    return [line for line in old if not line.startswith(source_only) and binary(line) not in kept]
+
+
 def symbols(library: Path) -> list[str]:
     return sorted(output("nm", "--dynamic", "--defined-only", "--format=just-symbols", library).split())
 

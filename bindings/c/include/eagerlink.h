@@ -7,7 +7,7 @@
  * - A timeout is in milliseconds. A negative one, such as EAGERLINK_FOREVER, never passes.
  * - A handle belongs to one thread at a time. Handles may be freed in any order.
  * - No call may be made from a signal handler, or be left by longjmp() or pthread_cancel().
- * - A structure begins with its size, so that it can grow: start from EAGERLINK_INIT(type). */
+ * - Start a structure from EAGERLINK_INIT(type), which zeroes the fields that you do not set. */
 
 #ifndef EAGERLINK_H
 #define EAGERLINK_H
@@ -46,7 +46,7 @@
 #define EAGERLINK_ADDRESS_LEN 64
 
 /**
- * The longest message that can go without waiting for its receive to be posted.
+ * The longest message that goes eagerly, which is the longest that eagerlink_try_send() takes.
  */
 #define EAGERLINK_EAGER_LIMIT 8192
 
@@ -142,7 +142,7 @@ typedef uint64_t eagerlink_peer;
  */
 typedef struct eagerlink_traffic {
     /**
-     * Set by EAGERLINK_INIT.
+     * The structure's size. The library does not read it.
      */
     size_t size;
     /**
@@ -168,7 +168,7 @@ typedef struct eagerlink_traffic {
  */
 typedef struct eagerlink_envelope {
     /**
-     * Set by EAGERLINK_INIT.
+     * The structure's size. The library does not read it.
      */
     size_t size;
     /**
@@ -194,7 +194,7 @@ typedef struct eagerlink_envelope {
  */
 typedef struct eagerlink_status {
     /**
-     * Set by EAGERLINK_INIT.
+     * The structure's size. The library does not read it.
      */
     size_t size;
     /**
@@ -234,7 +234,7 @@ typedef uint64_t eagerlink_request;
  */
 typedef struct eagerlink_completion {
     /**
-     * Set by EAGERLINK_INIT.
+     * The structure's size. The library does not read it.
      */
     size_t size;
     /**
@@ -477,8 +477,8 @@ eagerlink_result eagerlink_register(struct eagerlink_endpoint *endpoint,
 void eagerlink_memory_free(struct eagerlink_memory *memory);
 
 /**
- * Sends a message, and returns when the buffer can be reused. Up to EAGERLINK_EAGER_LIMIT bytes
- * go at once while the peer has room. A longer message waits until a receive matches it.
+ * Sends a message, and returns when the buffer can be reused. A message of up to the parameter
+ * `rendezvous_threshold` needs only room at the peer. A longer one waits until a receive matches it.
  */
 eagerlink_result eagerlink_send(struct eagerlink_endpoint *endpoint,
                                 eagerlink_peer peer,

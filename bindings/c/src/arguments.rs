@@ -4,7 +4,7 @@
 
 use std::{
     ffi::{CStr, c_char, c_void},
-    slice,
+    hint, ptr, slice,
     time::Duration,
 };
 
@@ -21,13 +21,14 @@ pub(crate) fn invalid(message: impl Into<String>) -> Error {
 }
 
 #[cold]
+#[inline(never)]
 pub(crate) fn null(name: &str) -> Error {
     invalid(format!("`{name}` is NULL"))
 }
 
 /// # Safety
 /// `pointer` is null, or readable for `'a`.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn shared<'a, T>(pointer: *const T, name: &str) -> Result<&'a T> {
     // SAFETY: the caller's contract.
     unsafe { pointer.as_ref() }.ok_or_else(|| null(name))
@@ -35,25 +36,29 @@ pub(crate) unsafe fn shared<'a, T>(pointer: *const T, name: &str) -> Result<&'a 
 
 /// # Safety
 /// `pointer` is null, or valid and used by nothing else for `'a`.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn exclusive<'a, T>(pointer: *mut T, name: &str) -> Result<&'a mut T> {
     // SAFETY: the caller's contract.
     unsafe { pointer.as_mut() }.ok_or_else(|| null(name))
+}
+
+/// Checks a result's place before the call does anything that it could not report.
+#[inline(always)]
+pub(crate) fn required<T>(out: *mut T, name: &str) -> Result<()> {
+    if out.is_null() { Err(null(name)) } else { Ok(()) }
 }
 
 /// Writes what `make` gives to `out`. If `out` is null, `make` does not run.
 ///
 /// # Safety
 /// `out` is null or writable.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn produce<T>(
     out: *mut T,
     name: &str,
     make: impl FnOnce() -> Result<T>,
 ) -> Result<()> {
-    if out.is_null() {
-        return Err(null(name));
-    }
+    required(out, name)?;
     let value = make()?;
     // SAFETY: the caller's contract.
     unsafe { out.write_unaligned(value) };
@@ -64,7 +69,7 @@ pub(crate) unsafe fn produce<T>(
 ///
 /// # Safety
 /// `out` is null or writable.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn offer<T>(out: *mut T, value: T) {
     if !out.is_null() {
         // SAFETY: the caller's contract.
@@ -72,31 +77,39 @@ pub(crate) unsafe fn offer<T>(out: *mut T, value: T) {
     }
 }
 
-#[inline]
-pub(crate) fn check_buffer(buffer: *const c_void, len: usize) -> Result<()> {
-    match len {
-        1.. if buffer.is_null() => Err(invalid(format!("a buffer of {len} bytes is NULL"))),
-        _ if len > isize::MAX as usize => Err(invalid(format!("no buffer has {len} bytes"))),
-        _ => Ok(()),
+/// The buffer's start, which is not null even if the buffer is empty.
+#[inline(always)]
+pub(crate) fn check_buffer(buffer: *const c_void, len: usize) -> Result<*mut u8> {
+    if buffer.is_null() || len > isize::MAX as usize {
+        hint::cold_path();
+        return if len == 0 { Ok(ptr::dangling_mut()) } else { Err(bad_buffer(buffer, len)) };
     }
+    Ok(buffer.cast_mut().cast())
+}
+
+#[cold]
+#[inline(never)]
+fn bad_buffer(buffer: *const c_void, len: usize) -> Error {
+    invalid(match buffer.is_null() {
+        true => format!("a buffer of {len} bytes is NULL"),
+        false => format!("no buffer has {len} bytes"),
+    })
 }
 
 /// # Safety
 /// `buffer` is null, or has `len` bytes that stay unchanged for `'a`.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn bytes<'a>(buffer: *const c_void, len: usize) -> Result<&'a [u8]> {
-    check_buffer(buffer, len)?;
-    // SAFETY: the caller's contract, and the checks.
-    Ok(if len == 0 { &[] } else { unsafe { slice::from_raw_parts(buffer.cast(), len) } })
+    // SAFETY: the caller's contract, and the check.
+    Ok(unsafe { slice::from_raw_parts(check_buffer(buffer, len)?, len) })
 }
 
 /// # Safety
 /// `buffer` is null, or has `len` writable bytes that nothing else uses for `'a`.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn bytes_mut<'a>(buffer: *mut c_void, len: usize) -> Result<&'a mut [u8]> {
-    check_buffer(buffer, len)?;
-    // SAFETY: the caller's contract, and the checks.
-    Ok(if len == 0 { &mut [] } else { unsafe { slice::from_raw_parts_mut(buffer.cast(), len) } })
+    // SAFETY: the caller's contract, and the check.
+    Ok(unsafe { slice::from_raw_parts_mut(check_buffer(buffer, len)?, len) })
 }
 
 /// # Safety
@@ -115,7 +128,7 @@ pub(crate) unsafe fn text<'a>(string: *const c_char, name: &str) -> Result<&'a s
         .map_err(|_| invalid(format!("`{name}` is not UTF-8")))
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn timeout(milliseconds: i64) -> Option<Duration> {
     u64::try_from(milliseconds).ok().map(Duration::from_millis)
 }

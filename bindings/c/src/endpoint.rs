@@ -9,15 +9,15 @@ use std::{
 use eagerlink::{Address, Config, Endpoint, Path, PeerId, Result};
 
 use crate::{
-    arguments::{bytes, invalid, new_handle, null, offer, produce, text, timeout},
+    arguments::{bytes, invalid, new_handle, null, offer, produce, required, text, timeout},
     config::eagerlink_config,
     result::{eagerlink_result, guard, record, record_bug},
-    structures::{EAGERLINK_ANY_PEER, Output, eagerlink_peer, eagerlink_traffic},
+    structures::{EAGERLINK_ANY_PEER, eagerlink_peer, eagerlink_traffic},
 };
 
 /// The bytes of an address.
 pub const EAGERLINK_ADDRESS_LEN: usize = 64;
-/// The longest message that can go without waiting for its receive to be posted.
+/// The longest message that goes eagerly, which is the longest that eagerlink_try_send() takes.
 pub const EAGERLINK_EAGER_LIMIT: usize = 8192;
 
 // cbindgen needs them as numbers.
@@ -54,7 +54,7 @@ pub(crate) unsafe fn with(
     body: impl FnOnce(&mut Endpoint) -> Result<()>,
 ) -> eagerlink_result {
     // SAFETY: the caller's contract.
-    let Some(handle) = (unsafe { handle.as_mut() }) else { return record(&null("endpoint")) };
+    let Some(handle) = (unsafe { handle.as_mut() }) else { return record(null("endpoint")) };
     if handle.in_call {
         return record_bug("an earlier call on this endpoint did not finish; close it");
     }
@@ -247,14 +247,15 @@ pub unsafe extern "C" fn eagerlink_count_traffic(
     // SAFETY: the contract.
     unsafe {
         with(endpoint, |endpoint| {
-            let (out, path) = (Output::required(traffic, "traffic")?, path_numbered(path)?);
+            required(traffic, "traffic")?;
+            let path = path_numbered(path)?;
             let counters = match peer {
                 EAGERLINK_ANY_PEER => endpoint.counters(),
                 _ => endpoint.peer_info(PeerId::from_bits(peer))?.counters,
             };
             let (sent, received) = (counters.sent(path), counters.received(path));
-            out.fill(eagerlink_traffic {
-                size: 0,
+            traffic.write_unaligned(eagerlink_traffic {
+                size: size_of::<eagerlink_traffic>(),
                 messages_sent: sent.messages,
                 bytes_sent: sent.bytes,
                 messages_received: received.messages,

@@ -9,15 +9,15 @@ use crate::{
     endpoint::{eagerlink_endpoint, with},
     result::eagerlink_result,
     structures::{
-        Output, eagerlink_envelope, eagerlink_peer, eagerlink_status, read_envelope, wanted,
+        eagerlink_envelope, eagerlink_peer, eagerlink_status, read_envelope, report, wanted,
     },
 };
 
 /// A message that a matched probe took out of matching. It is kept until it is received.
 pub type eagerlink_claim = u64;
 
-/// Sends a message, and returns when the buffer can be reused. Up to EAGERLINK_EAGER_LIMIT bytes
-/// go at once while the peer has room. A longer message waits until a receive matches it.
+/// Sends a message, and returns when the buffer can be reused. A message of up to the parameter
+/// `rendezvous_threshold` needs only room at the peer. A longer one waits until a receive matches it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eagerlink_send(
     endpoint: *mut eagerlink_endpoint,
@@ -89,12 +89,11 @@ pub unsafe extern "C" fn eagerlink_recv(
     // SAFETY: the contract.
     unsafe {
         with(endpoint, |endpoint| {
-            let status = Output::optional(status, "status")?;
             let (wanted, buffer) = (wanted(peer, tag, mask), bytes_mut(buffer, len)?);
-            status.report(match timeout(timeout_ms) {
-                Some(timeout) => endpoint.recv_timeout(wanted, buffer, timeout),
-                None => endpoint.recv(wanted, buffer),
-            })
+            match timeout(timeout_ms) {
+                Some(timeout) => report(status, endpoint.recv_timeout(wanted, buffer, timeout)),
+                None => report(status, endpoint.recv(wanted, buffer)),
+            }
         })
     }
 }
@@ -113,12 +112,11 @@ pub unsafe extern "C" fn eagerlink_probe(
     // SAFETY: the contract.
     unsafe {
         with(endpoint, |endpoint| {
-            let status = Output::optional(status, "status")?;
             produce(found, "found", || {
                 let Some(message) = endpoint.probe(wanted(peer, tag, mask))? else {
                     return Ok(false);
                 };
-                status.report(Ok(message)).map(|()| true)
+                report(status, Ok(message)).map(|()| true)
             })
         })
     }
@@ -139,7 +137,6 @@ pub unsafe extern "C" fn eagerlink_matched_probe(
     // SAFETY: the contract.
     unsafe {
         with(endpoint, |endpoint| {
-            let status = Output::optional(status, "status")?;
             produce(claim, "claim", || {
                 let mut bits = 0;
                 produce(found, "found", || {
@@ -147,7 +144,7 @@ pub unsafe extern "C" fn eagerlink_matched_probe(
                         return Ok(false);
                     };
                     bits = claim.to_bits();
-                    status.report(Ok(message)).map(|()| true)
+                    report(status, Ok(message)).map(|()| true)
                 })?;
                 Ok(bits)
             })
@@ -167,8 +164,7 @@ pub unsafe extern "C" fn eagerlink_recv_claimed(
     // SAFETY: the contract.
     unsafe {
         with(endpoint, |endpoint| {
-            let status = Output::optional(status, "status")?;
-            status.report(endpoint.recv_claimed(Claim::from_bits(claim), bytes_mut(buffer, len)?))
+            report(status, endpoint.recv_claimed(Claim::from_bits(claim), bytes_mut(buffer, len)?))
         })
     }
 }

@@ -1,54 +1,47 @@
 //! Non-blocking sends and receives.
 
-use std::ffi::c_void;
+use std::{ffi::c_void, mem};
 
-use eagerlink::{Claim, Completion, Error, ErrorKind, Request, Result};
+use eagerlink::{Claim, Completion, Error, ErrorKind, Request};
 
 use crate::{
-    arguments::{check_buffer, offer, produce, timeout},
+    arguments::{check_buffer, offer, produce, required, timeout},
     endpoint::{eagerlink_endpoint, with},
     messages::eagerlink_claim,
     result::{EAGERLINK_OK, eagerlink_result, record},
     structures::{
-        Output, eagerlink_completion, eagerlink_envelope, eagerlink_peer, eagerlink_request,
-        eagerlink_status, read_envelope, wanted,
+        eagerlink_completion, eagerlink_envelope, eagerlink_peer, eagerlink_request,
+        eagerlink_status, read_envelope, report, wanted,
     },
 };
 
-/// Where a completion goes.
-struct Report {
-    completion: Output<eagerlink_completion>,
-    status: Output<eagerlink_status>,
-}
-
-impl Report {
-    /// # Safety
-    /// As for [`Output::required`].
-    #[inline]
-    unsafe fn new(
-        completion: *mut eagerlink_completion,
-        status: *mut eagerlink_status,
-    ) -> Result<Self> {
-        // SAFETY: the caller's contract.
-        unsafe {
-            Ok(Self {
-                completion: Output::required(completion, "completion")?,
-                status: Output::optional(status, "status")?,
-            })
-        }
-    }
-
-    #[inline]
-    fn fill(self, ended: Completion) {
-        let result =
-            self.status.report(ended.result).map_or_else(|error| record(&error), |()| EAGERLINK_OK);
-        self.completion.fill(eagerlink_completion {
-            size: 0,
+/// Writes out how a request ended.
+///
+/// # Safety
+/// `completion` is writable, and `status` is null or writable.
+#[inline(always)]
+unsafe fn complete(
+    ended: Completion,
+    completion: *mut eagerlink_completion,
+    status: *mut eagerlink_status,
+) {
+    // C starts only raw requests, which have no buffer to drop.
+    mem::forget(ended.buffer);
+    // SAFETY: the caller's contract.
+    unsafe {
+        completion.write_unaligned(eagerlink_completion {
+            size: size_of::<eagerlink_completion>(),
             request: ended.request.to_bits(),
-            result,
+            result: report(status, ended.result).map_or_else(record, |()| EAGERLINK_OK),
             reserved: 0,
         });
     }
+}
+
+#[cold]
+#[inline(never)]
+fn none_ended(timeout_ms: i64) -> Error {
+    Error::new(ErrorKind::TimedOut, format!("no request ended within {timeout_ms} ms"))
 }
 
 /// Starts a send. Leave the buffer unchanged until the request completes or the endpoint is closed.
@@ -64,10 +57,10 @@ pub unsafe extern "C" fn eagerlink_start_send(
     // SAFETY: the contract.
     unsafe {
         with(endpoint, |endpoint| {
-            check_buffer(buffer, len)?;
+            let start = check_buffer(buffer, len)?;
             let envelope = read_envelope(envelope)?;
             produce(request, "request", || {
-                Ok(endpoint.start_send_raw(envelope, buffer.cast(), len).to_bits())
+                Ok(endpoint.start_send_raw(envelope, start, len).to_bits())
             })
         })
     }
@@ -88,10 +81,10 @@ pub unsafe extern "C" fn eagerlink_start_recv(
     // SAFETY: the contract.
     unsafe {
         with(endpoint, |endpoint| {
-            check_buffer(buffer, len)?;
+            let start = check_buffer(buffer, len)?;
             let wanted = wanted(peer, tag, mask);
             produce(request, "request", || {
-                Ok(endpoint.start_recv_raw(wanted, buffer.cast(), len).to_bits())
+                Ok(endpoint.start_recv_raw(wanted, start, len).to_bits())
             })
         })
     }
@@ -109,10 +102,10 @@ pub unsafe extern "C" fn eagerlink_start_recv_claimed(
     // SAFETY: the contract.
     unsafe {
         with(endpoint, |endpoint| {
-            check_buffer(buffer, len)?;
+            let start = check_buffer(buffer, len)?;
             let claim = Claim::from_bits(claim);
             produce(request, "request", || {
-                Ok(endpoint.start_recv_claimed_raw(claim, buffer.cast(), len).to_bits())
+                Ok(endpoint.start_recv_claimed_raw(claim, start, len).to_bits())
             })
         })
     }
@@ -131,11 +124,11 @@ pub unsafe extern "C" fn eagerlink_test(
     // SAFETY: the contract.
     unsafe {
         with(endpoint, |endpoint| {
-            let report = Report::new(completion, status)?;
+            required(completion, "completion")?;
             produce(done, "done", || {
                 Ok(endpoint
                     .test(Request::from_bits(request))?
-                    .map(|ended| report.fill(ended))
+                    .map(|ended| complete(ended, completion, status))
                     .is_some())
             })
         })
@@ -153,9 +146,9 @@ pub unsafe extern "C" fn eagerlink_test_any(
     // SAFETY: the contract.
     unsafe {
         with(endpoint, |endpoint| {
-            let report = Report::new(completion, status)?;
+            required(completion, "completion")?;
             produce(done, "done", || {
-                Ok(endpoint.test_any().map(|ended| report.fill(ended)).is_some())
+                Ok(endpoint.test_any().map(|ended| complete(ended, completion, status)).is_some())
             })
         })
     }
@@ -174,10 +167,10 @@ pub unsafe extern "C" fn eagerlink_wait(
     // SAFETY: the contract.
     unsafe {
         with(endpoint, |endpoint| {
-            let report = Report::new(completion, status)?;
+            required(completion, "completion")?;
             endpoint
                 .wait(Request::from_bits(request), timeout(timeout_ms))
-                .map(|ended| report.fill(ended))
+                .map(|ended| complete(ended, completion, status))
         })
     }
 }
@@ -193,11 +186,11 @@ pub unsafe extern "C" fn eagerlink_wait_any(
     // SAFETY: the contract.
     unsafe {
         with(endpoint, |endpoint| {
-            let report = Report::new(completion, status)?;
-            let late = || {
-                Error::new(ErrorKind::TimedOut, format!("no request ended within {timeout_ms} ms"))
-            };
-            endpoint.wait_any(timeout(timeout_ms)).map(|ended| report.fill(ended)).ok_or_else(late)
+            required(completion, "completion")?;
+            endpoint
+                .wait_any(timeout(timeout_ms))
+                .map(|ended| complete(ended, completion, status))
+                .ok_or_else(|| none_ended(timeout_ms))
         })
     }
 }

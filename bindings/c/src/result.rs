@@ -1,6 +1,7 @@
 //! Result codes, error text, and the wall that panics stop at.
 
 use std::{
+    any::Any,
     cell::RefCell,
     ffi::{CString, c_char, c_int},
     panic::{self, AssertUnwindSafe},
@@ -62,17 +63,15 @@ pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> eagerlink_result {
     // An endpoint that a panic left half-changed is marked as broken, and is not used again.
     match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => EAGERLINK_OK,
-        Ok(Err(error)) => record(&error),
-        Err(panic) => {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            record_bug(text.or(panic.downcast_ref().copied()).unwrap_or("a panic"))
-        }
+        Ok(Err(error)) => record(error),
+        Err(panic) => record_panic(panic),
     }
 }
 
 /// Makes `error` the thread's last one, and returns its code.
 #[cold]
-pub(crate) fn record(error: &Error) -> eagerlink_result {
+#[inline(never)]
+pub(crate) fn record(error: Error) -> eagerlink_result {
     remember(error.to_string());
     match error.kind() {
         ErrorKind::InvalidInput => EAGERLINK_ERR_INVALID,
@@ -90,6 +89,14 @@ pub(crate) fn record(error: &Error) -> eagerlink_result {
 }
 
 #[cold]
+#[inline(never)]
+fn record_panic(panic: Box<dyn Any + Send>) -> eagerlink_result {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    record_bug(text.or(panic.downcast_ref().copied()).unwrap_or("a panic"))
+}
+
+#[cold]
+#[inline(never)]
 pub(crate) fn record_bug(what: &str) -> eagerlink_result {
     remember(format!("a bug in eagerlink: {what}"));
     EAGERLINK_ERR_INTERNAL

@@ -1,11 +1,9 @@
-//! The structures that C sees. Each begins with its size and grows only at its end.
-
-use std::{mem::offset_of, slice};
+//! The structures that C sees. A change to one's layout takes a new soname.
 
 use eagerlink::{Envelope, Error, ErrorKind, Match, PeerId, Result, Status};
 
 use crate::{
-    arguments::{invalid, null},
+    arguments::{null, offer},
     result::eagerlink_result,
 };
 
@@ -30,9 +28,9 @@ pub const EAGERLINK_SYNCHRONOUS: u64 = 2;
 
 /// Where a message goes, and what it carries besides its bytes.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct eagerlink_envelope {
-    /// Set by EAGERLINK_INIT.
+    /// The structure's size. The library does not read it.
     pub size: usize,
     /// The receiver.
     pub peer: eagerlink_peer,
@@ -46,9 +44,9 @@ pub struct eagerlink_envelope {
 
 /// A message that was sent, received or found by a probe.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct eagerlink_status {
-    /// Set by EAGERLINK_INIT.
+    /// The structure's size. The library does not read it.
     pub size: usize,
     /// The other end.
     pub peer: eagerlink_peer,
@@ -64,9 +62,9 @@ pub struct eagerlink_status {
 
 /// The end of a request.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct eagerlink_completion {
-    /// Set by EAGERLINK_INIT.
+    /// The structure's size. The library does not read it.
     pub size: usize,
     /// The request that ended.
     pub request: eagerlink_request,
@@ -78,9 +76,9 @@ pub struct eagerlink_completion {
 
 /// The messages that took one path, and their lengths added up.
 #[repr(C)]
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct eagerlink_traffic {
-    /// Set by EAGERLINK_INIT.
+    /// The structure's size. The library does not read it.
     pub size: usize,
     /// Messages that have left.
     pub messages_sent: u64,
@@ -92,124 +90,63 @@ pub struct eagerlink_traffic {
     pub bytes_received: u64,
 }
 
-/// No structure will grow past this, so a greater size was never set.
-const LARGEST: usize = 4096;
-
-/// A structure that begins with its size.
-pub(crate) trait Growing: Sized {
-    /// Its size in the first release, which old programs go on passing.
-    const FIRST_SIZE: usize;
-}
-
-/// Takes the last field of the first release. Padding after it could later hide a new field from
-/// the size, so there must be none.
-macro_rules! growing {
-    ($($structure:ident ended with $field:ident: $kind:ty;)*) => {$(
-        impl Growing for $structure {
-            const FIRST_SIZE: usize = offset_of!(Self, $field) + size_of::<$kind>();
+/// Describes the message in `out`, as far as it is known after an error too.
+///
+/// # Safety
+/// `out` is null or writable.
+#[inline(always)]
+pub(crate) unsafe fn report(out: *mut eagerlink_status, result: Result<Status>) -> Result<()> {
+    // SAFETY: the caller's contract.
+    unsafe {
+        match result {
+            Ok(status) => offer(out, described(status)),
+            Err(error) => return Err(report_failure(out, error)),
         }
-        const _: () = assert!($structure::FIRST_SIZE.is_multiple_of(align_of::<$structure>()));
-    )*};
-}
-
-growing! {
-    eagerlink_envelope ended with data: u64;
-    eagerlink_status ended with len: usize;
-    eagerlink_completion ended with reserved: u32;
-    eagerlink_traffic ended with bytes_received: u64;
+    }
+    Ok(())
 }
 
 /// # Safety
-/// `structure` is null, or its first field is readable.
-#[inline]
-unsafe fn size_given<T: Growing>(structure: *const T, name: &str) -> Result<usize> {
-    if structure.is_null() {
-        return Err(null(name));
+/// `out` is null or writable.
+#[cold]
+#[inline(never)]
+unsafe fn report_failure(out: *mut eagerlink_status, error: Error) -> Error {
+    let unknown = eagerlink_status {
+        size: size_of::<eagerlink_status>(),
+        peer: EAGERLINK_ANY_PEER,
+        tag: 0,
+        flags: 0,
+        data: 0,
+        len: 0,
+    };
+    // SAFETY: the caller's contract.
+    unsafe { offer(out, error.status().map_or(unknown, described)) };
+    error
+}
+
+#[inline(always)]
+fn described(status: Status) -> eagerlink_status {
+    eagerlink_status {
+        size: size_of::<eagerlink_status>(),
+        peer: status.peer.to_bits(),
+        tag: status.tag,
+        flags: status.data.map_or(0, |_| EAGERLINK_HAS_DATA),
+        data: status.data.unwrap_or(0),
+        len: status.len,
+    }
+}
+
+/// # Safety
+/// `envelope` is null or readable.
+#[inline(always)]
+pub(crate) unsafe fn read_envelope(envelope: *const eagerlink_envelope) -> Result<Envelope> {
+    if envelope.is_null() {
+        return Err(null("envelope"));
     }
     // SAFETY: the caller's contract.
-    let size = unsafe { structure.cast::<usize>().read_unaligned() };
-    if (T::FIRST_SIZE..=LARGEST).contains(&size) {
-        return Ok(size);
-    }
-    Err(invalid(format!("`{name}` has the size {size}; initialise it with EAGERLINK_INIT")))
-}
-
-/// The caller's structure, checked before the call does anything that could not be reported.
-pub(crate) struct Output<T> {
-    start: *mut T,
-    size: usize,
-}
-
-impl<T: Growing> Output<T> {
-    /// # Safety
-    /// `start` is null, or is writable for the size that it begins with, until the output is filled.
-    #[inline]
-    pub unsafe fn required(start: *mut T, name: &str) -> Result<Self> {
-        // SAFETY: the caller's contract.
-        Ok(Self { start, size: unsafe { size_given(start, name) }? })
-    }
-
-    /// # Safety
-    /// As for [`Output::required`].
-    #[inline]
-    pub unsafe fn optional(start: *mut T, name: &str) -> Result<Self> {
-        if start.is_null() {
-            return Ok(Self { start, size: size_of::<usize>() });
-        }
-        // SAFETY: the caller's contract.
-        unsafe { Self::required(start, name) }
-    }
-
-    /// Leaves the size alone, and zeroes the fields that this version does not know.
-    #[inline]
-    pub fn fill(self, value: T) {
-        if self.start.is_null() {
-            return;
-        }
-        let (to, known) = (self.start.cast::<u8>(), self.size.min(size_of::<T>()));
-        // SAFETY: the structure has `size` bytes, and `known` exceeds neither it nor the value.
-        unsafe {
-            to.copy_from_nonoverlapping((&raw const value).cast(), known);
-            to.add(known).write_bytes(0, self.size - known);
-            to.cast::<usize>().write_unaligned(self.size);
-        }
-    }
-}
-
-impl Output<eagerlink_status> {
-    /// Fills in whatever is known of the message, also after an error.
-    #[inline]
-    pub fn report(self, result: Result<Status>) -> Result<()> {
-        let unknown = eagerlink_status { peer: EAGERLINK_ANY_PEER, ..Default::default() };
-        let known = result.as_ref().map_or_else(Error::status, |status| Some(*status));
-        self.fill(known.map_or(unknown, |status| eagerlink_status {
-            size: 0,
-            peer: status.peer.to_bits(),
-            tag: status.tag,
-            flags: status.data.map_or(0, |_| EAGERLINK_HAS_DATA),
-            data: status.data.unwrap_or(0),
-            len: status.len,
-        }));
-        result.map(drop)
-    }
-}
-
-/// # Safety
-/// `envelope` is null, or readable for the size that it begins with.
-#[inline]
-pub(crate) unsafe fn read_envelope(envelope: *const eagerlink_envelope) -> Result<Envelope> {
-    let mut given = eagerlink_envelope::default();
-    // SAFETY: the caller's contract. Neither range passes the size given.
-    let unknown_fields = unsafe {
-        let size = size_given(envelope, "envelope")?;
-        let (from, known) = (envelope.cast::<u8>(), size.min(size_of_val(&given)));
-        from.copy_to_nonoverlapping((&raw mut given).cast(), known);
-        slice::from_raw_parts(from.add(known), size - known)
-    };
-    let unknown_flags = given.flags & !(EAGERLINK_HAS_DATA | EAGERLINK_SYNCHRONOUS);
-    if unknown_flags != 0 || unknown_fields.iter().any(|&byte| byte != 0) {
-        let message = "`envelope` sets a flag or a field that this version of eagerlink lacks";
-        return Err(Error::new(ErrorKind::Unsupported, message));
+    let given = unsafe { envelope.read_unaligned() };
+    if given.flags & !(EAGERLINK_HAS_DATA | EAGERLINK_SYNCHRONOUS) != 0 {
+        return Err(unknown_flags(given.flags));
     }
     let mut envelope = Envelope::new(PeerId::from_bits(given.peer), given.tag);
     if given.flags & EAGERLINK_HAS_DATA != 0 {
@@ -218,7 +155,14 @@ pub(crate) unsafe fn read_envelope(envelope: *const eagerlink_envelope) -> Resul
     Ok(if given.flags & EAGERLINK_SYNCHRONOUS == 0 { envelope } else { envelope.synchronous() })
 }
 
-#[inline]
+#[cold]
+#[inline(never)]
+fn unknown_flags(flags: u64) -> Error {
+    let message = format!("`envelope` has unknown flags in {flags:#x}; start from EAGERLINK_INIT");
+    Error::new(ErrorKind::Unsupported, message)
+}
+
+#[inline(always)]
 pub(crate) fn wanted(peer: eagerlink_peer, tag: u64, mask: u64) -> Match {
     match peer {
         EAGERLINK_ANY_PEER => Match::any(),

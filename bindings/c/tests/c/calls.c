@@ -190,20 +190,19 @@ static void the_descriptor_wakes_an_event_loop(void)
     OK(eagerlink_recv(b, to_a, 5, EXACT, NULL, 0, PATIENCE, NULL));
 }
 
-static void structures_of_a_later_version_work_while_their_new_fields_are_unset(void)
+static void an_unknown_flag_is_refused_and_a_result_needs_no_initialising(void)
 {
-    struct { eagerlink_envelope known; uint64_t added; } envelope = {for_b(6, 0), 1};
-    struct { eagerlink_status known; uint64_t added, beyond; } later = {status, 7, 7};
-    envelope.known.size = sizeof envelope, later.known.size += sizeof later.added;
-    FAILS(eagerlink_send_with(a, &envelope.known, "x", 1, PATIENCE), UNSUPPORTED, "field");
-    envelope.added = 0;
-    OK(eagerlink_send_with(a, &envelope.known, "x", 1, PATIENCE));
+    eagerlink_envelope envelope = for_b(6, 4);
+    FAILS(eagerlink_send_with(a, &envelope, "x", 1, PATIENCE), UNSUPPORTED, "flags");
+    envelope.flags = 0;
+    OK(eagerlink_send_with(a, &envelope, "y", 1, PATIENCE));
 
     char byte;
-    eagerlink_status unsized = {0};
-    FAILS(eagerlink_recv(b, to_a, 6, EXACT, &byte, 1, PATIENCE, &unsized), INVALID, "EAGERLINK_INIT");
-    OK(eagerlink_recv(b, to_a, 6, EXACT, &byte, 1, PATIENCE, &later.known));
-    CHECK(later.known.len == 1 && later.added == 0 && later.beyond == 7);
+    struct { eagerlink_status status; uint64_t beyond; } result;
+    memset(&result, 0xff, sizeof result);
+    OK(eagerlink_recv(b, to_a, 6, EXACT, &byte, 1, PATIENCE, &result.status));
+    CHECK(byte == 'y' && result.status.len == 1 && result.status.flags == 0);
+    CHECK(result.beyond == UINT64_MAX);
 }
 
 static void null_pointers_and_strange_ids_are_refused(void)
@@ -224,6 +223,7 @@ static void null_pointers_and_strange_ids_are_refused(void)
     FAILS(eagerlink_start_send(a, &envelope, "", 1, NULL), INVALID, "`request` is NULL");
     FAILS(eagerlink_start_recv(a, to_b, 0, 0, NULL, 1, &request), INVALID, "NULL");
     FAILS(eagerlink_wait(a, 12345, 0, &completion, NULL), INVALID, "request");
+    FAILS(eagerlink_wait_any(a, 0, NULL, NULL), INVALID, "`completion` is NULL");
     eagerlink_config_free(NULL), eagerlink_memory_free(NULL), eagerlink_window_free(NULL);
     OK(eagerlink_close(NULL, 0));
 }
@@ -316,7 +316,7 @@ int main(void)
     a_long_message_moves_between_registered_memory();
     a_window_takes_puts_gets_and_atomics_within_its_bounds();
     the_descriptor_wakes_an_event_loop();
-    structures_of_a_later_version_work_while_their_new_fields_are_unset();
+    an_unknown_flag_is_refused_and_a_result_needs_no_initialising();
     null_pointers_and_strange_ids_are_refused();
     results_may_lie_at_odd_addresses();
     handles_outlive_their_endpoint();

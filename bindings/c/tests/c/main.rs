@@ -63,10 +63,11 @@ mod host_rig {
     fn the_example_runs_on_the_shared_library_and_on_the_static_one() {
         let prefix = Prefix::install();
         let mut shared = prefix.build("examples/hello.c", "");
+        let versioned = fs::canonicalize(prefix.path("lib/libeagerlink.so")).unwrap();
         // Only linking needs the name without a version.
         fs::remove_file(prefix.path("lib/libeagerlink.so")).unwrap();
         assert_eq!(run(&mut shared), HELLO);
-        fs::remove_file(prefix.path("lib/libeagerlink.so.0")).unwrap();
+        fs::remove_file(versioned).unwrap();
         assert_eq!(run(&mut prefix.build("examples/hello.c", "--static")), HELLO);
     }
 

@@ -2,6 +2,7 @@
 
 #[cfg(fuzzing)]
 pub use crate::{
+    exchange::fuzz as greeting,
     link::fuzz::link_handshake,
     transport::fuzz::{handshake, wire},
 };

@@ -3,6 +3,7 @@
 //! | To | Start at |
 //! |---|---|
 //! | Send tagged messages by MPI's rules | [`Endpoint`] |
+//! | Swap addresses with many callers over TCP | [`exchange`] |
 //! | Write verbs code without `unsafe` | [`verbs`] |
 //! | Set retries, or permit the eager ring on an adapter | [`params`] |
 //! | Test a protocol against loss and reordering | [`sim`] |
@@ -14,7 +15,7 @@
 //! ```
 
 mod error;
-mod exchange;
+pub mod exchange;
 pub mod fabric;
 #[cfg(fuzzing)]
 #[doc(hidden)]
@@ -24,6 +25,7 @@ mod fuzz;
 pub mod link;
 pub mod params;
 mod provider;
+mod replace;
 pub mod sim;
 mod sys;
 mod transport;

@@ -59,6 +59,11 @@ impl Params {
         ParamsBuilder::default()
     }
 
+    /// The files that the environment adds: the system's, and those in `EAGERLINK_PARAMS`.
+    pub fn environment_files() -> Vec<PathBuf> {
+        [SYSTEM_FILE.into()].into_iter().chain(listed_files()).collect()
+    }
+
     /// What was suspect but not wrong, each with its file and line or its variable.
     pub fn warnings(&self) -> &[String] {
         &self.0.warnings
@@ -227,8 +232,7 @@ impl Layers {
     }
 
     fn add_environment_files(&mut self) -> Result<()> {
-        let list = env::var_os(FILES_VARIABLE).unwrap_or_default();
-        for path in env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()) {
+        for path in listed_files() {
             let file = ParamsFile::read(path)
                 .map_err(|error| Error::invalid(format!("{error} (named in {FILES_VARIABLE})")))?;
             self.add_file(file);
@@ -279,6 +283,11 @@ impl Layers {
             self.overrides.push(assignment);
         }
     }
+}
+
+fn listed_files() -> Vec<PathBuf> {
+    let list = env::var_os(FILES_VARIABLE).unwrap_or_default();
+    env::split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect()
 }
 
 #[cfg(test)]

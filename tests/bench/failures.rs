@@ -1,6 +1,14 @@
 //! Bad usage, and partners that die or talk nonsense.
 
-use std::{fs, io::Write, net::TcpStream, process::Command};
+use std::{
+    fs,
+    io::{Read, Write},
+    net::TcpStream,
+    process::Command,
+    time::Duration,
+};
+
+use eagerlink::{ErrorKind, exchange};
 
 use crate::{Run, assert_mentions, eventually};
 
@@ -65,9 +73,38 @@ fn the_child_ends_when_its_parent_is_killed() {
 }
 
 #[test]
-fn a_listener_refuses_a_client_that_is_not_a_benchmark() {
+fn a_listener_tells_strangers_nothing_and_waits_for_its_client() {
     let listener = Run::start("latency --device shm --listen 127.0.0.1:0");
-    let mut stranger = TcpStream::connect(listener.address()).unwrap();
-    stranger.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
-    assert_mentions(listener.exits(1).read("err"), &["not an eagerlink benchmark"]);
+    let address = listener.address();
+    let stranger = |words: &[u8]| {
+        let mut stream = TcpStream::connect(&address).unwrap();
+        stream.write_all(words).unwrap();
+        stream
+    };
+    drop(stranger(b""));
+    let strangers = [stranger(b""), stranger(b"GET / HTTP/1.1\r\n\r\n")];
+    let no_address = br#"{"eagerlink": "bench", "version": 2, "first": [1, 2]}"#;
+    let refusal = exchange::connect(&address, no_address, Duration::from_secs(60)).unwrap_err();
+    assert_eq!(refusal.kind(), ErrorKind::Rejected);
+
+    Run::start(&format!("latency --device shm --sizes 8 --iters 10 --connect {address}")).exits(0);
+    assert_mentions(
+        listener.exits(0).read("err"),
+        &["ignored 127.0.0.1:", "not an eagerlink address"],
+    );
+    assert!(strangers.into_iter().all(|mut stream| !matches!(stream.read(&mut [0]), Ok(1))));
+}
+
+#[test]
+fn an_output_is_never_an_input_or_the_other_output() {
+    for flags in [
+        "--params test.ini --samples test.ini",
+        "--params test.ini --plot ./test.ini",
+        "--samples new --plot ./new",
+    ] {
+        let run = Run::start_with("# mine", &format!("latency --device sim {flags}")).exits(2);
+        assert_mentions(run.read("err"), &["same file"]);
+        assert_eq!(run.read("test.ini"), "# mine");
+        assert!(!run.path("new").exists());
+    }
 }

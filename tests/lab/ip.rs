@@ -115,6 +115,17 @@ mod host_rig {
             assert_traffic_flows(&ends);
         }
     }
+
+    #[test]
+    #[ignore = "needs root, /dev/net/tun, ping and iperf3: run scripts/test"]
+    fn a_tunnel_keeps_its_living_peer_and_tells_a_third_end_so() {
+        let mut ends = tunnel(["shm"; 2], "--mode rc");
+        let mut third = End::new(ends[1].arguments.clone(), "");
+        let refusal = third.tunnel.take().unwrap().wait().expect(1).stderr;
+        assert!(refusal.contains("has a living peer"), "{refusal}");
+        assert_traffic_flows(&ends);
+        assert_eq!(ends[0].stop()["connects"], 1);
+    }
 }
 
 mod rxe {

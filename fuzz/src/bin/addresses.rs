@@ -36,6 +36,7 @@ libfuzzer_sys::fuzz_target!(init: sow(seeds), |input: &[u8]| {
 });
 
 fn check_bytes(bytes: &[u8]) {
+    eagerlink::fuzz::greeting(&[b"EGLX", bytes].concat());
     if let Some(address) = accepted(Address::from_bytes(bytes)) {
         assert_eq!(address.to_bytes(), bytes);
         check_nobody_is_there(&address);

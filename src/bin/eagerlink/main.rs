@@ -23,8 +23,8 @@ mod soak;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-use eagerlink::{ErrorKind, Result};
+use clap::{CommandFactory, FromArgMatches, Parser};
+use eagerlink::Result;
 
 use common::{Outcome, Output};
 
@@ -77,16 +77,14 @@ commands! {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    match cli.command.run(&Output::new(cli.json)) {
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    match common::protect_inputs(&matches).and_then(|()| cli.command.run(&Output::new(cli.json))) {
         Ok(Outcome::Fine) => ExitCode::SUCCESS,
         Ok(Outcome::Problem) => ExitCode::FAILURE,
         Err(error) => {
             common::note(format_args!("error: {error}"));
-            match error.kind() {
-                ErrorKind::InvalidInput => ExitCode::from(2),
-                _ => ExitCode::FAILURE,
-            }
+            common::exit_status(&error).into()
         }
     }
 }

@@ -2,10 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::OsString,
     fmt,
-    fs::{self, File},
-    io::{self, Write},
     path::Path,
     str::FromStr,
     time::{Duration, SystemTime, UNIX_EPOCH},
@@ -18,6 +15,7 @@ use super::{
 use crate::{
     Error, Result,
     fabric::{Port, files::Lines},
+    replace::Replacement,
     units::parse_unsigned,
 };
 
@@ -68,7 +66,8 @@ impl Baseline {
     /// Writes it to `path`. A file that is there stays whole until the new one is.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        replace(path, self.to_string().as_bytes())
+        Replacement::begin(path)
+            .and_then(|file| file.finish(|file| write!(file, "{self}")))
             .map_err(|cause| Error::os(format_args!("write {}", path.display()), cause))
     }
 
@@ -143,22 +142,6 @@ fn row(text: &str, columns: &[Option<Counter>]) -> Option<((u64, u8), Counts)> {
         }
     }
     fields.next().is_none().then_some((port, counts))
-}
-
-/// Writes beside `path` and renames, so that a full disk does not cost the old file.
-fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
-        return fs::write(path, content);
-    }
-    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    let mut scratch = OsString::from(&path);
-    scratch.push(format!(".{}.part", std::process::id()));
-    let mut file = File::create_new(&scratch)?;
-    let written = file.write_all(content).and_then(|()| file.sync_all());
-    written.and_then(|()| fs::rename(&scratch, &path)).inspect_err(|_| {
-        // The first error is the one to report.
-        let _ = fs::remove_file(&scratch);
-    })
 }
 
 impl FromStr for Baseline {

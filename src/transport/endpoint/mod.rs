@@ -135,21 +135,13 @@ impl Endpoint {
     /// Nothing is authenticated: whoever connects first gets this endpoint's address.
     pub fn listen(&mut self, host_and_port: &str, timeout: Duration) -> Result<PeerId> {
         self.origin.check()?;
-        self.add_peer(&Address::from_bytes(&exchange::listen(
-            host_and_port,
-            &self.address().to_bytes(),
-            timeout,
-        )?)?)
+        self.add_peer(&exchange::listen_for_address(host_and_port, &self.address(), timeout)?)
     }
 
     /// Swaps addresses with the [`Endpoint::listen`] at `host:port`, and adds that peer.
     pub fn connect(&mut self, host_and_port: &str, timeout: Duration) -> Result<PeerId> {
         self.origin.check()?;
-        self.add_peer(&Address::from_bytes(&exchange::connect(
-            host_and_port,
-            &self.address().to_bytes(),
-            timeout,
-        )?)?)
+        self.add_peer(&exchange::call_for_address(host_and_port, &self.address(), timeout)?)
     }
 
     /// Disconnects a peer and frees all that it holds, its unreceived messages included.

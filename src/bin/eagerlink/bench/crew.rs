@@ -41,7 +41,7 @@ impl Crew {
         for rank in 1..ranks {
             let flags = flags.of_rank(rank);
             match connect {
-                Some(address) => partners.push(Partner::connect(address)?),
+                Some(address) => partners.push(Partner::connect(address, &endpoints[0].address())?),
                 None if simulated => endpoints.push(flags.open(params.clone())?),
                 None => {
                     host::check_memory(BYTES_PER_PROCESS * (ranks - rank) as u64)?;
@@ -72,7 +72,7 @@ impl Crew {
         }
         let addresses: Vec<_> = roster.iter().map(partner::encode).collect();
         for (rank, partner) in (1..).zip(&mut self.partners) {
-            partner.greet(json!({ "rank": rank, "roster": addresses }));
+            partner.say(json!({ "rank": rank, "roster": addresses }));
         }
         for (number, endpoint) in endpoints.into_iter().enumerate() {
             self.own.push(Rank::new(endpoint, number, &roster)?);

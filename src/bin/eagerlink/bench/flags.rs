@@ -1,6 +1,6 @@
 //! The flags of the benchmarks.
 
-use std::{ffi::OsString, path::PathBuf, time::Duration};
+use std::{ffi::OsString, time::Duration};
 
 use clap::value_parser;
 use eagerlink::{
@@ -9,7 +9,7 @@ use eagerlink::{
     units::{parse_duration, parse_size},
 };
 
-use crate::common::DeviceArgs;
+use crate::common::{DeviceArgs, OutputFile};
 
 pub const MAX_WINDOW: u64 = 1 << 16;
 pub const MAX_ITERATIONS: u64 = 1 << 48;
@@ -60,13 +60,13 @@ pub struct Flags {
     pub verify: bool,
     /// Write the time of each iteration to this file, as CSV
     #[arg(long, value_name = "FILE")]
-    pub samples: Option<PathBuf>,
+    pub samples: Option<OutputFile>,
     /// Print the results as CSV
     #[arg(long)]
     pub csv: bool,
     /// Plot the results by size
     #[arg(long, value_name = "FILE.svg")]
-    pub plot: Option<PathBuf>,
+    pub plot: Option<OutputFile>,
     #[command(flatten)]
     pub device: DeviceArgs,
 }

@@ -53,8 +53,7 @@ fn follow(
     leader: &mut Partner,
     place: &mut Option<Rank>,
 ) -> Result<(u64, u64)> {
-    leader
-        .greet(json!({ "address": partner::encode(&endpoint.address()), "verify": flags.verify }));
+    leader.say(json!({ "address": partner::encode(&endpoint.address()), "verify": flags.verify }));
     let greeting = leader.greeting()?;
     let roster = greeting["roster"].as_array().ok_or_else(nonsense)?;
     let roster: Vec<_> = roster.iter().map(partner::decode).collect::<Result<_>>()?;

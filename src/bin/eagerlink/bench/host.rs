@@ -1,7 +1,7 @@
 //! This process's CPU and memory.
 #![allow(unsafe_code)]
 
-use std::{fs, io, mem};
+use std::{fs, mem};
 
 use eagerlink::{Error, ErrorKind, Result};
 
@@ -45,9 +45,4 @@ fn bytes_in(file: &str, label: &str) -> Option<u64> {
     let text = fs::read_to_string(file).ok()?;
     let line = text.lines().find_map(|line| line.strip_prefix(label))?;
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
-}
-
-/// `action` completes "cannot ...".
-pub fn failure(action: impl std::fmt::Display, cause: io::Error) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot {action}: {cause}"))
 }

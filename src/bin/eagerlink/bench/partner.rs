@@ -1,45 +1,37 @@
-//! The line to another process of a run: a child, the parent, or the other host.
+//! Another process of a run: a child, the parent, or the other host.
 //!
-//! It carries addresses, orders and results as lines of JSON, so none of that depends on the
-//! transport under test. A thread watches it, and ends this process if the partner dies or fails,
-//! whatever the measuring thread is waiting for.
+//! A [`Dialogue`] carries addresses, orders and results, so none of that depends on the transport
+//! under test. If the partner dies or fails, this process ends, whatever the measuring thread is
+//! waiting for.
 
 use std::{
     env,
     ffi::OsString,
-    io::{self, BufRead, BufReader, Read, Write},
-    net::{TcpListener, TcpStream, ToSocketAddrs},
+    io,
+    os::fd::AsFd,
     process::{self, Child, Command, Stdio},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
-        mpsc::{self, Receiver, RecvTimeoutError},
     },
-    thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use eagerlink::{Address, Error, ErrorKind, Result};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::host::failure;
-use crate::common::note;
+use crate::common::{
+    dialogue::{Dialogue, Line, Listener, PATIENCE, failed},
+    exit_status, note,
+};
 
-const VERSION: u64 = 1;
-
-/// Room for the addresses of the most ranks.
-const MAX_LINE: u64 = 1 << 20;
+const COMMAND: &str = "bench";
 
 /// How long `--connect` waits for the other side to start listening.
 const HEAD_START: Duration = Duration::from_secs(5);
 
-/// How long a connection or a greeting may take.
-const PATIENCE: Duration = Duration::from_secs(60);
-
 pub struct Partner {
-    name: String,
-    lines: Receiver<Value>,
-    output: Box<dyn Write>,
+    dialogue: Dialogue,
     /// From now on the line may close.
     parting: Arc<AtomicBool>,
     child: Option<Child>,
@@ -55,82 +47,48 @@ impl Partner {
                 .stdout(Stdio::piped())
                 .spawn()
         };
-        let mut child = env::current_exe()
-            .and_then(start)
-            .map_err(|cause| failure(format_args!("start {name}"), cause))?;
+        let mut child =
+            env::current_exe().and_then(start).map_err(failed(format_args!("start {name}")))?;
         let pipes = child.stdout.take().zip(child.stdin.take());
         let (input, output) = pipes.expect("both pipes were asked for");
-        Self::new(format!("{name} (process {})", child.id()), input, output, Some(child), true)
+        let line = Line::pipes(format!("{name} (process {})", child.id()), input, output);
+        Self::new(line, Some(child), true)
     }
 
     /// The process that ran [`Partner::child`]. It reports all errors, so this one ends quietly.
     pub fn parent() -> Result<Self> {
-        Self::new("the parent process".into(), io::stdin(), io::stdout(), None, false)
+        let own = |pipe: &dyn AsFd| pipe.as_fd().try_clone_to_owned().map_err(failed("use a pipe"));
+        let line =
+            Line::pipes("the parent process".into(), own(&io::stdin())?, own(&io::stdout())?);
+        Self::new(line, None, false)
     }
 
+    /// Waits for a host that brings its endpoint's address.
     pub fn listen(address: &str) -> Result<Self> {
-        let failed = |cause| failure(format_args!("listen on {address}"), cause);
-        let listener = TcpListener::bind(&*resolve(address)?).map_err(failed)?;
-        note(format_args!("listening on {}", listener.local_addr().map_err(failed)?));
-        Self::over(listener.accept().map_err(failed)?.0)
+        Self::new(Listener::bind(address, COMMAND)?.accept(decode)?.1, None, true)
     }
 
-    pub fn connect(address: &str) -> Result<Self> {
-        let (targets, deadline) = (resolve(address)?, Instant::now() + HEAD_START);
-        loop {
-            let mut attempts = targets.iter().map(|to| TcpStream::connect_timeout(to, PATIENCE));
-            let first = attempts.next().unwrap_or_else(|| Err(io::ErrorKind::NotFound.into()));
-            match first.or_else(|cause| attempts.find_map(io::Result::ok).ok_or(cause)) {
-                Ok(stream) => return Self::over(stream),
-                Err(cause)
-                    if cause.kind() == io::ErrorKind::ConnectionRefused
-                        && Instant::now() < deadline =>
-                {
-                    thread::sleep(Duration::from_millis(50));
-                }
-                Err(cause) => {
-                    let message = format!(
-                        "cannot connect to {address}: {cause}; start the other side with --listen"
-                    );
-                    return Err(Error::new(ErrorKind::Io, message));
-                }
-            }
-        }
+    pub fn connect(address: &str, own: &Address) -> Result<Self> {
+        Self::new(Line::connect(address, COMMAND, &encode(own), HEAD_START)?, None, true)
     }
 
-    fn over(stream: TcpStream) -> Result<Self> {
-        let prepare = || Ok((stream.set_nodelay(true)?, stream.peer_addr()?, stream.try_clone()?));
-        let ((), address, input) = prepare().map_err(|cause| failure("use the socket", cause))?;
-        Self::new(format!("the peer at {address}"), input, stream, None, true)
-    }
-
-    fn new(
-        name: String,
-        input: impl Read + Send + 'static,
-        output: impl Write + 'static,
-        child: Option<Child>,
-        reports: bool,
-    ) -> Result<Self> {
-        let (sender, lines) = mpsc::channel();
+    fn new(line: Line, child: Option<Child>, reports: bool) -> Result<Self> {
         let parting = Arc::new(AtomicBool::new(false));
-        let (watched, may_close) = (name.clone(), parting.clone());
-        let watch = move || {
-            let Err((why, status)) = relay(input, &sender) else { return };
+        let may_close = parting.clone();
+        let dialogue = line.open_watched(move |error| {
             if !may_close.load(Ordering::Acquire) {
                 if reports {
-                    note(format_args!("error: {watched} {why}"));
+                    note(format_args!("error: {error}"));
                 }
-                process::exit(status);
+                process::exit(exit_status(error).into());
             }
-        };
-        thread::Builder::new().spawn(watch).map_err(|cause| failure("start a thread", cause))?;
-        Ok(Self { name, lines, output: Box::new(output), parting, child })
+        })?;
+        Ok(Self { dialogue, parting, child })
     }
 
     pub fn say(&mut self, message: Value) {
         // The watching thread reports a line that has closed.
-        let _ = self.output.write_all(format!("{message}\n").as_bytes());
-        let _ = self.output.flush();
+        let _ = self.dialogue.say(&message);
     }
 
     /// The next message. `idle` is called meanwhile, less often as the wait grows.
@@ -138,28 +96,16 @@ impl Partner {
         let mut nap = Duration::from_micros(500);
         loop {
             nap = (nap * 2).min(Duration::from_millis(20));
-            match self.lines.recv_timeout(nap) {
-                Ok(message) => return Ok(message),
-                Err(RecvTimeoutError::Timeout) => idle()?,
-                Err(RecvTimeoutError::Disconnected) => return Err(nonsense()),
+            match self.dialogue.hear_within(nap)? {
+                Some(message) => return Ok(message),
+                None => idle()?,
             }
         }
     }
 
-    /// Sends the first message, which [`Partner::greeting`] at the other end takes.
-    pub fn greet(&mut self, mut greeting: Value) {
-        greeting["version"] = VERSION.into();
-        self.say(greeting);
-    }
-
+    /// The first message, which may have to wait for many other ranks to start.
     pub fn greeting(&self) -> Result<Value> {
-        let deadline = Instant::now() + PATIENCE;
-        let greeting = self.hear(|| {
-            let silent = || format!("{} said nothing in {PATIENCE:?}", self.name);
-            let waiting = (Instant::now() < deadline).then_some(());
-            waiting.ok_or_else(|| Error::new(ErrorKind::TimedOut, silent()))
-        })?;
-        Some(greeting).filter(|greeting| greeting["version"] == VERSION).ok_or_else(nonsense)
+        self.dialogue.hear(2 * PATIENCE)
     }
 
     /// Says that nothing more will come. The partner hears `null`.
@@ -171,8 +117,7 @@ impl Partner {
     /// Passes on `error`, for the partner to report.
     pub fn fail(&mut self, error: &Error) {
         self.parting.store(true, Ordering::Release);
-        let usage = error.kind() == ErrorKind::InvalidInput;
-        self.say(json!({ "error": error.to_string(), "usage": usage }));
+        self.dialogue.fail(error);
     }
 }
 
@@ -184,34 +129,6 @@ impl Drop for Partner {
             let _ = child.wait();
         }
     }
-}
-
-/// Passes on messages up to the last. Otherwise gives what happened, and our exit status.
-fn relay(input: impl Read, to: &mpsc::Sender<Value>) -> Result<(), (String, i32)> {
-    let mut input = BufReader::new(input);
-    loop {
-        let mut line = Vec::new();
-        if input.by_ref().take(MAX_LINE).read_until(b'\n', &mut line).unwrap_or(0) == 0 {
-            return Err(("ended in the middle of the run".into(), 1));
-        }
-        let message: Value = serde_json::from_slice(&line)
-            .map_err(|_| ("is not an eagerlink benchmark".into(), 1))?;
-        if let Some(error) = message["error"].as_str() {
-            return Err((format!("failed: {error}"), if message["usage"] == true { 2 } else { 1 }));
-        }
-        let is_last = message.is_null();
-        if to.send(message).is_err() || is_last {
-            return Ok(());
-        }
-    }
-}
-
-fn resolve(address: &str) -> Result<Vec<std::net::SocketAddr>> {
-    address.to_socket_addrs().map(Iterator::collect).map_err(|cause| {
-        let message =
-            format!("cannot use {address:?}: {cause}; write ADDR:PORT, as in node1:18515");
-        Error::new(ErrorKind::InvalidInput, message)
-    })
 }
 
 pub fn nonsense() -> Error {

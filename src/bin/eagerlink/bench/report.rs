@@ -2,24 +2,22 @@
 
 use std::{
     fmt::Write as _,
-    fs::{self, File},
     hint::black_box,
-    io::{self, BufWriter, Write},
+    io::{self, Write},
     time::Duration,
 };
 
-use eagerlink::{Error, ErrorKind, Path, Result, verbs::Device};
+use eagerlink::{Path, Result, verbs::Device};
 use serde_json::{Value, json};
 
 use super::{
     crew::Crew,
     flags::Flags,
-    host::failure,
     laps::Laps,
     plot::Plot,
     round::{Pattern, Round, Tally},
 };
-use crate::common::{Output, Table, csv_row, printable};
+use crate::common::{Output, Table, csv_row, printable, usage};
 
 /// What came of one round.
 pub struct Measurement {
@@ -127,13 +125,11 @@ impl Report {
         let json = merged([self.summary.clone(), json!({ "results": self.results })]);
         out.report(&json, if flags.csv { self.csv() } else { self.text() })?;
         if let Some(path) = &flags.samples {
-            File::create(path)
-                .and_then(|file| self.write_samples(file))
-                .map_err(unwritable(path))?;
+            path.write(|file| self.write_samples(file))?;
         }
         if let Some(path) = &flags.plot {
             let svg = self.plot().to_svg().map_err(|cause| io::Error::other(cause.to_string()));
-            svg.and_then(|svg| fs::write(path, svg)).map_err(unwritable(path))?;
+            path.write(|file| file.write_all(svg?.as_bytes()))?;
         }
         Ok(())
     }
@@ -243,16 +239,15 @@ impl Report {
     }
 
     /// Latency is halved here as everywhere.
-    fn write_samples(&self, file: File) -> io::Result<()> {
+    fn write_samples(&self, file: &mut dyn Write) -> io::Result<()> {
         let share = if self.pattern == Pattern::PingPong { 0.5 } else { 1.0 };
-        let mut file = BufWriter::new(file);
         writeln!(file, "size,ns")?;
         for Measurement { round, laps, .. } in &self.measurements {
             for &lap in laps.samples.iter().flatten() {
                 writeln!(file, "{},{}", round.size, lap as f64 * share)?;
             }
         }
-        file.flush()
+        Ok(())
     }
 
     fn plot(&self) -> Plot {
@@ -277,23 +272,8 @@ impl Report {
 
 /// Finds a file that cannot be written before the run, and leaves its content alone until after.
 pub fn check_files(flags: &Flags) -> Result<()> {
-    let usage = |message| Error::new(ErrorKind::InvalidInput, message);
-    if flags.samples.is_some() && flags.samples == flags.plot {
-        return Err(usage("--samples and --plot name the same file".into()));
-    }
-    for path in flags.samples.iter().chain(&flags.plot) {
-        let is_new = path.symlink_metadata().is_err();
-        let opened = File::options().append(true).create(true).open(path);
-        opened.map_err(|cause| usage(unwritable(path)(cause).to_string()))?;
-        if is_new {
-            let _ = fs::remove_file(path);
-        }
-    }
-    Ok(())
-}
-
-fn unwritable(path: &std::path::Path) -> impl Fn(io::Error) -> Error {
-    |cause| failure(format_args!("write {}", path.display()), cause)
+    let mut files = flags.samples.iter().chain(&flags.plot);
+    files.try_for_each(|file| file.check().map_err(|error| usage(error.to_string())))
 }
 
 /// In nanoseconds; `None` on a virtual clock.

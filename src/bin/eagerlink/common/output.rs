@@ -2,9 +2,7 @@
 
 use std::{
     fmt::Display,
-    fs,
     io::{self, Write},
-    path::Path,
 };
 
 use eagerlink::{Error, ErrorKind, Result};
@@ -46,7 +44,7 @@ impl Output {
         let fields = json.as_object().into_iter().flatten().map(|(key, it)| (&**key, it.clone()));
         let object: Value =
             [("format_version", FORMAT_VERSION.into())].into_iter().chain(fields).collect();
-        write_out(format_args!("{object:#}\n"))
+        write_out(|out| writeln!(out, "{object:#}"))
     }
 
     /// Prints `text`, ending its last line, unless `--json` was given. Text from users or the
@@ -56,13 +54,13 @@ impl Output {
             return Ok(());
         }
         let text = text.to_string();
-        write_out(format_args!("{}\n", text.strip_suffix('\n').unwrap_or(&text)))
+        write_out(|out| writeln!(out, "{}", text.strip_suffix('\n').unwrap_or(&text)))
     }
 }
 
-fn write_out(text: impl Display) -> Result<()> {
+pub(super) fn write_out(content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let mut stdout = io::BufWriter::new(io::stdout().lock());
-    match write!(stdout, "{text}").and_then(|()| stdout.flush()) {
+    match content(&mut stdout).and_then(|()| stdout.flush()) {
         // A reader such as `head` has seen enough. The exit status still tells the result.
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::new(ErrorKind::Io, format!("cannot write to standard output: {cause}")))
@@ -71,11 +69,9 @@ fn write_out(text: impl Display) -> Result<()> {
     }
 }
 
-/// Writes a file that a flag names.
-pub fn write_file(path: &Path, content: &str) -> Result<()> {
-    fs::write(path, content).map_err(|cause| {
-        Error::new(ErrorKind::Io, format!("cannot write {}: {cause}", path.display()))
-    })
+/// The exit status of a command that ends with `error`.
+pub fn exit_status(error: &Error) -> u8 {
+    if error.kind() == ErrorKind::InvalidInput { 2 } else { 1 }
 }
 
 /// An error that ends the command with exit status 2.

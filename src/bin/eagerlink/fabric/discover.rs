@@ -1,7 +1,5 @@
 //! `eagerlink fabric discover`.
 
-use std::path::PathBuf;
-
 use eagerlink::{
     Result,
     fabric::{Node, NodeKind, SlowCause, Topology},
@@ -14,9 +12,9 @@ use super::{
     },
     drawing::Drawing,
     flags::{CounterArgs, SubnetArgs},
-    output::{deliver, is_stdout, warn_about},
+    output::warn_about,
 };
-use crate::common::{Output, Table, usage};
+use crate::common::{Output, OutputFile, Table, usage};
 
 /// List the nodes and links, in the format of ibnetdiscover, or draw them
 #[derive(Debug, clap::Args)]
@@ -26,10 +24,10 @@ pub struct Args {
     list: bool,
     /// Write a graph for Graphviz, with bad links marked [default: to standard output]
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
-    dot: Option<PathBuf>,
+    dot: Option<OutputFile>,
     /// Draw the subnet by tiers, with bad links marked [default: to standard output]
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
-    svg: Option<PathBuf>,
+    svg: Option<OutputFile>,
     #[command(flatten)]
     counters: CounterArgs,
     #[command(flatten)]
@@ -38,7 +36,7 @@ pub struct Args {
 
 pub fn run(args: &Args, out: &Output) -> Result<bool> {
     let drawings = [&args.dot, &args.svg].into_iter().flatten();
-    let on_stdout = drawings.clone().filter(|path| is_stdout(path)).count();
+    let on_stdout = drawings.clone().filter(|path| path.is_stdout()).count();
     if on_stdout + usize::from(args.list) > 1 {
         return Err(usage("only one of --list, --dot and --svg can go to standard output"));
     }
@@ -56,10 +54,10 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
     let drawing =
         || Drawing::new(&topology, sweep.as_ref(), &criteria.thresholds, summary(&topology));
     if let Some(path) = &args.dot {
-        deliver(path, &drawing().dot().to_string(), out)?;
+        path.write(|file| write!(file, "{}", drawing().dot()))?;
     }
     if let Some(path) = &args.svg {
-        deliver(path, &drawing().svg().to_string(), out)?;
+        path.write(|file| write!(file, "{}", drawing().svg()))?;
     }
     if out.is_json() {
         out.report(&to_json(&topology), "")?;

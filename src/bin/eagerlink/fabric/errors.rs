@@ -3,7 +3,6 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt::{self, Display},
-    path::PathBuf,
     time::UNIX_EPOCH,
 };
 
@@ -20,7 +19,7 @@ use super::{
     },
     flags::{CounterArgs, Criteria, SubnetArgs},
 };
-use crate::common::{Output, Table, warn};
+use crate::common::{Output, OutputFile, Table, warn};
 
 /// Read every port's error counters, and find slow and inactive links
 #[derive(Debug, clap::Args)]
@@ -29,7 +28,7 @@ pub struct Args {
     counters: CounterArgs,
     /// Save the counters for a later --baseline; it may be the same file
     #[arg(long, value_name = "FILE")]
-    save_baseline: Option<PathBuf>,
+    save_baseline: Option<OutputFile>,
     /// Report slow links, but do not fail for them
     #[arg(long)]
     allow_slow_links: bool,
@@ -51,7 +50,7 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
         Some(_) if sweep.readings().is_empty() => {
             warn("no port answered, so no baseline was saved")
         }
-        Some(path) => Baseline::new(&sweep).save(path)?,
+        Some(path) => path.write(|file| write!(file, "{}", Baseline::new(&sweep)))?,
         None => {}
     }
     Ok(report.is_complete

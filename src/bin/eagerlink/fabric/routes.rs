@@ -3,7 +3,6 @@
 use std::{
     cmp::Reverse,
     fmt::{self, Display},
-    path::PathBuf,
 };
 
 use eagerlink::{
@@ -15,10 +14,10 @@ use serde_json::{Value, json};
 use super::{
     describe::{count, failure_json, joined, link_json, or_dash, outcome, place, port_json},
     flags::{SubnetArgs, TableArgs},
-    output::{deliver, is_stdout, warn_about},
+    output::warn_about,
     trace,
 };
-use crate::common::{Output, Table, printable, usage, warn};
+use crate::common::{Output, OutputFile, Table, printable, usage, warn};
 
 /// How many examples of each fault, and how many of the busiest links, are printed for people.
 const SHOWN: usize = 5;
@@ -36,7 +35,7 @@ pub struct Args {
     allow_detours: bool,
     /// Write the tables as opensm.fdbs, with true hop counts [default: to standard output]
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "-")]
-    fdbs: Option<PathBuf>,
+    fdbs: Option<OutputFile>,
     #[command(flatten)]
     subnet: SubnetArgs,
 }
@@ -60,12 +59,12 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
     if let Some(path) = &args.fdbs {
         let mut text = Vec::new();
         tables.write_fdbs(&mut text)?;
-        deliver(path, &String::from_utf8_lossy(&text), out)?;
+        path.write(|file| file.write_all(&text))?;
     }
     let is_complete = topology.is_complete() && report.unchecked == 0 && without_lid == 0;
     if out.is_json() {
         out.report(&to_json(&topology, &tables, &report, is_complete), "")?;
-    } else if !args.fdbs.as_deref().is_some_and(is_stdout) {
+    } else if !args.fdbs.as_ref().is_some_and(OutputFile::is_stdout) {
         out.text(Text { tables: &tables, report: &report, all_links: args.links, is_complete })?;
     }
     Ok(is_complete

@@ -1,6 +1,5 @@
 //! `eagerlink lab`.
 
-mod dialogue;
 mod ends;
 mod ip;
 mod order;

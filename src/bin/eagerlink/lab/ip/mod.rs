@@ -7,7 +7,7 @@ mod tun;
 use std::{sync::atomic::Ordering, time::Duration};
 
 use eagerlink::{
-    Error, ErrorKind, Result,
+    Result,
     link::{Link, LinkAddress, MAX_MTU, Mode},
     units::parse_size,
 };
@@ -106,12 +106,6 @@ pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
 
 impl Tunnel {
     fn meet(&mut self, peer: End, own_mtu: usize, name: &str) -> Result<()> {
-        if peer.mtu < LEAST_MTU {
-            return Err(Error::new(
-                ErrorKind::PeerFailed,
-                "the other end's MTU is too small for IP",
-            ));
-        }
         if let Some(old) = self.peer.replace(peer.address) {
             self.link.disconnect(&old)?;
         }

@@ -14,7 +14,7 @@ use std::{
 
 use eagerlink::{Error, ErrorKind, Result};
 
-use crate::lab::dialogue::failed;
+use crate::common::dialogue::failed;
 
 /// Carries bare IP packets. It keeps working in whichever network namespace it is moved to.
 pub struct Tun {

@@ -121,7 +121,7 @@ impl Writer {
         buffer.set_len(case.size)?;
         buffer.fill(fill_of(index));
         let place = self.target.slice(case.offset as u64..(case.offset + case.size) as u64);
-        let place = place.ok_or_else(|| crate::lab::dialogue::garbled("memory"))?;
+        let place = place.ok_or_else(|| crate::common::dialogue::garbled("memory"))?;
         Ok(self.qp.post(Request::write(buffer, place))?)
     }
 }

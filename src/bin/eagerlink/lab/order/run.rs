@@ -18,11 +18,11 @@ use super::{
     report::Findings,
 };
 use crate::{
-    common::{note, progress},
-    lab::{
-        dialogue::{self, Dialogue, PATIENCE, bytes, garbled, number},
-        record::{describe, setup},
+    common::{
+        dialogue::{Dialogue, Listener, PATIENCE, bytes, garbled, number},
+        progress,
     },
+    lab::record::{describe, setup},
 };
 
 fn write_all(writer: &mut Writer, plan: &Plan, alive: Liveness<'_>) -> Result<()> {
@@ -88,16 +88,17 @@ fn numbers(message: &Value, key: &str) -> Result<Vec<u64>> {
 }
 
 pub fn connect(device: &Device, address: &str, plan: Plan) -> Result<Findings> {
-    let dialogue = Dialogue::connect(address, COMMAND)?;
+    let writer = Unconnected::new(device)?;
+    let proposal = json!({
+        "sizes": plan.sizes,
+        "offsets": plan.offsets,
+        "iters": plan.iters,
+        "address": writer.address().to_bytes().to_vec(),
+        "end": describe(device),
+    });
+    let dialogue = Dialogue::connect(address, COMMAND, &proposal)?;
     let write = || {
-        let writer = Unconnected::new(device)?;
-        let answer = dialogue.ask(&json!({
-            "sizes": plan.sizes,
-            "offsets": plan.offsets,
-            "iters": plan.iters,
-            "address": writer.address().to_bytes().to_vec(),
-            "end": describe(device),
-        }))?;
+        let answer = dialogue.hear(PATIENCE)?;
         let target = bytes(&answer, "memory")?.try_into().map(|it| RemoteMemory::from_bytes(&it));
         let target = target.ok().filter(|it| it.len() == plan.memory() as u64);
         let reader = QpAddress::from_bytes(&bytes(&answer, "address")?)?;
@@ -115,23 +116,22 @@ pub fn connect(device: &Device, address: &str, plan: Plan) -> Result<Findings> {
 }
 
 pub fn listen(device: &Device, address: &str) -> Result<Findings> {
-    let listener = dialogue::listen(address)?;
-    note(format_args!("waiting on {address} for `eagerlink {COMMAND} --connect`"));
-    let dialogue = Dialogue::accept(&listener, COMMAND)?;
+    let ((plan, writer, end), line) = Listener::bind(address, COMMAND)?.accept(|asked| {
+        let (sizes, offsets) = (numbers(asked, "sizes")?, numbers(asked, "offsets")?);
+        let plan = Plan::new(sizes, offsets, number(asked, "iters")?)?;
+        Ok((plan, QpAddress::from_bytes(&bytes(asked, "address")?)?, asked["end"].clone()))
+    })?;
+    let dialogue = line.open()?;
     let read = || {
-        let asked = dialogue.hear(PATIENCE)?;
-        let (sizes, offsets) = (numbers(&asked, "sizes")?, numbers(&asked, "offsets")?);
-        let plan = Plan::new(sizes, offsets, number(&asked, "iters")?)?;
         let reader = Unconnected::new(device)?;
         let address = reader.address().to_bytes().to_vec();
-        let writer = QpAddress::from_bytes(&bytes(&asked, "address")?)?;
         let mut reader = reader.into_reader(&writer, plan.memory())?;
         let memory = reader.target().to_bytes().to_vec();
         dialogue.ask(&json!({ "address": address, "memory": memory, "end": describe(device) }))?;
         let torn =
             read_all(&mut reader, &plan, &|| dialogue.hear_within(Duration::ZERO).map(drop))?;
         dialogue.say(&json!({ "torn": torn }))?;
-        Ok(Findings { setup: setup(&asked["end"], &describe(device)), plan, torn })
+        Ok(Findings { setup: setup(&end, &describe(device)), plan, torn })
     };
     dialogue.share(read())
 }

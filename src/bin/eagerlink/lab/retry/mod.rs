@@ -6,7 +6,7 @@ mod remote;
 mod report;
 mod trial;
 
-use std::{fs::File, path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use eagerlink::{
     Result,
@@ -16,11 +16,10 @@ use eagerlink::{
 use serde_json::Value;
 
 use super::{
-    dialogue::{Dialogue, failed},
     ends::{Devices, HostArgs},
     record,
 };
-use crate::common::{self, Outcome, Output, ParamsArgs, PortArgs, usage, write_file};
+use crate::common::{self, Outcome, Output, OutputFile, ParamsArgs, PortArgs, usage};
 use trial::{Load, Row, SEQUENCE_BYTES};
 
 const COMMAND: &str = "lab retry";
@@ -73,7 +72,7 @@ pub struct Args {
     csv: bool,
     /// Draw a heat map of the delivered share
     #[arg(long, value_name = "FILE.svg", conflicts_with = "listen")]
-    plot: Option<PathBuf>,
+    plot: Option<OutputFile>,
 }
 
 fn packet_size(text: &str) -> Result<usize> {
@@ -98,11 +97,7 @@ pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
         return remote::serve(args, &devices.for_two_processes()?, address, out);
     }
     let settings = settings(args, devices.here()?.retry())?;
-    if let Some(path) = &args.plot {
-        // Better to hear of a bad path now than after the sweep.
-        let opened = File::options().append(true).create(true).open(path);
-        opened.map_err(failed(format_args!("write {}", path.display())))?;
-    }
+    args.plot.iter().try_for_each(OutputFile::check)?;
     let sweep = sweep(args, &devices, &settings)?;
     let conclusion = conclusion::draw(&sweep.rows).with_known_quirks(&sweep.setup["receiver"]);
     match args.csv {
@@ -113,7 +108,7 @@ pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
     }
     if let Some(path) = &args.plot {
         let svg = heat_map::draw(&sweep, &conclusion)?;
-        write_file(path, &svg)?;
+        path.write(|file| file.write_all(svg.as_bytes()))?;
     }
     let ran = sweep.rows.iter().any(|row| row.link.connects > 0);
     let sound = sweep.rows.iter().all(Row::is_accounted_for);
@@ -132,8 +127,7 @@ fn sweep(args: &Args, devices: &Devices<'_>, settings: &[Retry]) -> Result<Sweep
     let (setup, remote) = match &args.hosts.connect {
         Some(address) => {
             let device = devices.for_two_processes()?;
-            let dialogue = Dialogue::connect(address, COMMAND)?;
-            let receiver = remote::agree(&dialogue, &mut load)?;
+            let (dialogue, receiver) = remote::agree(address, &mut load)?;
             (record::setup(&record::describe(&device), &receiver), Some((device, dialogue)))
         }
         None => {

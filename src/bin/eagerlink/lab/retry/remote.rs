@@ -15,11 +15,11 @@ use super::{
     trial::{Load, Receiver, Row, SEQUENCE_BYTES, Sender, Tally},
 };
 use crate::{
-    common::{Outcome, Output, note},
-    lab::{
-        dialogue::{self, Dialogue, PATIENCE, bytes, garbled, number},
-        record,
+    common::{
+        Outcome, Output,
+        dialogue::{Dialogue, Listener, PATIENCE, bytes, garbled, number},
     },
+    lab::record,
 };
 
 /// How often each end looks at the dialogue during a trial.
@@ -29,13 +29,14 @@ fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
-/// Proposes the load, takes over the receiver's own flags, and returns its description.
-pub fn agree(dialogue: &Dialogue, load: &mut Load) -> Result<Value> {
+/// Proposes the load to the receiver, takes over its own flags, and also returns its description.
+pub fn agree(address: &str, load: &mut Load) -> Result<(Dialogue, Value)> {
     let proposal = json!({ "size": load.size, "depth": load.depth, "delay_ns": nanos(load.delay) });
-    let answer = dialogue.ask(&proposal)?;
+    let dialogue = Dialogue::connect(address, COMMAND, &proposal)?;
+    let answer = dialogue.hear(PATIENCE)?;
     load.depth = number::<u16>(&answer, "depth")?.into();
     load.delay = Duration::from_nanos(number(&answer, "delay_ns")?);
-    Ok(answer["end"].clone())
+    Ok((dialogue, answer["end"].clone()))
 }
 
 pub fn trial(
@@ -63,21 +64,19 @@ pub fn trial(
 
 /// Receives for one sweep.
 pub fn serve(args: &Args, device: &Device, address: &str, out: &Output) -> Result<Outcome> {
-    let listener = dialogue::listen(address)?;
-    note(format_args!("waiting on {address} for `eagerlink {COMMAND} --connect`"));
-    let dialogue = Dialogue::accept(&listener, COMMAND)?;
-    let delivered = dialogue.share(receive_all(args, device, &dialogue))?;
+    let (load, line) = Listener::bind(address, COMMAND)?.accept(|it| proposed_load(args, it))?;
+    let dialogue = line.open()?;
+    let delivered = dialogue.share(receive_all(load, device, &dialogue))?;
     let text = format!("Received {delivered} packets. The connecting end has the results.");
     out.report(&json!({ "delivered": delivered }), text)?;
     Ok(Outcome::Fine)
 }
 
-fn receive_all(args: &Args, device: &Device, dialogue: &Dialogue) -> Result<u64> {
-    let proposal = dialogue.hear(PATIENCE)?;
+fn proposed_load(args: &Args, proposal: &Value) -> Result<Load> {
     let load = Load {
-        size: number(&proposal, "size")?,
-        depth: args.receiver_depth.unwrap_or(number(&proposal, "depth")?),
-        delay: args.receiver_delay.unwrap_or(Duration::from_nanos(number(&proposal, "delay_ns")?)),
+        size: number(proposal, "size")?,
+        depth: args.receiver_depth.unwrap_or(number(proposal, "depth")?),
+        delay: args.receiver_delay.unwrap_or(Duration::from_nanos(number(proposal, "delay_ns")?)),
         messages: args.messages,
         window: args.window,
         patience: args.patience,
@@ -85,6 +84,10 @@ fn receive_all(args: &Args, device: &Device, dialogue: &Dialogue) -> Result<u64>
     if !(SEQUENCE_BYTES..=MAX_MTU).contains(&load.size) {
         return Err(garbled("size"));
     }
+    Ok(load)
+}
+
+fn receive_all(load: Load, device: &Device, dialogue: &Dialogue) -> Result<u64> {
     let end = record::describe(device);
     dialogue.say(&json!({ "depth": load.depth, "delay_ns": nanos(load.delay), "end": end }))?;
     let mut delivered = 0;

@@ -85,10 +85,6 @@ impl Mapped {
         Self { origin: here.wrapping_sub(start as usize), start, len, witnesses, _owners: owners }
     }
 
-    pub fn key(&self) -> u32 {
-        self.witnesses.key.1
-    }
-
     /// Whether a write request would still succeed. If not, post one to learn why.
     #[inline(always)]
     pub fn is_live(&self) -> bool {

@@ -61,6 +61,16 @@ pub(crate) trait Context: Any + Send + Sync {
         entries: u32,
         channel: Option<&Arc<dyn Channel>>,
     ) -> Result<Arc<dyn CompletionQueue>>;
+    /// Whether `create_ah(path)`, the move to RTR towards queue pair `qpn` there, and datagrams to
+    /// it can go ahead without waiting for the peer. Never waits: after `false`, ask again when
+    /// [`Context::event_fd`] has been readable, which [`Context::next_event`] clears.
+    ///
+    /// On a device with a `host_id`, `Ok` means that the peer's process lives, even if it is
+    /// stopped, and `PeerFailed` that the process or the queue pair is gone.
+    #[allow(dead_code)]
+    fn resolve(&self, _path: &Path, _qpn: u32) -> Result<bool> {
+        Ok(true)
+    }
     /// The next asynchronous event, already acknowledged. Never blocks.
     fn next_event(&self) -> Option<Event>;
     /// Readable while [`Context::next_event`] has something.
@@ -152,9 +162,20 @@ pub(crate) trait QueuePair: Any + Send + Sync {
     /// Valid while `self` lives. Not for a queue pair on a shared receive queue.
     fn recv_poster(&self) -> RecvPoster;
     /// The peer's region at `target`, on a device that does a write by storing to a mapping of it.
-    /// Stores are not ordered with the requests that are posted.
+    /// Stores are not ordered with the requests that are posted. Never waits: the first call asks
+    /// the peer for the mapping, and a later one finds it.
     fn map_for_writes(&self, _target: work::RdmaTarget) -> Option<mapped::Mapped> {
         None
+    }
+    /// Copies `len` of the peer's registered bytes within the call, on a device whose reads the
+    /// processor does. It never waits, fails the queue pair or makes a completion. `true` means that
+    /// the key and the peer lived throughout; after `false`, `to` may hold anything.
+    ///
+    /// # Safety
+    /// `len` bytes at `to` may be written.
+    #[allow(dead_code, unsafe_code)]
+    unsafe fn read_now(&self, _from: work::RdmaTarget, _to: *mut u8, _len: usize) -> bool {
+        false
     }
     fn modify(&self, transition: &Transition) -> Result<()>;
     fn state(&self) -> Result<QpState>;

@@ -28,7 +28,7 @@ use crate::{
     provider::{
         attributes::{Access, QpKind, QpState},
         mapped::place,
-        work::{opcode, send_flag, status},
+        work::{RdmaTarget, opcode, send_flag, status},
     },
     units::{Retry, RnrRetry, RnrTimer},
 };
@@ -246,6 +246,27 @@ impl Connection {
         // Checking a key includes the fence that keeps both checks after the copy.
         self.grant(key, access, target.remote_addr, request)?;
         if self.responder()?.epoch() == epoch { Ok(()) } else { Err(Dead) }
+    }
+
+    /// # Safety
+    /// `len` bytes at `to` may be written.
+    pub unsafe fn read_now(&self, from: RdmaTarget, to: *mut u8, len: usize) -> bool {
+        let (link, RdmaTarget { remote_addr: address, rkey: key }) = (&*self.link, from);
+        let domain = self.remote.header().domain.load(Relaxed);
+        let allows = |grant: &Grant| grant.allows(domain, Access::REMOTE_READ, address, len as u64);
+        let Some(grant) = link.directory.keys.grant(key).filter(allows) else { return false };
+        let window = grant.mappable.then(|| link.window(key, grant).ok()).flatten();
+        // SAFETY: the caller's contract, and the window covers the range.
+        let copied = unsafe {
+            match window.filter(|window| allows(&window.grant)) {
+                Some(window) => {
+                    to.copy_from(window.locate(address), len);
+                    true
+                }
+                None => link.read_directly(address, to, len),
+            }
+        };
+        copied && link.directory.keys.is_live(key) && !link.is_gone()
     }
 
     fn atomic(&self, request: Request<'_>) -> Result<(), Setback> {

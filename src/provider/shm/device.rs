@@ -15,9 +15,10 @@ use super::{
     MAX_CQE, MAX_MESSAGE, MAX_QP, MAX_QP_WR, MAX_SGE,
     channel::{Bell, Channel},
     cq::Cq,
-    domain::Domain,
+    domain::{Domain, destination},
     hub::Hub,
     layout::MAX_CQ,
+    link::Link,
     offers,
     service::Service,
     socket::part,
@@ -27,7 +28,7 @@ use crate::{
     provider::{
         self, CompletionQueue, Context,
         attributes::{
-            DeviceAttributes, Event, GidEntry, GidKind, LinkLayer, PortAttributes, PortState,
+            DeviceAttributes, Event, GidEntry, GidKind, LinkLayer, Path, PortAttributes, PortState,
         },
         real_time::RealTime,
         schedule::Scheduler,
@@ -178,6 +179,10 @@ impl Context for Device {
         })?;
         let bell = Bell::new(self.hub.clone(), index, channel.as_deref());
         Ok(Arc::new(Cq::new(self, bell)))
+    }
+
+    fn resolve(&self, path: &Path, qpn: u32) -> Result<bool> {
+        Link::to(&self.hub, destination(path)?.gid)?.datagram_inbox(qpn).map(|_| true)
     }
 
     fn next_event(&self) -> Option<Event> {

@@ -177,15 +177,14 @@ impl Link {
         Ok(window)
     }
 
-    /// Fills `into` from memory of the peer that cannot be mapped.
+    /// Copies from the peer's memory by the kernel, if that is allowed.
     ///
     /// # Safety
-    /// The memory of `into` may be written.
-    pub unsafe fn read(&self, key: u32, address: u64, into: Sge) -> Result<()> {
-        let (start, len) = (into.addr as *mut u8, into.length as usize);
+    /// `len` bytes at `to` may be written.
+    pub unsafe fn read_directly(&self, address: u64, to: *mut u8, len: usize) -> bool {
         let mut done = 0;
         while done < len && self.may_read_directly.load(Ordering::Relaxed) {
-            let local = part(start.wrapping_add(done), len - done);
+            let local = part(to.wrapping_add(done), len - done);
             let remote = part((address as *const u8).wrapping_add(done), len - done);
             // SAFETY: the kernel writes only to `local`, which the caller vouches for.
             let count = unsafe { libc::process_vm_readv(self.process, &local, 1, &remote, 1, 0) };
@@ -196,6 +195,17 @@ impl Link {
             }
             done += count as usize;
         }
+        done == len
+    }
+
+    /// Fills `into` from memory of the peer that cannot be mapped.
+    ///
+    /// # Safety
+    /// The memory of `into` may be written.
+    pub unsafe fn read(&self, key: u32, address: u64, into: Sge) -> Result<()> {
+        let (start, len) = (into.addr as *mut u8, into.length as usize);
+        // SAFETY: the caller's contract.
+        let mut done = if unsafe { self.read_directly(address, start, len) } { len } else { 0 };
         // A probe cannot foresee every refusal: the peer may be in another PID namespace, say.
         // Its service thread can always copy for us.
         let mut body = vec![0; MAX_BODY.min(len - done)];

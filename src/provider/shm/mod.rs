@@ -20,7 +20,6 @@ mod keys;
 mod layout;
 mod link;
 mod offers;
-mod poster;
 mod queue_pair;
 mod recv_queue;
 mod remote;

@@ -14,7 +14,6 @@ use super::{
     inbox::Inbox,
     layout::{Mailbox, Phase, Shared, fingerprint},
     link::Link,
-    poster::Poster,
     recv_queue::{Home, RecvQueue, Srq},
     send_queue::SendQueue,
 };
@@ -30,8 +29,7 @@ use crate::{
 };
 
 pub(super) struct Qp {
-    /// Behind a pointer of its own, which stays valid when the box around `self` moves.
-    poster: Arc<Poster>,
+    sends: Arc<SendQueue>,
     inbox: Arc<Inbox>,
     send_cq: Arc<Cq>,
     recv_cq: Arc<Cq>,
@@ -65,11 +63,7 @@ impl Qp {
         recv_cq.occupy(&inbox.seat, Member::Receives { inbox: inbox.clone(), rings: 0 });
         send_cq.occupy(&sends.seat, Member::Sends(sends.clone()));
         hub.inboxes.lock().insert(number, inbox.clone());
-        Ok(Self { poster: Arc::new(Poster::new(sends)), inbox, send_cq, recv_cq, device })
-    }
-
-    fn sends(&self) -> &SendQueue {
-        &self.poster.queue
+        Ok(Self { sends, inbox, send_cq, recv_cq, device })
     }
 
     /// `None` if nobody is there, which the first request will report, as on an adapter.
@@ -94,7 +88,7 @@ impl Qp {
         })?;
         let gid = destination(&remote.path)?.gid;
         let connection = self.reach(gid, remote.number)?;
-        let mut sends = self.sends().lock();
+        let mut sends = self.sends.lock();
         sends.connect(connection);
         sends.retry().min_rnr_timer = remote.min_rnr_timer;
         self.inbox.header().rnr_timer.store(remote.min_rnr_timer.get().into(), Relaxed);
@@ -137,15 +131,20 @@ impl QueuePair for Qp {
     }
 
     fn capacity(&self) -> QpCapacity {
-        self.sends().capacity
+        self.sends.capacity
     }
 
     fn map_for_writes(&self, target: RdmaTarget) -> Option<Mapped> {
-        self.sends().lock().map(target)
+        self.sends.lock().map(target)
+    }
+
+    unsafe fn read_now(&self, from: RdmaTarget, to: *mut u8, len: usize) -> bool {
+        // SAFETY: the caller's contract.
+        unsafe { self.sends.lock().read_now(from, to, len) }
     }
 
     fn send_poster(&self) -> SendPoster {
-        self.poster.handle()
+        self.sends.poster()
     }
 
     fn recv_poster(&self) -> RecvPoster {
@@ -170,18 +169,18 @@ impl QueuePair for Qp {
             }
             Transition::Rtr(remote) => self.step(&[Init], Rtr, || self.connect(remote.as_ref())),
             Transition::Rts { retry, .. } => self.step(&[Rtr, Rts, SendError], Rts, || {
-                let mut sends = self.sends().lock();
+                let mut sends = self.sends.lock();
                 *sends.retry() = retry.with_min_rnr_timer(sends.retry().min_rnr_timer);
                 Ok(())
             }),
             Transition::Error => {
                 // Under the lock, so that no request is in mid-transfer once this returns.
-                let _sends = self.sends().lock();
+                let _sends = self.sends.lock();
                 self.inbox.fail();
                 Ok(())
             }
             Transition::Reset => {
-                let mut sends = self.sends().lock();
+                let mut sends = self.sends.lock();
                 self.inbox.reset();
                 sends.reset();
                 Ok(())
@@ -194,7 +193,7 @@ impl QueuePair for Qp {
     }
 
     fn retry(&self) -> Result<Retry> {
-        Ok(*self.sends().lock().retry())
+        Ok(*self.sends.lock().retry())
     }
 
     fn in_order(&self) -> Option<bool> {
@@ -222,9 +221,9 @@ impl Drop for Qp {
             return;
         }
         self.device.hub.inboxes.lock().remove(&self.inbox.number);
-        self.sends().lock().reset();
+        self.sends.lock().reset();
         self.inbox.destroy();
-        self.send_cq.vacate(&self.sends().seat);
+        self.send_cq.vacate(&self.sends.seat);
         self.recv_cq.vacate(&self.inbox.seat);
         self.device.release_qp_number(self.inbox.number);
     }

@@ -1,6 +1,11 @@
 //! A send queue: requests in order, those that are stalled, and completions not yet polled.
 
-use std::{collections::VecDeque, ffi::c_int, sync::Arc};
+use std::{
+    collections::VecDeque,
+    ffi::{c_int, c_void},
+    ptr,
+    sync::Arc,
+};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -16,7 +21,7 @@ use crate::{
     provider::{
         attributes::{Access, QpCapacity, QpKind, QpState},
         mapped::{Mapped, Witnesses},
-        work::{RdmaTarget, SendWr, Sge, Wc, opcode, send_flag, status},
+        work::{RdmaTarget, SendPoster, SendWr, Sge, Wc, opcode, send_flag, status},
     },
     units::Retry,
 };
@@ -59,6 +64,10 @@ impl SendQueue {
 
     pub fn lock(&self) -> Locked<'_> {
         Locked { queue: self, state: self.state.lock() }
+    }
+
+    pub fn poster(&self) -> SendPoster {
+        SendPoster { post, queue: ptr::from_ref(self).cast_mut().cast() }
     }
 
     /// Carries out `request`, and returns its completion; `None` if it is stalled.
@@ -115,6 +124,25 @@ impl SendQueue {
     }
 }
 
+unsafe extern "C" fn post(
+    queue: *mut c_void,
+    mut next: *mut SendWr,
+    refused: *mut *mut SendWr,
+) -> c_int {
+    // SAFETY: `queue` is from `SendQueue::poster`, and the rest is the contract of posting.
+    unsafe {
+        let mut queue = (*queue.cast::<SendQueue>()).lock();
+        while let Some(wr) = next.as_ref() {
+            if let Err(errno) = queue.post(wr) {
+                *refused = next;
+                return errno;
+            }
+            next = wr.next;
+        }
+    }
+    0
+}
+
 pub(super) struct Locked<'a> {
     queue: &'a SendQueue,
     state: MutexGuard<'a, State>,
@@ -129,7 +157,7 @@ impl Locked<'_> {
         &mut self.state.retry
     }
 
-    pub fn is_stalled(&self) -> bool {
+    fn is_stalled(&self) -> bool {
         !self.state.stalled.is_empty()
     }
 
@@ -147,7 +175,7 @@ impl Locked<'_> {
     ///
     /// # Safety
     /// The contract of posting.
-    pub unsafe fn post(&mut self, wr: &SendWr) -> Result<(), c_int> {
+    unsafe fn post(&mut self, wr: &SendWr) -> Result<(), c_int> {
         let SendQueue { capacity, inbox, .. } = self.queue;
         // SAFETY: the caller's contract.
         let request = unsafe {
@@ -236,6 +264,14 @@ impl Locked<'_> {
         let count = completions.len().min(output.room());
         completions.drain(..count).for_each(|completion| output.push(completion));
         !completions.is_empty() || self.is_stalled()
+    }
+
+    /// # Safety
+    /// `len` bytes at `to` may be written.
+    pub unsafe fn read_now(&mut self, from: RdmaTarget, to: *mut u8, len: usize) -> bool {
+        let Some(connection) = &self.state.connection else { return false };
+        // SAFETY: the caller's contract.
+        unsafe { connection.read_now(from, to, len) }
     }
 
     /// The region of `target`, if a write to it would succeed.

@@ -1,4 +1,4 @@
-//! What the conformance suite cannot see: short cuts, staging, wakes and misbehaving peers.
+//! What the conformance suite cannot see: staging, wakes and misbehaving peers.
 
 mod peers;
 mod rig;
@@ -17,7 +17,7 @@ use crate::{
 use rig::*;
 
 #[test]
-fn short_cut_writes_place_every_length_exactly() {
+fn inline_writes_place_every_length_exactly() {
     let (a, b) = (End::new(), End::new());
     let ((qp, _peer), ring) = (pair(&a, &b, None), b.block(4096));
     let (write, mut model) = (request(opcode::WRITE, 0, INLINE), vec![0; 512]);
@@ -31,7 +31,7 @@ fn short_cut_writes_place_every_length_exactly() {
 }
 
 #[test]
-fn the_short_cut_notices_bounds_dead_keys_and_failed_queue_pairs() {
+fn unsignalled_writes_notice_bounds_dead_keys_and_failed_queue_pairs() {
     for (case, status) in [REMOTE_ACCESS, REMOTE_ACCESS, RETRY_EXCEEDED, FLUSHED].iter().enumerate()
     {
         let (a, b) = (End::new(), End::new());
@@ -176,6 +176,27 @@ fn private_memory_is_read_directly_or_through_the_service_thread() {
         post(&qp, aimed(request(opcode::READ, 1, SIGNALED), &region, 1), &[sge(&raw mut copy[..])]);
         assert_eq!(a.outcome(), (1, SUCCESS));
         assert!(copy == contents(&region, len)[1..]);
+    }
+}
+
+#[test]
+fn an_immediate_read_copies_what_a_live_key_covers_and_fails_nothing() {
+    for pages in [Pages::private, Pages::shareable] {
+        let (a, b) = (End::new(), End::new());
+        let (qp, _peer) = pair(&a, &b, None);
+        let region = Block::new(&b.domain, pages(8).unwrap(), 8, Access::REMOTE_READ).unwrap();
+        // SAFETY: it is inside the block, and nothing is in flight.
+        unsafe { region.start().copy_from(b"12345678".as_ptr(), 8) };
+        let (start, rkey) = (region.start() as u64, region.rkey);
+        let read = |offset| {
+            let (from, mut to) = (RdmaTarget { remote_addr: start + offset, rkey }, [0; 4]);
+            // SAFETY: the length is that of `to`.
+            unsafe { qp.read_now(from, to.as_mut_ptr(), 4) }.then_some(to)
+        };
+        assert_eq!((&eventually(|| read(4)), read(5)), (b"5678", None));
+        drop(region);
+        assert_eq!((read(0), qp.state().unwrap()), (None, QpState::Rts));
+        assert!(a.poll().is_none());
     }
 }
 

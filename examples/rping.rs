@@ -62,7 +62,7 @@ fn ping(options: &Options) -> Result<u64> {
     let route = Route::resolve((options.address.as_str(), options.port), TIMEOUT)?;
     let device = Device::open(route.device_name())?;
     let mut session = Session::new(&device, |qp| Ok(route.connect(qp, &[], TIMEOUT)?))?;
-    let mut source = device.expose(options.size, RemoteAccess::READ)?;
+    let source = device.expose(options.size, RemoteAccess::READ)?;
     let sink = device.expose(options.size, RemoteAccess::WRITE)?;
     for number in 0..options.pings {
         let letters = (b'A'..=b'z').cycle().skip((number % 58) as usize);

@@ -118,6 +118,8 @@ impl Access {
     pub const REMOTE_WRITE: Self = Self(1 << 1);
     pub const REMOTE_READ: Self = Self(1 << 2);
     pub const REMOTE_ATOMIC: Self = Self(1 << 3);
+    /// Memory windows may be bound to the region.
+    pub const WINDOWS: Self = Self(1 << 4);
     pub const RELAXED_ORDERING: Self = Self(1 << 20);
 
     pub fn contains(self, other: Self) -> bool {

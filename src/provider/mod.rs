@@ -21,10 +21,10 @@ pub(crate) mod shm;
 
 pub(crate) mod sim;
 
-use std::{any::Any, os::fd::BorrowedFd, sync::Arc};
+use std::{any::Any, ffi::c_void, os::fd::BorrowedFd, ptr, sync::Arc, time::Duration};
 
 use crate::{
-    Result,
+    Error, ErrorKind, Result,
     units::{Gid, Lid, Retry},
 };
 use attributes::{
@@ -76,6 +76,43 @@ pub(crate) trait Context: Any + Send + Sync {
     /// Readable while [`Context::next_event`] has something.
     fn event_fd(&self) -> Result<BorrowedFd<'_>>;
     fn scheduler(&self) -> Arc<dyn Scheduler>;
+    /// Whether [`Domain::create_window`] works, and regions take [`Access::WINDOWS`].
+    fn has_windows(&self) -> bool {
+        false
+    }
+    /// The node's GUID; 0 on a device that has none.
+    fn guid(&self) -> u64 {
+        0
+    }
+    /// Has the fabric route a multicast group to and from a port. It attaches no queue pair.
+    fn join(&self, _request: &Join) -> Result<Membership> {
+        let message = format!("{} has no multicast", self.attributes().name);
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+    /// The `ibv_context`; null on other devices. Where it is not, the handles of the context's
+    /// objects, and the queues in their posters and pollers, are libibverbs' too.
+    fn handle(&self) -> *mut c_void {
+        ptr::null_mut()
+    }
+}
+
+/// What [`Context::join`] asks for.
+pub(crate) struct Join {
+    pub port: u8,
+    /// The port's GID in use.
+    pub source: Gid,
+    /// An IP multicast address, or an InfiniBand MGID.
+    pub group: Gid,
+    pub send_only: bool,
+    pub timeout: Duration,
+}
+
+/// A port's place in a multicast group, which it leaves when this is dropped.
+pub(crate) struct Membership {
+    pub gid: Gid,
+    pub lid: Lid,
+    /// What holds the place.
+    pub _ticket: Box<dyn Send + Sync>,
 }
 
 /// A protection domain.
@@ -95,7 +132,32 @@ pub(crate) trait Domain: Any + Send + Sync {
     fn create_srq(self: Arc<Self>, depth: u32, max_sge: u32) -> Result<Arc<dyn SharedRecvQueue>>;
     fn create_ah(self: Arc<Self>, path: &Path) -> Result<Arc<dyn AddressHandle>>;
     /// The way back to the sender of a datagram; `header` is the receive buffer's first 40 bytes.
+    /// It fails for one that was sent to a group, as `ibv_init_ah_from_wc` does.
     fn reply_path(&self, port: u8, completion: &Wc, header: &[u8; 40]) -> Result<Path>;
+    /// A memory window of type 2, unbound.
+    fn create_window(self: Arc<Self>) -> Result<Box<dyn Window>> {
+        Err(Error::new(ErrorKind::Unsupported, "the device has no memory windows"))
+    }
+    fn handle(&self) -> *mut c_void {
+        ptr::null_mut()
+    }
+}
+
+/// A memory window of type 2, which [`work::opcode::BIND`] and [`work::opcode::INVALIDATE`] open
+/// and close in turn. Dropping it kills its key at once. While it may be bound, drop it before its
+/// region and its queue pair.
+pub(crate) trait Window: Send + Sync {
+    fn handle(&self) -> *mut c_void;
+    /// The key of the last bind that was posted.
+    fn rkey(&self) -> u32;
+    /// To be called with a bind's key once the bind is posted, and before the next is.
+    fn set_rkey(&mut self, rkey: u32);
+    /// The key for the next bind. Only its low byte is ours to choose, so it recurs after 256.
+    fn next_rkey(&self) -> u32 {
+        self.rkey() & !0xff | self.rkey().wrapping_add(1) & 0xff
+    }
+    /// After an error the key may still work, so the region's memory must be leaked.
+    fn destroy(self: Box<Self>) -> Result<()>;
 }
 
 /// A memory registration. Dropping it deregisters too, but cannot report failure.
@@ -104,6 +166,10 @@ pub(crate) trait Region: Send + Sync {
     fn rkey(&self) -> u32;
     /// After an error the device may still reach the memory, which must then be leaked.
     fn deregister(self: Box<Self>) -> Result<()>;
+    /// What goes into [`work::Bind::region`].
+    fn handle(&self) -> *mut c_void {
+        ptr::null_mut()
+    }
 }
 
 /// Where armed completion queues report.
@@ -113,6 +179,9 @@ pub(crate) trait Channel: Any + Send + Sync {
     /// The [`CompletionQueue::id`] of a queue that fired, already acknowledged. Never blocks. The
     /// queue may turn out to be empty.
     fn next_event(&self) -> Option<u64>;
+    fn handle(&self) -> *mut c_void {
+        ptr::null_mut()
+    }
 }
 
 pub(crate) trait CompletionQueue: Any + Send + Sync {
@@ -137,7 +206,7 @@ pub(crate) trait SharedRecvQueue: Any + Send + Sync {
 /// A resolved destination for datagrams. It must outlive the completions of sends that use it.
 pub(crate) trait AddressHandle: Send + Sync {
     /// What goes into [`work::DatagramTarget::ah`].
-    fn raw(&self) -> *mut std::ffi::c_void;
+    fn raw(&self) -> *mut c_void;
 }
 
 /// What [`Domain::create_qp`] makes. Requests are unsignalled unless they ask.

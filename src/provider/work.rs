@@ -21,6 +21,10 @@ pub(crate) mod opcode {
     pub const READ: u32 = 4;
     pub const COMPARE_SWAP: u32 = 5;
     pub const FETCH_ADD: u32 = 6;
+    /// Kills the window key that is in `imm_data`, in host order.
+    pub const INVALIDATE: u32 = 7;
+    /// As [`SendWr::bind`](super::SendWr::bind) says, with no list and an `imm_data` of 0.
+    pub const BIND: u32 = 8;
 }
 
 /// `ibv_send_flags`.
@@ -39,6 +43,8 @@ pub(crate) mod wc_opcode {
     pub const READ: u32 = 2;
     pub const COMPARE_SWAP: u32 = 3;
     pub const FETCH_ADD: u32 = 4;
+    pub const BIND: u32 = 5;
+    pub const INVALIDATE: u32 = 6;
     pub const RECV: u32 = 128;
     pub const RECV_WRITE_WITH_IMM: u32 = 129;
 }
@@ -56,6 +62,7 @@ pub(crate) mod status {
     pub const LOCAL_OPERATION: u32 = 2;
     pub const LOCAL_PROTECTION: u32 = 4;
     pub const FLUSHED: u32 = 5;
+    pub const WINDOW_BIND: u32 = 6;
     pub const BAD_RESPONSE: u32 = 7;
     pub const LOCAL_ACCESS: u32 = 8;
     pub const REMOTE_INVALID_REQUEST: u32 = 9;
@@ -63,6 +70,16 @@ pub(crate) mod status {
     pub const REMOTE_OPERATION: u32 = 11;
     pub const RETRY_EXCEEDED: u32 = 12;
     pub const RNR_RETRY_EXCEEDED: u32 = 13;
+
+    /// libibverbs' names, without `IBV_WC_`, by status.
+    #[rustfmt::skip]
+    pub const NAMES: [&str; 24] = [
+        "SUCCESS", "LOC_LEN_ERR", "LOC_QP_OP_ERR", "LOC_EEC_OP_ERR", "LOC_PROT_ERR", "WR_FLUSH_ERR",
+        "MW_BIND_ERR", "BAD_RESP_ERR", "LOC_ACCESS_ERR", "REM_INV_REQ_ERR", "REM_ACCESS_ERR",
+        "REM_OP_ERR", "RETRY_EXC_ERR", "RNR_RETRY_EXC_ERR", "LOC_RDD_VIOL_ERR",
+        "REM_INV_RD_REQ_ERR", "REM_ABORT_ERR", "INV_EECN_ERR", "INV_EEC_STATE_ERR", "FATAL_ERR",
+        "RESP_TIMEOUT_ERR", "GENERAL_ERR", "TM_ERR", "TM_RNDV_INCOMPLETE",
+    ];
 
     /// The status in words, with its name in libibverbs.
     pub fn describe(status: u32) -> &'static str {
@@ -72,6 +89,7 @@ pub(crate) mod status {
             LOCAL_OPERATION => "the queue pair cannot do this request (LOC_QP_OP_ERR)",
             LOCAL_PROTECTION => "the local key does not cover the buffer (LOC_PROT_ERR)",
             FLUSHED => "flushed because the queue pair failed (WR_FLUSH_ERR)",
+            WINDOW_BIND => "the memory window could not be bound or invalidated (MW_BIND_ERR)",
             BAD_RESPONSE => "the peer gave an unexpected response (BAD_RESP_ERR)",
             LOCAL_ACCESS => "an incoming write broke the access rights (LOC_ACCESS_ERR)",
             REMOTE_INVALID_REQUEST => "the peer found the request invalid (REM_INV_REQ_ERR)",
@@ -108,8 +126,24 @@ pub(crate) struct SendWr {
     /// Big-endian.
     pub imm_data: u32,
     pub target: Target,
-    /// XRC, memory windows and TSO, which nothing here uses.
-    pub unused: [u64; 7],
+    /// XRC, which nothing here uses.
+    pub unused: u32,
+    pub bind: Bind,
+}
+
+/// What binds a memory window of type 2 to a range of a region, for this queue pair's peer.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct Bind {
+    /// [`Window::handle`](super::Window::handle).
+    pub window: *mut c_void,
+    /// [`Window::next_rkey`](super::Window::next_rkey).
+    pub rkey: u32,
+    /// [`Region::handle`](super::Region::handle), of a region that allows windows.
+    pub region: *mut c_void,
+    pub addr: u64,
+    pub length: u64,
+    pub access: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -156,7 +190,15 @@ impl SendWr {
             send_flags: 0,
             imm_data: 0,
             target: Target { atomic },
-            unused: [0; 7],
+            unused: 0,
+            bind: Bind {
+                window: ptr::null_mut(),
+                rkey: 0,
+                region: ptr::null_mut(),
+                addr: 0,
+                length: 0,
+                access: 0,
+            },
         }
     }
 }
@@ -215,6 +257,13 @@ pub(crate) struct Refused<Wr> {
 }
 
 impl<Wr> Poster<Wr> {
+    /// Refuses every request with `ENOTCONN`.
+    pub const CLOSED: Self = Self { post: Self::refuse, queue: ptr::null_mut() };
+
+    extern "C" fn refuse(_: *mut c_void, _: *mut Wr, _: *mut *mut Wr) -> c_int {
+        libc::ENOTCONN
+    }
+
     /// Posts a chain behind one doorbell. The provider does not change it or keep pointers to it.
     ///
     /// # Safety

@@ -43,21 +43,22 @@ fn structures_have_the_layout_of_the_c_headers() {
     // `ibv_port_attr` grows with releases, which the function that we call allows for.
     sizes!(ibv_ah_attr ibv_async_event ibv_context ibv_cq ibv_device ibv_device_attr ibv_gid_entry
         ibv_qp ibv_qp_attr ibv_qp_init_attr ibv_recv_wr ibv_send_wr ibv_sge ibv_srq ibv_srq_init_attr
-        ibv_wc rdma_addr rdma_cm_event rdma_cm_id rdma_conn_param);
+        ibv_mw ibv_wc rdma_addr rdma_cm_event rdma_cm_id rdma_conn_param);
     fields! {
         ibv_ah_attr: grh dlid sl src_path_bits static_rate is_global port_num;
         ibv_async_event: element event_type;
         ibv_comp_channel: fd;
         ibv_context: device ops async_fd;
-        ibv_context_ops: poll_cq req_notify_cq post_srq_recv post_send post_recv;
+        ibv_context_ops: alloc_mw dealloc_mw poll_cq req_notify_cq post_srq_recv post_send post_recv;
         ibv_cq: cq_context cqe;
         ibv_device: transport_type name dev_name ibdev_path;
         ibv_device_attr: fw_ver node_guid max_mr_size vendor_id vendor_part_id max_qp max_qp_wr
             max_sge max_cqe max_qp_rd_atom max_qp_init_rd_atom atomic_cap max_mcast_grp max_srq
-            max_srq_wr max_srq_sge phys_port_cnt;
+            max_srq_wr max_srq_sge device_cap_flags max_mw phys_port_cnt;
         ibv_gid_entry: gid gid_index port_num gid_type;
         ibv_global_route: dgid flow_label sgid_index hop_limit traffic_class;
         ibv_mr: lkey rkey;
+        ibv_mw: rkey;
         ibv_port_attr: state active_mtu gid_tbl_len max_msg_sz pkey_tbl_len lid sm_lid link_layer flags;
         ibv_qp: qp_num;
         ibv_qp_attr: qp_state path_mtu qkey rq_psn sq_psn dest_qp_num qp_access_flags ah_attr
@@ -73,6 +74,8 @@ fn structures_have_the_layout_of_the_c_headers() {
         ibv_wc: wr_id status opcode vendor_err byte_len qp_num src_qp wc_flags pkey_index slid sl
             dlid_path_bits;
         rdma_cm_event: id event status param;
+        rdma_cm_join_mc_attr_ex: comp_mask join_flags addr;
+        rdma_ud_param: ah_attr;
         rdma_cm_id: verbs route port_num;
         rdma_conn_param: private_data private_data_len responder_resources initiator_depth
             flow_control retry_count rnr_retry_count srq qp_num;
@@ -85,11 +88,14 @@ fn structures_have_the_layout_of_the_c_headers() {
 #[ignore = "needs a C compiler and rdma-core's headers: run scripts/test"]
 fn constants_have_the_values_of_the_c_headers() {
     let constant = |line: &str| {
-        let (name, rest) = line.strip_prefix("pub const ")?.split_once(':')?;
+        let (name, rest) = line.trim_start().strip_prefix("pub const ")?.split_once(':')?;
         let value = rest.split_once("= ")?.1.trim_end_matches(';').parse().unwrap();
         Some((name.to_owned(), value))
     };
-    let facts: Vec<_> = include_str!("generated.rs").lines().filter_map(constant).collect();
+    let source = concat!(include_str!("generated.rs"), include_str!("mod.rs"));
+    let mut facts: Vec<_> = source.lines().filter_map(constant).collect();
+    let statuses = crate::provider::work::status::NAMES.iter().zip(0..);
+    facts.extend(statuses.map(|(name, code)| (format!("IBV_WC_{name}"), code)));
     assert!(facts.len() > 150, "only {} constants were found", facts.len());
     assert_in_c(&facts);
 }

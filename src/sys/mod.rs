@@ -18,7 +18,29 @@ pub(crate) mod c {
 
     use libc::{pthread_cond_t, pthread_mutex_t};
 
-    pub type ibv_mw = ffi::c_void;
+    #[repr(C)]
+    pub struct ibv_mw {
+        pub context: *mut ibv_context,
+        pub pd: *mut ibv_pd,
+        pub rkey: u32,
+        pub handle: u32,
+        pub type_: ibv_mw_type,
+    }
+
+    #[repr(C)]
+    pub struct rdma_cm_join_mc_attr_ex {
+        pub comp_mask: u32,
+        pub join_flags: u32,
+        pub addr: *const libc::sockaddr,
+    }
+
+    pub const IBV_DEVICE_MEM_WINDOW_TYPE_2A: u32 = 8388608;
+    pub const IBV_DEVICE_MEM_WINDOW_TYPE_2B: u32 = 16777216;
+    pub const RDMA_CM_JOIN_MC_ATTR_ADDRESS: u32 = 1;
+    pub const RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS: u32 = 2;
+    pub const RDMA_MC_JOIN_FLAG_FULLMEMBER: u32 = 0;
+    pub const RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER: u32 = 1;
+
     pub type ibv_mw_bind = ffi::c_void;
     pub type ibv_wq = ffi::c_void;
     pub type ibv_sa_path_rec = ffi::c_void;

@@ -35,6 +35,9 @@ functions! {
         rdma_accept @ c"RDMACM_1.0" (*mut rdma_cm_id, *mut rdma_conn_param) -> c_int;
         rdma_reject @ c"RDMACM_1.0" (*mut rdma_cm_id, *const c_void, u8) -> c_int;
         rdma_disconnect @ c"RDMACM_1.0" (*mut rdma_cm_id) -> c_int;
+        rdma_join_multicast_ex @ c"RDMACM_1.1"
+            (*mut rdma_cm_id, *mut rdma_cm_join_mc_attr_ex, *mut c_void) -> c_int;
+        rdma_leave_multicast @ c"RDMACM_1.0" (*mut rdma_cm_id, *const sockaddr) -> c_int;
         rdma_init_qp_attr @ c"RDMACM_1.2" (*mut rdma_cm_id, *mut ibv_qp_attr, *mut c_uint) -> c_int;
         rdma_establish @ c"RDMACM_1.2" (*mut rdma_cm_id) -> c_int;
     }

@@ -106,6 +106,14 @@ pub(super) fn best_gid(link: LinkLayer, table: &[GidEntry]) -> Option<GidEntry> 
         .copied()
 }
 
+/// Whether a RoCE packet can go between the two: both are IPv4, or both IPv6 and of one scope.
+pub(super) fn can_reach(source: Gid, target: Gid) -> bool {
+    let (source, target) = (Ipv6Addr::from(source), Ipv6Addr::from(target));
+    let same_scope = source.is_unicast_link_local() == target.is_unicast_link_local();
+    source.to_ipv4_mapped().is_some() == target.to_ipv4_mapped().is_some()
+        && (same_scope || target.is_multicast())
+}
+
 /// A path names its source GID in one byte.
 pub(super) fn is_usable(entry: &GidEntry) -> bool {
     !entry.gid.is_zero() && u8::try_from(entry.index).is_ok()

@@ -20,6 +20,8 @@ pub struct Capabilities {
     pub max_message: usize,
     /// Compare-and-swap and fetch-and-add.
     pub atomics: bool,
+    /// Memory windows of type 2.
+    pub memory_windows: bool,
     /// UD multicast.
     pub multicast: bool,
     /// The device has RC alone, connects only through rdma_cm, and has no retry settings.

@@ -57,8 +57,8 @@ impl Device {
 /// # Ok::<(), eagerlink::Error>(())
 /// ```
 pub struct CompletionChannel {
-    device: Device,
-    events: Arc<ChannelEvents>,
+    pub(super) device: Device,
+    pub(super) events: Arc<ChannelEvents>,
 }
 
 impl CompletionChannel {

@@ -10,7 +10,9 @@ use std::{
 };
 
 use super::{
-    Capabilities, DeviceOptions, PortAddress, open,
+    Capabilities, DeviceOptions, PortAddress,
+    address::{best_gid, can_reach},
+    open,
     partition::Partition,
     probe,
     raw::{
@@ -97,6 +99,16 @@ impl Device {
         number: u8,
         options: &DeviceOptions,
     ) -> Result<Self> {
+        Self::from_parts(context, None, number, options)
+    }
+
+    /// Makes a protection domain unless it is given one.
+    pub(super) fn from_parts(
+        context: Arc<dyn Context>,
+        domain: Option<Arc<dyn Domain>>,
+        number: u8,
+        options: &DeviceOptions,
+    ) -> Result<Self> {
         let attributes = open::active_port(&*context, number)?;
         let DeviceAttributes { name, vendor_id, vendor_part_id, .. } = context.attributes();
         let name = if number == 1 { name.clone() } else { format!("{name}:{number}") };
@@ -104,7 +116,7 @@ impl Device {
         let gid = options.choose_gid(&name, attributes.link_layer, &context.gids(number)?)?;
         tracing::debug!(device = name, index = gid.index, gid = %gid.gid, "chose a GID");
         let partition = Partition::default_of(&*context, number, attributes.link_layer);
-        let domain = context.clone().create_domain()?;
+        let domain = domain.map_or_else(|| context.clone().create_domain(), Ok)?;
         let (scheduler, max_inline) = (context.scheduler(), Default::default());
         let port = Port {
             context,
@@ -178,6 +190,18 @@ impl Device {
         self.port.gid.kind
     }
 
+    /// The port's GID table as it is now: each valid entry's index, GID and protocol.
+    #[doc(alias = "ibv_query_gid_table")]
+    pub fn gids(&self) -> Result<Vec<(u32, Gid, GidKind)>> {
+        let table = self.context().gids(self.port_number())?;
+        Ok(table.into_iter().map(|entry| (entry.index, entry.gid, entry.kind)).collect())
+    }
+
+    /// The adapter's node GUID; 0 on `shm`.
+    pub fn guid(&self) -> u64 {
+        self.context().guid()
+    }
+
     /// The port's MTU, or the `mtu` parameter if that is lower.
     pub fn mtu(&self) -> Mtu {
         self.port.attributes.active_mtu.min(self.settings().mtu().unwrap_or(Mtu::MAX))
@@ -210,6 +234,7 @@ impl Device {
             max_outstanding_reads: device.max_rd_atomic,
             max_message: self.port.attributes.max_message as usize,
             atomics: device.atomics,
+            memory_windows: self.context().has_windows(),
             multicast: device.multicast,
             iwarp: device.iwarp,
             remote_read_of_caller_memory: device.remote_read_of_any_memory,
@@ -306,6 +331,21 @@ impl Device {
         });
         let port = self.port_number();
         Path { port, lid: peer.lid(), source_path_bits: 0, service_level: 0, global }
+    }
+
+    /// `path`, from another of the port's GIDs if on RoCE the one in use cannot reach its end.
+    pub(super) fn with_source_for(&self, mut path: Path) -> Result<Path> {
+        if let Some(route) = &mut path.global
+            && self.link_layer() == LinkLayer::Ethernet
+            && !can_reach(self.gid(), route.gid)
+        {
+            let mut table = self.context().gids(self.port_number())?;
+            table.retain(|entry| can_reach(entry.gid, route.gid));
+            if let Some(entry) = best_gid(LinkLayer::Ethernet, &table) {
+                route.source_gid_index = entry.index as u8;
+            }
+        }
+        Ok(path)
     }
 
     /// 0 if no queue pair of `kind` can be made just now; a later call then probes again.

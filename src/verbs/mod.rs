@@ -47,6 +47,7 @@ mod events;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzz;
+mod interop;
 mod memory;
 mod open;
 mod partition;
@@ -62,13 +63,13 @@ pub use channel::CompletionChannel;
 pub use device::Device;
 pub use doctor::Check;
 pub use memory::{
-    Buffer, BufferPool, Buffers, ExposedMemory, MemoryOptions, RawRegistration, RawSegments,
-    RegisterError, RemoteAccess, RemoteMemory, Segment, Slice,
+    Buffer, BufferPool, Buffers, ExposedMemory, ExposedSlice, MemoryOptions, RawRegistration,
+    RawSegments, RegisterError, RemoteAccess, RemoteMemory, Segment, SharedBuffer, Slice,
 };
 pub use open::DeviceOptions;
 pub use queue_pair::{
-    Connected, Destination, Init, Kind, QpAddress, QueuePair, QueuePairBuilder, Rc, Rtr, Rts,
-    SharedReceiveQueue, SharesReceives, Supports, Uc, Ud,
+    Connected, Destination, Init, Kind, MemoryWindow, QpAddress, QueuePair, QueuePairBuilder, Rc,
+    Rtr, Rts, SharedReceiveQueue, SharesReceives, Supports, Uc, Ud,
 };
 pub use work::{
     Batch, Completion, CompletionQueue, Inline, Operation, Piece, PostError, Request, Sink, Source,

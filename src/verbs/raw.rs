@@ -5,8 +5,8 @@ use std::{mem::ManuallyDrop, sync::Arc};
 
 use crate::Result;
 pub(crate) use crate::provider::{
-    AddressHandle, Channel, CompletionQueue, Context, Domain, QpSpec, QueuePair, Region,
-    SharedRecvQueue,
+    AddressHandle, Channel, CompletionQueue, Context, Domain, Join, Membership, QpSpec, QueuePair,
+    Region, SharedRecvQueue, Window,
     attributes::*,
     copy::{copy, prefetch},
     mapped::{Mapped, publish},

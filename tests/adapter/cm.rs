@@ -68,8 +68,7 @@ fn carries_private_data_sends_and_reads_until_a_disconnect(hosts: Hosts) {
     client.cq.wait(PATIENCE).unwrap().result().unwrap();
     assert_eq!(&server.cq.wait(PATIENCE).unwrap().into_buffer().unwrap()[..], b"first");
     let read = |reader: &mut End, owner: &End| {
-        let mut memory =
-            owner.connection.queue_pair().device().expose(4, RemoteAccess::READ).unwrap();
+        let memory = owner.connection.queue_pair().device().expose(4, RemoteAccess::READ).unwrap();
         memory.write(0, b"read").unwrap();
         let qp = reader.connection.queue_pair_mut();
         qp.post(Request::read(qp.device().buffer(4).unwrap(), memory.remote())).unwrap();

@@ -161,7 +161,7 @@ mod host_rig {
             let cq = device.completion_queue(128).unwrap();
             assert_fails(device.completion_queue(1 << 22), InvalidInput, &["roce0", "4194303"]);
             let too_much_inline = device.queue_pair::<Rc>().max_inline_data(102).build(&cq);
-            assert_fails(too_much_inline, InvalidInput, &["roce0", "max_inline_data 102"]);
+            assert_fails(too_much_inline, InvalidInput, &["roce0", "set `max_inline_data` to 101"]);
             let privileged = device.queue_pair::<Ud>().qkey(0x8000_0001).build(&cq);
             assert_fails(privileged, InvalidInput, &["Q_Key 0x80000001 is privileged"]);
 
@@ -207,7 +207,7 @@ mod host_rig {
             let device = Device::open("mlx5_0").unwrap();
             let mut channel = device.completion_channel().unwrap();
             let [sends, receives] = [(); 2].map(|()| channel.completion_queue(256).unwrap());
-            let mut srq = device.shared_receive_queue::<Rc>(4, 1).unwrap();
+            let srq = device.shared_receive_queue::<Rc>(4, 1).unwrap();
             let a = device.queue_pair::<Rc>().build(&sends).unwrap();
             let b = device.queue_pair::<Rc>().shared_receives(&srq).build(&receives).unwrap();
             let (a_address, b_address) = (a.address(), b.address());

@@ -48,6 +48,7 @@ fn posting_and_polling(rig: &rig::Rig) {
     let memory = device.expose(8, RemoteAccess::READ | RemoteAccess::WRITE).unwrap();
     let pool = device.buffer_pool(8, 8).unwrap();
     let take = || pool.take().unwrap();
+    let shared = rig::filled(device, b"all").share();
 
     let mut round = || {
         rc.qp.receive(0, take()).unwrap();
@@ -59,6 +60,9 @@ fn posting_and_polling(rig: &rig::Rig) {
         batch.submit().unwrap();
         assert!(rc.qp.post(Request::send(take())).unwrap_err().is_full());
         (0..4).for_each(|_| rc.cq.wait(DEADLINE).unwrap().result().unwrap());
+
+        rc.qp.post(Request::write((Inline(b"to "), &shared), memory.remote())).unwrap();
+        rc.cq.wait(DEADLINE).unwrap().result().unwrap();
 
         ud.qp.receive(0, take()).unwrap();
         ud.qp.post(Request::send_to(take(), &itself)).unwrap();

@@ -2,10 +2,11 @@
 
 use eagerlink::{
     ErrorKind,
-    verbs::{Inline, Request, Status, Ud},
+    units::Gid,
+    verbs::{Destination, Inline, Request, Status, Ud},
 };
 
-use crate::rig::{A_WHILE, Pair, Rig, assert_fails, filled, pattern};
+use crate::rig::{A_WHILE, DEADLINE, Pair, Rig, assert_fails, filled, pattern};
 
 fn send_to_b(pair: &mut Pair<Ud>, bytes: &[u8]) {
     let to_b = pair.a.qp.destination(&pair.b.qp.address()).unwrap();
@@ -111,4 +112,63 @@ pub fn multicast_reaches_a_member_until_it_detaches(rig: &Rig) {
     pair.assert_quiet(A_WHILE);
     // A member can be dropped as it is.
     pair.b.qp.attach_multicast(group, lid).unwrap();
+}
+
+pub fn a_completion_names_its_sender(rig: &Rig) {
+    let mut pair = rig.datagram_pair(|qp| qp);
+    pair.b.qp.receive(0, ()).unwrap();
+    let to_b = pair.a.qp.destination(&pair.b.qp.address()).unwrap();
+    pair.a.qp.post(Request::send_to((), &to_b)).unwrap();
+    assert_eq!(pair.success_at_a().source_port(), None);
+    let received = pair.success_at_b();
+    let (seen, real) = (received.source_port().unwrap(), rig.a.address());
+    let gid = if real.is_global() { real.gid() } else { Gid::default() };
+    assert_eq!((seen.lid(), seen.gid()), (real.lid(), gid));
+    assert_eq!((received.multicast_group(), received.service_level()), (None, Some(0)));
+}
+
+/// Sends to a group that `b` is in, and has it answer.
+fn ask_the_group(pair: &mut Pair<Ud>, group: &Destination) {
+    pair.a.qp.receive(0, pair.a.qp.device().buffer(8).unwrap()).unwrap();
+    pair.b.qp.receive(0, ()).unwrap();
+    pair.a.qp.post(Request::send_to((), group).unsignalled()).unwrap();
+    let question = pair.success_at_b();
+    assert_eq!(question.multicast_group(), Some(group.port().gid()));
+    assert_eq!(question.source_port().unwrap().gid(), pair.a.qp.device().gid());
+    let back = pair.b.qp.reply_to(&question).unwrap();
+    pair.b.qp.post(Request::send_to(Inline(b"here"), &back).unsignalled()).unwrap();
+    assert_eq!(&pair.success_at_a().buffer().unwrap()[..], b"here");
+}
+
+pub fn a_reply_to_a_multicast_reaches_the_sender(rig: &Rig) {
+    let mut pair = rig.datagram_pair(|qp| qp);
+    let (group, lid, Some(_delivered)) = rig.multicast_group() else { return };
+    pair.b.qp.attach_multicast(group, lid).unwrap();
+    let everyone = pair.a.qp.multicast_destination(group, lid).unwrap();
+    ask_the_group(&mut pair, &everyone);
+}
+
+pub fn a_joined_group_is_heard_until_it_is_left(rig: &Rig) {
+    let mut pair = rig.datagram_pair(|qp| qp);
+    let group = "239.1.2.6".parse().unwrap();
+    let joined = pair.b.qp.join_multicast(group, DEADLINE);
+    if !rig.b.capabilities().multicast {
+        return assert_fails(joined, ErrorKind::Unsupported, &["no multicast"]);
+    }
+    if joined.is_err() && !rig.is_managed() {
+        return assert_fails(joined, ErrorKind::Unavailable, &["239.1.2.6", "rdma_cm"]);
+    }
+    let everyone = pair.a.qp.join_multicast_to_send(group, DEADLINE).unwrap();
+    assert_eq!(joined.unwrap().port(), everyone.port());
+    ask_the_group(&mut pair, &everyone);
+
+    pair.b.qp.leave_multicast(group).unwrap();
+    pair.b.qp.receive(0, ()).unwrap();
+    pair.a.qp.post(Request::send_to((), &everyone).unsignalled()).unwrap();
+    pair.assert_quiet(A_WHILE);
+    assert_fails(pair.b.qp.leave_multicast(group), ErrorKind::InvalidInput, &["has not joined"]);
+    let host = pair.b.qp.join_multicast("10.0.0.1".parse().unwrap(), DEADLINE);
+    assert_fails(host, ErrorKind::InvalidInput, &["no multicast group"]);
+    // A member can be dropped as it is.
+    pair.b.qp.join_multicast(group, DEADLINE).unwrap();
 }

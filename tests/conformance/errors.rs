@@ -232,7 +232,6 @@ pub fn sizes_past_the_devices_limits_are_refused(rig: &Rig) {
     assert_fails(qp().pkey(0x1234).build(&cq), Unavailable, &["0x1234", "0xffff"]);
     assert!(qp().max_inline_data(1 << 20).build(&cq).is_err());
     assert_fails(device.buffer(0), InvalidInput, &["0 bytes"]);
-    assert_fails(device.buffer(can.max_message + 1), InvalidInput, &["the range is"]);
     assert_fails(device.buffer_pool(usize::MAX, 64), InvalidInput, &["the range is"]);
     assert_fails(device.buffer_pool(0, 64), InvalidInput, &["0 bytes"]);
     assert_fails(device.buffer(4).unwrap().set_len(5), InvalidInput, &["do not fit"]);

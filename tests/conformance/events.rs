@@ -104,7 +104,7 @@ pub fn taken_and_untaken_events_do_not_block_a_drop(rig: &Rig) {
 }
 
 pub fn the_devices_descriptor_works_with_poll(rig: &Rig) {
-    let Ok(mut shared) = rig.b.shared_receive_queue::<Rc>(4, 1) else {
+    let Ok(shared) = rig.b.shared_receive_queue::<Rc>(4, 1) else {
         return assert_eq!(rig.b.capabilities().max_shared_queue_depth, 0);
     };
     let b = End::new(&rig.b, |qp| qp.shared_receives(&shared));

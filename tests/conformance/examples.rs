@@ -1,4 +1,4 @@
-//! The ping-pong examples, against each other and against rdma-core's.
+//! The examples: the ping-pongs against each other and against rdma-core's, and the server.
 
 use std::{
     env, fs,
@@ -71,8 +71,18 @@ fn play(server: (PathBuf, &str), client: (PathBuf, &str), size: usize) {
     }
 }
 
+fn assert_served(clients: Side) {
+    assert_eq!(clients.output(), "4 clients put and got 256 values\n");
+}
+
 mod host_rig {
     use super::*;
+
+    #[test]
+    #[ignore = "needs the examples built: run scripts/test"]
+    fn kv_server_serves_its_clients_on_sim() {
+        assert_served(Side::start(example("kv_server"), "sim"));
+    }
 
     #[test]
     #[ignore = "needs the examples built: run scripts/test"]
@@ -102,5 +112,12 @@ mod rxe {
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
     fn ud_pingpong_is_client_and_server_to_rdma_cores() {
         play_both_ways("ud_pingpong", 1024);
+    }
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn kv_server_is_found_by_clients_in_another_process() {
+        let _server = Side::start(example("kv_server"), "rxe1 -");
+        assert_served(Side::start(example("kv_server"), "- rxe0"));
     }
 }

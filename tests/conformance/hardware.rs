@@ -19,7 +19,7 @@ fn lengths_are_summed_without_wrapping() {
     // Untouched pages cost nothing. In 32 bits these two would add up to 8 bytes.
     let mut huge = vec![0_u8; (1 << 31) + 4];
     let inline = Request::send([Inline(&huge); 2]);
-    assert_fails(end.qp.post(inline), ErrorKind::InvalidInput, &["2147483652 bytes"]);
+    assert_fails(end.qp.post(inline), ErrorKind::InvalidInput, &["4294967304 bytes"]);
     #[allow(unsafe_code)]
     // SAFETY: `huge` outlives the registration, and the post fails.
     unsafe {

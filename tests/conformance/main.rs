@@ -11,14 +11,18 @@ mod errors;
 mod events;
 mod examples;
 mod hardware;
+mod interop;
 mod leaks;
 mod loss;
+mod memory;
 mod messages;
 mod one_sided;
 mod owners;
 mod rig;
+mod settings;
 mod shared_queues;
 mod soundness;
+mod windows;
 
 /// Makes a test of each case, by calling `$run` with it.
 macro_rules! tests {
@@ -76,6 +80,34 @@ macro_rules! suite {
                 raw_segments_do_what_buffers_do,
                 exposed_memory_is_copied_at_any_alignment_and_within_bounds,
             },
+            memory::{
+                slices_of_any_plain_data_are_sent_and_filled,
+                a_read_only_file_mapping_is_sent_and_read,
+                one_buffer_goes_to_many_peers_and_lives_until_the_last_has_it,
+                a_shared_buffer_is_let_go_however_its_request_ends,
+                ranges_of_one_buffer_and_pieces_of_all_kinds_are_gathered,
+                exposed_memory_is_sent_and_filled_and_outlives_its_requests,
+                a_buffer_that_grows_shows_zeros_here_and_to_the_peer,
+                threads_write_neighbouring_bytes_of_exposed_memory,
+                an_error_about_a_size_names_the_setting_and_a_value_that_works,
+            },
+            windows::{
+                a_window_gives_one_range_and_takes_it_back,
+                a_windows_key_gives_nothing_else,
+                a_window_works_on_uc,
+                a_mistake_with_a_window_is_refused_and_leaves_the_connection_working,
+                a_bound_window_its_memory_and_its_queue_pair_go_in_any_order,
+            },
+            settings::{
+                a_queue_pair_is_reset_and_reconnected_in_its_table,
+                a_reset_in_place_that_finds_no_room_can_be_repeated,
+                the_psn_the_reads_and_the_peers_rights_are_the_builders,
+                a_device_lists_its_gids_and_has_a_guid,
+            },
+            interop::{
+                raw_pointers_are_libibverbs_own_objects,
+                a_context_and_a_domain_of_c_code_are_adopted_and_left_open,
+            },
             datagrams::{
                 a_datagram_fills_a_buffer_of_exactly_its_size,
                 a_datagram_is_scattered_after_its_header,
@@ -84,10 +116,15 @@ macro_rules! suite {
                 a_datagram_past_the_mtu_is_refused,
                 a_datagram_too_long_for_its_receive_does_not_overflow,
                 multicast_reaches_a_member_until_it_detaches,
+                a_completion_names_its_sender,
+                a_reply_to_a_multicast_reaches_the_sender,
+                a_joined_group_is_heard_until_it_is_left,
             },
             shared_queues::{
                 queue_pairs_take_from_one_queue_and_complete_in_any_order,
                 falling_below_the_limit_raises_one_event,
+                threads_post_to_one_queue_at_once,
+                a_reset_queue_pair_takes_no_shared_buffer_with_it,
                 datagrams_arrive_through_a_shared_queue,
                 a_dropped_queue_pair_takes_no_shared_buffer_with_it,
                 a_dropped_completion_queue_takes_no_shared_buffer_with_it,
@@ -141,6 +178,7 @@ macro_rules! suite {
                 an_owner_that_reallocates_at_each_look_is_asked_once,
                 an_owner_that_panics_when_asked_for_its_bytes_is_freed,
                 an_owner_that_panics_when_dropped_leaves_the_queue_in_order,
+                a_shared_owner_that_panics_when_dropped_frees_its_slot,
                 an_owner_may_drop_a_queue_pair_of_the_queue_that_frees_it,
             },
             leaks::{

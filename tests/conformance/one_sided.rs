@@ -69,7 +69,7 @@ pub fn a_read_fills_as_much_as_the_remote_range(rig: &Rig) {
 
 pub fn more_reads_than_the_device_has_under_way_all_complete(rig: &Rig) {
     let mut pair = rig.pair::<Rc>();
-    let mut memory = rig.b.expose(64, RemoteAccess::READ).unwrap();
+    let memory = rig.b.expose(64, RemoteAccess::READ).unwrap();
     memory.write(0, &pattern(0, 64)).unwrap();
     let pool = rig.a.buffer_pool(64, 1).unwrap();
     for at in 0..64 {
@@ -92,7 +92,7 @@ pub fn a_peer_that_serves_no_reads_is_sent_none(rig: &Rig) {
 
 pub fn atomics_return_what_the_word_held(rig: &Rig) {
     let mut pair = rig.pair::<Rc>();
-    let mut memory = rig.b.expose(16, RemoteAccess::ATOMIC).unwrap();
+    let memory = rig.b.expose(16, RemoteAccess::ATOMIC).unwrap();
     memory.store_u64(8, u64::MAX - 1).unwrap();
     let word = memory.remote().slice(8..16).unwrap();
     let result = || rig.a.buffer(64).unwrap();
@@ -116,7 +116,7 @@ pub fn atomics_return_what_the_word_held(rig: &Rig) {
 pub fn a_fenced_write_waits_for_the_read_before_it(rig: &Rig) {
     const LEN: usize = 100_000;
     let mut pair = rig.pair::<Rc>();
-    let mut memory = rig.b.expose(LEN, RemoteAccess::READ | RemoteAccess::WRITE).unwrap();
+    let memory = rig.b.expose(LEN, RemoteAccess::READ | RemoteAccess::WRITE).unwrap();
     memory.write(0, &pattern(1, LEN)).unwrap();
     let end = memory.remote().slice(LEN as u64 - 8..LEN as u64).unwrap();
     let mut batch = pair.a.qp.batch();
@@ -196,7 +196,7 @@ pub fn raw_segments_do_what_buffers_do(rig: &Rig) {
 }
 
 pub fn exposed_memory_is_copied_at_any_alignment_and_within_bounds(rig: &Rig) {
-    let mut memory = rig.a.expose(40, RemoteAccess::WRITE).unwrap();
+    let memory = rig.a.expose(40, RemoteAccess::WRITE).unwrap();
     let mut model = [0; 40];
     for (offset, len) in (0..10).flat_map(|offset| (0..30).map(move |len| (offset, len))) {
         let bytes = pattern(offset * len, len);

@@ -89,3 +89,13 @@ pub fn an_owner_may_drop_a_queue_pair_of_the_queue_that_frees_it(rig: &Rig) {
         assert!(is_freed());
     }
 }
+
+pub fn a_shared_owner_that_panics_when_dropped_frees_its_slot(rig: &Rig) {
+    let mut pair = rig.pair_with::<Rc>(|qp| qp.send_depth(1));
+    (0..2).for_each(|id| pair.b.qp.receive(id, rig.b.buffer(8).unwrap()).unwrap());
+    let bomb = rig.a.memory().register(OnDrop::new(|| resume_unwind(Box::new(())))).unwrap();
+    pair.a.qp.post(Request::send(bomb.share())).unwrap();
+    assert!(catch_unwind(AssertUnwindSafe(|| drop(pair.next_at_a()))).is_err());
+    pair.a.qp.post(Request::send(Inline(b"next"))).unwrap();
+    drop(pair.success_at_a());
+}

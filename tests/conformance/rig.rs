@@ -88,6 +88,11 @@ impl Rig {
         self.b.vendor_id() == 0xff_ffff
     }
 
+    /// Whether the network is the test's own, so that it is known to route multicast.
+    pub fn is_managed(&self) -> bool {
+        !matches!(self.network, Network::Unmanaged)
+    }
+
     pub fn pair<K: Connected>(&self) -> Pair<K> {
         self.pair_with(|builder| builder)
     }
@@ -124,7 +129,10 @@ impl Rig {
         let (group, lid) = ("ff12:401b:ffff::5".parse().unwrap(), Lid::new(0xc001));
         match self.network {
             Network::Simulated(_) => (group, lid, Some(Undo(Box::new(|| ())))),
-            Network::Unmanaged => (group, lid, None),
+            Network::Unmanaged => {
+                let routed = env::var_os("CONFORMANCE_MULTICAST").is_some();
+                (group, lid, routed.then(|| Undo(Box::new(|| ()))))
+            }
             Network::Veth => {
                 let joined = Undo::commands(
                     "ip addr add 239.1.2.5/32 dev veth1 autojoin",

@@ -22,7 +22,7 @@ fn pair_on(rig: &Rig, shared: &SharedReceiveQueue<Rc>) -> Pair {
 }
 
 pub fn queue_pairs_take_from_one_queue_and_complete_in_any_order(rig: &Rig) {
-    let Some(mut shared) = shared_queue(rig, 2) else { return };
+    let Some(shared) = shared_queue(rig, 2) else { return };
     let [mut slow, mut fast] = [(); 2].map(|()| pair_on(rig, &shared));
     let pool = rig.b.buffer_pool(3, 8).unwrap();
     (0..2).for_each(|id| shared.receive(id, pool.take().unwrap()).unwrap());
@@ -43,7 +43,7 @@ pub fn queue_pairs_take_from_one_queue_and_complete_in_any_order(rig: &Rig) {
 }
 
 pub fn falling_below_the_limit_raises_one_event(rig: &Rig) {
-    let Some(mut shared) = shared_queue(rig, 8) else { return };
+    let Some(shared) = shared_queue(rig, 8) else { return };
     let mut pair = pair_on(rig, &shared);
     (0..4).for_each(|id| shared.receive(id, ()).unwrap());
     shared.arm_limit(2).unwrap();
@@ -61,7 +61,7 @@ pub fn falling_below_the_limit_raises_one_event(rig: &Rig) {
 }
 
 pub fn datagrams_arrive_through_a_shared_queue(rig: &Rig) {
-    let Some(mut shared) = shared_queue::<Ud>(rig, 4) else { return };
+    let Some(shared) = shared_queue::<Ud>(rig, 4) else { return };
     let a = End::<Ud, _>::new(&rig.a, |qp| qp).then(|qp| qp.activate().unwrap());
     let b = End::new(&rig.b, |qp| qp.shared_receives(&shared)).then(|qp| qp.activate().unwrap());
     let mut pair = Pair { a, b };
@@ -74,7 +74,7 @@ pub fn datagrams_arrive_through_a_shared_queue(rig: &Rig) {
 }
 
 pub fn a_dropped_queue_pair_takes_no_shared_buffer_with_it(rig: &Rig) {
-    let Some(mut shared) = shared_queue(rig, 2) else { return };
+    let Some(shared) = shared_queue(rig, 2) else { return };
     let pool = rig.b.buffer_pool(2, 8).unwrap();
     (0..2).for_each(|id| shared.receive(id, pool.take().unwrap()).unwrap());
     let Pair { mut a, b } = pair_on(rig, &shared);
@@ -95,7 +95,7 @@ pub fn a_dropped_queue_pair_takes_no_shared_buffer_with_it(rig: &Rig) {
 }
 
 pub fn a_dropped_completion_queue_takes_no_shared_buffer_with_it(rig: &Rig) {
-    let Some(mut shared) = shared_queue(rig, 3) else { return };
+    let Some(shared) = shared_queue(rig, 3) else { return };
     let pool = rig.b.buffer_pool(3, 8).unwrap();
     (0..3).for_each(|id| shared.receive(id, pool.take().unwrap()).unwrap());
     let Pair { mut a, mut b } = pair_on(rig, &shared);
@@ -109,4 +109,37 @@ pub fn a_dropped_completion_queue_takes_no_shared_buffer_with_it(rig: &Rig) {
     }
     drop(b);
     (0..3).for_each(|id| shared.receive(id, pool.take().unwrap()).unwrap());
+}
+
+pub fn threads_post_to_one_queue_at_once(rig: &Rig) {
+    let Some(shared) = shared_queue(rig, 200) else { return };
+    let pool = rig.b.buffer_pool(200, 8).unwrap();
+    std::thread::scope(|scope| {
+        for thread in 0..4_u64 {
+            let (shared, pool) = (shared.clone(), &pool);
+            let post =
+                move |id: u64| shared.receive(50 * thread + id, pool.take().unwrap()).unwrap();
+            scope.spawn(move || (0..50).for_each(post));
+        }
+    });
+    let mut pair = pair_on(rig, &shared);
+    let mut ids = Vec::from_iter((0..200).map(|_| {
+        pair.a.qp.post(Request::send(Inline(b"x"))).unwrap();
+        drop(pair.success_at_a());
+        pair.success_at_b().id()
+    }));
+    ids.sort();
+    assert_eq!((ids, pool.available()), (Vec::from_iter(0..200), 200));
+}
+
+pub fn a_reset_queue_pair_takes_no_shared_buffer_with_it(rig: &Rig) {
+    let Some(shared) = shared_queue(rig, 1) else { return };
+    let mut pair = pair_on(rig, &shared);
+    for round in 0..3 {
+        shared.receive(0, rig.b.buffer(8).unwrap()).unwrap();
+        pair.a.qp.post(Request::send(Inline(&[round]))).unwrap();
+        pair.a.cq.wait(DEADLINE).unwrap().result().unwrap();
+        crate::settings::reconnect_in_place(&mut pair);
+        assert_eq!(pair.received(), [round]);
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     any::Any,
-    ffi::c_int,
+    ffi::{c_int, c_void},
     fmt,
     fs::File,
     io, mem,
@@ -15,18 +15,21 @@ use std::{
     },
 };
 
+use parking_lot::Mutex;
+
 use super::{
     completion::{CompChannel, Cq},
     convert::{Zeroed, count, text},
     domain::Pd,
     explain, fork,
     handle::check,
-    mlx5,
+    mlx5, multicast,
+    window::WindowOps,
 };
 use crate::{
     Error, ErrorKind, Result,
     provider::{
-        Channel, CompletionQueue, Context, Domain,
+        Channel, CompletionQueue, Context, Domain, Join, Membership,
         attributes::{DeviceAttributes, Event, GidEntry, PortAttributes},
         real_time::RealTime,
         schedule::Scheduler,
@@ -45,6 +48,9 @@ pub(super) struct Adapter {
     pub sysfs: PathBuf,
     /// InfiniBand or RoCE, as opposed to iWARP, EFA and the like.
     pub ib_transport: bool,
+    /// Held from the look at an adopted context's descriptor until the event is read.
+    pub reading_event: Mutex<()>,
+    pub window_ops: Option<WindowOps>,
 }
 
 /// The driver's entry points, with the seam's types in their signatures.
@@ -60,6 +66,8 @@ struct OpenContext {
     raw: *mut c::ibv_context,
     verbs: &'static Verbs,
     process: u32,
+    /// Other code opened it, and will close it.
+    adopted: bool,
 }
 
 // SAFETY: libibverbs lets any thread use a context, and locks inside. `Adapter::open` refuses a
@@ -70,7 +78,7 @@ unsafe impl Sync for OpenContext {}
 
 impl Drop for OpenContext {
     fn drop(&mut self) {
-        if self.process == process::id() {
+        if !self.adopted && self.process == process::id() {
             // SAFETY: every object of the context keeps it alive, so this is its last use.
             unsafe { (self.verbs.ibv_close_device)(self.raw) };
         }
@@ -97,15 +105,30 @@ impl Adapter {
         if raw.is_null() {
             return Err(explain::open(&name, &node, io::Error::last_os_error()));
         }
-        let context = OpenContext { raw, verbs, process: process::id() };
+        let adapter =
+            Self::new(OpenContext { raw, verbs, process: process::id(), adopted: false })?;
+        set_nonblocking(adapter.async_fd())?;
+        Ok(adapter)
+    }
 
+    /// Leaves the context as it is, since its owner may block on its descriptor.
+    ///
+    /// # Safety
+    /// `raw` is an open context of `verbs`, and outlives the result.
+    pub unsafe fn adopt(verbs: &'static Verbs, raw: *mut c::ibv_context) -> Result<Self> {
+        Self::new(OpenContext { raw, verbs, process: process::id(), adopted: true })
+    }
+
+    fn new(context: OpenContext) -> Result<Self> {
+        let OpenContext { raw, verbs, .. } = context;
+        // SAFETY: the context is open and holds its device, and these fields are fixed.
+        let (facts, ops) = unsafe { (*(*raw).device, (*raw).ops) };
+        let name = text(&facts.name);
         let mut limits = c::ibv_device_attr::zeroed();
         // SAFETY: the context is open, and the pointer is to a local.
         check(unsafe { (verbs.ibv_query_device)(raw, &mut limits) })
             .map_err(|cause| Error::os(format_args!("query {name}"), cause))?;
-        // SAFETY: the context is open, and these fields are fixed from then on.
-        let (ops, async_fd) = unsafe { ((*raw).ops, (*raw).async_fd) };
-        set_nonblocking(async_fd)?;
+        let window_ops = WindowOps::new(&ops, &limits);
         let Some(ops) = DataPath::new(&ops) else {
             let message = format!("cannot use {name}: its driver cannot post or poll");
             return Err(Error::new(ErrorKind::Unsupported, message));
@@ -117,7 +140,17 @@ impl Adapter {
         }
         let sysfs = text(&facts.ibdev_path).into();
         let ib_transport = facts.transport_type == c::IBV_TRANSPORT_IB;
-        Ok(Self { verbs, context, ops, attributes, limits, sysfs, ib_transport })
+        Ok(Self {
+            verbs,
+            context,
+            ops,
+            attributes,
+            limits,
+            sysfs,
+            ib_transport,
+            reading_event: Mutex::new(()),
+            window_ops,
+        })
     }
 
     pub fn raw(&self) -> *mut c::ibv_context {
@@ -148,6 +181,13 @@ impl Adapter {
         object.downcast().ok().filter(|object| std::ptr::eq(owner(object), self)).ok_or_else(|| {
             Error::invalid(format!("cannot use a {noun} of another open device on {self}"))
         })
+    }
+
+    /// Whether reading an event could block.
+    pub fn would_wait_for_event(&self) -> bool {
+        let mut poll = libc::pollfd { fd: self.async_fd(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: the pointer is to a local.
+        self.context.adopted && unsafe { libc::poll(&mut poll, 1, 0) } != 1
     }
 
     fn async_fd(&self) -> c_int {
@@ -206,6 +246,22 @@ impl Context for Adapter {
 
     fn scheduler(&self) -> Arc<dyn Scheduler> {
         Arc::new(RealTime)
+    }
+
+    fn has_windows(&self) -> bool {
+        self.window_ops.is_some()
+    }
+
+    fn guid(&self) -> u64 {
+        u64::from_be(self.limits.node_guid)
+    }
+
+    fn join(&self, request: &Join) -> Result<Membership> {
+        multicast::join(self, request)
+    }
+
+    fn handle(&self) -> *mut c_void {
+        self.raw().cast()
     }
 }
 

@@ -16,14 +16,14 @@ use std::{
 
 use super::{
     adapter::set_nonblocking,
-    convert::{Zeroed, mtu_from_c, path_from_c, text},
+    convert::{Zeroed, gid_from_c, mtu_from_c, path_from_c, text},
     socket_address::{address_from_c, address_to_c},
 };
 use crate::{
     Error, ErrorKind, Result,
     provider::attributes::RemoteQp,
     sys::{self, c, rdmacm::RdmaCm},
-    units::RnrTimer,
+    units::{Gid, Lid, RnrTimer},
 };
 
 /// Whether this process can use rdma_cm, and if not, why.
@@ -42,6 +42,8 @@ pub(crate) struct CmId {
     /// Outlives the identifier, and a forked child leaks both.
     channel: ManuallyDrop<EventChannel>,
     process: u32,
+    /// The multicast group that it has asked to join.
+    group: Option<Box<libc::sockaddr_storage>>,
 }
 
 // SAFETY: an identifier is tied to no thread. Whatever changes it takes `&mut self`.
@@ -59,6 +61,8 @@ pub(crate) enum CmEvent {
     /// With InfiniBand's reason code or a negated `errno`, and the peer's private data.
     Rejected(i32, Vec<u8>),
     Disconnected,
+    /// The MGID and the MLID of the group.
+    Joined(Gid, Lid),
     Failed(io::Error),
 }
 
@@ -88,23 +92,60 @@ pub(crate) struct Agreement {
 
 impl CmId {
     pub fn new() -> Result<Self> {
+        Self::in_port_space(c::RDMA_PS_TCP)
+    }
+
+    pub(super) fn for_datagrams() -> Result<Self> {
+        Self::in_port_space(c::RDMA_PS_UDP)
+    }
+
+    fn in_port_space(space: c::rdma_port_space) -> Result<Self> {
         let library = sys::rdmacm::get()?;
         let (channel, mut raw) = (EventChannel::new(library)?, ptr::null_mut());
         // SAFETY: the channel is alive, and the pointer is to a local.
-        check(unsafe {
-            (library.rdma_create_id)(channel.raw, &mut raw, ptr::null_mut(), c::RDMA_PS_TCP)
+        check(unsafe { (library.rdma_create_id)(channel.raw, &mut raw, ptr::null_mut(), space) })
+            .map_err(|cause| Error::os("create an rdma_cm identifier", cause))?;
+        Ok(Self {
+            library,
+            raw,
+            channel: ManuallyDrop::new(channel),
+            process: process::id(),
+            group: None,
         })
-        .map_err(|cause| Error::os("create an rdma_cm identifier", cause))?;
-        Ok(Self { library, raw, channel: ManuallyDrop::new(channel), process: process::id() })
+    }
+
+    pub(super) fn bind(&mut self, address: SocketAddr) -> io::Result<()> {
+        let address = address_to_c(address);
+        // SAFETY: the identifier is alive, and the pointer is to a local of the family's size.
+        check(unsafe { (self.library.rdma_bind_addr)(self.raw, ptr::from_ref(&address).cast()) })
     }
 
     pub fn listen(&mut self, address: SocketAddr, backlog: c_int) -> io::Result<()> {
-        let address = address_to_c(address);
-        // SAFETY: the identifier is alive, and the pointer is to a local of the family's size.
-        unsafe {
-            check((self.library.rdma_bind_addr)(self.raw, ptr::from_ref(&address).cast()))?;
-            check((self.library.rdma_listen)(self.raw, backlog))
-        }
+        self.bind(address)?;
+        // SAFETY: the identifier is alive.
+        check(unsafe { (self.library.rdma_listen)(self.raw, backlog) })
+    }
+
+    /// Asks to join one group. [`CmEvent::Joined`] answers.
+    pub(super) fn join(
+        &mut self,
+        group: libc::sockaddr_storage,
+        send_only: bool,
+    ) -> io::Result<()> {
+        let mut request = c::rdma_cm_join_mc_attr_ex {
+            comp_mask: c::RDMA_CM_JOIN_MC_ATTR_ADDRESS | c::RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS,
+            join_flags: match send_only {
+                true => c::RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER,
+                false => c::RDMA_MC_JOIN_FLAG_FULLMEMBER,
+            },
+            addr: ptr::from_ref(&group).cast(),
+        };
+        // SAFETY: the identifier is alive, and the request and its address are copied.
+        check(unsafe {
+            (self.library.rdma_join_multicast_ex)(self.raw, &mut request, ptr::null_mut())
+        })?;
+        self.group = Some(Box::new(group));
+        Ok(())
     }
 
     pub fn resolve_address(
@@ -232,7 +273,7 @@ impl CmId {
                 Err(cause) => return Err(Error::os("read an rdma_cm event", cause)),
             }
             // SAFETY: the event is ours until it is acknowledged, and by then it has been copied.
-            // Identifiers of this port space use `conn`, which is zeroed where it means nothing.
+            // Both members of `param` start with the private data, zeroed where there is none.
             let (event, offer) = unsafe {
                 let copy = (*raw, Offer::from_c(&(*raw).param.conn));
                 (self.library.rdma_ack_cm_event)(raw);
@@ -260,6 +301,12 @@ impl CmId {
                 c::RDMA_CM_EVENT_ROUTE_ERROR | c::RDMA_CM_EVENT_UNREACHABLE => {
                     failed(libc::EHOSTUNREACH)
                 }
+                c::RDMA_CM_EVENT_MULTICAST_JOIN => {
+                    // SAFETY: only identifiers for datagrams join, and their events use `ud`.
+                    let path = unsafe { event.param.ud.ah_attr };
+                    CmEvent::Joined(gid_from_c(path.grh.dgid), Lid::new(path.dlid))
+                }
+                c::RDMA_CM_EVENT_MULTICAST_ERROR => failed(libc::ENETUNREACH),
                 c::RDMA_CM_EVENT_CONNECT_ERROR => failed(libc::ECONNABORTED),
                 _ => continue,
             }));
@@ -282,7 +329,7 @@ impl CmId {
             // SAFETY: the caller's contract; this is its last use.
             unsafe { (library.rdma_destroy_id)(raw) };
         }
-        Ok(Self { library, raw, channel: moved?, process: self.process })
+        Ok(Self { library, raw, channel: moved?, process: self.process, group: None })
     }
 }
 
@@ -290,7 +337,14 @@ impl Drop for CmId {
     fn drop(&mut self) {
         // SAFETY: this is the last use of both, and no event is unacknowledged.
         unsafe {
-            if self.process == process::id() && (self.library.rdma_destroy_id)(self.raw) == 0 {
+            if self.process != process::id() {
+                return;
+            }
+            if let Some(group) = &self.group {
+                // Destroying leaves the group too, but librdmacm would keep its record.
+                (self.library.rdma_leave_multicast)(self.raw, ptr::from_ref(&**group).cast());
+            }
+            if (self.library.rdma_destroy_id)(self.raw) == 0 {
                 ManuallyDrop::drop(&mut self.channel);
             }
         }

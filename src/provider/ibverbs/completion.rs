@@ -1,6 +1,6 @@
 //! Completion queues and their channels.
 
-use std::{os::fd::BorrowedFd, ptr, sync::Arc};
+use std::{ffi::c_void, os::fd::BorrowedFd, ptr, sync::Arc};
 
 use super::{
     adapter::{Adapter, new_id, set_nonblocking},
@@ -56,6 +56,10 @@ impl Channel for CompChannel {
         // SAFETY: destroying the queue that fired waits for this acknowledgement.
         unsafe { (adapter.verbs.ibv_ack_cq_events)(cq, 1) };
         Some(id as u64)
+    }
+
+    fn handle(&self) -> *mut c_void {
+        self.0.raw().cast()
     }
 }
 

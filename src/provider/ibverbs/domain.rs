@@ -1,6 +1,10 @@
 //! Protection domains, and their memory regions, shared receive queues and address handles.
 
-use std::{ffi::c_void, ptr, sync::Arc};
+use std::{
+    ffi::{c_int, c_void},
+    ptr,
+    sync::Arc,
+};
 
 use super::{
     adapter::{Adapter, new_id},
@@ -8,11 +12,12 @@ use super::{
     explain,
     handle::{Handle, check},
     queue_pair::Qp,
+    window::Mw,
 };
 use crate::{
     Error, ErrorKind, Result,
     provider::{
-        AddressHandle, Domain, QpSpec, QueuePair, Region, SharedRecvQueue,
+        AddressHandle, Domain, QpSpec, QueuePair, Region, SharedRecvQueue, Window,
         attributes::{Access, Path},
         pages::Span,
         work::{GRH_BYTES, RecvPoster, Wc},
@@ -34,6 +39,24 @@ impl Pd {
         handle.map(Self).map_err(|cause| {
             Error::os(format_args!("create a protection domain on {adapter}"), cause)
         })
+    }
+
+    /// # Safety
+    /// `raw` is a live domain, which outlives the result.
+    pub unsafe fn adopt(adapter: &Arc<Adapter>, raw: *mut c::ibv_pd) -> Result<Self> {
+        extern "C" fn keep(_: *mut c::ibv_pd) -> c_int {
+            0
+        }
+        // SAFETY: the caller's contract, and `keep` leaves the domain to its owner.
+        unsafe {
+            if (*raw).context != adapter.raw() {
+                let message = format!("cannot adopt {adapter}: the domain is of another context");
+                return Err(Error::invalid(message));
+            }
+            Handle::new(adapter, "protection domain", raw, keep)
+                .map(Self)
+                .map_err(|cause| Error::os("adopt a protection domain", cause))
+        }
     }
 
     /// The adapter, if this process may create objects on it.
@@ -132,6 +155,14 @@ impl Domain for Pd {
             )),
         }
     }
+
+    fn create_window(self: Arc<Self>) -> Result<Box<dyn Window>> {
+        Ok(Box::new(Mw::new(self)?))
+    }
+
+    fn handle(&self) -> *mut c_void {
+        self.0.raw().cast()
+    }
 }
 
 /// Verbs refuses remote write or atomic access without local write, and some drivers refuse atomic
@@ -162,6 +193,10 @@ impl Region for Mr {
 
     fn deregister(mut self: Box<Self>) -> Result<()> {
         self.handle.release()
+    }
+
+    fn handle(&self) -> *mut c_void {
+        self.handle.raw().cast()
     }
 }
 

@@ -9,6 +9,10 @@ impl Adapter {
         if !self.in_own_process() {
             return None;
         }
+        let _one_reader = self.reading_event.lock();
+        if self.would_wait_for_event() {
+            return None;
+        }
         let mut raw = c::ibv_async_event::zeroed();
         // SAFETY: the context is open, and the pointer is to a local.
         if unsafe { (self.verbs.ibv_get_async_event)(self.raw(), &mut raw) } != 0 {

@@ -51,15 +51,24 @@ pub(super) fn refusal(action: &str, reason: &str, cause: io::Error) -> Error {
 
 /// For a call that pins memory: regions and queues all count against the locked-memory limit.
 pub(super) fn allocation(action: &str, cause: io::Error) -> Error {
+    pinning(action, None, cause)
+}
+
+/// As [`allocation`], with the `bytes` that the call pins if they are known.
+fn pinning(action: &str, bytes: Option<u64>, cause: io::Error) -> Error {
     let reason = match (cause.raw_os_error(), locked_memory::limit()) {
         // The kernel says `EPERM` where the limit is 0.
         (Some(libc::ENOMEM | libc::EAGAIN), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => {
             let pinned = locked_memory::in_use().filter(|&bytes| bytes > 0);
             let used = pinned.map(|bytes| format!(", of which {} is in use", size(bytes)));
+            // A range that is not aligned takes up to two more pages, of up to 64 KiB.
+            let enough = bytes.map(|it| (pinned.unwrap_or(0) + it).div_ceil(1024) + 128);
+            let enough = enough.filter(|kib| kib * 1024 > limit);
             format!(
-                "the locked-memory limit is {}{}; raise it with `ulimit -l`",
+                "the locked-memory limit is {}{}; raise it with `ulimit -l`{}",
                 size(limit),
-                used.unwrap_or_default()
+                used.unwrap_or_default(),
+                enough.map(|kib| format!(" to {kib} or more")).unwrap_or_default()
             )
         }
         (Some(libc::ENOMEM | libc::EAGAIN), None) => {
@@ -76,13 +85,16 @@ pub(super) fn register(adapter: &Adapter, len: usize, cause: io::Error) -> Error
     let reason = match cause.raw_os_error() {
         _ if len == 0 => "a region cannot be empty".into(),
         _ if len as u64 > largest => format!("the device's max_mr_size is {}", size(largest)),
-        Some(libc::EFAULT) => "the memory is unmapped, read-only or part of a file".into(),
+        Some(libc::EFAULT) => {
+            "the memory is unmapped, read-only or part of a file; `share` registers it for reading alone"
+                .into()
+        }
         Some(libc::EINVAL) => {
             format!(
                 "{cause}; under fork protection, part of a huge page needs RDMAV_HUGEPAGES_SAFE=1"
             )
         }
-        _ => return allocation(&action, cause),
+        _ => return pinning(&action, Some(len as u64), cause),
     };
     Error::invalid(format!("cannot {action}: {reason}"))
 }

@@ -36,7 +36,13 @@ same_layout!(SendWr, c::ibv_send_wr: wr_id next sg_list num_sge opcode send_flag
     target.atomic.rkey = wr.atomic.rkey,
     target.ud.ah = wr.ud.ah,
     target.ud.remote_qpn = wr.ud.remote_qpn,
-    target.ud.remote_qkey = wr.ud.remote_qkey
+    target.ud.remote_qkey = wr.ud.remote_qkey,
+    bind.window = __bindgen_anon_2.bind_mw.mw,
+    bind.rkey = __bindgen_anon_2.bind_mw.rkey,
+    bind.region = __bindgen_anon_2.bind_mw.bind_info.mr,
+    bind.addr = __bindgen_anon_2.bind_mw.bind_info.addr,
+    bind.length = __bindgen_anon_2.bind_mw.bind_info.length,
+    bind.access = __bindgen_anon_2.bind_mw.bind_info.mw_access_flags
 );
 same_layout!(Wc, c::ibv_wc:
     wr_id status opcode vendor_err byte_len qp_num src_qp wc_flags pkey_index slid sl dlid_path_bits;
@@ -51,6 +57,12 @@ same_values! {
     opcode::READ => IBV_WR_RDMA_READ,
     opcode::COMPARE_SWAP => IBV_WR_ATOMIC_CMP_AND_SWP,
     opcode::FETCH_ADD => IBV_WR_ATOMIC_FETCH_AND_ADD,
+    opcode::INVALIDATE => IBV_WR_LOCAL_INV,
+    opcode::BIND => IBV_WR_BIND_MW,
+    wc_opcode::BIND => IBV_WC_BIND_MW,
+    wc_opcode::INVALIDATE => IBV_WC_LOCAL_INV,
+    status::WINDOW_BIND => IBV_WC_MW_BIND_ERR,
+    Access::WINDOWS.0 => IBV_ACCESS_MW_BIND,
     send_flag::FENCE => IBV_SEND_FENCE,
     send_flag::SIGNALED => IBV_SEND_SIGNALED,
     send_flag::SOLICITED => IBV_SEND_SOLICITED,

@@ -16,13 +16,15 @@ mod handle;
 mod layout;
 pub(crate) mod locked_memory;
 mod mlx5;
+mod multicast;
 mod port;
 mod queue_pair;
 mod socket_address;
+mod window;
 
-use std::{io, path::PathBuf, slice, sync::Arc};
+use std::{ffi::c_void, io, path::PathBuf, slice, sync::Arc};
 
-use super::Context;
+use super::{Context, Domain};
 use crate::{
     Error, ErrorKind, Result,
     sys::{self, c, verbs::Verbs},
@@ -39,6 +41,25 @@ pub(crate) fn open(name: &str) -> Result<Arc<dyn Context>> {
         Some((_, device)) => Ok(Arc::new(unsafe { Adapter::open(list.verbs, device) }?)),
         None => Err(explain::no_such_device(name)),
     }
+}
+
+/// Uses a context, and a domain unless that is null, which other code opened and will close.
+///
+/// # Safety
+/// They are live objects of the libibverbs that this process loads, and outlive all that is made
+/// from the result. The domain is one of the context's.
+pub(crate) unsafe fn adopt(
+    context: *mut c_void,
+    domain: *mut c_void,
+) -> Result<(Arc<dyn Context>, Arc<dyn Domain>)> {
+    // SAFETY: the caller's contract.
+    let adapter = Arc::new(unsafe { Adapter::adopt(sys::verbs::get()?, context.cast()) }?);
+    let domain = match domain.is_null() {
+        true => domain::Pd::new(&adapter)?,
+        // SAFETY: the caller's contract.
+        false => unsafe { domain::Pd::adopt(&adapter, domain.cast()) }?,
+    };
+    Ok((adapter, Arc::new(domain)))
 }
 
 /// The adapters' names. An error says why libibverbs cannot be used here.

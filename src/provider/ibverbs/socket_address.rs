@@ -7,6 +7,8 @@ use std::{
     ptr,
 };
 
+use crate::units::Gid;
+
 pub(super) fn address_to_c(address: SocketAddr) -> libc::sockaddr_storage {
     // SAFETY: the storage is plain data, large and aligned enough for either family.
     unsafe {
@@ -31,17 +33,27 @@ pub(super) fn address_to_c(address: SocketAddr) -> libc::sockaddr_storage {
     }
 }
 
+/// A `sockaddr_ib` that names `gid`.
+pub(super) fn gid_address_to_c(gid: Gid) -> libc::sockaddr_storage {
+    const AF_IB: u16 = 27;
+    let mut bytes = [0; size_of::<libc::sockaddr_storage>()];
+    bytes[..2].copy_from_slice(&AF_IB.to_ne_bytes());
+    bytes[8..24].copy_from_slice(&gid.to_bytes());
+    // SAFETY: the storage is plain data of this size.
+    unsafe { mem::transmute(bytes) }
+}
+
 /// # Safety
-/// `storage` is readable. One that was never set gives 0.0.0.0:0.
-pub(super) unsafe fn address_from_c(storage: *const libc::sockaddr_storage) -> SocketAddr {
-    // SAFETY: the caller's contract; the storage is large and aligned enough for either family.
-    let (v4, v6) =
-        unsafe { (*storage.cast::<libc::sockaddr_in>(), *storage.cast::<libc::sockaddr_in6>()) };
-    if c_int::from(v6.sin6_family) == libc::AF_INET6 {
-        let port = u16::from_be(v6.sin6_port);
-        SocketAddrV6::new(v6.sin6_addr.s6_addr.into(), port, v6.sin6_flowinfo, v6.sin6_scope_id)
-            .into()
-    } else {
-        (v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into()
+/// `address` is readable: a `sockaddr_in6` if its family says so, and else a `sockaddr_in`. One
+/// that was never set gives 0.0.0.0:0.
+pub(super) unsafe fn address_from_c(address: *const libc::sockaddr_storage) -> SocketAddr {
+    // SAFETY: the caller's contract.
+    let v4 = unsafe { *address.cast::<libc::sockaddr_in>() };
+    if c_int::from(v4.sin_family) != libc::AF_INET6 {
+        return (v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into();
     }
+    // SAFETY: the caller's contract.
+    let v6 = unsafe { *address.cast::<libc::sockaddr_in6>() };
+    let port = u16::from_be(v6.sin6_port);
+    SocketAddrV6::new(v6.sin6_addr.s6_addr.into(), port, v6.sin6_flowinfo, v6.sin6_scope_id).into()
 }

@@ -1,7 +1,7 @@
 //! The seam's device, protection domain and what else has no data path.
 #![allow(unsafe_code)]
 
-use std::{any::Any, ffi::c_void, fmt::Display, os::fd::BorrowedFd, ptr, sync::Arc};
+use std::{any::Any, ffi::c_void, fmt::Display, net::Ipv6Addr, os::fd::BorrowedFd, ptr, sync::Arc};
 
 use super::{
     Fabric,
@@ -14,13 +14,13 @@ use super::{
     scheduler::{LazyFd, SimScheduler},
     table::{CAPACITY, Id},
     wakeups::{Notice, Pollable},
-    world::gid,
+    world::{gid, guid},
 };
 use crate::{
     Error, ErrorKind, Result,
     provider::{
-        AddressHandle, Channel, CompletionQueue, Context, Domain, QpSpec, QueuePair, Region,
-        SharedRecvQueue,
+        AddressHandle, Channel, CompletionQueue, Context, Domain, Join, Membership, QpSpec,
+        QueuePair, Region, SharedRecvQueue, Window,
         attributes::*,
         pages::Span,
         schedule::Scheduler,
@@ -175,6 +175,27 @@ impl Context for SimContext {
     fn scheduler(&self) -> Arc<dyn Scheduler> {
         Arc::new(SimScheduler(self.fabric.clone()))
     }
+
+    fn has_windows(&self) -> bool {
+        true
+    }
+
+    fn guid(&self) -> u64 {
+        guid(self.lid)
+    }
+
+    /// Answers at once, with IPoIB's kind of MGID for an IPv4 group, and an MLID that groups may
+    /// share, as on a real subnet.
+    fn join(&self, request: &Join) -> Result<Membership> {
+        const IPV4_GROUPS: u128 = 0xff12_401b_ffff << 80;
+        let group = Ipv6Addr::from(request.group);
+        let bits = match group.to_ipv4_mapped() {
+            Some(v4) => IPV4_GROUPS | u128::from(v4.to_bits() & 0x0fff_ffff),
+            None => group.to_bits(),
+        };
+        let (gid, lid) = (Gid::from_bytes(bits.to_be_bytes()), 0xc000 + (bits % 0x3fff) as u16);
+        Ok(Membership { gid, lid: Lid::new(lid), _ticket: Box::new(()) })
+    }
 }
 
 impl Drop for SimContext {
@@ -228,9 +249,10 @@ impl Domain for SimDomain {
             let (limit, used) =
                 (device.options.locked_memory, world.adapters[device.lid].locked_bytes);
             if locked > limit - used {
+                let enough = used.saturating_add(locked);
                 let reason = format_args!(
                     "the locked-memory limit is {limit} bytes and {used} are in use; raise the \
-                     sim option `locked_memory`, which stands for `ulimit -l`"
+                     sim option `locked_memory`, which stands for `ulimit -l`, to {enough}"
                 );
                 return Err(device.refuse(ErrorKind::Exhausted, action, reason));
             }
@@ -268,7 +290,9 @@ impl Domain for SimDomain {
             srq: srq.transpose()?.map(|own| own.id),
             capacity: QpCapacity { inline: capacity.inline.min(MAX_INLINE), ..capacity },
         };
-        let id = device.fabric.with(|world| world.qps.insert(Qp::new(device.lid, setup)))?;
+        let id = device.fabric.with(|world| {
+            world.qps.insert(Qp::new(device.lid, setup)).inspect(|&id| world.qps[id].id = id)
+        })?;
         let _queues = (spec.send_cq.clone(), spec.recv_cq.clone(), spec.srq.cloned());
         Ok(Box::new(SimQp { device: device.clone(), id, setup, _queues }))
     }
@@ -294,8 +318,13 @@ impl Domain for SimDomain {
 
     fn reply_path(&self, port: u8, completion: &Wc, header: &[u8; 40]) -> Result<Path> {
         self.device.check_port(port)?;
+        let routed = completion.wc_flags & wc_flag::GRH != 0;
+        if routed && header[24..] != gid(self.device.lid).to_bytes() {
+            let reason = "it was not sent to the port's own GID";
+            return Err(self.device.refuse(ErrorKind::Unavailable, "reply to a datagram", reason));
+        }
         let class = u32::from_be_bytes(std::array::from_fn(|byte| header[byte]));
-        let global = (completion.wc_flags & wc_flag::GRH != 0).then(|| GlobalRoute {
+        let global = routed.then(|| GlobalRoute {
             gid: Gid::from_bytes(std::array::from_fn(|byte| header[8 + byte])),
             source_gid_index: 0,
             hop_limit: u8::MAX,
@@ -304,6 +333,35 @@ impl Domain for SimDomain {
         });
         let lid = Lid::new(completion.slid);
         Ok(Path { port, lid, source_path_bits: 0, service_level: completion.sl, global })
+    }
+
+    fn create_window(self: Arc<Self>) -> Result<Box<dyn Window>> {
+        let id = self.device.fabric.with(|world| world.memory.add_window(self.number))?;
+        let entry = SimRegion { device: self.device.clone(), id, locked: 0 };
+        Ok(Box::new(SimWindow { rkey: entry.rkey(), entry }))
+    }
+}
+
+struct SimWindow {
+    entry: SimRegion,
+    rkey: u32,
+}
+
+impl Window for SimWindow {
+    fn handle(&self) -> *mut c_void {
+        self.entry.handle()
+    }
+
+    fn rkey(&self) -> u32 {
+        self.rkey
+    }
+
+    fn set_rkey(&mut self, rkey: u32) {
+        self.rkey = rkey;
+    }
+
+    fn destroy(self: Box<Self>) -> Result<()> {
+        Ok(())
     }
 }
 
@@ -324,6 +382,10 @@ impl Region for SimRegion {
 
     fn deregister(self: Box<Self>) -> Result<()> {
         Ok(())
+    }
+
+    fn handle(&self) -> *mut c_void {
+        ptr::without_provenance_mut(self.id as usize)
     }
 }
 

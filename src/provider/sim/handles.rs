@@ -10,7 +10,7 @@ use std::{
 use super::{
     completion::Armed,
     device::SimContext,
-    memory::total_len,
+    memory::{WindowWork, total_len},
     packet::{Atomic, Remote},
     queue_pair::{Operation, Payload, QpSetup, RecvWork, SendWork},
     table::Id,
@@ -344,6 +344,16 @@ unsafe fn operation(request: &SendWr, kind: QpKind, len: u64) -> Option<Operatio
             (QpKind::Ud, _) => return None,
             (_, opcode::SEND | opcode::SEND_WITH_IMM) => Operation::Send,
             (_, opcode::WRITE | opcode::WRITE_WITH_IMM) => Operation::Write(rdma()),
+            (_, opcode::INVALIDATE) => Operation::Window(WindowWork::Invalidate(request.imm_data)),
+            (_, opcode::BIND) if len == 0 && request.imm_data == 0 => {
+                let Bind { window, rkey, region, addr, length, access } = request.bind;
+                Operation::Window(WindowWork::Bind {
+                    window: window.addr() as Id,
+                    region: region.addr() as Id,
+                    range: Remote { address: addr, key: rkey, len: length },
+                    access: Access(access),
+                })
+            }
             (QpKind::Rc, opcode::READ) => Operation::Read(rdma()),
             (QpKind::Rc, opcode::FETCH_ADD) => atomic(Atomic::FetchAdd(target.atomic.compare_add)),
             (QpKind::Rc, opcode::COMPARE_SWAP) => atomic(Atomic::CompareSwap {

@@ -8,6 +8,7 @@ use std::{
 
 use super::{
     packet::{Atomic, Remote},
+    queue_pair::Qp,
     table::{Id, Table},
 };
 use crate::{
@@ -36,6 +37,23 @@ struct Region {
     start: u64,
     len: u64,
     access: Access,
+    /// The low byte of the remote key.
+    remote_tag: u32,
+    kind: Kind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Region,
+    FreeWindow,
+    BoundWindow { region: Id, qp: Id },
+}
+
+/// A request that its own adapter carries out, with no packet.
+#[derive(Clone, Copy)]
+pub(super) enum WindowWork {
+    Bind { window: Id, region: Id, range: Remote, access: Access },
+    Invalidate(u32),
 }
 
 /// The key, the bounds or the access rights forbid it.
@@ -49,7 +67,46 @@ impl Memory {
     /// As for [`crate::provider::Domain::register`].
     pub unsafe fn register(&mut self, domain: u64, span: Span<'_>, access: Access) -> Result<Id> {
         let start = span.start.expose_provenance() as u64;
-        self.0.insert(Region { domain, start, len: span.len as u64, access })
+        let (len, kind) = (span.len as u64, Kind::Region);
+        self.0.insert(Region { domain, start, len, access, remote_tag: REMOTE_TAG, kind })
+    }
+
+    /// [`Memory::deregister`] removes it.
+    pub fn add_window(&mut self, domain: u64) -> Result<Id> {
+        let (access, kind) = (Access::LOCAL_READ, Kind::FreeWindow);
+        self.0.insert(Region { domain, start: 0, len: 0, access, remote_tag: REMOTE_TAG, kind })
+    }
+
+    pub fn change_window(&mut self, qp: &Qp, work: WindowWork) -> Result<(), Denied> {
+        let domain = qp.setup.domain;
+        match work {
+            WindowWork::Bind { window, region, range, access } => {
+                let writes =
+                    access.contains(Access::REMOTE_WRITE) || access.contains(Access::REMOTE_ATOMIC);
+                let needed = if writes { Access::LOCAL_WRITE } else { Access::LOCAL_READ };
+                let local = Remote { key: local_key(region), ..range };
+                self.seen_by(qp).resolve(local, Side::Local, needed | Access::WINDOWS)?;
+                let fits = |it: &&mut Region| it.kind == Kind::FreeWindow && it.domain == domain;
+                let valid = range.key >> 8 == window && range.len != 0;
+                *self.0.get_mut(window).filter(fits).filter(|_| valid).ok_or(Denied)? = Region {
+                    domain,
+                    start: range.address,
+                    len: range.len,
+                    access,
+                    remote_tag: range.key & 0xff,
+                    kind: Kind::BoundWindow { region, qp: qp.id },
+                };
+            }
+            WindowWork::Invalidate(key) => {
+                let window = self.0.get_mut(key >> 8).ok_or(Denied)?;
+                let ours = matches!(window.kind, Kind::BoundWindow { qp: id, .. } if id == qp.id);
+                if !ours || window.remote_tag != key & 0xff {
+                    return Err(Denied);
+                }
+                window.kind = Kind::FreeWindow;
+            }
+        }
+        Ok(())
     }
 
     pub fn deregister(&mut self, region: Id) {
@@ -58,7 +115,12 @@ impl Memory {
 
     /// The regions of one protection domain.
     pub fn of(&self, domain: u64) -> View<'_> {
-        View { regions: &self.0, domain }
+        View { regions: &self.0, domain, qp: None }
+    }
+
+    /// The regions of a queue pair's domain, and the windows that it has bound.
+    pub fn seen_by(&self, qp: &Qp) -> View<'_> {
+        View { qp: Some(qp.id), ..self.of(qp.setup.domain) }
     }
 }
 
@@ -66,19 +128,27 @@ impl Memory {
 pub(super) struct View<'a> {
     regions: &'a Table<Region>,
     domain: u64,
+    qp: Option<Id>,
+}
+
+/// Which of its keys names a region.
+#[derive(Clone, Copy)]
+enum Side {
+    Local,
+    Remote,
 }
 
 impl View<'_> {
     /// Whether a peer may do this. An empty range needs no key.
     pub fn allows(self, remote: Remote, access: Access) -> bool {
-        remote.len == 0 || self.resolve(remote, REMOTE_TAG, access).is_ok()
+        remote.len == 0 || self.resolve(remote, Side::Remote, access).is_ok()
     }
 
     /// `len` bytes of `list`, from `offset` on.
     pub fn gather(self, list: &[Sge], offset: u64, len: u64) -> Result<Vec<u8>, Denied> {
         let mut data = Vec::with_capacity(len as usize);
         for range in ranges(list, offset, len) {
-            self.load(range, LOCAL_TAG, Access::LOCAL_READ, &mut data)?;
+            self.load(range, Side::Local, Access::LOCAL_READ, &mut data)?;
         }
         Ok(data)
     }
@@ -87,7 +157,7 @@ impl View<'_> {
     pub fn scatter(self, list: &[Sge], offset: u64, mut data: &[u8]) -> Result<(), Denied> {
         for range in ranges(list, offset, data.len() as u64) {
             let (now, later) = data.split_at(range.len as usize);
-            self.store(range, LOCAL_TAG, Access::LOCAL_WRITE, now)?;
+            self.store(range, Side::Local, Access::LOCAL_WRITE, now)?;
             data = later;
         }
         Ok(())
@@ -96,19 +166,20 @@ impl View<'_> {
     pub fn read(self, remote: Remote) -> Result<Vec<u8>, Denied> {
         let mut data = Vec::new();
         if remote.len > 0 {
-            self.load(remote, REMOTE_TAG, Access::REMOTE_READ, &mut data)?;
+            self.load(remote, Side::Remote, Access::REMOTE_READ, &mut data)?;
         }
         Ok(data)
     }
 
     /// Stores `data` at the start of `remote`.
     pub fn write(self, remote: Remote, data: &[u8]) -> Result<(), Denied> {
-        self.store(remote, REMOTE_TAG, Access::REMOTE_WRITE, data)
+        self.store(remote, Side::Remote, Access::REMOTE_WRITE, data)
     }
 
     /// Returns the value before.
     pub fn atomic(self, remote: Remote, operation: Atomic) -> Result<u64, Denied> {
-        let word = self.resolve(Remote { len: 8, ..remote }, REMOTE_TAG, Access::REMOTE_ATOMIC)?;
+        let word =
+            self.resolve(Remote { len: 8, ..remote }, Side::Remote, Access::REMOTE_ATOMIC)?;
         if !word.cast::<AtomicU64>().is_aligned() {
             return Err(Denied);
         }
@@ -122,9 +193,19 @@ impl View<'_> {
         })
     }
 
-    fn resolve(self, range: Remote, tag: u32, access: Access) -> Result<*mut u8, Denied> {
+    fn resolve(self, range: Remote, side: Side, access: Access) -> Result<*mut u8, Denied> {
         let region = self.regions.get(range.key >> 8).ok_or(Denied)?;
         let offset = range.address.checked_sub(region.start).ok_or(Denied)?;
+        let tag = match (region.kind, side) {
+            (Kind::Region, Side::Local) => LOCAL_TAG,
+            (Kind::Region, Side::Remote) => region.remote_tag,
+            (Kind::BoundWindow { region: under, qp }, Side::Remote)
+                if self.qp == Some(qp) && self.regions.get(under).is_some() =>
+            {
+                region.remote_tag
+            }
+            _ => return Err(Denied),
+        };
         let allowed = range.key & 0xff == tag
             && region.domain == self.domain
             && region.access.contains(access)
@@ -135,11 +216,11 @@ impl View<'_> {
     fn load(
         self,
         range: Remote,
-        tag: u32,
+        side: Side,
         access: Access,
         data: &mut Vec<u8>,
     ) -> Result<(), Denied> {
-        let (source, len) = (self.resolve(range, tag, access)?, range.len as usize);
+        let (source, len) = (self.resolve(range, side, access)?, range.len as usize);
         data.reserve(len);
         // SAFETY: the source is in a live region, which stays mapped, and `data` has the room.
         unsafe {
@@ -150,9 +231,9 @@ impl View<'_> {
     }
 
     /// The last byte goes last, and publishes the others to a thread that polls it.
-    fn store(self, range: Remote, tag: u32, access: Access, data: &[u8]) -> Result<(), Denied> {
+    fn store(self, range: Remote, side: Side, access: Access, data: &[u8]) -> Result<(), Denied> {
         let Some((&last, rest)) = data.split_last() else { return Ok(()) };
-        let target = self.resolve(Remote { len: data.len() as u64, ..range }, tag, access)?;
+        let target = self.resolve(Remote { len: data.len() as u64, ..range }, side, access)?;
         // SAFETY: the target is in a live region that the device may write, so no reference
         // covers it.
         unsafe {

@@ -5,6 +5,7 @@ use std::{collections::VecDeque, ffi::c_int};
 use super::{
     agenda::Timer,
     completion::Slot,
+    memory::WindowWork,
     packet::{Atomic, Remote},
     requester::{Requester, Shape},
     responder::{MAX_FETCHES, Responder},
@@ -29,6 +30,7 @@ pub(super) enum Operation {
     Write(Remote),
     Read(Remote),
     Atomic(Remote, Atomic),
+    Window(WindowWork),
 }
 
 pub(super) enum Payload {
@@ -86,6 +88,8 @@ pub(super) struct QpSetup {
 }
 
 pub(super) struct Qp {
+    /// Set once it is in its table.
+    pub id: Id,
     pub lid: Lid,
     pub setup: QpSetup,
     pub state: QpState,
@@ -112,6 +116,7 @@ pub(super) struct Qp {
 impl Qp {
     pub fn new(lid: Lid, setup: QpSetup) -> Self {
         Self {
+            id: 0,
             lid,
             setup,
             state: QpState::Reset,
@@ -214,13 +219,19 @@ impl World {
             self.complete_send(id, &work, status::FLUSHED);
             return Ok(());
         }
+        // One that fails takes a turn on the link, where it fails in its place in the queue.
+        let done = matches!(work.operation, Operation::Window(change)
+            if self.memory.change_window(qp, change).is_ok());
         let shape = Shape {
-            packets: work.len.div_ceil(qp.mtu()).max(1),
+            packets: if done { 0 } else { work.len.div_ceil(qp.mtu()).max(1) },
             fetches: matches!(work.operation, Operation::Read(_) | Operation::Atomic(..)),
             fence: work.flags & send_flag::FENCE != 0,
         };
         qp.requester.push(work, shape);
-        self.get_in_line(id);
+        match done {
+            true => self.settle(id),
+            false => self.get_in_line(id),
+        }
         Ok(())
     }
 
@@ -249,6 +260,8 @@ impl World {
                 Operation::Read(_) => wc_opcode::READ,
                 Operation::Atomic(_, Atomic::CompareSwap { .. }) => wc_opcode::COMPARE_SWAP,
                 Operation::Atomic(_, Atomic::FetchAdd(_)) => wc_opcode::FETCH_ADD,
+                Operation::Window(WindowWork::Bind { .. }) => wc_opcode::BIND,
+                Operation::Window(WindowWork::Invalidate(_)) => wc_opcode::INVALIDATE,
             };
         }
         self.complete(self.qps[id].setup.send_cq, completion, Slot::Send(work.serial), false);
@@ -298,7 +311,7 @@ impl World {
         self.purge_completions(setup.recv_cq, id);
         let qp = &mut self.qps[id];
         let groups = std::mem::take(&mut qp.groups);
-        *qp = Qp { in_line: qp.in_line, groups, ..Qp::new(qp.lid, setup) };
+        *qp = Qp { id, in_line: qp.in_line, groups, ..Qp::new(qp.lid, setup) };
     }
 
     pub fn remove_qp(&mut self, id: Id) {

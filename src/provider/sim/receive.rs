@@ -50,8 +50,8 @@ impl World {
         }
     }
 
-    /// The protection domain that this write is about to change, if nothing stands in its way.
-    pub fn would_take_write(&self, lid: Lid, packet: &Packet, remote: Remote) -> Option<u64> {
+    /// The queue pair that is about to take this write, if nothing stands in its way.
+    pub fn would_take_write(&self, lid: Lid, packet: &Packet, remote: Remote) -> Option<Id> {
         let qp = self.addressee(lid, packet)?;
         let Body::Write(part, _) = packet.body else { return None };
         let in_turn = qp.responder.classify(packet.psn) == Arrival::Expected;
@@ -59,8 +59,7 @@ impl World {
             QpKind::Rc => in_turn,
             _ => part.first || (in_turn && qp.received.is_some()),
         };
-        (in_turn && self.check_access(qp, remote, Access::REMOTE_WRITE).is_ok())
-            .then_some(qp.setup.domain)
+        (in_turn && self.check_access(qp, remote, Access::REMOTE_WRITE).is_ok()).then_some(qp.id)
     }
 
     fn addressee(&self, lid: Lid, packet: &Packet) -> Option<&Qp> {
@@ -183,7 +182,7 @@ impl World {
                 self.end_packet(id, packet, part, offset);
             }
             Body::Write(part, remote) => {
-                let (offset, domain) = (offset_in_message(qp, packet, part)?, qp.setup.domain);
+                let offset = offset_in_message(qp, packet, part)?;
                 self.check_access(qp, remote, Access::REMOTE_WRITE)?;
                 if part.immediate.is_some() {
                     self.claim_receive(id)?;
@@ -192,7 +191,10 @@ impl World {
                 for piece in unplaced.iter().chain(unplaced.is_empty().then_some(&whole)) {
                     let (target, data) =
                         (remote.skip(piece.start as u64), &packet.data[piece.clone()]);
-                    self.memory.of(domain).write(target, data).or(Err(Refusal::AccessDenied))?;
+                    self.memory
+                        .seen_by(&self.qps[id])
+                        .write(target, data)
+                        .or(Err(Refusal::AccessDenied))?;
                 }
                 self.end_packet(id, packet, part, offset);
             }
@@ -202,7 +204,7 @@ impl World {
             }
             Body::Atomic(remote, atomic) if remote.address.is_multiple_of(8) => {
                 self.check_access(qp, remote, Access::REMOTE_ATOMIC)?;
-                let memory = self.memory.of(qp.setup.domain);
+                let memory = self.memory.seen_by(qp);
                 let before = memory.atomic(remote, atomic).or(Err(Refusal::AccessDenied))?;
                 self.qps[id].responder.accept_atomic(packet.psn, before);
             }
@@ -215,7 +217,7 @@ impl World {
         if !qp.access.contains(access) {
             return Err(Refusal::Invalid);
         }
-        let allowed = self.memory.of(qp.setup.domain).allows(remote, access);
+        let allowed = self.memory.seen_by(qp).allows(remote, access);
         allowed.then_some(()).ok_or(Refusal::AccessDenied)
     }
 

@@ -61,7 +61,7 @@ impl World {
         let qp = &mut self.qps[id];
         let Some(turn) = qp.requester.turn() else { return };
         let max_message = self.adapters[qp.lid].options.max_message.into();
-        match build(id, qp, &turn, self.memory.of(qp.setup.domain), max_message) {
+        match build(id, qp, &turn, self.memory.seen_by(qp), max_message) {
             Ok(packet) => {
                 self.counters.retransmitted += u64::from(qp.requester.transmitted(self.agenda.now));
                 if qp.setup.kind != QpKind::Rc {
@@ -88,7 +88,7 @@ impl World {
             Reply::Plain(response) => (response, Vec::new()),
             Reply::Atomic(before) => (Response::Data, before.to_ne_bytes().into()),
             Reply::Read { remote, repeated } => {
-                match self.memory.of(qp.setup.domain).read(remote) {
+                match self.memory.seen_by(qp).read(remote) {
                     Ok(data) => (Response::Data, data),
                     // A late copy of a read can outlive the read and its region.
                     Err(Denied) if repeated => return,
@@ -109,7 +109,7 @@ impl World {
 
     pub fn receive_response(&mut self, id: Id, packet: &Packet, response: Response) {
         let qp = &mut self.qps[id];
-        let (memory, mtu) = (self.memory.of(qp.setup.domain), qp.mtu());
+        let (memory, mtu) = (self.memory.seen_by(qp), qp.mtu());
         qp.requester.on_response(self.agenda.now, packet.psn, response, |turn| {
             let offset = turn.index * mtu;
             match &turn.work.payload {
@@ -133,7 +133,7 @@ impl World {
     }
 
     /// Acts on whatever the requester has just decided.
-    fn settle(&mut self, id: Id) {
+    pub fn settle(&mut self, id: Id) {
         while let Some((work, status)) = self.qps[id].requester.pop_finished() {
             self.complete_send(id, &work, status);
             let qp = &mut self.qps[id];
@@ -190,6 +190,7 @@ fn build(
         Operation::Write(remote) => Body::Write(part, remote.skip(offset)),
         Operation::Read(remote) => Body::Read(remote.skip(offset)),
         Operation::Atomic(remote, atomic) => Body::Atomic(remote, atomic),
+        Operation::Window(_) => return Err(status::WINDOW_BIND),
         Operation::Datagram { path, qp: destination_qp, qkey } => {
             return Ok(Packet {
                 source: qp.lid,

@@ -165,8 +165,8 @@ impl World {
     /// piece is left for [`World::receive`], so that no acknowledgement or completion is early.
     fn place_one_piece(&mut self, lid: Lid, packet: &Packet) -> bool {
         let Body::Write(_, remote) = packet.body else { return false };
-        let Some(domain) = self.would_take_write(lid, packet, remote) else { return false };
-        let (memory, adapter) = (self.memory.of(domain), &mut self.adapters[lid]);
+        let Some(qp) = self.would_take_write(lid, packet, remote) else { return false };
+        let (memory, adapter) = (self.memory.seen_by(&self.qps[qp]), &mut self.adapters[lid]);
         let (unplaced, len) = (&mut adapter.inbox.unplaced, packet.data.len());
         let shuffled = adapter.options.shuffled || memory.allows(remote, Access::RELAXED_ORDERING);
         if shuffled && unplaced.is_empty() {

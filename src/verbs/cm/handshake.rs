@@ -48,7 +48,7 @@ impl Handshake {
                 format!("cannot {action} with a queue pair of {used}: build it on {name}");
             return Err(Error::invalid(message));
         }
-        let reads = queue_pair.device().max_reads();
+        let reads = queue_pair.address().max_outstanding_reads();
         let deadline = Instant::now().checked_add(timeout);
         Ok(Self {
             id,

@@ -34,11 +34,17 @@ pub(super) struct Arena {
 /// A buffer's particulars, behind a pointer so that posting moves one word.
 #[repr(C)]
 pub(super) struct Descriptor {
-    /// The start, the length in use and the local key.
+    /// The start, the length in use and the local key. The length is 0 if it is more than one
+    /// message, so that the test for an empty buffer takes both off the short path.
     used: Sge,
-    /// The same with the capacity.
+    /// The same with the capacity, cut to one message.
     whole: Sge,
     domain: DomainId,
+    len: usize,
+    capacity: usize,
+    /// Bytes up to here are the present user's even if they are past `len`, because they were in
+    /// use when a slice was posted.
+    kept: usize,
     /// The rest of a [`Buffers`] list.
     next: Option<Buffer>,
     /// `None` while idle, since the arena then owns the descriptor.
@@ -48,14 +54,17 @@ pub(super) struct Descriptor {
 impl Descriptor {
     /// # Safety
     /// The range lies within `memory`, which no peer may write, and no other descriptor covers it.
-    pub unsafe fn new(memory: &Registered, offset: usize, capacity: u32) -> Box<Self> {
+    pub unsafe fn new(memory: &Registered, offset: usize, capacity: usize) -> Box<Self> {
         let addr = memory.start.wrapping_add(offset).expose_provenance() as u64;
         let used = Sge { addr, length: 0, lkey: memory.lkey };
         let domain = memory.device.domain_id();
         Box::new(Self {
             used,
-            whole: Sge { length: capacity, ..used },
+            whole: Sge { length: memory.fit_one_message(capacity), ..used },
             domain,
+            len: 0,
+            capacity,
+            kept: 0,
             next: None,
             arena: None,
         })
@@ -67,6 +76,8 @@ impl Descriptor {
 /// Like a `Vec<u8>` that cannot grow, a buffer has a capacity, and derefs to the bytes in use. A
 /// send or a write takes the bytes in use. A receive or a read may fill the capacity, and its
 /// completion sets the length. No peer can write to a buffer in any other way.
+///
+/// It may be longer than one message, and is then posted in [slices](Buffer::slice).
 ///
 /// ```
 /// use eagerlink::verbs::Device;
@@ -88,17 +99,17 @@ impl Buffer {
     /// # Safety
     /// `descriptor` was made for the memory of `arena`.
     pub(super) unsafe fn new(mut descriptor: Box<Descriptor>, arena: Arc<Arena>) -> Self {
-        descriptor.used.length = 0;
+        (descriptor.used.length, descriptor.len, descriptor.kept) = (0, 0, 0);
         descriptor.arena = Some(arena);
         Self(Box::leak(descriptor).into())
     }
 
-    /// One buffer over all of `memory`, which is at most `u32::MAX` bytes.
+    /// One buffer over all of `memory`.
     pub(super) fn sole(memory: Registered) -> Self {
         assert!(!memory.access.contains(Access::REMOTE_WRITE));
         // SAFETY: this is the only descriptor that the memory will have.
         unsafe {
-            let descriptor = Descriptor::new(&memory, 0, memory.len as u32);
+            let descriptor = Descriptor::new(&memory, 0, memory.len);
             Self::new(descriptor, Arc::new(Arena { memory, idle: None }))
         }
     }
@@ -106,11 +117,11 @@ impl Buffer {
     /// The most bytes that the buffer can hold.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.descriptor().whole.length as usize
+        self.descriptor().capacity
     }
 
-    /// Sets the length in use. Bytes that come into view keep what they last held: zeros at
-    /// first, later perhaps an earlier message.
+    /// Sets the length in use. Bytes that come into view are zeros, except those that the receive
+    /// or the read of a [`Slice`] took out of view.
     ///
     /// # Errors
     /// If `len` is more than the capacity.
@@ -119,14 +130,19 @@ impl Buffer {
         if len > self.capacity() {
             return Err(self.too_small(len));
         }
-        self.descriptor_mut().used.length = len as u32;
+        if len < self.len() {
+            self.discard_hidden();
+        }
+        self.zero_up_to(len);
+        self.set_end(len);
         Ok(())
     }
 
     /// Sets the length to 0.
     #[inline]
     pub fn clear(&mut self) {
-        self.descriptor_mut().used.length = 0;
+        self.discard_hidden();
+        self.set_end(0);
     }
 
     /// Appends `bytes`.
@@ -135,8 +151,11 @@ impl Buffer {
     /// If they do not all fit; the buffer is then unchanged.
     #[inline]
     pub fn extend_from_slice(&mut self, bytes: &[u8]) -> Result<()> {
-        let start = self.len();
-        self.set_len(start + bytes.len())?;
+        let (start, end) = (self.len(), self.len() + bytes.len());
+        if end > self.capacity() {
+            return Err(self.too_small(end));
+        }
+        self.set_end(end);
         self[start..].copy_from_slice(bytes);
         Ok(())
     }
@@ -151,10 +170,7 @@ impl Buffer {
     /// [`MemoryOptions::remote_read`](super::MemoryOptions::remote_read). The key covers the
     /// buffer's whole pool, for as long as that lives.
     pub fn remote(&self) -> Option<RemoteMemory> {
-        let Descriptor { used, arena, .. } = self.descriptor();
-        let memory = &arena.as_ref()?.memory;
-        let remote = RemoteMemory::new(used.addr, used.length.into(), memory.rkey);
-        memory.access.contains(Access::REMOTE_READ).then_some(remote)
+        self.memory().readable(self.start(), self.len())
     }
 
     /// Deregisters a buffer from [`MemoryOptions::register`](super::MemoryOptions::register), and
@@ -193,6 +209,43 @@ impl Buffer {
     pub(in crate::verbs) fn set_received(&mut self, len: u32) {
         let descriptor = self.descriptor_mut();
         descriptor.used.length = len.min(descriptor.whole.length);
+        descriptor.len = descriptor.used.length as usize;
+    }
+
+    /// Sets the length, within the capacity, and zeroes nothing.
+    #[inline]
+    pub(in crate::verbs) fn set_end(&mut self, end: usize) {
+        let descriptor = self.descriptor_mut();
+        descriptor.len = end.min(descriptor.capacity);
+        let fits = descriptor.len <= descriptor.whole.length as usize;
+        descriptor.used.length = if fits { descriptor.len as u32 } else { 0 };
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn discard_hidden(&mut self) {
+        self.descriptor_mut().kept = 0;
+    }
+
+    /// Lets [`Buffer::set_len`] bring back what is in use now, after a completion has shortened it.
+    #[inline]
+    pub(in crate::verbs) fn keep_contents(&mut self) {
+        let descriptor = self.descriptor_mut();
+        descriptor.kept = descriptor.kept.max(descriptor.len);
+    }
+
+    /// Zeroes what an earlier user or message left before `end`.
+    #[inline]
+    pub(in crate::verbs) fn zero_up_to(&mut self, end: usize) {
+        let Descriptor { len, kept, capacity, .. } = *self.descriptor();
+        let (from, to) = (len.max(kept), end.min(capacity));
+        if from < to {
+            // SAFETY: the range is within the capacity, which `&mut self` owns.
+            unsafe { self.start().add(from).write_bytes(0, to - from) };
+        }
+    }
+
+    pub(in crate::verbs) fn memory(&self) -> &Registered {
+        &self.descriptor().arena.as_ref().expect("only an idle descriptor has no arena").memory
     }
 
     #[inline(always)]
@@ -214,7 +267,10 @@ impl Buffer {
 
     #[cold]
     fn too_small(&self, len: usize) -> Error {
-        Error::invalid(format!("{len} bytes do not fit a buffer of {}", self.capacity()))
+        Error::invalid(format!(
+            "{len} bytes do not fit a buffer of {}; make it with a `capacity` of {len} or more",
+            self.capacity()
+        ))
     }
 }
 
@@ -225,7 +281,7 @@ impl Deref for Buffer {
     fn deref(&self) -> &[u8] {
         // SAFETY: the length is within the capacity, all of which is initialised and kept alive by
         // the arena. The device writes it only while it is posted, and then the queue owns `self`.
-        unsafe { slice::from_raw_parts(self.start(), self.used().length as usize) }
+        unsafe { slice::from_raw_parts(self.start(), self.descriptor().len) }
     }
 }
 
@@ -233,7 +289,7 @@ impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`, and no other buffer overlaps this one.
-        unsafe { slice::from_raw_parts_mut(self.start(), self.used().length as usize) }
+        unsafe { slice::from_raw_parts_mut(self.start(), self.descriptor().len) }
     }
 }
 
@@ -290,7 +346,9 @@ impl fmt::Debug for Buffer {
 
 /// Part of a [`Buffer`], for posting. A range past the capacity fails the post.
 ///
-/// After a receive or a read into a slice, the buffer's length is the end of what arrived.
+/// After a receive or a read into a slice, the buffer's length is the end of what arrived, and
+/// [`Buffer::set_len`] brings back the bytes beyond that were in use. Where a slice reaches past
+/// the bytes in use, it finds zeros.
 #[derive(Debug)]
 pub struct Slice {
     pub(in crate::verbs) buffer: Buffer,

@@ -4,10 +4,15 @@
 use std::{
     any::Any,
     fmt,
-    sync::atomic::{AtomicU8, AtomicU64, Ordering},
+    ops::{Range, RangeBounds},
+    slice,
+    sync::{
+        Arc,
+        atomic::{AtomicU8, AtomicU64, Ordering},
+    },
 };
 
-use super::{RemoteMemory, Segment, registered::Registered};
+use super::{Registered, RemoteMemory, Segment, within};
 use crate::{Error, Result, verbs::raw::order_device_loads};
 
 const WORD: usize = size_of::<u64>();
@@ -15,8 +20,9 @@ const WORD: usize = size_of::<u64>();
 /// Registered memory that peers may write, under a key of its own.
 ///
 /// Its bytes can change at any time, so it gives out no reference to them: they are copied in and
-/// out. A copy that overlaps a peer's write may see any mix of old and new bytes. Dropping it
-/// kills the key before the memory is freed.
+/// out, by any number of threads at once. A copy that overlaps a write, a peer's or a thread's, may
+/// see any mix of old and new bytes. The key dies, and then the memory is freed, when this is
+/// dropped and no [`ExposedSlice`], request or [window](crate::verbs::MemoryWindow) uses it.
 ///
 /// There is no local compare-and-swap, because an adapter's atomics are not atomic against the
 /// CPU's. Use a queue pair that is connected to this port.
@@ -24,16 +30,36 @@ const WORD: usize = size_of::<u64>();
 /// ```
 /// use eagerlink::verbs::{Device, RemoteAccess};
 ///
-/// let mut memory = Device::open("shm")?.expose(4096, RemoteAccess::WRITE)?;
+/// let memory = Device::open("shm")?.expose(4096, RemoteAccess::WRITE)?;
 /// let for_the_peer = memory.remote().to_bytes();
 /// memory.write(8, &7_u64.to_ne_bytes())?;
 /// assert_eq!(memory.load_u64(8)?, 7);
 /// # Ok::<(), eagerlink::Error>(())
 /// ```
-pub struct ExposedMemory(pub(super) Registered);
+pub struct ExposedMemory(pub(in crate::verbs) Arc<Registered>);
+
+/// A range of [`ExposedMemory`] to post: a request may send it, or receive or read into it, while
+/// threads and peers go on using it. The completion gives nothing back.
+#[derive(Clone)]
+pub struct ExposedSlice {
+    pub(in crate::verbs) memory: Arc<Registered>,
+    pub(in crate::verbs) range: Range<usize>,
+}
+
+/// The cells that hold a run of bytes. Atomics of different sizes must not race, so each byte is
+/// always reached in one way: as part of its aligned word, unless the memory ends within that.
+enum Cells<'a> {
+    Byte(&'a AtomicU8),
+    Part(&'a AtomicU64, Range<usize>),
+    Words(&'a [AtomicU64]),
+}
 
 #[expect(clippy::len_without_is_empty, reason = "it is never empty")]
 impl ExposedMemory {
+    pub(super) fn new(memory: Registered) -> Self {
+        Self(Arc::new(memory))
+    }
+
     /// The length in bytes.
     pub fn len(&self) -> usize {
         self.0.len
@@ -48,110 +74,155 @@ impl ExposedMemory {
     ///
     /// # Errors
     /// Here and in the other accessors, if the range is not within the memory.
+    #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        let mut source = self.locate(offset, into.len(), 1)?;
-        let (head, rest) = into.split_at_mut(source.align_offset(WORD).min(into.len()));
-        let (words, tail) = rest.as_chunks_mut::<WORD>();
-        // SAFETY: `locate` checked the range, and the words are aligned. Volatile reads let the
-        // compiler assume nothing about bytes that a device changes.
-        unsafe {
-            for byte in head {
-                (*byte, source) = (source.read_volatile(), source.add(1));
+        self.for_cells(offset, into.len(), |cells, at| match cells {
+            Cells::Byte(byte) => into[at.start] = byte.load(Ordering::Relaxed),
+            Cells::Part(word, part) => {
+                into[at].copy_from_slice(&word.load(Ordering::Relaxed).to_ne_bytes()[part]);
             }
-            for word in words {
-                *word = source.cast::<u64>().read_volatile().to_ne_bytes();
-                source = source.add(WORD);
+            Cells::Words(words) => {
+                for (bytes, word) in into[at].as_chunks_mut().0.iter_mut().zip(words) {
+                    *bytes = word.load(Ordering::Relaxed).to_ne_bytes();
+                }
             }
-            for byte in tail {
-                (*byte, source) = (source.read_volatile(), source.add(1));
-            }
-        }
-        Ok(())
+        })
     }
 
-    /// Copies `bytes` to `offset`.
-    pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let mut target = self.locate(offset, bytes.len(), 1)?;
-        let (head, rest) = bytes.split_at(target.align_offset(WORD).min(bytes.len()));
-        let (words, tail) = rest.as_chunks::<WORD>();
-        // SAFETY: as in `read`, and `&mut self` keeps out this process's other accesses.
-        unsafe {
-            for &byte in head {
-                target.write_volatile(byte);
-                target = target.add(1);
+    /// Copies `bytes` to `offset`. What others write next to them meanwhile is not disturbed.
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.for_cells(offset, bytes.len(), |cells, at| match cells {
+            Cells::Byte(byte) => byte.store(bytes[at.start], Ordering::Relaxed),
+            Cells::Part(word, part) => {
+                let _ = word.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |old| {
+                    let mut new = old.to_ne_bytes();
+                    new[part.clone()].copy_from_slice(&bytes[at.clone()]);
+                    Some(u64::from_ne_bytes(new))
+                });
             }
-            for &word in words {
-                target.cast::<u64>().write_volatile(u64::from_ne_bytes(word));
-                target = target.add(WORD);
+            Cells::Words(words) => {
+                for (bytes, word) in bytes[at].as_chunks().0.iter().zip(words) {
+                    word.store(u64::from_ne_bytes(*bytes), Ordering::Relaxed);
+                }
             }
-            for &byte in tail {
-                target.write_volatile(byte);
-                target = target.add(1);
-            }
-        }
-        Ok(())
+        })
     }
 
     /// Loads one byte, with acquire ordering. That it is the last of a write says nothing of the
     /// others, unless [`Device::eager_gate`](crate::verbs::Device::eager_gate) is open.
     #[inline]
     pub fn load_u8(&self, offset: usize) -> Result<u8> {
-        let byte = self.locate(offset, 1, 1)?;
-        // SAFETY: `locate` checked the range, and this process writes only through `&mut self`.
-        let value = unsafe { AtomicU8::from_ptr(byte) }.load(Ordering::Acquire);
+        let mut value = [0];
+        self.read(offset, &mut value)?;
+        std::sync::atomic::fence(Ordering::Acquire);
         order_device_loads();
-        Ok(value)
+        Ok(value[0])
     }
 
     /// Loads an aligned word in one piece, with acquire ordering.
     #[inline]
     pub fn load_u64(&self, offset: usize) -> Result<u64> {
-        let word = self.locate(offset, WORD, WORD)?;
-        // SAFETY: as in `load_u8`, and `locate` checked the alignment.
-        let value = unsafe { AtomicU64::from_ptr(word.cast()) }.load(Ordering::Acquire);
+        let value = self.word(offset)?.load(Ordering::Acquire);
         order_device_loads();
         Ok(value)
     }
 
     /// Stores an aligned word in one piece, with release ordering.
     #[inline]
-    pub fn store_u64(&mut self, offset: usize, value: u64) -> Result<()> {
-        let word = self.locate(offset, WORD, WORD)?;
-        // SAFETY: as in `load_u64`.
-        unsafe { AtomicU64::from_ptr(word.cast()) }.store(value, Ordering::Release);
-        Ok(())
+    pub fn store_u64(&self, offset: usize, value: u64) -> Result<()> {
+        self.word(offset).map(|word| word.store(value, Ordering::Release))
+    }
+
+    /// Part of this memory, to send from or to fill.
+    #[inline]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<ExposedSlice> {
+        Ok(ExposedSlice { range: within(range, self.len())?, memory: self.0.clone() })
     }
 
     /// Names part of this memory for [`RawSegments`](super::RawSegments).
     pub fn segment(&self, offset: usize, len: usize) -> Result<Segment> {
-        self.0.segment(self.locate(offset, len, 1)?, len)
+        self.0.segment(self.locate(offset, len)?, len)
+    }
+
+    /// Whether a slice, a request or a window uses the memory, and would outlast a drop.
+    pub fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
     }
 
     /// Deregisters memory from [`MemoryOptions::expose_owned`](super::MemoryOptions::expose_owned),
     /// and returns the value that it was made from.
     ///
     /// # Errors
-    /// If it was not made from a `T`, which drops it, or the device does not let go of it.
+    /// If it [is in use](Self::is_in_use) or was not made from a `T`, either of which drops it, or
+    /// the device does not let go of it.
     pub fn into_owner<T: Any>(self) -> Result<T> {
-        self.0.into_owner()
+        let in_use = || Error::invalid("a slice, a request or a window still uses this memory");
+        Arc::into_inner(self.0).ok_or_else(in_use)?.into_owner()
+    }
+
+    /// Visits the cells of `len` bytes at `offset` in order, each with its place among those bytes.
+    #[inline(always)]
+    fn for_cells(
+        &self,
+        offset: usize,
+        len: usize,
+        mut visit: impl FnMut(Cells<'_>, Range<usize>),
+    ) -> Result<()> {
+        let first = self.locate(offset, len)?;
+        let mut done = 0;
+        while done < len {
+            let (place, left) = (first.wrapping_add(done), len - done);
+            let skip = place.addr() % WORD;
+            let word = place.wrapping_sub(skip);
+            let inside =
+                (offset + done).checked_sub(skip).is_some_and(|at| at + WORD <= self.len());
+            // SAFETY: the cells are aligned and within the memory, which no reference to plain
+            // bytes covers. Whether a byte is `inside` a word does not depend on the access.
+            let (cells, count) = unsafe {
+                if !inside {
+                    (Cells::Byte(AtomicU8::from_ptr(place)), 1)
+                } else if skip != 0 || left < WORD {
+                    let count = left.min(WORD - skip);
+                    (Cells::Part(AtomicU64::from_ptr(word.cast()), skip..skip + count), count)
+                } else {
+                    let words = slice::from_raw_parts(word.cast(), left / WORD);
+                    (Cells::Words(words), size_of_val(words))
+                }
+            };
+            visit(cells, done..done + count);
+            done += count;
+        }
+        Ok(())
     }
 
     #[inline]
-    fn locate(&self, offset: usize, len: usize, alignment: usize) -> Result<*mut u8> {
-        let place = self.0.start.wrapping_add(offset);
+    fn word(&self, offset: usize) -> Result<&AtomicU64> {
+        let place = self.locate(offset, WORD)?;
+        if !place.addr().is_multiple_of(WORD) {
+            return Err(Error::invalid(format!("offset {offset} is not aligned to {WORD}")));
+        }
+        // SAFETY: it is an aligned word within the memory, which `for_cells` takes whole too.
+        Ok(unsafe { AtomicU64::from_ptr(place.cast()) })
+    }
+
+    #[inline]
+    fn locate(&self, offset: usize, len: usize) -> Result<*mut u8> {
         if offset.checked_add(len).is_none_or(|end| end > self.len()) {
             let size = self.len();
             return Err(Error::invalid(format!("{len} bytes at {offset} are not within {size}")));
         }
-        if !place.addr().is_multiple_of(alignment) {
-            return Err(Error::invalid(format!("offset {offset} is not aligned to {alignment}")));
-        }
-        Ok(place)
+        Ok(self.0.start.wrapping_add(offset))
     }
 }
 
 impl fmt::Debug for ExposedMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "ExposedMemory({} bytes on {})", self.len(), self.0.device.name())
+    }
+}
+
+impl fmt::Debug for ExposedSlice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ExposedSlice({:?} on {})", self.range, self.memory.device.name())
     }
 }

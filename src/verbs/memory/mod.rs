@@ -6,11 +6,15 @@ mod options;
 mod pool;
 mod registered;
 mod remote;
+mod shared;
 mod unmanaged;
 
 pub use buffer::{Buffer, Buffers, Slice};
-pub use exposed::ExposedMemory;
+pub use exposed::{ExposedMemory, ExposedSlice};
 pub use options::{MemoryOptions, RegisterError};
 pub use pool::BufferPool;
 pub use remote::{RemoteAccess, RemoteMemory};
+pub use shared::SharedBuffer;
 pub use unmanaged::{RawRegistration, RawSegments, Segment};
+
+pub(super) use registered::{Registered, within};

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use bytemuck::Pod;
+
 use super::{
-    Buffer, BufferPool, ExposedMemory, RemoteAccess,
-    registered::{Registered, check_len},
+    Buffer, BufferPool, ExposedMemory, RemoteAccess, SharedBuffer,
+    registered::{Loan, Registered, check_len},
 };
 use crate::{
     Error, Result,
@@ -77,20 +79,19 @@ impl MemoryOptions<'_> {
 
     /// An empty buffer with a registration of its own.
     pub fn buffer(&self, capacity: usize) -> Result<Buffer> {
-        check_len(self.device, capacity, self.max_capacity())?;
         self.allocate(capacity, self.access).map(Buffer::sole)
     }
 
     /// `count` buffers of `capacity` bytes, under one registration.
     pub fn buffer_pool(&self, count: usize, capacity: usize) -> Result<BufferPool> {
-        check_len(self.device, capacity, self.max_capacity())?;
+        check_len(self.device, capacity)?;
         let len = capacity.next_multiple_of(BufferPool::ALIGNMENT).saturating_mul(count);
-        Ok(BufferPool::new(self.allocate(len, self.access)?, capacity as u32))
+        Ok(BufferPool::new(self.allocate(len, self.access)?, capacity))
     }
 
     /// `len` zeroed bytes that peers may use as `access` says.
     pub fn expose(&self, len: usize, access: RemoteAccess) -> Result<ExposedMemory> {
-        self.allocate(len, self.access(access)).map(ExposedMemory)
+        self.allocate(len, self.exposed_access(access)).map(ExposedMemory::new)
     }
 
     /// A full buffer over the caller's bytes: a `Vec<u8>`, a `Box<[u8]>`, a mapped file.
@@ -101,11 +102,30 @@ impl MemoryOptions<'_> {
     where
         T: AsMut<[u8]> + Send + 'static,
     {
-        let memory = Registered::of_owner(self.device, owner, self.max_capacity(), self.access)
-            .map_err(|(error, owner)| RegisterError { error, owner })?;
-        let mut buffer = Buffer::sole(memory);
-        buffer.set_received(u32::MAX);
+        self.register_slice::<T, u8>(owner)
+    }
+
+    /// As [`register`](Self::register), for any plain data: a `Vec<f64>`, or an array of structures
+    /// that derive [`bytemuck::Pod`]. Lengths and ranges count bytes, and [`bytemuck::cast_slice`]
+    /// gives the elements.
+    pub fn register_slice<T, E>(&self, owner: T) -> Result<Buffer, RegisterError<T>>
+    where
+        T: AsMut<[E]> + Send + 'static,
+        E: Pod,
+    {
+        let mut buffer = Buffer::sole(self.borrow(owner, self.access, writable)?);
+        buffer.set_end(usize::MAX);
         Ok(buffer)
+    }
+
+    /// Registers the caller's plain data for reading alone: an `Arc<[u8]>`, a `&'static [u8]`, a
+    /// file that is mapped read-only. It is dropped with the last clone of the result.
+    pub fn share<T, E>(&self, owner: T) -> Result<SharedBuffer, RegisterError<T>>
+    where
+        T: AsRef<[E]> + Send + 'static,
+        E: Pod,
+    {
+        self.borrow(owner, self.access, read_only).map(SharedBuffer::over)
     }
 
     /// Lets peers use the caller's bytes as `access` says, where the device's
@@ -119,22 +139,45 @@ impl MemoryOptions<'_> {
     where
         T: AsMut<[u8]> + Send + 'static,
     {
-        Registered::of_owner(self.device, owner, isize::MAX as usize, self.access(access))
-            .map(ExposedMemory)
-            .map_err(|(error, owner)| RegisterError { error, owner })
+        self.expose_slice::<T, u8>(owner, access)
+    }
+
+    /// As [`expose_owned`](Self::expose_owned), for any plain data.
+    pub fn expose_slice<T, E>(
+        &self,
+        owner: T,
+        access: RemoteAccess,
+    ) -> Result<ExposedMemory, RegisterError<T>>
+    where
+        T: AsMut<[E]> + Send + 'static,
+        E: Pod,
+    {
+        self.borrow(owner, self.exposed_access(access), writable).map(ExposedMemory::new)
     }
 
     pub(super) fn access(&self, remote: RemoteAccess) -> Access {
         self.access | remote.0
     }
 
-    /// A buffer always fits one message, so posting it needs no check.
-    fn max_capacity(&self) -> usize {
-        self.device.port_attributes().max_message as usize
+    fn exposed_access(&self, remote: RemoteAccess) -> Access {
+        match self.device.context().has_windows() {
+            true => self.access(remote) | Access::WINDOWS,
+            false => self.access(remote),
+        }
+    }
+
+    fn borrow<T: Send + 'static>(
+        &self,
+        owner: T,
+        access: Access,
+        bytes_of: impl FnOnce(&mut T) -> Loan<'_>,
+    ) -> Result<Registered, RegisterError<T>> {
+        Registered::of_owner(self.device, owner, access, bytes_of)
+            .map_err(|(error, owner)| RegisterError { error, owner })
     }
 
     fn allocate(&self, len: usize, access: Access) -> Result<Registered> {
-        check_len(self.device, len, isize::MAX as usize)?;
+        check_len(self.device, len)?;
         let remote = [Access::REMOTE_READ, Access::REMOTE_WRITE, Access::REMOTE_ATOMIC];
         // Shareable pages cost a descriptor, and only peers that map memory need them.
         let shared = self.device.attributes().host_id.is_some()
@@ -150,6 +193,14 @@ impl MemoryOptions<'_> {
         memory.len = len;
         Ok(memory)
     }
+}
+
+fn writable<T: AsMut<[E]>, E: Pod>(owner: &mut T) -> Loan<'_> {
+    Loan::Writable(bytemuck::cast_slice_mut(owner.as_mut()))
+}
+
+fn read_only<T: AsRef<[E]>, E: Pod>(owner: &mut T) -> Loan<'_> {
+    Loan::ReadOnly(bytemuck::cast_slice(T::as_ref(owner)))
 }
 
 /// A failure to register the caller's memory, which it gives back.

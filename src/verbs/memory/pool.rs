@@ -34,9 +34,9 @@ impl BufferPool {
     pub(super) const ALIGNMENT: usize = 64;
 
     /// Cuts `memory` into buffers of `capacity` bytes.
-    pub(super) fn new(memory: Registered, capacity: u32) -> Self {
+    pub(super) fn new(memory: Registered, capacity: usize) -> Self {
         assert!(!memory.access.contains(Access::REMOTE_WRITE));
-        let stride = (capacity as usize).next_multiple_of(Self::ALIGNMENT);
+        let stride = capacity.next_multiple_of(Self::ALIGNMENT);
         let idle = ArrayQueue::new(memory.len / stride);
         for index in 0..idle.capacity() {
             // SAFETY: whole strides lie within the memory, and do not overlap.

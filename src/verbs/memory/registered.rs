@@ -1,18 +1,24 @@
 //! A registration, and the memory that must outlive it.
 #![allow(unsafe_code)]
 
-use std::{any::Any, mem, ptr::NonNull};
+use std::{
+    any::Any,
+    ffi::c_void,
+    mem,
+    ops::{Bound, Range, RangeBounds},
+    ptr::{self, NonNull},
+};
 
 use crate::{
     Error, ErrorKind, Result,
     verbs::{
-        Device,
+        Device, RemoteMemory,
         raw::{Access, Pages, Region, Span},
     },
 };
 
 /// A range of memory under a pair of keys. It is freed only after the device has let go of it.
-pub(super) struct Registered {
+pub(in crate::verbs) struct Registered {
     region: Option<Box<dyn Region>>,
     backing: Backing,
     pub start: *mut u8,
@@ -58,6 +64,12 @@ impl Drop for Owner {
     }
 }
 
+/// The bytes of a caller's value.
+pub(in crate::verbs) enum Loan<'a> {
+    Writable(&'a mut [u8]),
+    ReadOnly(&'a [u8]),
+}
+
 impl Registered {
     pub fn of_pages(device: &Device, pages: Pages, len: usize, access: Access) -> Result<Self> {
         // SAFETY: the pages become the backing, which is freed only after deregistration, and
@@ -67,20 +79,26 @@ impl Registered {
         Ok(registered)
     }
 
-    /// Registers the bytes of `owner`, if there are at most `max_len`, or gives it back.
-    pub fn of_owner<T: AsMut<[u8]> + Send + 'static>(
+    /// Registers the bytes that `bytes_of` borrows from `owner`, or gives it back.
+    pub fn of_owner<T: Send + 'static>(
         device: &Device,
         owner: T,
-        max_len: usize,
         access: Access,
+        bytes_of: impl FnOnce(&mut T) -> Loan<'_>,
     ) -> Result<Self, (Error, T)> {
         let mut place = NonNull::from(Box::leak(Box::new(owner)));
         let owner = Owner(place);
         // SAFETY: the box is ours. This borrow of it lasts until `owner` ends it: `T` is not used
         // in between, so no `AsMut` can move or share the bytes.
-        let bytes = unsafe { place.as_mut() }.as_mut();
-        let span = Span { len: bytes.len(), start: bytes.as_mut_ptr(), file: None };
-        let registered = check_len(device, span.len, max_len).and_then(|()| {
+        let (len, start, access) = match bytes_of(unsafe { place.as_mut() }) {
+            Loan::Writable(bytes) => (bytes.len(), bytes.as_mut_ptr(), access),
+            Loan::ReadOnly(bytes) => {
+                let reading = Access::REMOTE_READ | Access::RELAXED_ORDERING;
+                (bytes.len(), bytes.as_ptr().cast_mut(), Access(access.0 & reading.0))
+            }
+        };
+        let span = Span { len, start, file: None };
+        let registered = check_len(device, len).and_then(|()| {
             // SAFETY: the owner becomes the backing, and the only reference has been given up.
             unsafe { Self::of_span(device, span, access) }
         });
@@ -111,6 +129,22 @@ impl Registered {
             access,
             device: device.clone(),
         })
+    }
+
+    /// What a peer needs in order to read `len` bytes at `start`, if it may.
+    pub fn readable(&self, start: *const u8, len: usize) -> Option<RemoteMemory> {
+        let remote = RemoteMemory::new(start.expose_provenance() as u64, len as u64, self.rkey);
+        self.access.contains(Access::REMOTE_READ).then_some(remote)
+    }
+
+    /// `len`, or as much of it as one message can fill.
+    #[inline]
+    pub fn fit_one_message(&self, len: usize) -> u32 {
+        len.min(self.device.port_attributes().max_message as usize) as u32
+    }
+
+    pub fn region_handle(&self) -> *mut c_void {
+        self.region.as_ref().map_or(ptr::null_mut(), |region| region.handle())
     }
 
     /// After an error the memory is leaked, since the device may still reach it.
@@ -144,7 +178,29 @@ pub(super) fn not_owned_by<T>() -> Error {
     Error::invalid(format!("this memory was not registered from a {}", std::any::type_name::<T>()))
 }
 
-pub(super) fn check_len(device: &Device, len: usize, max: usize) -> Result<()> {
+/// `bounds` as a range within `len` bytes.
+pub(in crate::verbs) fn within(
+    bounds: impl RangeBounds<usize>,
+    len: usize,
+) -> Result<Range<usize>> {
+    let start = match bounds.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&before) => before.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match bounds.end_bound() {
+        Bound::Included(&last) => last.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    if start > end || end > len {
+        return Err(Error::invalid(format!("bytes {start}..{end} are not within {len}")));
+    }
+    Ok(start..end)
+}
+
+pub(super) fn check_len(device: &Device, len: usize) -> Result<()> {
+    let max = isize::MAX as usize;
     if (1..=max).contains(&len) {
         return Ok(());
     }

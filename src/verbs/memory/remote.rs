@@ -91,7 +91,7 @@ impl RemoteMemory {
 /// assert_eq!(format!("{access:?}"), "READ | ATOMIC");
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct RemoteAccess(pub(super) Access);
+pub struct RemoteAccess(pub(in crate::verbs) Access);
 
 impl RemoteAccess {
     /// Nothing.

@@ -25,7 +25,7 @@ impl MemoryOptions<'_> {
         len: usize,
         access: RemoteAccess,
     ) -> Result<RawRegistration> {
-        check_len(self.device, len, isize::MAX as usize)?;
+        check_len(self.device, len)?;
         let span = Span { start, len, file: None };
         // SAFETY: the caller's contract. Local writes need a post, which has a contract of its own.
         unsafe { Registered::of_span(self.device, span, self.access(access)) }.map(RawRegistration)
@@ -33,7 +33,7 @@ impl MemoryOptions<'_> {
 }
 
 /// Keys to memory that the caller manages, from [`MemoryOptions::register_raw`].
-pub struct RawRegistration(Registered);
+pub struct RawRegistration(pub(in crate::verbs) Registered);
 
 impl RawRegistration {
     /// Names `len` bytes at `start` for [`RawSegments`].
@@ -63,7 +63,7 @@ impl fmt::Debug for RawRegistration {
 }
 
 impl Registered {
-    pub(super) fn remote(&self) -> RemoteMemory {
+    pub(in crate::verbs) fn remote(&self) -> RemoteMemory {
         RemoteMemory::new(self.start.expose_provenance() as u64, self.len as u64, self.rkey)
     }
 
@@ -85,6 +85,13 @@ impl Registered {
 /// An address, a length and a local key. It keeps nothing alive.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment(pub(in crate::verbs) Sge);
+
+impl Segment {
+    /// An `ibv_sge` for memory that other code registered, such as a dma-buf.
+    pub const fn new(address: u64, len: u32, lkey: u32) -> Self {
+        Self(Sge { addr: address, length: len, lkey })
+    }
+}
 
 /// Segments to post in place of buffers, with any operation.
 ///

@@ -3,8 +3,8 @@
 use std::{fmt, marker::PhantomData, sync::Arc};
 
 use super::{
-    Init, Kind, QueuePair, Rc, SharedReceiveQueue, SharesReceives, Ud,
-    address::DEFAULT_QKEY,
+    Connected, Init, Kind, QueuePair, Rc, SharedReceiveQueue, SharesReceives, Ud,
+    address::{DEFAULT_QKEY, MASK_24},
     kind::raw_kind,
     queues::{Queues, Shape},
     shared::SharedQueue,
@@ -13,8 +13,9 @@ use crate::{
     Error, ErrorKind, Result,
     units::{Mtu, Retry},
     verbs::{
-        CompletionQueue, Device, PortAddress,
+        CompletionQueue, Device, PortAddress, RemoteAccess,
         partition::Partition,
+        probe,
         raw::{Path, QpCapacity},
     },
 };
@@ -37,6 +38,7 @@ impl Device {
             },
             inline: None,
             pkey: None,
+            psn: None,
             shared: None,
             options: Options {
                 retry: self.retry(),
@@ -46,6 +48,8 @@ impl Device {
                 service_level: 0,
                 traffic_class: None,
                 hop_limit: None,
+                max_reads: self.max_reads(),
+                remote_access: RemoteAccess::READ | RemoteAccess::WRITE | RemoteAccess::ATOMIC,
             },
             kind: PhantomData,
         }
@@ -62,6 +66,8 @@ pub(super) struct Options {
     pub service_level: u8,
     traffic_class: Option<u8>,
     pub hop_limit: Option<u8>,
+    pub max_reads: u8,
+    pub remote_access: RemoteAccess,
 }
 
 impl Options {
@@ -99,6 +105,7 @@ pub struct QueuePairBuilder<'a, K> {
     capacity: QpCapacity,
     inline: Option<u32>,
     pkey: Option<u16>,
+    psn: Option<u32>,
     shared: Option<Arc<SharedQueue>>,
     options: Options,
     kind: PhantomData<K>,
@@ -169,6 +176,13 @@ impl<K: Kind> QueuePairBuilder<'_, K> {
         self
     }
 
+    /// The sequence number of the first packet, for a peer that expects a certain one. By default
+    /// it differs from one queue pair to the next, and a reset always changes it.
+    pub fn psn(mut self, psn: u32) -> Self {
+        self.psn = Some(psn);
+        self
+    }
+
     /// Creates the queue pair, with all its completions going to `cq`.
     ///
     /// # Errors
@@ -197,14 +211,25 @@ impl<K: Kind> QueuePairBuilder<'_, K> {
                 false => self.device.port_attributes().max_message,
             },
         };
-        let queues = Queues::new(self.device, shape, send_cq, receive_cq, self.shared)?;
-        let granted = queues.send.limits.inline;
+        let queues = Queues::new(self.device, shape, send_cq, receive_cq, self.shared);
+        let granted = match &queues {
+            Ok(queues) => queues.send.limits.inline,
+            // A driver that refuses the size does not say what it would take.
+            Err(_) if self.inline.is_some() => {
+                probe::max_inline(self.device, kind, inline).unwrap_or(inline)
+            }
+            Err(_) => inline,
+        };
         if self.inline.is_some_and(|asked| granted < asked) {
-            let name = self.device.name();
-            let message = format!("{name} grants {granted} inline bytes, not {inline}");
-            return Err(Error::new(ErrorKind::Unsupported, message));
+            let message = format!(
+                "{} grants {granted} inline bytes, not {inline}; set `max_inline_data` to {granted}",
+                self.device.name()
+            );
+            let kind = queues.err().map_or(ErrorKind::Unsupported, |error| error.kind());
+            return Err(Error::new(kind, message));
         }
-        let queue_pair = QueuePair::new(queues, self.options);
+        let mut queue_pair = QueuePair::new(queues?, self.options);
+        queue_pair.psn = self.psn.unwrap_or(queue_pair.psn);
         queue_pair.initialise()?;
         Ok(queue_pair)
     }
@@ -212,11 +237,29 @@ impl<K: Kind> QueuePairBuilder<'_, K> {
     fn check_limits(&self) -> Result<()> {
         let (device, capacity) = (self.device, &self.capacity);
         let (depth, segments) = (device.attributes().max_qp_wr, device.attributes().max_sge);
-        check_size(device, "send depth", capacity.send_depth, depth)?;
-        check_size(device, "receive depth", capacity.recv_depth, depth)?;
-        check_size(device, "number of send segments", capacity.send_sge, segments)?;
+        check_size(device, ("send depth", "send_depth"), capacity.send_depth, depth)?;
+        check_size(device, ("receive depth", "receive_depth"), capacity.recv_depth, depth)?;
+        check_size(
+            device,
+            ("number of send segments", "send_segments"),
+            capacity.send_sge,
+            segments,
+        )?;
         let segments = segments.saturating_sub(K::DATAGRAMS.into());
-        check_size(device, "number of receive segments", capacity.recv_sge, segments)?;
+        check_size(
+            device,
+            ("number of receive segments", "receive_segments"),
+            capacity.recv_sge,
+            segments,
+        )?;
+        let (reads, most) = (self.options.max_reads, device.attributes().max_rd_atomic);
+        if reads != 0 {
+            let what = ("number of outstanding reads", "max_outstanding_reads");
+            check_size(device, what, reads.into(), most.into())?;
+        }
+        if let Some(psn) = self.psn.filter(|&psn| psn > MASK_24) {
+            return Err(Error::invalid(format!("a `psn` is at most {MASK_24:#x}, not {psn:#x}")));
+        }
         match self.options.service_level {
             0..=MAX_SERVICE_LEVEL => Ok(()),
             level => Err(Error::invalid(format!("{level} is no service level: they are 0 to 15"))),
@@ -233,7 +276,23 @@ impl<K: SharesReceives> QueuePairBuilder<'_, K> {
     }
 }
 
+impl<K: Connected> QueuePairBuilder<'_, K> {
+    /// What the peer may do through this queue pair, whatever keys it has. By default it is all
+    /// that the kind allows.
+    pub fn remote_access(mut self, access: RemoteAccess) -> Self {
+        self.options.remote_access = access;
+        self
+    }
+}
+
 impl QueuePairBuilder<'_, Rc> {
+    /// The reads and atomics under way in each direction; by default the device's limit, up to 16.
+    /// A connection uses the lower of its two ends' values.
+    pub fn max_outstanding_reads(mut self, reads: u8) -> Self {
+        self.options.max_reads = reads;
+        self
+    }
+
     /// The retry settings of this connection; by default [`Device::retry`].
     pub fn retry(mut self, retry: Retry) -> Self {
         self.options.retry = retry;
@@ -258,10 +317,13 @@ impl<K> fmt::Debug for QueuePairBuilder<'_, K> {
     }
 }
 
-pub(super) fn check_size(device: &Device, what: &str, size: u32, most: u32) -> Result<()> {
+/// `what` is the size in words, and the name of its setting.
+pub(super) fn check_size(device: &Device, what: (&str, &str), size: u32, most: u32) -> Result<()> {
     if (1..=most).contains(&size) {
         return Ok(());
     }
-    let name = device.name();
-    Err(Error::invalid(format!("the {what} on {name} is 1 to {most}, not {size}")))
+    let (name, (what, setting), nearest) = (device.name(), what, size.min(most).max(1));
+    Err(Error::invalid(format!(
+        "the {what} on {name} is 1 to {most}, not {size}; set `{setting}` to {nearest}"
+    )))
 }

@@ -8,7 +8,7 @@ use crate::{
     params::GateDecision,
     units::Retry,
     verbs::{
-        Device,
+        Device, QpState,
         raw::{Access, RemoteQp, Transition},
     },
 };
@@ -27,18 +27,49 @@ impl<K: Connected> QueuePair<K, Init> {
 
     /// The first half of [`connect`](Self::connect), which is enough for receiving.
     pub fn ready_to_receive(mut self, peer: &QpAddress) -> Result<QueuePair<K, Rtr>> {
-        let remote = RemoteQp {
-            path: self.options.path(self.device(), &peer.port),
-            mtu: self.options.mtu.min(peer.mtu),
-            number: peer.number,
-            psn: peer.psn,
-            max_dest_rd_atomic: self.device().max_reads(),
-            min_rnr_timer: self.options.retry.min_rnr_timer,
-        };
-        self.peer = Some(*peer);
-        self.relabel(Some(peer));
-        self.modify(Transition::Rtr(Some(remote)))?;
+        self.start_receiving(peer)?;
         Ok(self.into_state())
+    }
+}
+
+impl<K: Connected> QueuePair<K, Rts> {
+    /// As [`connect`](QueuePair::connect), after [`reset_in_place`](Self::reset_in_place).
+    ///
+    /// # Errors
+    /// If it has not been reset, or the device refuses the address. It can then be reset again.
+    pub fn reconnect(&mut self, peer: &QpAddress) -> Result<()> {
+        self.check_reset()?;
+        self.start_receiving(peer)?;
+        self.start_sending()
+    }
+}
+
+impl QueuePair<Ud, Rts> {
+    /// As [`activate`](QueuePair::activate), after [`reset_in_place`](Self::reset_in_place).
+    pub fn reactivate(&mut self) -> Result<()> {
+        self.check_reset()?;
+        self.modify(Transition::Rtr(None))?;
+        self.start_sending()
+    }
+}
+
+impl<K: Kind> QueuePair<K, Rts> {
+    /// As [`reset`](Self::reset), for a queue pair that stays where it is, such as in a table.
+    /// Returns its new address. It takes receives, and refuses other requests until
+    /// [`reconnect`](Self::reconnect) or [`reactivate`](Self::reactivate).
+    ///
+    /// # Errors
+    /// As [`reset`](Self::reset). The queue pair then refuses every request until another call
+    /// succeeds, for which it is enough to poll the flushes.
+    pub fn reset_in_place(&mut self) -> Result<QpAddress> {
+        self.start_again().map(|()| self.address())
+    }
+
+    fn check_reset(&self) -> Result<()> {
+        match self.state()? {
+            QpState::Init => Ok(()),
+            _ => Err(Error::invalid(format!("{self:?} is in use; call `reset_in_place` first"))),
+        }
     }
 }
 
@@ -64,7 +95,7 @@ impl QueuePair<Rc, Init> {
         retry: Retry,
         max_rd_atomic: u8,
     ) -> QueuePair<Rc, Rts> {
-        self.queues.send.limits.reads = max_rd_atomic != 0;
+        self.queues.open_for_sends(max_rd_atomic != 0);
         self.options.retry = retry;
         self.relabel(Some(&peer));
         self.into_state()
@@ -82,10 +113,7 @@ impl QueuePair<Ud, Init> {
 impl<K: Kind> QueuePair<K, Rtr> {
     /// The second half of [`connect`](QueuePair::connect).
     pub fn ready_to_send(mut self) -> Result<QueuePair<K, Rts>> {
-        let max_rd_atomic = self.device().max_reads().min(self.peer.map_or(0, |it| it.max_reads));
-        self.queues.send.limits.reads = max_rd_atomic != 0;
-        let retry = self.options.retry;
-        self.modify(Transition::Rts { psn: self.psn, retry, max_rd_atomic })?;
+        self.start_sending()?;
         Ok(self.into_state())
     }
 }
@@ -113,32 +141,59 @@ impl<K: Kind, S> QueuePair<K, S> {
     /// Starts again from any state, with the same number and a new [`address`](Self::address).
     ///
     /// What is in flight completes as [`Flushed`](crate::verbs::Status::Flushed), and keeps its
-    /// completion entries until then. On a shared receive queue, [`fail`](Self::fail) and poll
-    /// first: a device may erase unpolled completions, whose buffers then stay in the shared queue.
+    /// completion entries until then. Its memory windows are closed for good.
     ///
     /// # Errors
     /// [`Exhausted`](crate::ErrorKind::Exhausted) if requests are in flight and a completion queue
     /// has no room for their queue's depth a second time. The queue pair is then dropped. To need
     /// no such room, [`fail`](Self::fail) and poll the flushes first.
-    pub fn reset(self) -> Result<QueuePair<K, Init>> {
-        let previous = self.psn;
-        let mut fresh = QueuePair::new(self.queues.reset()?, self.options);
+    pub fn reset(mut self) -> Result<QueuePair<K, Init>> {
+        self.start_again()?;
+        Ok(self.into_state())
+    }
+
+    fn start_again(&mut self) -> Result<()> {
+        let outcome = self.queues.reset();
+        self.peer = None;
+        self.relabel(None);
+        outcome?;
         // Half the sequence space away, late packets of the old connection are out of the window.
-        fresh.psn = (previous + MASK_24 / 2 + fresh.psn % 4096) & MASK_24;
-        fresh.initialise()?;
-        Ok(fresh)
+        self.psn =
+            (self.psn + MASK_24 / 2 + first_psn(self.device(), self.number()) % 4096) & MASK_24;
+        self.initialise()
+    }
+
+    fn start_receiving(&mut self, peer: &QpAddress) -> Result<()> {
+        let remote = RemoteQp {
+            path: self.options.path(self.device(), &peer.port),
+            mtu: self.options.mtu.min(peer.mtu),
+            number: peer.number,
+            psn: peer.psn,
+            max_dest_rd_atomic: self.options.max_reads,
+            min_rnr_timer: self.options.retry.min_rnr_timer,
+        };
+        self.peer = Some(*peer);
+        self.relabel(Some(peer));
+        self.modify(Transition::Rtr(Some(remote)))
+    }
+
+    fn start_sending(&mut self) -> Result<()> {
+        let max_rd_atomic = self.options.max_reads.min(self.peer.map_or(0, |it| it.max_reads));
+        self.modify(Transition::Rts { psn: self.psn, retry: self.options.retry, max_rd_atomic })?;
+        self.queues.open_for_sends(max_rd_atomic != 0);
+        Ok(())
     }
 
     /// What peers may ask of this queue pair. Each registration has its own say too.
     pub(crate) fn access(&self) -> Access {
-        let mut access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
+        let mut possible = Access::REMOTE_WRITE;
         if K::RELIABLE {
-            access = access | Access::REMOTE_READ;
+            possible = possible | Access::REMOTE_READ;
             if self.device().attributes().atomics {
-                access = access | Access::REMOTE_ATOMIC;
+                possible = possible | Access::REMOTE_ATOMIC;
             }
         }
-        access
+        Access::LOCAL_WRITE | Access(possible.0 & self.options.remote_access.0.0)
     }
 
     pub(super) fn initialise(&self) -> Result<()> {

@@ -1,15 +1,15 @@
-//! Where datagrams go: other queue pairs, the sender of one that arrived, and multicast groups.
+//! Where datagrams go: other queue pairs, and the sender of one that arrived.
 
 use std::{fmt, sync::Arc};
 
 use super::{QpAddress, QueuePair, Ud};
 use crate::{
-    Error, ErrorKind, Result,
-    units::{Gid, Lid},
+    Error, Result,
+    units::Gid,
     verbs::{
         Completion, PortAddress,
         device::DomainId,
-        raw::{AddressHandle, MULTICAST_QPN, Path},
+        raw::{AddressHandle, Path},
     },
 };
 
@@ -76,15 +76,22 @@ impl<S> QueuePair<Ud, S> {
         self.resolve(self.options.path(self.device(), &peer.port), peer.number, peer.qkey)
     }
 
-    /// The way back to the sender of a datagram that arrived on this device. A completion does not
-    /// tell the sender's Q_Key, so this queue pair's is used.
+    /// The way back to the sender of a datagram that arrived on this device, also by multicast. A
+    /// completion does not tell the sender's Q_Key, so this queue pair's is used.
     #[doc(alias = "ibv_create_ah_from_wc")]
     pub fn reply_to(&self, received: &Completion) -> Result<Destination> {
-        let header = received.header.as_ref().ok_or_else(|| {
+        let (header, sender) = received.header.zip(received.source_port()).ok_or_else(|| {
             Error::invalid("cannot reply: the completion is not that of a received datagram")
         })?;
         let device = self.device();
-        let mut path = device.domain().reply_path(device.port_number(), &received.wc, header)?;
+        let mut path = match received.multicast_group() {
+            // The header names no GID of ours to answer from.
+            Some(_) => {
+                let path = self.options.path(device, &sender);
+                Path { service_level: received.wc.sl, ..device.with_source_for(path)? }
+            }
+            None => device.domain().reply_path(device.port_number(), &received.wc, &header.0)?,
+        };
         // libibverbs gives what the routers left of the sender's limit, which may not reach back.
         if let Some(route) = &mut path.global {
             route.hop_limit = self.options.hop_limit.unwrap_or(u8::MAX);
@@ -92,37 +99,7 @@ impl<S> QueuePair<Ud, S> {
         self.resolve(path, received.wc.src_qp, self.options.qkey)
     }
 
-    /// The way to every member of a multicast group that has this queue pair's Q_Key. `lid` is
-    /// the group's on InfiniBand, and 0 elsewhere.
-    pub fn multicast_destination(&self, group: Gid, lid: Lid) -> Result<Destination> {
-        self.check_multicast()?;
-        let path = self.options.path(self.device(), &PortAddress::new(lid, group));
-        self.resolve(path, MULTICAST_QPN, self.options.qkey)
-    }
-
-    /// Receives a group's datagrams from now on. On InfiniBand the port must also have joined at
-    /// the subnet administrator, and on RoCE the interface must be in the IP group.
-    pub fn attach_multicast(&mut self, group: Gid, lid: Lid) -> Result<()> {
-        self.check_multicast()?;
-        self.raw().attach_multicast(group, lid)
-    }
-
-    /// Undoes [`attach_multicast`](Self::attach_multicast). Dropping the queue pair does so too.
-    pub fn detach_multicast(&mut self, group: Gid, lid: Lid) -> Result<()> {
-        self.raw().detach_multicast(group, lid)
-    }
-
-    fn check_multicast(&self) -> Result<()> {
-        if self.device().attributes().multicast {
-            return Ok(());
-        }
-        Err(Error::new(
-            ErrorKind::Unsupported,
-            format!("{} has no multicast", self.device().name()),
-        ))
-    }
-
-    fn resolve(&self, path: Path, queue_pair: u32, qkey: u32) -> Result<Destination> {
+    pub(super) fn resolve(&self, path: Path, queue_pair: u32, qkey: u32) -> Result<Destination> {
         let handle = self.device().domain().clone().create_ah(&path)?;
         Ok(Destination {
             raw_handle: handle.raw().expose_provenance(),

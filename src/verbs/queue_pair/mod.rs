@@ -5,8 +5,10 @@ mod builder;
 mod connect;
 mod datagram;
 mod kind;
+mod multicast;
 mod queues;
 mod shared;
+mod window;
 
 use std::{fmt, marker::PhantomData};
 
@@ -15,6 +17,7 @@ pub use builder::QueuePairBuilder;
 pub use datagram::Destination;
 pub use kind::{Connected, Init, Kind, Rc, Rtr, Rts, SharesReceives, Supports, Uc, Ud};
 pub use shared::SharedReceiveQueue;
+pub use window::MemoryWindow;
 
 use super::{Batch, Device, PostError, QpState, Request, Sink, Source, op, raw};
 use crate::Result;
@@ -25,7 +28,8 @@ use queues::Queues;
 ///
 /// Posting moves buffers in, and their [`Completion`](super::Completion) gives them back. The
 /// state is the last that the caller asked for: after a failure the device is in the error state,
-/// flushes whatever is posted, and needs a [`reset`](Self::reset).
+/// flushes whatever is posted, and needs a [`reset`](Self::reset) or a
+/// [`reset_in_place`](Self::reset_in_place).
 ///
 /// Dropping it stops the device first. What was in flight then completes as
 /// [`Flushed`](super::Status::Flushed), or is dropped with the completion queue.
@@ -51,13 +55,16 @@ pub struct QueuePair<K, S = Rts> {
     options: Options,
     psn: u32,
     peer: Option<QpAddress>,
+    /// Dropped after the queue pair has left their groups.
+    memberships: Vec<multicast::Joined>,
     types: PhantomData<(K, S)>,
 }
 
 impl<K: Kind> QueuePair<K, Init> {
     fn new(queues: Queues, options: Options) -> Self {
         let psn = connect::first_psn(&queues.device, queues.raw().number());
-        let queue_pair = Self { queues, options, psn, peer: None, types: PhantomData };
+        let queue_pair =
+            Self { queues, options, psn, peer: None, memberships: Vec::new(), types: PhantomData };
         queue_pair.relabel(None);
         queue_pair
     }
@@ -85,7 +92,7 @@ impl<K: Kind, S> QueuePair<K, S> {
             psn: self.psn,
             mtu: self.options.mtu,
             qkey: self.options.qkey,
-            max_reads: self.device().max_reads(),
+            max_reads: self.options.max_reads,
         }
     }
 
@@ -120,8 +127,8 @@ impl<K: Kind, S> QueuePair<K, S> {
     }
 
     fn into_state<T>(self) -> QueuePair<K, T> {
-        let Self { queues, options, psn, peer, .. } = self;
-        QueuePair { queues, options, psn, peer, types: PhantomData }
+        let Self { queues, options, psn, peer, memberships, .. } = self;
+        QueuePair { queues, options, psn, peer, memberships, types: PhantomData }
     }
 
     fn label(&self) -> String {
@@ -145,7 +152,8 @@ impl<K: Kind, S> QueuePair<K, S> {
 }
 
 impl<K: Kind> QueuePair<K, Rts> {
-    /// Posts a request to the send queue. It neither locks nor allocates.
+    /// Posts a request to the send queue. It neither locks nor allocates, except once
+    /// for [`Inline`](super::Inline) bytes among others.
     ///
     /// # Errors
     /// If the queue [is full](PostError::is_full), or the request does not suit it. The error gives

@@ -1,9 +1,12 @@
 //! A device's queue pair and its two rings, from creation to teardown.
 #![allow(unsafe_code)]
 
-use std::{mem, sync::Arc};
+use std::{
+    mem,
+    sync::{Arc, Weak},
+};
 
-use super::shared::SharedQueue;
+use super::{shared::SharedQueue, window::Binding};
 use crate::{
     Error, Result,
     verbs::{
@@ -39,6 +42,8 @@ struct Hardware {
     /// The queue pair's own rings as their ledgers admitted them, each at its oldest slot.
     send_ring: Option<Position>,
     receive_ring: Option<Position>,
+    /// A device may refuse to destroy a queue pair that has a window bound.
+    windows: Vec<Weak<Binding>>,
 }
 
 impl Queues {
@@ -49,6 +54,9 @@ impl Queues {
         receive_cq: &CompletionQueue,
         shared: Option<Arc<SharedQueue>>,
     ) -> Result<Self> {
+        if shared.is_some() {
+            receive_cq.allow_rescue();
+        }
         let (send_cq, receive_cq) = (send_cq.ledger().clone(), receive_cq.ledger().clone());
         let is_local = |cq: &Ledger| Arc::ptr_eq(cq.device.context(), device.context());
         let same_domain =
@@ -69,7 +77,8 @@ impl Queues {
             capacity,
         })?;
         if let Some(shared) = &shared {
-            receive_cq.admit(&shared.ring)?;
+            let together = Arc::ptr_eq(&send_cq, &receive_cq);
+            receive_cq.admit(&shared.ring, if together { capacity.send_depth } else { 0 })?;
         }
         let mut hardware = Box::new(Hardware {
             queue_pair: Some(queue_pair),
@@ -78,6 +87,7 @@ impl Queues {
             shared,
             send_ring: None,
             receive_ring: None,
+            windows: Vec::new(),
         });
         let (send, receive) = hardware.make_queues(device, shape)?;
         Ok(Self { send, receive, device: device.clone(), shape, hardware: Some(hardware) })
@@ -96,15 +106,44 @@ impl Queues {
         self.send.position.ring().set_label(label);
     }
 
+    /// For a queue pair that has reached RTS. `reads` says whether its peer serves any.
+    pub fn open_for_sends(&mut self, reads: bool) {
+        self.send.limits.reads = reads;
+        // SAFETY: `self` keeps the queue pair alive for as long as it can post. The ledger holds
+        // the ring until it is retired, which happens only after the device has stopped. After a
+        // failed reset the queue pair cannot reach RTS.
+        unsafe { self.send.open(self.raw().send_poster()) };
+    }
+
+    pub fn add_window(&mut self, window: &Arc<Binding>) {
+        let windows = &mut self.hardware.as_mut().expect("only `drop` takes it").windows;
+        if windows.len() == windows.capacity() {
+            windows.retain(|window| window.strong_count() != 0);
+        }
+        windows.push(Arc::downgrade(window));
+    }
+
     /// Moves to the reset state with fresh rings, so that no stale completion can name a new
-    /// request.
-    pub fn reset(mut self) -> Result<Self> {
-        self.raw().modify(&Transition::Reset)?;
-        let mut hardware = self.take_hardware();
+    /// request. If there is no room for them, it is left with queues that take nothing.
+    pub fn reset(&mut self) -> Result<()> {
+        let hardware = self.hardware.as_mut().expect("only `drop` takes it");
+        hardware.close_windows();
+        let shared = hardware.shared.is_some();
+        if shared && hardware.raw().modify(&Transition::Error).is_ok() {
+            // SAFETY: `new` had the completion queue allow it.
+            unsafe { hardware.receive_cq.rescue() };
+        }
+        hardware.raw().modify(&Transition::Reset)?;
+        let (limits, domain) = (self.send.limits, self.device.domain().clone());
+        let nowhere = Position::start_of(Ring::new(0, 1, limits.segments, None));
+        let send = mem::replace(&mut self.send, SendQueue::closed(nowhere, limits, domain));
+        let receive = mem::replace(&mut self.receive, ReceiveQueue::absent(limits, shared));
+        hardware.send_ring = Some(send.position);
+        hardware.receive_ring = (!shared).then_some(receive.position);
         hardware.retire_own_rings();
-        (self.send, self.receive) = hardware.make_queues(&self.device, self.shape)?;
-        self.hardware = Some(hardware);
-        Ok(self)
+        let fresh = hardware.make_queues(&self.device, self.shape);
+        (self.send, self.receive) = fresh.inspect_err(|_| hardware.retire_own_rings())?;
+        Ok(())
     }
 
     fn take_hardware(&mut self) -> Box<Hardware> {
@@ -120,7 +159,8 @@ impl Drop for Queues {
         if self.hardware.is_none() {
             return;
         }
-        let hardware = self.take_hardware();
+        let mut hardware = self.take_hardware();
+        hardware.close_windows();
         // Destroying it now could erase completions of receives that it took from a shared queue,
         // whose slots would then never be free again.
         if hardware.shared.is_some() && hardware.raw().modify(&Transition::Error).is_ok() {
@@ -134,6 +174,16 @@ impl Hardware {
         self.queue_pair.as_deref().expect("only `drop` takes it")
     }
 
+    /// Stops the queue pair first, since a bind may be in flight.
+    fn close_windows(&mut self) {
+        let windows: Vec<_> = self.windows.drain(..).filter_map(|it| it.upgrade()).collect();
+        if !windows.is_empty() {
+            // If this fails, so does the teardown that follows, which is reported.
+            let _ = self.raw().modify(&Transition::Error);
+            windows.iter().for_each(|window| window.close());
+        }
+    }
+
     fn make_queues(
         &mut self,
         device: &Device,
@@ -141,28 +191,26 @@ impl Hardware {
     ) -> Result<(SendQueue, ReceiveQueue)> {
         let number = self.raw().number();
         let limits = Limits {
-            domain: device.domain_id(),
-            segments: capacity.send_sge,
             inline: capacity.inline.min(self.raw().capacity().inline),
             message: max_message,
             atomics: device.attributes().atomics,
-            reads: false,
+            datagrams: kind == QpKind::Ud,
+            ..Limits::of(device, capacity.send_sge, "send_segments")
         };
         let ring = Ring::new(number, capacity.send_depth, capacity.send_sge, None);
-        self.send_cq.admit(&ring)?;
+        let together = self.shared.is_none() && Arc::ptr_eq(&self.send_cq, &self.receive_cq);
+        self.send_cq.admit(&ring, if together { capacity.recv_depth } else { 0 })?;
         let start = self.send_ring.insert(Position::start_of(ring)).clone();
-        // SAFETY: `Queues` keeps the queue pair alive for as long as it can post. The ledger holds
-        // the ring until it is retired, which happens only after the device has stopped.
-        let send = unsafe { SendQueue::new(start, self.raw().send_poster(), limits) };
+        let send = SendQueue::closed(start, limits, device.domain().clone());
         if self.shared.is_some() {
-            return Ok((send, ReceiveQueue::absent(limits)));
+            return Ok((send, ReceiveQueue::absent(limits, true)));
         }
         let (depth, segments) = (capacity.recv_depth, capacity.recv_sge);
         let ring = ReceiveQueue::ring(device, number, depth, segments, kind == QpKind::Ud)?;
-        self.receive_cq.admit(&ring)?;
+        self.receive_cq.admit(&ring, 0)?;
         let start = self.receive_ring.insert(Position::start_of(ring)).clone();
-        let limits = Limits { segments, ..limits };
-        // SAFETY: as above.
+        let limits = Limits::of(device, segments, "receive_segments");
+        // SAFETY: as in `Queues::open_for_sends`.
         Ok((send, unsafe { ReceiveQueue::new(start, self.raw().recv_poster(), limits) }))
     }
 

@@ -5,11 +5,13 @@ use std::{
     mem::{self, ManuallyDrop},
 };
 
+use super::Header;
 use crate::{
     Error, ErrorKind, Result,
+    units::{Gid, Lid},
     verbs::{
-        Buffer, Buffers,
-        raw::{GRH_BYTES, Wc, status, wc_flag, wc_opcode},
+        Buffer, Buffers, PortAddress,
+        raw::{Wc, status, wc_flag, wc_opcode},
     },
 };
 
@@ -31,6 +33,10 @@ pub enum Operation {
     Receive,
     /// A receive that a peer's RDMA write with immediate data used up. Its buffers are empty.
     WriteReceived,
+    /// The binding of a memory window.
+    Bind,
+    /// The invalidation of a memory window.
+    Invalidate,
 }
 
 /// How a request ended. On RC, any failure also fails the queue pair.
@@ -61,28 +67,56 @@ pub enum Status {
     RetryExceeded,
     /// The peer posted no receive within `rnr_retry` tries.
     RnrRetryExceeded,
+    /// A memory window could not be bound or invalidated.
+    WindowBind,
     /// An `ibv_wc_status` that has no variant. A later release may give it one, so report it and
     /// do not match on the number.
     Other(u32),
 }
 
-impl Status {
-    #[inline]
-    fn from_code(code: u32) -> Self {
-        match code {
-            status::SUCCESS => Self::Success,
-            status::FLUSHED => Self::Flushed,
-            status::LOCAL_LENGTH => Self::LocalLength,
-            status::LOCAL_OPERATION => Self::LocalOperation,
-            status::LOCAL_PROTECTION => Self::LocalProtection,
-            status::BAD_RESPONSE => Self::BadResponse,
-            status::LOCAL_ACCESS => Self::LocalAccess,
-            status::REMOTE_ACCESS => Self::RemoteAccess,
-            status::REMOTE_INVALID_REQUEST => Self::RemoteInvalidRequest,
-            status::REMOTE_OPERATION => Self::RemoteOperation,
-            status::RETRY_EXCEEDED => Self::RetryExceeded,
-            status::RNR_RETRY_EXCEEDED => Self::RnrRetryExceeded,
-            other => Self::Other(other),
+macro_rules! status_codes {
+    ($($variant:ident = $code:ident,)*) => {
+        impl Status {
+            #[inline]
+            fn from_code(code: u32) -> Self {
+                match code {
+                    $(status::$code => Self::$variant,)*
+                    other => Self::Other(other),
+                }
+            }
+
+            fn code(self) -> u32 {
+                match self {
+                    $(Self::$variant => status::$code,)*
+                    Self::Other(code) => code,
+                }
+            }
+        }
+    };
+}
+
+status_codes! {
+    Success = SUCCESS,
+    Flushed = FLUSHED,
+    LocalLength = LOCAL_LENGTH,
+    LocalOperation = LOCAL_OPERATION,
+    LocalProtection = LOCAL_PROTECTION,
+    BadResponse = BAD_RESPONSE,
+    LocalAccess = LOCAL_ACCESS,
+    RemoteAccess = REMOTE_ACCESS,
+    RemoteInvalidRequest = REMOTE_INVALID_REQUEST,
+    RemoteOperation = REMOTE_OPERATION,
+    RetryExceeded = RETRY_EXCEEDED,
+    RnrRetryExceeded = RNR_RETRY_EXCEEDED,
+    WindowBind = WINDOW_BIND,
+}
+
+/// libibverbs' name without its `IBV_WC_`, such as `RETRY_EXC_ERR`.
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match status::NAMES.get(self.code() as usize) {
+            Some(name) => f.pad(name),
+            None => write!(f, "status {}", self.code()),
         }
     }
 }
@@ -101,7 +135,7 @@ pub struct Completion {
     /// zeroed.
     pub(in crate::verbs) wc: Wc,
     /// The header of a datagram that was received.
-    pub(in crate::verbs) header: Option<[u8; GRH_BYTES]>,
+    pub(in crate::verbs) header: Option<Header>,
 }
 
 impl Completion {
@@ -160,6 +194,34 @@ impl Completion {
     #[inline(always)]
     pub fn source_qp_number(&self) -> Option<u32> {
         self.header.map(|_| self.wc.src_qp)
+    }
+
+    /// The port that sent a received datagram. Its GID is zero if the datagram came by LID alone.
+    /// With [`source_qp_number`](Self::source_qp_number) it tells senders apart, and costs no
+    /// system call.
+    pub fn source_port(&self) -> Option<PortAddress> {
+        let gid = self.route().map_or_else(Gid::default, |header| header.ends().0);
+        self.header.map(|_| PortAddress::new(Lid::new(self.wc.slid), gid))
+    }
+
+    /// The multicast group that a received datagram was sent to, as its packets name it.
+    pub fn multicast_group(&self) -> Option<Gid> {
+        self.route().filter(|header| header.is_multicast()).map(|header| header.ends().1)
+    }
+
+    /// The service level of a received datagram.
+    pub fn service_level(&self) -> Option<u8> {
+        self.header.map(|_| self.wc.sl)
+    }
+
+    /// The adapter's own code for a failure; 0 after a success.
+    pub fn vendor_error(&self) -> u32 {
+        if self.error.is_some() { self.wc.vendor_err } else { 0 }
+    }
+
+    /// The header of a received datagram, if it had one on the wire.
+    fn route(&self) -> Option<&Header> {
+        self.header.as_ref().filter(|_| self.wc.wc_flags & wc_flag::GRH != 0)
     }
 
     /// What the remote word held before a successful atomic into a buffer.
@@ -235,11 +297,16 @@ impl fmt::Debug for Completion {
 }
 
 /// Words for the failure in `wc`, on the queue called `label`. `first` says that the request was
-/// the first on its connection.
-pub(super) fn explain(wc: &Wc, operation: Operation, label: &str, first: bool) -> Error {
+/// the first on its connection, and a receive had `room` bytes.
+pub(super) fn explain(wc: &Wc, operation: Operation, label: &str, first: bool, room: u64) -> Error {
+    let larger = format!(
+        "; it had room for {room} bytes, so post larger receives, with the `capacity` of the \
+         peer's longest message"
+    );
     let (kind, advice) = match Status::from_code(wc.status) {
         Status::Flushed => (ErrorKind::Cancelled, ""),
-        Status::LocalLength => (ErrorKind::Truncated, "; post larger receives"),
+        Status::LocalLength if operation == Operation::Receive => (ErrorKind::Truncated, &*larger),
+        Status::LocalLength => (ErrorKind::Truncated, ""),
         Status::RetryExceeded if first => (
             ErrorKind::PeerFailed,
             "; no request on this connection was ever acknowledged, so check that the peer has \
@@ -256,6 +323,9 @@ pub(super) fn explain(wc: &Wc, operation: Operation, label: &str, first: bool) -
         Status::RemoteAccess => {
             (ErrorKind::InvalidInput, "; check the key, the range and the rights that it gives")
         }
+        Status::RemoteInvalidRequest if operation == Operation::Send => {
+            (ErrorKind::InvalidInput, "; check the `capacity` of the peer's receives")
+        }
         Status::LocalProtection | Status::RemoteInvalidRequest => (ErrorKind::InvalidInput, ""),
         _ => (ErrorKind::Io, ""),
     };
@@ -266,11 +336,13 @@ pub(super) fn explain(wc: &Wc, operation: Operation, label: &str, first: bool) -
         Operation::CompareSwap => "a compare-and-swap",
         Operation::FetchAdd => "a fetch-and-add",
         Operation::Receive | Operation::WriteReceived => "a receive",
+        Operation::Bind => "the bind of a window",
+        Operation::Invalidate => "the invalidation of a window",
     };
     let cause = status::describe(wc.status);
     let mut codes = String::new();
-    if let Status::Other(code) = Status::from_code(wc.status) {
-        codes += &format!(", status {code}");
+    if let other @ Status::Other(_) = Status::from_code(wc.status) {
+        codes += &format!(" ({other})");
     }
     if wc.vendor_err != 0 {
         codes += &format!(", vendor error {:#x}", wc.vendor_err);

@@ -4,6 +4,7 @@
 use std::{fmt, hint, iter, sync::Arc, time::Duration};
 
 use crossbeam_utils::Backoff;
+use parking_lot::Mutex;
 
 use super::{
     Completion, Ledger,
@@ -62,7 +63,8 @@ pub struct CompletionQueue {
     left: u32,
     /// 1 while none is left, so that a poll which reports the first of a new batch need not set it.
     next: u32,
-    poller: Poller,
+    /// Locked only to replace it. Polling has `&mut self`.
+    poller: Mutex<Poller>,
     fetched: [Wc; BATCH],
     /// How many of the unsignalled requests before `fetched[next]` have been dealt with.
     run_done: u32,
@@ -80,7 +82,9 @@ impl CompletionQueue {
         let (name, most) = (device.name(), device.attributes().max_cqe);
         if !(1..=most).contains(&entries) {
             return Err(Error::invalid(format!(
-                "cannot make a completion queue of {entries} on {name}: the range is 1 to {most}"
+                "cannot make a completion queue of {entries} on {name}: the range is 1 to {most}; \
+                 set `entries` to {}",
+                entries.clamp(1, most.max(1))
             )));
         }
         let channel = events.as_ref().map(|events| &events.channel);
@@ -88,7 +92,7 @@ impl CompletionQueue {
         Ok(Self {
             left: 0,
             next: 1,
-            poller: queue.poller(),
+            poller: Mutex::new(queue.poller()),
             fetched: [Wc::default(); BATCH],
             run_done: 0,
             retired: Vec::new(),
@@ -175,6 +179,11 @@ impl CompletionQueue {
         &self.ledger
     }
 
+    /// From now on, [`Ledger::rescue`] may be called.
+    pub(in crate::verbs) fn allow_rescue(&self) {
+        *self.poller.lock() = self.ledger.guarded_poller();
+    }
+
     /// Refills `fetched` from the device; `false` if that had nothing.
     fn fetch(&mut self) -> Result<bool> {
         let count = self.ask_device()?;
@@ -201,7 +210,7 @@ impl CompletionQueue {
     #[inline(always)]
     fn ask_device(&mut self) -> Result<Option<u32>> {
         // SAFETY: the ledger keeps the queue alive, and only `self` polls it.
-        match unsafe { self.poller.poll(&mut self.fetched) } {
+        match unsafe { self.poller.get_mut().poll(&mut self.fetched) } {
             count @ 1.. => Ok(Some(count as u32)),
             0 => Ok(None),
             _ => Err(self.failure()),

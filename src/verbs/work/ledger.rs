@@ -1,8 +1,10 @@
 //! What a completion queue shares with its queue pairs: its room, and the rings that report to it.
+#![allow(unsafe_code)]
 
 use std::{
-    collections::HashMap,
-    mem, process,
+    collections::{HashMap, VecDeque},
+    ffi::{c_int, c_void},
+    mem, process, ptr, slice,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -15,7 +17,11 @@ use parking_lot::Mutex;
 use super::{Position, Ring};
 use crate::{
     Error, ErrorKind, Result,
-    verbs::{Device, channel::ChannelEvents, raw},
+    verbs::{
+        Device,
+        channel::ChannelEvents,
+        raw::{self, Poller, Wc},
+    },
 };
 
 /// How long a stopped queue pair is given to flush what it took from a shared receive queue. Some
@@ -33,6 +39,8 @@ pub(in crate::verbs) struct Ledger {
     /// Whether the polling side should call [`Ledger::collect`] when the queue is empty.
     has_chores: AtomicBool,
     accounts: Mutex<Accounts>,
+    /// What [`Ledger::rescue`] took from the device. Its lock is held while the device is polled.
+    rescued: Mutex<VecDeque<Wc>>,
 }
 
 #[derive(Default)]
@@ -70,6 +78,7 @@ impl Ledger {
             process: process::id(),
             has_chores: false.into(),
             accounts: Mutex::default(),
+            rescued: Mutex::default(),
         }
     }
 
@@ -85,13 +94,49 @@ impl Ledger {
         self.queue.arm(solicited_only)
     }
 
+    /// Polls as the device's own poller does, but lets [`Ledger::rescue`] run on another thread.
+    /// It is valid while `self` lives.
+    pub(super) fn guarded_poller(&self) -> Poller {
+        unsafe extern "C" fn poll(ledger: *mut c_void, most: c_int, into: *mut Wc) -> c_int {
+            // SAFETY: `Poller::poll` passes the pointer below, and a slice.
+            let (ledger, into) = unsafe {
+                (&*ledger.cast::<Ledger>(), slice::from_raw_parts_mut(into, most as usize))
+            };
+            let mut rescued = ledger.rescued.lock();
+            if rescued.is_empty() {
+                // SAFETY: the queue is alive, and the lock keeps other pollers out.
+                return unsafe { ledger.queue.poller().poll(into) };
+            }
+            let count = rescued.len().min(into.len());
+            into.iter_mut().zip(rescued.drain(..count)).for_each(|(place, wc)| *place = wc);
+            count as c_int
+        }
+        Poller { poll, queue: ptr::from_ref(self).cast_mut().cast() }
+    }
+
+    /// Takes all completions out of the device, which erases those of a queue pair that is reset.
+    /// A shared receive queue would never get their slots back.
+    ///
+    /// # Safety
+    /// The completion queue polls through [`Ledger::guarded_poller`].
+    pub unsafe fn rescue(&self) {
+        let (mut rescued, mut batch) = (self.rescued.lock(), [Wc::default(); 16]);
+        while rescued.len() < self.capacity as usize
+            // SAFETY: the queue is alive, and the lock keeps other pollers out.
+            && let count @ 1.. = unsafe { self.queue.poller().poll(&mut batch) }
+        {
+            rescued.extend(&batch[..count as usize]);
+        }
+    }
+
     /// In a forked child there are none: the descriptor is the parent's.
     fn own_events(&self) -> Option<&ChannelEvents> {
         self.events.as_deref().filter(|_| self.process == process::id())
     }
 
-    /// Reserves an entry for each of the ring's slots, unless it already has them.
-    pub fn admit(&self, ring: &Arc<Ring>) -> Result<()> {
+    /// Reserves an entry for each of the ring's slots, unless it already has them. An error counts
+    /// in the entries that the caller will ask for `later`.
+    pub fn admit(&self, ring: &Arc<Ring>, later: u32) -> Result<()> {
         let mut accounts = self.accounts.lock();
         if let Some((_, users)) = accounts.rings.get_mut(&Arc::as_ptr(ring).addr()) {
             *users += 1;
@@ -100,10 +145,12 @@ impl Ledger {
         let (needed, free) = (ring.depth(), self.capacity - accounts.reserved);
         if needed > free {
             let (name, capacity) = (self.device.name(), self.capacity);
+            let enough = u64::from(accounts.reserved) + u64::from(needed) + u64::from(later);
             let message = format!(
                 "a work queue of depth {needed} needs as many completion entries on {name}, and \
-                 {free} of {capacity} are free; make the completion queue larger, or poll it \
-                 until it is empty to regain those of dropped and reset queue pairs"
+                 {free} of {capacity} are free; make the completion queue larger, with \
+                 `completion_queue({enough})`, or poll it until it is empty to regain those of \
+                 dropped and reset queue pairs"
             );
             return Err(Error::new(ErrorKind::Exhausted, message));
         }

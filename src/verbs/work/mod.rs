@@ -3,6 +3,7 @@
 mod batch;
 mod completion;
 mod completion_queue;
+mod header;
 mod ledger;
 pub mod op;
 mod payload;
@@ -11,9 +12,11 @@ mod receive_queue;
 mod report;
 mod request;
 mod ring;
+mod segments;
 mod send_queue;
 #[cfg(test)]
 mod tests;
+mod window;
 
 pub use batch::Batch;
 pub use completion::{Completion, Operation, Status};
@@ -24,8 +27,9 @@ pub use request::Request;
 
 use post_error::Fault;
 
+pub(super) use header::Header;
 pub(super) use ledger::Ledger;
-pub(super) use payload::Limits;
 pub(super) use receive_queue::ReceiveQueue;
 pub(super) use ring::{Position, Ring};
+pub(super) use segments::Limits;
 pub(super) use send_queue::SendQueue;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::{
     Fault,
-    payload::{Role, SegmentList},
     ring::{Entry, Tag},
+    segments::{Role, SegmentList},
 };
 use crate::verbs::{
     Destination, RemoteMemory,
@@ -49,7 +49,7 @@ impl Outgoing for Send {}
 impl Outgoing for Datagram<'_> {}
 impl Outgoing for Write {}
 
-mod sealed {
+pub(super) mod sealed {
     use super::{Entry, Fault, Role, SegmentList, Tag};
 
     pub trait Prepare {

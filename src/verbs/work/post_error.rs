@@ -14,8 +14,9 @@ pub enum Fault {
     Full,
     ForeignBuffer,
     ForeignDestination,
-    BadSlice,
-    TooManySegments,
+    EmptySlice,
+    SliceOutside { end: u64 },
+    TooManySegments { count: u64 },
     InlineTooLong { bytes: u64 },
     MessageTooLong { bytes: u64 },
     RemoteTooSmall { bytes: u64 },
@@ -24,6 +25,7 @@ pub enum Fault {
     NoAtomics,
     NoReads,
     SharedReceives,
+    Unfinished,
     Device { errno: i32 },
 }
 
@@ -46,9 +48,13 @@ impl PostError {
         ring: &Ring,
         limits: &Limits,
     ) -> Self {
-        let Limits { segments, inline, message, .. } = limits;
+        let Limits { segments, segments_setting, inline, message, .. } = limits;
         let reason = match fault {
             Fault::Full => return Self { error: None, buffers },
+            Fault::Device { errno: libc::ENOTCONN } => {
+                "it was reset, and is not connected or activated again yet".into()
+            }
+            Fault::Unfinished => "its reset failed; reset it again".into(),
             Fault::Device { errno } => {
                 let cause = io::Error::from_raw_os_error(errno.abs());
                 let error = Error::os(format_args!("post to {}", ring.label()), cause);
@@ -58,18 +64,39 @@ impl PostError {
             Fault::ForeignDestination => {
                 "the destination is of another device or protection domain".into()
             }
-            Fault::BadSlice => "the slice is not within its buffer, or is an empty target".into(),
-            Fault::TooManySegments => {
-                format!("the queue takes {segments} segments a request; build it with more")
-            }
-            Fault::InlineTooLong { bytes } => {
-                format!("{bytes} bytes are more than the {inline} that go inline; use a buffer")
-            }
+            Fault::EmptySlice => "the slice is not within its buffer, or is an empty target".into(),
+            Fault::SliceOutside { end } => format!(
+                "the slice is not within its buffer; make that with a `capacity` of {end} or more"
+            ),
+            Fault::TooManySegments { count } => format!(
+                "the queue takes {segments} segments a request; set `{segments_setting}` to {count}"
+            ),
+            Fault::InlineTooLong { bytes } => format!(
+                "{bytes} bytes are more than the {inline} that go inline; use a buffer, or set \
+                 `max_inline_data` to {bytes} if the device allows"
+            ),
             Fault::MessageTooLong { bytes } => {
-                format!("{bytes} bytes are more than the {message} of one message")
+                let advice = match bytes.checked_next_power_of_two() {
+                    Some(mtu @ ..=4096) if limits.datagrams => {
+                        format!("that needs an `mtu` of {mtu} at both ends, or")
+                    }
+                    _ if limits.datagrams => {
+                        "no `mtu` is that large, so use a connection or".into()
+                    }
+                    _ => "that is the device's `max_message`, so".into(),
+                };
+                format!(
+                    "{bytes} bytes are more than the {message} of one message; {advice} post \
+                     slices of at most {message}"
+                )
             }
-            Fault::RemoteTooSmall { bytes } => format!("{bytes} bytes do not fit the remote range"),
-            Fault::SinkTooSmall { wanted } => format!("{wanted} bytes do not fit the buffer"),
+            Fault::RemoteTooSmall { bytes } => format!(
+                "{bytes} bytes do not fit the remote range; the peer must give one with a `len` of \
+                 {bytes} or more"
+            ),
+            Fault::SinkTooSmall { wanted } => format!(
+                "{wanted} bytes do not fit the buffer; make it with a `capacity` of {wanted} or more"
+            ),
             Fault::NotAWord => {
                 "an atomic needs 8 aligned remote bytes and one local segment".into()
             }
@@ -86,6 +113,11 @@ impl PostError {
         Self { error: Some(error), buffers }
     }
 
+    #[cold]
+    pub(in crate::verbs) fn of(error: Error, buffers: Buffers) -> Self {
+        Self { error: Some(error), buffers }
+    }
+
     /// Whether the queue was full. Poll its completion queue and post again.
     #[inline]
     pub fn is_full(&self) -> bool {
@@ -95,7 +127,9 @@ impl PostError {
     /// What went wrong. A full queue is [`ErrorKind::Exhausted`].
     pub fn error(&self) -> &Error {
         static FULL: LazyLock<Error> = LazyLock::new(|| {
-            Error::new(ErrorKind::Exhausted, "the work queue is full; poll its completions first")
+            let message = "the work queue is full; poll its completions first, or build it with a \
+                           `send_depth` or `receive_depth` of all that is to be in flight";
+            Error::new(ErrorKind::Exhausted, message)
         });
         self.error.as_ref().unwrap_or_else(|| &FULL)
     }

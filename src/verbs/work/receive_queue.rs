@@ -1,24 +1,19 @@
 //! The posting side of a receive queue, shared or not.
 #![allow(unsafe_code)]
 
-use std::{
-    ffi::{c_int, c_void},
-    mem::ManuallyDrop,
-    ptr,
-    sync::Arc,
-};
+use std::{mem::ManuallyDrop, sync::Arc};
 
 use super::{
     Fault, Limits, Position, PostError, Ring, Sink,
-    payload::{Role, SegmentList},
-    ring::Tag,
+    ring::{Holds, Tag},
+    segments::{Role, SegmentList},
     send_queue::take_back,
 };
 use crate::{
     Result,
     verbs::{
         Buffers, Device,
-        raw::{Access, Block, GRH_BYTES, Pages, RecvPoster, RecvWr},
+        raw::{Access, Block, GRH_BYTES, Pages, RecvPoster},
     },
 };
 
@@ -49,21 +44,18 @@ impl ReceiveQueue {
     }
 
     /// # Safety
-    /// As for [`SendQueue::new`](super::SendQueue::new), with a ring from [`ReceiveQueue::ring`].
+    /// As for [`SendQueue::open`](super::SendQueue::open), with a ring from [`ReceiveQueue::ring`].
     pub unsafe fn new(position: Position, poster: RecvPoster, limits: Limits) -> Self {
         Self { position, poster, limits, when_taken: Fault::Full }
     }
 
-    /// Stands in for the queue of a queue pair that uses a shared one. Its one slot is never free,
-    /// so other queue pairs pay for no test of which sort they are.
-    pub fn absent(limits: Limits) -> Self {
-        extern "C" fn refuse(_: *mut c_void, _: *mut RecvWr, _: *mut *mut RecvWr) -> c_int {
-            libc::EINVAL
-        }
+    /// Stands in for the queue of a queue pair that uses a `shared` one, or whose reset failed.
+    /// Its one slot is never free, so other queue pairs pay for no test of which sort they are.
+    pub fn absent(limits: Limits, shared: bool) -> Self {
+        let when_taken = if shared { Fault::SharedReceives } else { Fault::Unfinished };
         let position = Position::start_of(Ring::new(0, 1, 1, None));
         position.slot().set_tag(Tag::REPORTED);
-        let poster = RecvPoster { post: refuse, queue: ptr::null_mut() };
-        Self { position, poster, limits, when_taken: Fault::SharedReceives }
+        Self { position, poster: RecvPoster::CLOSED, limits, when_taken }
     }
 
     /// # Safety
@@ -83,15 +75,19 @@ impl ReceiveQueue {
         let entry = unsafe { &mut *slot.entry() };
         // SAFETY: the list is the entry's own, and has room for the limit after any header.
         let mut list =
-            unsafe { SegmentList::new(entry.segments.add(datagrams.into()), &self.limits) };
-        if let Err(fault) = into.describe(Role::Sink, &mut list) {
+            unsafe { SegmentList::new(entry.segments.add(datagrams.into()), None, &self.limits) };
+        if let Err(fault) = into.describe(Role::Sink, &mut list).and_then(|()| list.check_limits())
+        {
             return Err(self.refuse(fault, into.into_buffers()));
         }
         entry.request.receive.num_sge = list.count as i32 + i32::from(datagrams);
         let whole = into.as_whole_buffer().is_some();
         entry.id = id;
-        entry.buffers = ManuallyDrop::new(into.into_buffers());
+        // SAFETY: a free slot is the posting side's.
+        let buffers = into.into_slot(Role::Sink, &mut unsafe { Holds::of(slot) });
+        entry.buffers = ManuallyDrop::new(buffers);
         let shape = if whole { Tag::NONE } else { Tag::SCATTERED };
+        let shape = if P::HOLDS { shape | Tag::HOLDS } else { shape };
         slot.set_tag(Tag::RECEIVE | shape | if datagrams { Tag::DATAGRAM } else { Tag::NONE });
         // SAFETY: this only computes an address within the entry.
         let request = unsafe { &raw mut (*slot.entry()).request.receive };

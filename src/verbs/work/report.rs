@@ -4,7 +4,7 @@
 use std::{mem::ManuallyDrop, ptr};
 
 use super::{
-    Completion, Operation,
+    Completion, Header, Operation,
     completion::explain,
     ledger::Retired,
     ring::{Slot, Tag},
@@ -19,7 +19,7 @@ pub(super) fn sweep(retired: &mut Retired, into: &mut [Wc]) -> usize {
     let mut count = 0;
     while retired.unswept != 0 && count < into.len() {
         let slot = retired.position.slot();
-        // A silent request was never known to have failed, and holds nothing.
+        // A silent request was never known to have failed, and what it holds goes with the ring.
         if slot.tag().is_in_flight() && !slot.tag().has(Tag::SILENT) {
             let (wr_id, qp_num) = (slot.wr_id(), slot.ring().queue_pair);
             into[count] = Wc { wr_id, qp_num, status: status::FLUSHED, ..Wc::default() };
@@ -62,14 +62,15 @@ pub(super) unsafe fn report(slot: &Slot, mut wc: Wc, after: Tag) -> Option<Compl
     let failed = wc.status != status::SUCCESS;
     if !tag.is_in_flight() || tag.has(Tag::SILENT) && !failed {
         if tag != Tag::FREE {
-            slot.set_tag(after);
+            // SAFETY: the slot is the polling side's, and its request is over.
+            unsafe { slot.release(after) };
         }
         return None;
     }
     let operation = tag.operation();
-    let error = failed.then(|| explain(&wc, operation, &slot.ring().label(), tag.has(Tag::FIRST)));
     if failed {
-        wc = Wc { status: wc.status, qp_num: wc.qp_num, ..Wc::default() };
+        wc =
+            Wc { status: wc.status, vendor_err: wc.vendor_err, qp_num: wc.qp_num, ..Wc::default() };
     }
     // SAFETY: the slot is the polling side's, and `after` says that it owns nothing more. Both
     // kinds of request keep their count in the same place.
@@ -82,12 +83,18 @@ pub(super) unsafe fn report(slot: &Slot, mut wc: Wc, after: Tag) -> Option<Compl
     if tag.has(Tag::DATAGRAM) {
         let place = ptr::with_exposed_provenance::<[u8; GRH_BYTES]>(segments[0].addr as usize);
         // SAFETY: these are the slot's bytes of the ring's headers, and the device is done.
-        header = (!failed).then(|| unsafe { place.read() });
+        header = (!failed).then(|| Header(unsafe { place.read() }));
         wc.byte_len = wc.byte_len.saturating_sub(GRH_BYTES as u32);
         segments = &segments[1..];
     }
+    let error = failed.then(|| {
+        let room = segments.iter().map(|it| u64::from(it.length)).sum();
+        explain(&wc, operation, &slot.ring().label(), tag.has(Tag::FIRST), room)
+    });
     match operation {
-        Operation::Send | Operation::Write => wc.byte_len = 0,
+        Operation::Send | Operation::Write | Operation::Bind | Operation::Invalidate => {
+            wc.byte_len = 0
+        }
         Operation::Receive if wc.opcode == wc_opcode::RECV_WRITE_WITH_IMM => {
             set_lengths(&mut buffers, segments, 0);
         }
@@ -97,7 +104,8 @@ pub(super) unsafe fn report(slot: &Slot, mut wc: Wc, after: Tag) -> Option<Compl
             set_lengths(&mut buffers, segments, wc.byte_len);
         }
     }
-    slot.set_tag(after);
+    // SAFETY: the slot is the polling side's, and its request is over.
+    unsafe { slot.release(after) };
     Some(Completion {
         id,
         operation,
@@ -111,13 +119,18 @@ pub(super) unsafe fn report(slot: &Slot, mut wc: Wc, after: Tag) -> Option<Compl
 
 /// Ends each buffer where its share of the `bytes` that arrived ends.
 fn set_lengths(buffers: &mut Buffers, segments: &[Sge], mut bytes: u32) {
-    let mut segments = segments.iter();
-    buffers.for_each_mut(|buffer| match segments.next() {
-        Some(segment) if bytes != 0 => {
-            let share = bytes.min(segment.length);
-            bytes -= share;
-            buffer.set_received((segment.addr - buffer.used().addr) as u32 + share);
-        }
-        _ => buffer.clear(),
+    let mut shares = segments.iter().map(|segment| {
+        let share = bytes.min(segment.length);
+        bytes -= share;
+        (segment.addr, share)
+    });
+    buffers.for_each_mut(|buffer| {
+        // Segments of exposed memory may lie between those of the buffers.
+        let (start, capacity) = (buffer.used().addr, buffer.capacity() as u64);
+        let own = shares.find(|(addr, _)| addr.wrapping_sub(start) < capacity);
+        buffer.set_end(match own {
+            Some((addr, share @ 1..)) => (addr - start) as usize + share as usize,
+            _ => 0,
+        });
     });
 }

@@ -76,7 +76,7 @@ impl<P: Sink> Request<op::Atomic, P> {
 
 impl<O: op::Any, P> Request<O, P> {
     #[inline(always)]
-    fn new(operation: O, payload: P) -> Self {
+    pub(super) fn new(operation: O, payload: P) -> Self {
         Self { operation, payload, id: 0, flags: send_flag::SIGNALED, immediate: None }
     }
 
@@ -108,7 +108,8 @@ impl<O: op::Outgoing, P> Request<O, P> {
 
     /// Spares the device from reporting success.
     ///
-    /// A request without buffers then has no completion unless it fails. One with buffers gets its
+    /// A request without a [`Buffer`](crate::verbs::Buffer) to give back then has no completion unless
+    /// it fails. One with buffers gets its
     /// completion together with the next signalled request. The queue signals a request of its own
     /// accord at least every 64 slots, so it never fills for good; its completion queue must still
     /// be polled.

@@ -11,7 +11,7 @@ use std::{
     ops::BitOr,
     ptr::{self, NonNull},
     sync::{
-        Arc, Weak,
+        Arc, OnceLock, Weak,
         atomic::{AtomicU32, Ordering},
     },
 };
@@ -19,9 +19,12 @@ use std::{
 use parking_lot::Mutex;
 
 use super::Operation;
-use crate::verbs::{
-    Buffers,
-    raw::{AddressHandle, Block, RecvWr, SendWr, Sge},
+use crate::{
+    Result,
+    verbs::{
+        Buffers,
+        raw::{Access, AddressHandle, Block, Domain, Pages, RecvWr, SendWr, Sge},
+    },
 };
 
 /// The longest run of unsignalled requests.
@@ -41,20 +44,24 @@ impl Tag {
     pub const FETCH_ADD: Self = Self(6);
     /// An unsignalled request that has been reported. The next signalled one frees its slot.
     pub const REPORTED: Self = Self(7);
-    const OPERATION: u32 = 7;
+    pub const BIND: Self = Self(8);
+    pub const INVALIDATE: Self = Self(9);
+    const OPERATION: u32 = 15;
 
     pub const NONE: Self = Self(0);
     /// The device reports it only if it fails.
-    pub const UNSIGNALLED: Self = Self(1 << 3);
+    pub const UNSIGNALLED: Self = Self(1 << 4);
     /// The caller hears of it only if it fails.
-    pub const SILENT: Self = Self(1 << 4);
+    pub const SILENT: Self = Self(1 << 5);
     /// It may hold several buffers, or is a receive into anything but one whole buffer.
-    pub const SCATTERED: Self = Self(1 << 5);
+    pub const SCATTERED: Self = Self(1 << 6);
     /// A receive whose first segment takes the datagram's header.
-    pub const DATAGRAM: Self = Self(1 << 6);
+    pub const DATAGRAM: Self = Self(1 << 7);
     /// The first request of its send queue.
-    pub const FIRST: Self = Self(1 << 7);
-    const RUN_SHIFT: u32 = 8;
+    pub const FIRST: Self = Self(1 << 8);
+    /// The slot has [`Holds`] to give up.
+    pub const HOLDS: Self = Self(1 << 9);
+    const RUN_SHIFT: u32 = 10;
 
     #[inline(always)]
     pub fn has(self, flag: Self) -> bool {
@@ -80,6 +87,8 @@ impl Tag {
             Self::READ => Operation::Read,
             Self::COMPARE_SWAP => Operation::CompareSwap,
             Self::FETCH_ADD => Operation::FetchAdd,
+            Self::BIND => Operation::Bind,
+            Self::INVALIDATE => Operation::Invalidate,
             _ => Operation::Receive,
         }
     }
@@ -133,6 +142,32 @@ pub struct Entry {
     pub(super) handle: Option<Arc<dyn AddressHandle>>,
     /// The tag that a batch will publish.
     pub(super) staged: Tag,
+}
+
+/// A share in memory that a request uses and does not own.
+pub(in crate::verbs) type Hold = Arc<dyn Send + Sync>;
+
+/// Where a request that is being posted leaves its holds.
+#[expect(missing_debug_implementations, reason = "it is not exported")]
+pub struct Holds<'a> {
+    slot: &'a Slot,
+    count: usize,
+}
+
+impl<'a> Holds<'a> {
+    /// # Safety
+    /// The slot is the caller's for `'a`.
+    #[inline(always)]
+    pub(super) unsafe fn of(slot: &'a Slot) -> Self {
+        Self { slot, count: 0 }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, hold: Hold) {
+        // SAFETY: the slot is ours, and with it its holds.
+        drop(unsafe { self.slot.holds()[self.count].get().replace(Some(hold)) });
+        self.count += 1;
+    }
 }
 
 #[repr(C)]
@@ -190,8 +225,55 @@ impl Slot {
     /// The slot `count` places before this one.
     pub fn before(&self, count: u32) -> &Self {
         let slots = self.ring().slots();
-        let index = (ptr::from_ref(self).addr() - slots.as_ptr().addr()) / size_of::<Self>();
-        &slots[(index + slots.len() - count as usize) % slots.len()]
+        &slots[(self.index() + slots.len() - count as usize) % slots.len()]
+    }
+
+    /// Gives up the request's holds, and then hands the slot over as `after`.
+    ///
+    /// # Safety
+    /// The slot is the caller's, and the device has done with its request.
+    #[inline]
+    pub unsafe fn release(&self, after: Tag) {
+        /// The last hold runs a caller's `Drop`, which may panic.
+        struct HandOver<'a>(&'a Slot, Tag);
+
+        impl Drop for HandOver<'_> {
+            fn drop(&mut self) {
+                self.0.set_tag(self.1);
+            }
+        }
+
+        let _hand_over = HandOver(self, after);
+        if self.tag().has(Tag::HOLDS) {
+            // SAFETY: the slot is ours, and with it its holds.
+            self.holds().iter().map_while(|it| unsafe { it.get().replace(None) }).for_each(drop);
+        }
+    }
+
+    /// The slot's own `len` registered bytes, with the same `len` for all slots of the ring.
+    pub fn staging(&self, domain: &Arc<dyn Domain>, len: u32) -> Result<Sge> {
+        let ring = self.ring();
+        let block = match ring.staging.get() {
+            Some(block) => block,
+            None => {
+                let all = (ring.slots.len() * len as usize).max(1);
+                let block = Block::new(domain, Pages::private(all)?, all, Access::LOCAL_READ)?;
+                ring.staging.get_or_init(|| block)
+            }
+        };
+        let addr = block.start().expose_provenance() + self.index() * len as usize;
+        Ok(Sge { addr: addr as u64, length: len, lkey: block.lkey })
+    }
+
+    #[inline]
+    fn holds(&self) -> &[UnsafeCell<Option<Hold>>] {
+        let ring = self.ring();
+        &ring.holds[self.index() * ring.holds_per_slot..][..ring.holds_per_slot]
+    }
+
+    #[inline]
+    fn index(&self) -> usize {
+        (ptr::from_ref(self).addr() - self.ring().slots.addr().get()) / size_of::<Self>()
     }
 }
 
@@ -200,6 +282,11 @@ pub(in crate::verbs) struct Ring {
     slots: NonNull<[Slot]>,
     /// Each slot's gather or scatter list.
     segments: NonNull<[Sge]>,
+    /// One place for each segment of each slot.
+    holds: Box<[UnsafeCell<Option<Hold>>]>,
+    holds_per_slot: usize,
+    /// Where inline bytes go that are sent with registered ones.
+    staging: OnceLock<Block>,
     /// Where datagram headers land.
     _headers: Option<Block>,
     /// The number of its queue pair; 0 for a shared receive queue.
@@ -208,8 +295,8 @@ pub(in crate::verbs) struct Ring {
     label: Mutex<String>,
 }
 
-// SAFETY: the pointers are to allocations that the ring owns. An entry, with its segments, is used
-// only by the side that the tag names, and all that it holds is `Send`.
+// SAFETY: the pointers are to allocations that the ring owns. An entry, with its segments and
+// holds, is used only by the side that the tag names, and all that it holds is `Send`.
 unsafe impl Send for Ring {}
 // SAFETY: as above.
 unsafe impl Sync for Ring {}
@@ -231,10 +318,14 @@ impl Ring {
                 list[0] = Sge { addr, length: *length, lkey: block.lkey };
             }
         }
+        let holds_per_slot = segments as usize;
         let segments = NonNull::from(Box::leak(lists));
         Arc::new_cyclic(|ring| Self {
             slots: link_slots(ring, depth, segments.cast().as_ptr(), stride),
             segments,
+            holds: (0..depth as usize * holds_per_slot).map(|_| UnsafeCell::new(None)).collect(),
+            holds_per_slot,
+            staging: OnceLock::new(),
             _headers: headers.map(|(block, _)| block),
             queue_pair,
             label: Mutex::default(),

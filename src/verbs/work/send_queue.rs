@@ -1,16 +1,17 @@
 //! The posting side of a send queue.
 #![allow(unsafe_code)]
 
-use std::{hint, mem::ManuallyDrop, ptr::NonNull};
+use std::{hint, mem::ManuallyDrop, ptr::NonNull, sync::Arc};
 
 use super::{
     Fault, Limits, Position, PostError, Request, op,
-    payload::{Payload, Role, SegmentList},
-    ring::{Entry, Slot, Tag},
+    payload::Payload,
+    ring::{Entry, Holds, Slot, Tag},
+    segments::{Role, SegmentList},
 };
 use crate::verbs::{
     Buffers,
-    raw::{SendPoster, send_flag},
+    raw::{Domain, SendPoster, Sge, send_flag},
 };
 
 pub(in crate::verbs) struct SendQueue {
@@ -18,8 +19,10 @@ pub(in crate::verbs) struct SendQueue {
     pub position: Position,
     /// What the next request's tag takes from the last one's.
     pub(super) carry: Tag,
+    /// [`SendPoster::CLOSED`] from a reset until the next connection.
     pub(super) poster: SendPoster,
     pub limits: Limits,
+    domain: Arc<dyn Domain>,
 }
 
 impl SendQueue {
@@ -27,8 +30,13 @@ impl SendQueue {
     /// `poster` is valid, and used by nothing else, whenever this queue posts. The ring is this
     /// queue's alone, with `limits.segments` a slot and no headers. It is not dropped before the
     /// device has stopped, nor while a completion for it can be polled.
-    pub unsafe fn new(position: Position, poster: SendPoster, limits: Limits) -> Self {
-        Self { position, carry: Tag::FIRST, poster, limits }
+    pub unsafe fn open(&mut self, poster: SendPoster) {
+        self.poster = poster;
+    }
+
+    /// A queue that refuses every request until it is opened. Its ring has `limits.segments` a slot.
+    pub fn closed(position: Position, limits: Limits, domain: Arc<dyn Domain>) -> Self {
+        Self { position, carry: Tag::FIRST, poster: SendPoster::CLOSED, limits, domain }
     }
 
     #[inline(always)]
@@ -44,7 +52,7 @@ impl SendQueue {
         };
         // The most common request gets a copy of the code in which all of this is known.
         if tag | self.carry == Tag::FREE
-            && !buffer.is_empty()
+            && buffer.used().length != 0
             && buffer.domain() == self.limits.domain
         {
             // SAFETY: the slot is the position's, and is free.
@@ -124,13 +132,24 @@ impl SendQueue {
     ) -> Result<(Tag, Tag), PostError> {
         // SAFETY: a free slot is the posting side's.
         let entry = unsafe { &mut *slot.entry() };
-        let mut tag = match self.describe(entry, &request) {
+        let mut staging = None;
+        if P::HAS_INLINE && !P::INLINE {
+            match slot.staging(&self.domain, self.limits.inline) {
+                Ok(bytes) => staging = Some(bytes),
+                Err(error) => return Err(PostError::of(error, request.payload.into_buffers())),
+            }
+        }
+        let mut tag = match self.describe(entry, staging, &request) {
             Ok(operation) if P::LIST => operation | carry | Tag::SCATTERED,
             Ok(operation) => operation | carry,
             Err(fault) => return Err(self.refuse(fault, request.payload.into_buffers())),
         };
         let Request { payload, id, mut flags, immediate, .. } = request;
-        let buffers = payload.into_buffers();
+        // SAFETY: a free slot is the posting side's.
+        let buffers = payload.into_slot(O::ROLE, &mut unsafe { Holds::of(slot) });
+        if P::HOLDS {
+            tag = tag | Tag::HOLDS;
+        }
         let mut unsignalled = flags & send_flag::SIGNALED == 0;
         if unsignalled {
             if buffers.is_empty() {
@@ -155,21 +174,23 @@ impl SendQueue {
     fn describe<O: op::Any, P: Payload>(
         &self,
         entry: &mut Entry,
+        staging: Option<Sge>,
         request: &Request<O, P>,
     ) -> Result<Tag, Fault> {
-        // SAFETY: the list is the entry's own, and has the room that the limits say.
-        let mut list = unsafe { SegmentList::new(entry.segments, &self.limits) };
+        // SAFETY: the list and the staging bytes are the slot's own, and have the room that the limits say.
+        let mut list = unsafe { SegmentList::new(entry.segments, staging, &self.limits) };
         let whole = request.payload.as_whole_buffer().filter(|_| O::ROLE == Role::Source);
         let immediate = request.immediate.is_some();
         let tag;
         if let Some(buffer) = whole
-            && !buffer.is_empty()
+            && buffer.used().length != 0
         {
-            // A buffer always fits one message, and needs no copy of its segment.
+            // Such a buffer fits one message, and needs no copy of its segment.
             entry.request.send.sg_list = list.stand_for(buffer)?;
             tag = request.operation.prepare(immediate, &mut list, entry)?;
         } else {
             request.payload.describe(O::ROLE, &mut list)?;
+            list.check_limits()?;
             entry.request.send.sg_list = entry.segments;
             tag = request.operation.prepare(immediate, &mut list, entry)?;
             if list.bytes > self.limits.message.into() {
@@ -207,7 +228,9 @@ pub(super) unsafe fn take_back(position: &mut Position) -> Buffers {
 #[cold]
 pub(super) unsafe fn withdraw(slot: &Slot) -> Buffers {
     // SAFETY: the caller's contract; the tag below says that the slot no longer owns them.
-    let buffers = unsafe { ManuallyDrop::take(&mut (*slot.entry()).buffers) };
-    slot.set_tag(Tag::FREE);
-    buffers
+    unsafe {
+        let buffers = ManuallyDrop::take(&mut (*slot.entry()).buffers);
+        slot.release(Tag::FREE);
+        buffers
+    }
 }

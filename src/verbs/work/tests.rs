@@ -44,13 +44,11 @@ unsafe extern "C" fn driver(
 
 fn queue_and_pool() -> (SendQueue, BufferPool) {
     let device = Device::open("sim").unwrap();
-    let domain = device.domain_id();
-    let limits =
-        Limits { domain, segments: 1, inline: 0, message: 64, atomics: false, reads: false };
-    let poster = SendPoster { post: driver, queue: ptr::null_mut() };
+    let limits = Limits { message: 64, ..Limits::of(&device, 1, "send_segments") };
+    let start = Position::start_of(Ring::new(1, 16, 1, None));
+    let mut queue = SendQueue::closed(start, limits, device.domain().clone());
     // SAFETY: the driver touches no buffer, and nothing polls.
-    let queue =
-        unsafe { SendQueue::new(Position::start_of(Ring::new(1, 16, 1, None)), poster, limits) };
+    unsafe { queue.open(SendPoster { post: driver, queue: ptr::null_mut() }) };
     (queue, device.buffer_pool(8, 8).unwrap())
 }
 

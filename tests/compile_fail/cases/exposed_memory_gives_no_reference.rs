@@ -8,8 +8,8 @@ fn receive_into(qp: &mut QueuePair<Rc>, memory: ExposedMemory) {
     let _ = qp.receive(0, memory); //~ E0277 cannot be left to write
 }
 
-fn write_while_shared(memory: &ExposedMemory) {
-    let _ = memory.write(0, b"race"); //~ E0596 as mutable
+fn view_a_slice(memory: &ExposedMemory) -> &[u8] {
+    &memory.slice(..).unwrap() //~ E0308 mismatched types
 }
 
 fn main() {}

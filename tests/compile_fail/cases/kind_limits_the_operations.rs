@@ -1,4 +1,4 @@
-use eagerlink::verbs::{Buffer, Device, QueuePair, RemoteMemory, Request, Uc, Ud};
+use eagerlink::verbs::{Buffer, Device, ExposedMemory, QueuePair, RemoteMemory, Request, Uc, Ud};
 
 fn read_on_ud(qp: &mut QueuePair<Ud>, buffer: Buffer, remote: RemoteMemory) {
     let _ = qp.post(Request::read(buffer, remote)); //~ E0308 mismatched types
@@ -14,6 +14,10 @@ fn retry_count_on_uc(device: &Device) {
 
 fn shared_receives_on_uc(device: &Device) {
     let _ = device.shared_receive_queue::<Uc>(8, 1); //~ E0277 SharesReceives
+}
+
+fn window_on_ud(qp: &mut QueuePair<Ud>, memory: &ExposedMemory) {
+    let _ = qp.window(memory); //~ E0599 trait bounds were not satisfied
 }
 
 fn main() {}

@@ -8,4 +8,9 @@ fn vouch(segments: &[Segment]) -> RawSegments<'_> {
     RawSegments::new(segments) //~ E0133 RawSegments
 }
 
+fn adopt(device: &Device) {
+    let context = device.raw_context().unwrap(); //~ E0133 raw_context
+    let _ = Device::options().adopt(context, context, 1); //~ E0133 adopt
+}
+
 fn main() {}

@@ -10,7 +10,7 @@ use std::{
 
 use eagerlink::{ErrorKind, exchange};
 
-use crate::{Run, assert_mentions, eventually};
+use crate::{CALLS, Run, assert_mentions, eventually};
 
 const ENDLESS: &str = "latency --device shm --sizes 8 --warmup 0 --iters 1000000000000";
 
@@ -58,18 +58,22 @@ fn busy_child(run: &Run) -> String {
 
 #[test]
 fn a_killed_child_is_an_error() {
-    let run = Run::start(ENDLESS);
-    let kill = format!("kill -9 {}", busy_child(&run));
-    assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
-    assert_mentions(run.exits(1).read("err"), &["error: "]);
+    for calls in CALLS {
+        let run = Run::start(&format!("{ENDLESS} {calls}"));
+        let kill = format!("kill -9 {}", busy_child(&run));
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        assert_mentions(run.exits(1).read("err"), &["error: "]);
+    }
 }
 
 #[test]
 fn the_child_ends_when_its_parent_is_killed() {
-    let run = Run::start(ENDLESS);
-    let child = busy_child(&run);
-    drop(run);
-    eventually(|| status_of(&child).is_none_or(|fields| fields[0] == "Z").then_some(()));
+    for calls in CALLS {
+        let run = Run::start(&format!("{ENDLESS} {calls}"));
+        let child = busy_child(&run);
+        drop(run);
+        eventually(|| status_of(&child).is_none_or(|fields| fields[0] == "Z").then_some(()));
+    }
 }
 
 #[test]

@@ -18,6 +18,14 @@ use std::{
 use serde_json::Value;
 use tempfile::TempDir;
 
+/// Every way to make the calls.
+const CALLS: [&str; 4] = [
+    "--calls posted",
+    "--calls posted --any-source",
+    "--calls blocking",
+    "--calls blocking --any-source",
+];
+
 /// A run of `eagerlink bench` in a folder of its own, which holds its output too.
 struct Run {
     folder: TempDir,

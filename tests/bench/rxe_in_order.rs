@@ -13,7 +13,11 @@ const WORK: &str = "--verify --json --sizes 24,64,256,2K --warmup 100 --iters 10
 #[test]
 #[ignore = "needs the Soft-RoCE VM with --in-order: run scripts/test"]
 fn a_guarantee_opens_the_ring_and_no_byte_is_wrong() {
-    for test in ["latency", "rate"] {
+    for test in [
+        "latency --calls posted --any-source",
+        "rate --calls posted --any-source",
+        "latency --calls blocking",
+    ] {
         let line = format!("{test} --device rxe0 --peer-device rxe1 --params test.ini {WORK}");
         let report = Run::start_with(GUARANTEE, &line).report();
         assert_eq!(column(&report, "path"), ["eager-rdma"; 4], "{test}");

@@ -1,6 +1,8 @@
 //! Runs between processes of this host.
 
-use crate::{Run, assert_mentions, column};
+use serde_json::{Value, json};
+
+use crate::{CALLS, Run, assert_mentions, column};
 
 const BRIEF: &str = "--device shm --verify --json --warmup 40 --iters 50";
 
@@ -51,6 +53,55 @@ fn the_path_follows_the_size_the_gate_and_the_transport() {
             ["msgs_per_s", "bytes_per_s"].map(|key| report["results"][0][key].as_f64());
         assert!((bytes.unwrap() / rate.unwrap() - 100.0).abs() < 0.1);
     }
+}
+
+#[test]
+fn small_messages_go_intact_by_the_ring_whatever_the_calls() {
+    for (test, calls) in ["latency", "rate"].into_iter().flat_map(|test| CALLS.map(|it| (test, it)))
+    {
+        // The count is no multiple of the window.
+        let line =
+            format!("{test} --device shm --verify --json --warmup 200 --iters 150 --sizes 8,4K");
+        let report = Run::start(&format!("{line} {calls}")).report();
+        assert_eq!(column(&report, "path"), ["eager-rdma"; 2], "{test} {calls}");
+        let delivered = if test == "latency" { 600 } else { 300 };
+        assert_eq!((&report["delivered"], &report["corrupt"]), (&delivered.into(), &0.into()));
+    }
+}
+
+#[test]
+fn long_messages_among_many_ranks_do_not_deadlock_whatever_the_calls() {
+    for calls in CALLS {
+        let line =
+            "alltoall --device shm --ranks 4 --window 1 --verify --json --sizes 100K --iters 3";
+        let report = Run::start(&format!("{line} {calls}")).report();
+        assert_eq!((&report["delivered"], &report["corrupt"]), (&36.into(), &0.into()), "{calls}");
+    }
+}
+
+#[test]
+fn the_report_says_what_was_measured() {
+    let line = "rate --device shm --json --sizes 13 --iters 10 --warmup 0";
+    let keys = ["calls", "any_source", "touch", "op", "layer", "device", "retry_cnt", "version"];
+    let setup = |report: &Value| Value::from_iter(keys.map(|key| report["setup"][key].clone()));
+    let version = env!("CARGO_PKG_VERSION");
+
+    let report = Run::start(&format!("{line} --retry-cnt 5")).report();
+    assert_eq!(
+        setup(&report),
+        json!(["posted", false, false, "tag", "endpoint", "shm", 5, version])
+    );
+    assert_eq!(report["results"][0]["window"], 64);
+    assert!(report["setup"]["host"].is_string() && report["setup"]["processor"].is_string());
+
+    let flags = "--calls blocking --any-source --touch --window 8 --retry-cnt 2";
+    let run = Run::start(&format!("{line} {flags}")).exits(0);
+    assert_eq!(
+        setup(&run.json()),
+        json!(["blocking", true, true, "tag", "endpoint", "shm", 2, version])
+    );
+    assert_eq!(run.json()["results"][0]["window"], 1);
+    assert_mentions(run.read("err"), &["--window is 1"]);
 }
 
 #[test]

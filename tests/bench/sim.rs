@@ -1,6 +1,6 @@
 //! Runs on the simulated fabric, where the placement order is ours to choose.
 
-use crate::{Run, assert_mentions, column};
+use crate::{CALLS, Run, assert_mentions, column};
 
 const CONNECTX: &str = "latency --verify --json --sizes 8,2K --iters 100 --warmup 50 \
                         --device sim:vendor=0x2c9,part=4123";
@@ -10,6 +10,18 @@ fn ordered_placement_opens_the_ring() {
     let report = Run::start(&format!("{CONNECTX},placement=ordered")).report();
     assert_eq!(column(&report, "path"), ["eager-rdma"; 2]);
     assert_eq!((&report["simulated"], &report["corrupt"]), (&true.into(), &0.into()));
+}
+
+#[test]
+fn every_test_runs_on_one_thread_whatever_the_calls() {
+    for (test, delivered) in [("latency", 20), ("rate", 10), ("alltoall --ranks 3", 60)] {
+        for calls in CALLS {
+            let line =
+                format!("{test} {calls} --device sim --verify --json --sizes 8,100K --iters 5");
+            let report = Run::start(&line).report();
+            assert_eq!((&report["delivered"], &report["corrupt"]), (&delivered.into(), &0.into()));
+        }
+    }
 }
 
 #[test]

@@ -26,6 +26,12 @@ pub enum Memory {
     Registered,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Calls {
+    Posted,
+    Blocking,
+}
+
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Flags {
@@ -38,8 +44,17 @@ pub struct Flags {
     /// Iterations before the timing starts [default: about a tenth of the default --iters]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(0..=MAX_ITERATIONS))]
     pub warmup: Option<u64>,
-    /// Messages under way at once, each in a buffer of its own; a stream with 1 uses the blocking
-    /// calls, as a ping-pong always does [default: by size]
+    /// Start each receive before its message is sent, as MPI programs do, or block in each call
+    #[arg(long, value_enum, default_value = "posted")]
+    pub calls: Calls,
+    /// Receive from any peer, in place of naming the sender
+    #[arg(long)]
+    pub any_source: bool,
+    /// Write each payload before it is sent, and read it when it has arrived
+    #[arg(long)]
+    pub touch: bool,
+    /// Posted requests in flight, each in a buffer of its own; a stream's receiver replies after
+    /// that many [default: by size, up to 64]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_WINDOW))]
     pub window: Option<u64>,
     /// Reliable connections, or reliable datagrams

@@ -1,7 +1,7 @@
-//! This process's CPU and memory.
+//! This host, and this process's CPU and memory.
 #![allow(unsafe_code)]
 
-use std::{fs, mem};
+use std::{env, fs, mem};
 
 use eagerlink::{Error, ErrorKind, Result};
 
@@ -41,8 +41,21 @@ pub fn check_memory(bytes: u64) -> Result<()> {
     }
 }
 
+pub fn name() -> Option<String> {
+    field("/proc/sys/kernel/hostname", "")
+}
+
+/// Its model, or where Linux names none, its architecture.
+pub fn processor() -> String {
+    field("/proc/cpuinfo", "model name\t:").unwrap_or_else(|| env::consts::ARCH.into())
+}
+
 fn bytes_in(file: &str, label: &str) -> Option<u64> {
+    Some(field(file, label)?.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
+/// The rest of the first line that begins with `label`.
+fn field(file: &str, label: &str) -> Option<String> {
     let text = fs::read_to_string(file).ok()?;
-    let line = text.lines().find_map(|line| line.strip_prefix(label))?;
-    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+    Some(text.lines().find_map(|line| line.strip_prefix(label))?.trim().into())
 }

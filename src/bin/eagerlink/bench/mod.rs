@@ -15,14 +15,15 @@ mod plot;
 mod rank;
 mod report;
 mod round;
+mod setup;
 
 use std::time::Duration;
 
-use eagerlink::{Endpoint, Error, ErrorKind, Result};
+use eagerlink::{Error, ErrorKind, Result};
 
-use crate::common::{Outcome, Output, note, progress};
+use crate::common::{Outcome, Output, note, progress, warn};
 use crew::Crew;
-use flags::{Flags, Hosts};
+use flags::{Calls, Flags, Hosts};
 use report::{Measurement, Report};
 use round::{Pattern, Round};
 
@@ -51,7 +52,7 @@ enum Test {
     Rate(Pair),
     /// A one-way stream of large messages
     Bandwidth(Pair),
-    /// Every rank sends to every other
+    /// Every rank sends to every other; with two ranks, an exchange
     Alltoall(Many),
     /// A rank that takes its orders from standard input
     #[command(hide = true)]
@@ -103,12 +104,15 @@ pub fn run(args: Args, out: &Output) -> Result<Outcome> {
     if flags.csv && out.is_json() {
         return Err(Error::new(ErrorKind::InvalidInput, "give --csv or --json, not both"));
     }
+    if flags.calls == Calls::Blocking && flags.window.replace(1).is_some_and(|window| window > 1) {
+        warn("a blocking call has one message in flight, so --window is 1");
+    }
     let sizes = if flags.sizes.is_empty() { sizes } else { &flags.sizes };
     report::check_files(&flags)?;
 
     let mut crew = Crew::assemble(&flags, hosts.connect.as_deref(), ranks)?;
     let measurements = measure(&mut crew, &flags, name, pattern, sizes);
-    let report = measurements.map(|measurements| Report::new(name, &crew, measurements));
+    let report = measurements.map(|measurements| Report::new(name, &flags, &crew, measurements));
     crew.dismiss(report.as_ref().err());
     let report = report?;
     report.publish(&flags, out)?;
@@ -136,11 +140,14 @@ fn measure(
     let on_shm = crew.device().provider() == "shm";
     let plan = |size| Round {
         pattern,
+        calls: flags.calls,
+        any_source: flags.any_source,
         size,
         warmup: 1,
         iterations: 1,
         window: flags.window.unwrap_or_else(|| default_window(pattern, size, on_shm)),
         registered: flags.memory == flags::Memory::Registered,
+        touch: flags.touch,
         verify: crew.verifies,
     };
     let rounds: Vec<_> = sizes.iter().copied().map(plan).collect();
@@ -156,17 +163,16 @@ fn measure(
     rounds.into_iter().map(each).collect()
 }
 
-/// Eager sends overlap without a window. For the others, each place in a window is another
-/// buffer, which on shared memory costs more in cache misses than overlapping gains.
+/// Each place in a window is another buffer. For long messages on shared memory, that costs more in
+/// cache misses than overlapping gains.
 fn default_window(pattern: Pattern, size: u64, on_shm: bool) -> u64 {
-    let bytes_in_flight = if on_shm { 256 << 10 } else { 2 << 20 };
-    match pattern {
-        Pattern::AllToAll => ((4 << 20) / size.max(1)).clamp(1, 64),
-        Pattern::Stream if size > Endpoint::EAGER_LIMIT as u64 => {
-            (bytes_in_flight / size).clamp(1, 32)
-        }
-        _ => 1,
-    }
+    let bytes_in_flight: u64 = match pattern {
+        Pattern::PingPong => 0,
+        Pattern::Stream if on_shm => 256 << 10,
+        Pattern::Stream => 2 << 20,
+        Pattern::AllToAll => 4 << 20,
+    };
+    (bytes_in_flight / size.max(1)).clamp(1, 64)
 }
 
 /// Fills in the counts that the user left open. Also gives the corrupt messages of any trials.

@@ -16,6 +16,7 @@ use super::{
     laps::Laps,
     plot::Plot,
     round::{Pattern, Round, Tally},
+    setup,
 };
 use crate::common::{Output, Table, csv_row, printable, usage};
 
@@ -94,12 +95,18 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(name: &'static str, crew: &Crew, measurements: Vec<Measurement>) -> Self {
+    pub fn new(
+        name: &'static str,
+        flags: &Flags,
+        crew: &Crew,
+        measurements: Vec<Measurement>,
+    ) -> Self {
         let (device, last) = (crew.device(), measurements.last().expect("there is always a size"));
         let (here, there) = (&last.tallies[0].gate, &last.tallies[1].gate);
         let total = |count: fn(&Measurement) -> u64| measurements.iter().map(count).sum::<u64>();
         let summary = json!({
             "benchmark": name,
+            "setup": setup::describe(&last.round, flags, device),
             "device": device.name(),
             "peer_device": crew.peer_device,
             "simulated": device.is_simulated(),
@@ -152,7 +159,14 @@ impl Report {
             Pattern::Stream => "one way".into(),
             Pattern::AllToAll => format!("{} ranks together", summary["ranks"]),
         };
-        let mut text = format!("{}: {what}, {} memory\n", self.title(), plain(&summary["memory"]));
+        let (setup, memory) = (&summary["setup"], plain(&summary["memory"]));
+        let mut text = format!(
+            "{}: {what}, {memory} memory\n{} calls, {}, payloads {}\n",
+            self.title(),
+            plain(&setup["calls"]),
+            if setup["any_source"] == true { "any source" } else { "named source" },
+            if setup["touch"] == true { "written and read" } else { "untouched" },
+        );
         let gate = |open: &str, reason: &str| {
             let state = if summary[open] == true { "on" } else { "off" };
             printable(format_args!("is {state}: {}", plain(&summary[reason])))
@@ -230,8 +244,11 @@ impl Report {
     fn csv(&self) -> String {
         let origin =
             json!({ "device": self.summary["device"], "simulated": self.summary["simulated"] });
-        let rows: Vec<_> =
-            self.results.iter().map(|result| merged([origin.clone(), result.clone()])).collect();
+        let setup = &self.summary["setup"];
+        let work =
+            Value::from_iter(["calls", "any_source", "touch"].map(|key| (key, setup[key].clone())));
+        let row = |result: &Value| merged([origin.clone(), result.clone(), work.clone()]);
+        let rows: Vec<_> = self.results.iter().map(row).collect();
         let rows = rows.iter().filter_map(Value::as_object);
         let headings = rows.clone().take(1).map(|row| csv_row(row.keys()));
         let lines = headings.chain(rows.map(|row| csv_row(row.values().map(plain))));

@@ -6,7 +6,7 @@ use eagerlink::{Path, Result};
 use serde_json::{Value, json};
 
 use super::{
-    flags::{MAX_ITERATIONS, MAX_WINDOW},
+    flags::{Calls, MAX_ITERATIONS, MAX_WINDOW},
     partner::{nonsense, number},
 };
 
@@ -14,7 +14,7 @@ use super::{
 pub enum Pattern {
     /// Rank 0 sends, and rank 1 answers with as many bytes.
     PingPong,
-    /// Rank 0 sends, and rank 1 confirms the last message.
+    /// Rank 0 sends, and rank 1 replies to each window, or with blocking calls to the last message.
     Stream,
     AllToAll,
 }
@@ -23,15 +23,23 @@ pub enum Pattern {
 #[derive(Clone, Copy, Debug)]
 pub struct Round {
     pub pattern: Pattern,
+    pub calls: Calls,
+    pub any_source: bool,
     pub size: u64,
     pub warmup: u64,
     pub iterations: u64,
     pub window: u64,
     pub registered: bool,
+    pub touch: bool,
     pub verify: bool,
 }
 
 impl Round {
+    /// Whether every payload is written and read.
+    pub fn touches(&self) -> bool {
+        self.touch || self.verify
+    }
+
     /// How many buffers each of `ranks` needs.
     pub fn buffers(&self, ranks: usize) -> u64 {
         match self.pattern {
@@ -42,10 +50,11 @@ impl Round {
     }
 
     pub fn to_json(self) -> Value {
-        let Self { pattern, size, warmup, iterations, window, registered, verify } = self;
         json!({
-            "pattern": pattern as u8, "size": size, "warmup": warmup, "iterations": iterations,
-            "window": window, "registered": registered, "verify": verify,
+            "pattern": self.pattern as u8, "calls": self.calls as u8, "any_source": self.any_source,
+            "size": self.size, "warmup": self.warmup, "iterations": self.iterations,
+            "window": self.window, "registered": self.registered,
+            "touch": self.touch, "verify": self.verify,
         })
     }
 
@@ -56,11 +65,14 @@ impl Round {
         let patterns = [Pattern::PingPong, Pattern::Stream, Pattern::AllToAll];
         Ok(Self {
             pattern: patterns[within("pattern", 0, 2)? as usize],
+            calls: [Calls::Posted, Calls::Blocking][within("calls", 0, 1)? as usize],
+            any_source: value["any_source"] == true,
             size: number(&value["size"])?,
             warmup: within("warmup", 0, MAX_ITERATIONS)?,
             iterations: within("iterations", 1, MAX_ITERATIONS)?,
             window: within("window", 1, MAX_WINDOW)?,
             registered: value["registered"] == true,
+            touch: value["touch"] == true,
             verify: value["verify"] == true,
         })
     }

@@ -1,72 +1,121 @@
-//! The loops of blocking calls on one buffer. Every instruction counts here, so `VERIFY` is a constant.
+//! The timed loops of `--calls blocking`. Each does `count` iterations.
 
-use eagerlink::{Match, Result};
+use std::time::Duration;
 
-use super::{DATA, Laps, Rank, payload};
+use eagerlink::{Endpoint, Match, PeerId, Result, verbs::Device};
 
-impl Rank {
-    /// The clock is read while the ping is on its way, so that it adds nothing to the round trip.
-    #[inline(never)]
-    pub(super) fn ping_pong<const VERIFY: bool>(
-        &mut self,
-        count: u64,
-        mut laps: Option<&mut Laps>,
-    ) -> Result<()> {
-        let (peer, own, serves) = (self.next(), self.peers[self.number], self.number == 0);
-        let (there, back) = (self.route(own, peer), self.route(peer, own));
-        let [outgoing, incoming] = &mut self.buffers[..] else {
-            unreachable!("a ping-pong has two buffers")
-        };
-        let (outgoing, incoming) = (&mut outgoing[..], &mut incoming[..]);
-        for leg in 0..count + u64::from(serves) {
-            if leg > 0 || !serves {
-                let len = self.endpoint.recv(Match::peer(peer).tag(DATA), incoming)?.len;
-                let number = self.iteration + leg - u64::from(serves);
-                self.tally.corrupt += u64::from(is_corrupt::<VERIFY>(incoming, len, back, number));
-            }
-            if leg < count {
-                if VERIFY {
-                    payload::fill(outgoing, there, self.iteration + leg);
-                }
-                self.endpoint.send(peer, DATA, outgoing)?;
-            }
-            if let Some(laps) = laps.as_mut().filter(|_| leg > 0) {
-                laps.tick(self.device.now());
-            }
+use super::{DATA, Laps, Payloads, Rank, keep_waiting, tick};
+
+/// The parts of a rank that its blocking calls use, looked up once.
+struct Caller<'a> {
+    endpoint: &'a mut Endpoint,
+    peers: &'a [PeerId],
+    payloads: &'a mut Payloads,
+    patience: Option<Duration>,
+}
+
+impl Caller<'_> {
+    #[inline(always)]
+    fn send(&mut self, peer: PeerId, tag: u64, buffer: &mut [u8]) -> Result<()> {
+        if self.payloads.are_touched() {
+            self.payloads.write(buffer, peer);
         }
-        self.tally.delivered += count;
-        Ok(())
+        self.endpoint.send(peer, tag, buffer)
     }
 
-    #[inline(never)]
-    pub(super) fn stream<const VERIFY: bool>(
-        &mut self,
-        count: u64,
-        mut laps: Option<&mut Laps>,
-    ) -> Result<()> {
-        let (peer, own) = (self.next(), self.peers[self.number]);
-        let (there, back) = (self.route(own, peer), self.route(peer, own));
-        let (numbers, buffer) = (self.iteration..self.iteration + count, &mut self.buffers[0][..]);
-        if self.number == 0 {
-            for number in numbers {
-                if VERIFY {
-                    payload::fill(buffer, there, number);
-                }
-                self.endpoint.send(peer, DATA, buffer)?;
-                laps.iter_mut().for_each(|laps| laps.tick(self.device.now()));
+    #[inline(always)]
+    fn recv(&mut self, wanted: Match, buffer: &mut [u8]) -> Result<()> {
+        let status = loop {
+            let Some(patience) = self.patience else { break self.endpoint.recv(wanted, buffer)? };
+            match self.endpoint.recv_timeout(wanted, buffer, patience) {
+                Ok(status) => break status,
+                Err(error) => keep_waiting(self.endpoint, self.peers, error)?,
             }
-            return Ok(());
-        }
-        for number in numbers {
-            let len = self.endpoint.recv(Match::peer(peer).tag(DATA), buffer)?.len;
-            self.tally.corrupt += u64::from(is_corrupt::<VERIFY>(buffer, len, back, number));
-        }
-        self.tally.delivered += count;
+        };
+        self.payloads.read(buffer, &status);
         Ok(())
     }
 }
 
-#[inline(always)]
-fn is_corrupt<const VERIFY: bool>(buffer: &[u8], len: usize, route: u64, number: u64) -> bool {
-    len != buffer.len() || VERIFY && !payload::is_intact(buffer, route, number)
+impl Rank {
+    /// Also gives the clock, and the first and the last buffer. A stream has only the first.
+    #[inline(always)]
+    fn caller(&mut self) -> (Caller<'_>, &Device, &mut [u8], &mut [u8]) {
+        let Self { endpoint, peers, payloads, patience, device, buffers, .. } = self;
+        let (first, rest) = buffers.split_first_mut().expect("there is a buffer");
+        let last = rest.last_mut().map_or(&mut [][..], |buffer| buffer);
+        (Caller { endpoint, peers, payloads, patience: *patience }, device, first, last)
+    }
+
+    /// The clock is read while the ping is on its way, so that it adds nothing to the round trip.
+    #[inline(never)]
+    pub(super) fn blocking_ping_pong(
+        &mut self,
+        count: u64,
+        mut laps: Option<&mut Laps>,
+    ) -> Result<()> {
+        let (peer, serves) = (self.next(), self.number == 0);
+        let wanted = self.wanted(peer, DATA);
+        let (mut caller, device, outgoing, incoming) = self.caller();
+        for leg in 0..count {
+            if leg > 0 || serves {
+                caller.send(peer, DATA, outgoing)?;
+            }
+            if leg > 0 {
+                tick(&mut laps, device);
+            }
+            caller.recv(wanted, incoming)?;
+        }
+        if !serves {
+            caller.send(peer, DATA, outgoing)?;
+        }
+        tick(&mut laps, device);
+        Ok(())
+    }
+
+    #[inline(never)]
+    pub(super) fn blocking_stream(
+        &mut self,
+        count: u64,
+        mut laps: Option<&mut Laps>,
+    ) -> Result<()> {
+        let (peer, sends) = (self.next(), self.number == 0);
+        let wanted = self.wanted(peer, DATA);
+        let (mut caller, device, buffer, _) = self.caller();
+        if sends {
+            for _ in 0..count {
+                caller.send(peer, DATA, buffer)?;
+                tick(&mut laps, device);
+            }
+        } else {
+            for _ in 0..count {
+                caller.recv(wanted, buffer)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    pub(super) fn blocking_all_to_all(
+        &mut self,
+        count: u64,
+        mut laps: Option<&mut Laps>,
+    ) -> Result<()> {
+        let (steps, number, ranks) = (self.steps(), self.number, self.peers.len());
+        let (mut caller, device, outgoing, incoming) = self.caller();
+        for _ in 0..count {
+            for (distance, &(wanted, peer, tag)) in (1..).zip(&steps) {
+                // Every cycle of senders has a rank of each kind, so long messages cannot deadlock.
+                if number + distance < ranks {
+                    caller.send(peer, tag, outgoing)?;
+                    caller.recv(wanted, incoming)?;
+                } else {
+                    caller.recv(wanted, incoming)?;
+                    caller.send(peer, tag, outgoing)?;
+                }
+            }
+            tick(&mut laps, device);
+        }
+        Ok(())
+    }
 }

@@ -1,26 +1,33 @@
 //! One endpoint of a run, and its part in a round.
 //!
 //! It is `async` only so that the ranks of a simulated fabric can take [`turns`] on one thread. On a
-//! real device nothing ever yields.
+//! real device nothing ever yields. `--verify` and `--touch` run the very code that is timed without them.
 
 mod blocking;
+mod posted;
 mod requests;
 mod turns;
 
+use std::time::Duration;
+
 use eagerlink::{
-    Address, Buffer, Endpoint, Envelope, ErrorKind, Match, Path, PeerId, Result, verbs::Device,
+    Address, Buffer, Endpoint, Error, ErrorKind, Match, Path, PeerId, Result, verbs::Device,
 };
 
 use super::{
+    flags::Calls,
     host,
     laps::Laps,
-    payload,
+    payload::Payloads,
     round::{Pattern, Round, Tally},
 };
 pub use turns::take_turns;
 
+/// The tag of a pair's messages. Among many ranks the tag is the distance, from 1 up.
 const DATA: u64 = 1;
-const CONFIRMATION: u64 = 2;
+
+/// A wildcard receive outlives a dead peer, so it is interrupted this often to look for one.
+const WILDCARD_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Rank {
     endpoint: Endpoint,
@@ -29,12 +36,15 @@ pub struct Rank {
     peers: Vec<PeerId>,
     /// The device that reaches the next rank, and so our clock.
     pub device: Device,
-    takes_turns: bool,
+    /// Those that no request holds.
     buffers: Vec<Buffer>,
-    verify: bool,
-    /// Numbers the iterations across rounds, so that no payload is an earlier round's.
-    iteration: u64,
-    tally: Tally,
+    payloads: Payloads,
+    any_source: bool,
+    /// The timeout of each wait.
+    patience: Option<Duration>,
+    takes_turns: bool,
+    /// On `sim`, when the wait under way began.
+    stuck_since: Option<Duration>,
 }
 
 impl Rank {
@@ -42,9 +52,18 @@ impl Rank {
         let peers: Vec<_> =
             roster.iter().map(|address| endpoint.add_peer(address)).collect::<Result<_>>()?;
         let device = endpoint.peer_info(peers[(number + 1) % peers.len()])?.device;
-        let (takes_turns, (buffers, verify, iteration, tally)) =
-            (device.is_simulated(), Default::default());
-        Ok(Self { endpoint, number, peers, device, takes_turns, buffers, verify, iteration, tally })
+        Ok(Self {
+            payloads: Payloads::new(number, &peers),
+            takes_turns: device.is_simulated(),
+            endpoint,
+            number,
+            peers,
+            device,
+            buffers: Vec::new(),
+            any_source: false,
+            patience: None,
+            stuck_since: None,
+        })
     }
 
     fn next(&self) -> PeerId {
@@ -73,19 +92,23 @@ impl Rank {
             buffer.fill(0xa5);
             self.buffers.push(buffer);
         }
-        self.verify = round.verify;
+        self.payloads.prepare(round);
+        self.any_source = round.any_source;
+        self.patience = round.any_source.then_some(WILDCARD_PATIENCE);
         Ok(())
     }
 
-    pub async fn run(&mut self, round: Round, mut laps: Option<&mut Laps>) -> Result<Tally> {
-        self.tally = Tally::default();
-        self.repeat(round.pattern, round.warmup, None).await?;
-        self.tally.delivered = 0;
+    pub async fn run(&mut self, round: Round, laps: Option<&mut Laps>) -> Result<Tally> {
+        // A clock reading costs as much as a small message, and only a ping-pong can hide it.
+        let mut laps =
+            laps.filter(|laps| round.pattern == Pattern::PingPong || laps.samples.is_some());
+        self.repeat(&round, round.warmup, None).await?;
+        let warm = self.payloads.received();
         let (before, start) = (self.endpoint.counters(), self.device.now());
         if let Some(laps) = &mut laps {
             laps.start(start);
         }
-        self.repeat(round.pattern, round.iterations, laps).await?;
+        self.repeat(&round, round.iterations, laps).await?;
         let (elapsed, after) = (self.device.now() - start, self.endpoint.counters());
 
         let sent = |&path: &Path| after.sent(path).messages - before.sent(path).messages;
@@ -100,52 +123,59 @@ impl Rank {
             doorbells: after.doorbells - before.doorbells,
             peak_resident_bytes: host::peak_resident_bytes().unwrap_or(0),
             gate,
-            ..self.tally
+            delivered: self.payloads.received() - warm,
+            corrupt: self.payloads.corrupt(),
         })
     }
 
-    async fn repeat(
-        &mut self,
-        pattern: Pattern,
-        count: u64,
-        laps: Option<&mut Laps>,
-    ) -> Result<()> {
-        match pattern {
-            _ if count == 0 => {}
-            Pattern::PingPong if self.takes_turns => {
-                self.ping_pong_by_requests(count, laps).await?
+    async fn repeat(&mut self, round: &Round, count: u64, laps: Option<&mut Laps>) -> Result<()> {
+        let posted = round.calls == Calls::Posted;
+        // A blocking call would stop every simulated rank, so requests stand in, one at a time.
+        let blocks = !posted && !self.takes_turns;
+        match round.pattern {
+            _ if count == 0 => Ok(()),
+            Pattern::PingPong if blocks => self.blocking_ping_pong(count, laps),
+            Pattern::PingPong => self.posted_ping_pong(count, laps).await,
+            Pattern::Stream if blocks => {
+                self.blocking_stream(count, laps)?;
+                self.reply().await
             }
-            Pattern::PingPong if self.verify => self.ping_pong::<true>(count, laps)?,
-            Pattern::PingPong => self.ping_pong::<false>(count, laps)?,
-            Pattern::Stream => self.confirmed_stream(count, laps).await?,
-            Pattern::AllToAll => self.all_to_all(count, laps).await?,
+            Pattern::Stream if self.number == 0 => self.posted_source(count, posted, laps).await,
+            Pattern::Stream => self.posted_sink(count, posted).await,
+            Pattern::AllToAll if blocks => self.blocking_all_to_all(count, laps),
+            Pattern::AllToAll => self.posted_all_to_all(count, laps).await,
         }
-        self.iteration += count;
-        Ok(())
     }
 
-    /// It ends when the receiver has confirmed the last message.
-    async fn confirmed_stream(&mut self, count: u64, laps: Option<&mut Laps>) -> Result<()> {
-        // A clock reading costs as much as a small message.
-        let laps = laps.filter(|laps| laps.samples.is_some());
-        if self.takes_turns || self.buffers.len() > 1 {
-            self.stream_by_requests(count, laps).await?;
-        } else if self.verify {
-            self.stream::<true>(count, laps)?;
-        } else {
-            self.stream::<false>(count, laps)?;
-        }
-        let peer = self.next();
-        let confirmation = match self.number {
-            0 => self.endpoint.start_recv(Match::peer(peer).tag(CONFIRMATION), Vec::new()),
-            _ => self.endpoint.start_send(Envelope::new(peer, CONFIRMATION), Vec::new()),
+    /// At each distance, a rank hears the one that far behind and sends to the one that far ahead.
+    /// The tag keeps a wildcard receive from taking a message of another step.
+    fn steps(&self) -> Vec<(Match, PeerId, u64)> {
+        let ranks = self.peers.len();
+        let at = |distance| self.peers[(self.number + distance) % ranks];
+        let step = |distance| {
+            let tag = distance as u64;
+            (self.wanted(at(ranks - distance), tag), at(distance), tag)
         };
-        self.wait(confirmation).await.map(drop)
+        (1..ranks).map(step).collect()
     }
 
-    /// A number for the two ranks that is the same at both.
-    fn route(&self, from: PeerId, to: PeerId) -> u64 {
-        let rank = |peer| self.peers.iter().position(|&known| known == peer).unwrap_or(0) as u64;
-        rank(from) << 32 | rank(to)
+    fn wanted(&self, peer: PeerId, tag: u64) -> Match {
+        if self.any_source { Match::any() } else { Match::peer(peer) }.tag(tag)
     }
+}
+
+#[inline(always)]
+fn tick(laps: &mut Option<&mut Laps>, device: &Device) {
+    if let Some(laps) = laps {
+        laps.tick(device.now());
+    }
+}
+
+/// Fails unless `error` is only a timeout, and all `peers` live.
+#[cold]
+fn keep_waiting(endpoint: &mut Endpoint, peers: &[PeerId], error: Error) -> Result<()> {
+    if error.kind() != ErrorKind::TimedOut {
+        return Err(error);
+    }
+    peers.iter().try_for_each(|&peer| endpoint.probe(Match::peer(peer).tag(u64::MAX)).map(drop))
 }

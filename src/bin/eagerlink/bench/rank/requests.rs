@@ -1,132 +1,120 @@
-//! The loops that start requests and wait for them: for a window, for many ranks, and on `sim`.
+//! Starting and finishing requests, each on a buffer from the rank's pool.
+//!
+//! A wait is a future. On `sim` it polls its request, and on a real device it is ready at once.
 
 use std::{
-    collections::VecDeque,
-    future::poll_fn,
+    hint,
+    pin::Pin,
     task::{Context, Poll},
     time::Duration,
 };
 
-use eagerlink::{Buffer, Envelope, Error, ErrorKind, Match, PeerId, Request, Result, Status};
+use eagerlink::{Completion, Envelope, Error, ErrorKind, Match, PeerId, Request, Result};
 
-use super::{DATA, Laps, Rank, payload};
+use super::{Rank, keep_waiting};
 
 /// A simulated request that takes this much virtual time is stuck.
 const SIMULATED_PATIENCE: Duration = Duration::from_secs(120);
 
-/// A request, and for a receive the iteration that it belongs to.
-type Transfer = (Request, Option<u64>);
+/// The tag of the empty message with which a stream's receiver answers.
+const REPLY: u64 = 0;
 
 impl Rank {
-    pub(super) async fn ping_pong_by_requests(
-        &mut self,
-        count: u64,
-        mut laps: Option<&mut Laps>,
-    ) -> Result<()> {
-        let (peer, serves) = (self.next(), self.number == 0);
-        for iteration in self.iteration..self.iteration + count {
-            for sends in [serves, !serves] {
-                let transfer = self.start(sends, peer, iteration);
-                self.finish(transfer).await?;
-            }
-            laps.iter_mut().for_each(|laps| laps.tick(self.device.now()));
+    #[inline(always)]
+    pub(super) fn start_send(&mut self, peer: PeerId, tag: u64) -> Request {
+        if self.payloads.are_touched() {
+            self.payloads.write(self.buffers.last_mut().expect("the window has room"), peer);
         }
-        Ok(())
-    }
-
-    pub(super) async fn stream_by_requests(
-        &mut self,
-        count: u64,
-        mut laps: Option<&mut Laps>,
-    ) -> Result<()> {
-        let (peer, window, end) = (self.next(), self.buffers.len(), self.iteration + count);
-        let mut under_way = VecDeque::with_capacity(window);
-        for iteration in self.iteration..end {
-            under_way.push_back(self.start(self.number == 0, peer, iteration));
-            let keep = if iteration + 1 == end { 0 } else { window - 1 };
-            while under_way.len() > keep {
-                self.finish(under_way.pop_front().expect("it is not empty")).await?;
-                laps.iter_mut().for_each(|laps| laps.tick(self.device.now()));
-            }
-        }
-        Ok(())
-    }
-
-    /// At each distance, a rank sends to the one that far ahead and hears the one that far behind.
-    pub(super) async fn all_to_all(
-        &mut self,
-        count: u64,
-        mut laps: Option<&mut Laps>,
-    ) -> Result<()> {
-        let (ranks, window) = (self.peers.len(), self.buffers.len() / 2);
-        let mut under_way = Vec::with_capacity(2 * window);
-        for iteration in self.iteration..self.iteration + count {
-            for distance in 1..ranks {
-                let behind = self.peers[(self.number + ranks - distance) % ranks];
-                under_way.push(self.start_recv(behind, iteration));
-                let ahead = self.peers[(self.number + distance) % ranks];
-                under_way.push(self.start_send(ahead, iteration));
-                if self.buffers.is_empty() || distance + 1 == ranks {
-                    for transfer in under_way.drain(..) {
-                        self.finish(transfer).await?;
-                    }
-                }
-            }
-            laps.iter_mut().for_each(|laps| laps.tick(self.device.now()));
-        }
-        Ok(())
-    }
-
-    fn start(&mut self, sends: bool, peer: PeerId, iteration: u64) -> Transfer {
-        if sends { self.start_send(peer, iteration) } else { self.start_recv(peer, iteration) }
-    }
-
-    fn start_send(&mut self, peer: PeerId, iteration: u64) -> Transfer {
-        let mut buffer = self.buffers.pop().expect("the window has room");
-        if self.verify {
-            payload::fill(&mut buffer, self.route(self.peers[self.number], peer), iteration);
-        }
-        (self.endpoint.start_send(Envelope::new(peer, DATA), buffer), None)
-    }
-
-    fn start_recv(&mut self, peer: PeerId, iteration: u64) -> Transfer {
         let buffer = self.buffers.pop().expect("the window has room");
-        (self.endpoint.start_recv(Match::peer(peer).tag(DATA), buffer), Some(iteration))
+        self.endpoint.start_send(Envelope::new(peer, tag), buffer)
     }
 
-    async fn finish(&mut self, (request, received): Transfer) -> Result<()> {
-        let (status, buffer) = self.wait(request).await?;
-        self.buffers.extend(buffer);
-        if let Some(iteration) = received {
-            self.count(&status, self.buffers.len() - 1, iteration);
-        }
-        Ok(())
+    #[inline(always)]
+    pub(super) fn start_recv(&mut self, wanted: Match) -> Request {
+        let buffer = self.buffers.pop().expect("the window has room");
+        self.endpoint.start_recv(wanted, buffer)
     }
 
-    pub(super) async fn wait(&mut self, request: Request) -> Result<(Status, Option<Buffer>)> {
-        let completion = if self.takes_turns {
-            let deadline = self.device.now() + SIMULATED_PATIENCE;
-            let look = |_: &mut Context<'_>| match self.endpoint.test(request).transpose() {
-                Some(outcome) => Poll::Ready(outcome),
-                None if self.device.now() < deadline => Poll::Pending,
-                None => Poll::Ready(Err(Error::new(
-                    ErrorKind::TimedOut,
-                    format!("a message did not arrive in {SIMULATED_PATIENCE:?} of simulated time"),
-                ))),
-            };
-            poll_fn(look).await?
-        } else {
-            self.endpoint.wait(request, None)?
+    #[inline(always)]
+    pub(super) fn finish_send(&mut self, request: Request) -> impl Future<Output = Result<()>> {
+        Polled(
+            #[inline(always)]
+            move || self.poll_send(request),
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn finish_recv(&mut self, request: Request) -> impl Future<Output = Result<()>> {
+        Polled(
+            #[inline(always)]
+            move || self.poll_recv(request),
+        )
+    }
+
+    /// Rank 1 sends an empty message, and rank 0 waits for it.
+    pub(super) async fn reply(&mut self) -> Result<()> {
+        let peer = self.next();
+        let request = match self.number {
+            0 => self.endpoint.start_recv(Match::peer(peer).tag(REPLY), Vec::new()),
+            _ => self.endpoint.start_send(Envelope::new(peer, REPLY), Vec::new()),
         };
-        Ok((completion.result?, completion.buffer))
+        Polled(|| self.poll(request)).await?.result.map(drop)
     }
 
-    fn count(&mut self, status: &Status, buffer: usize, iteration: u64) {
-        let message = &self.buffers[buffer];
-        let route = || self.route(status.peer, self.peers[self.number]);
-        let intact = status.len == message.len()
-            && (!self.verify || payload::is_intact(message, route(), iteration));
-        self.tally.delivered += 1;
-        self.tally.corrupt += u64::from(!intact);
+    #[inline(always)]
+    fn poll_send(&mut self, request: Request) -> Poll<Result<()>> {
+        let Poll::Ready(completion) = self.poll(request)? else { return Poll::Pending };
+        self.buffers.push(completion.buffer.expect("the request had a buffer"));
+        Poll::Ready(completion.result.map(drop))
+    }
+
+    #[inline(always)]
+    fn poll_recv(&mut self, request: Request) -> Poll<Result<()>> {
+        let Poll::Ready(completion) = self.poll(request)? else { return Poll::Pending };
+        let buffer = completion.buffer.expect("the request had a buffer");
+        self.payloads.read(&buffer, &completion.result?);
+        self.buffers.push(buffer);
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, request: Request) -> Poll<Result<Completion>> {
+        if self.takes_turns {
+            hint::cold_path();
+            return self.poll_simulated(request);
+        }
+        loop {
+            match self.endpoint.wait(request, self.patience) {
+                Ok(completion) => return Poll::Ready(Ok(completion)),
+                Err(error) => keep_waiting(&mut self.endpoint, &self.peers, error)?,
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn poll_simulated(&mut self, request: Request) -> Poll<Result<Completion>> {
+        if let Some(completion) = self.endpoint.test(request)? {
+            self.stuck_since = None;
+            return Poll::Ready(Ok(completion));
+        }
+        let now = self.device.now();
+        if now < *self.stuck_since.get_or_insert(now) + SIMULATED_PATIENCE {
+            return Poll::Pending;
+        }
+        let message =
+            format!("a message did not arrive in {SIMULATED_PATIENCE:?} of simulated time");
+        Poll::Ready(Err(Error::new(ErrorKind::TimedOut, message)))
+    }
+}
+
+/// `poll_fn`, but sure to be inlined, which saves a call for each request.
+struct Polled<F>(F);
+
+impl<T, F: FnMut() -> Poll<T> + Unpin> Future for Polled<F> {
+    type Output = T;
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<T> {
+        (self.0)()
     }
 }

@@ -44,7 +44,7 @@ pub fn take_turns(
         }
     }
     drop(tasks);
-    let corrupt: u64 = ranks.iter().map(|rank| rank.tally.corrupt).sum();
+    let corrupt: u64 = ranks.iter().map(|rank| rank.payloads.corrupt()).sum();
     match failure {
         None => Ok(tallies),
         Some(error) if corrupt == 0 => Err(error),

@@ -1,112 +1,39 @@
-"""How to build, run and read each program that scripts/compare times."""
+"""How to run and read each program that scripts/compare times."""
 
 import functools
 import json
-import os
-import re
-import shutil
-import socket
-import subprocess
-import sys
-import tempfile
-import time
 from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parent.parent
-TARGET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
-WORK = TARGET / "compare"
-UCX_PACKAGE = "ucx=1.22"
-TIME_LIMIT = 120
+from measures import Measure
+from programs import (
+    ROOT,
+    Command,
+    Environment,
+    Failure,
+    client_output,
+    compile_helper,
+    eagerlink_program,
+    find,
+    linked_with,
+    need,
+    output_of,
+    peer_program,
+)
+
 FEWEST_ITERATIONS = 20
-
-Command = Sequence[object]
-Environment = dict[str, str]
-
-
-class Failure(Exception):
-    """Something that the user can act on."""
 
 
 @dataclass(frozen=True)
-class Measure:
-    kind: str
-    size: int
+class Sample:
+    """One short run."""
 
-    @property
-    def is_bandwidth(self) -> bool:
-        return self.kind in ("bandwidth", "registered")
-
-    def figure(self, nanoseconds: float) -> float:
-        """The figure that this measure quotes, from the time for one message."""
-        if self.kind == "latency":
-            return nanoseconds
-        return 1e9 / nanoseconds * (self.size if self.is_bandwidth else 1)
-
-    def show(self, figure: float) -> str:
-        if self.kind == "latency":
-            return f"{figure:,.0f} ns"
-        if self.is_bandwidth:
-            return f"{figure / 1e9:.2f} GB/s" if figure >= 1e9 else f"{figure / 1e6:.1f} MB/s"
-        return f"{figure / 1e6:.2f} M/s" if figure >= 1e6 else f"{figure / 1e3:.1f} k/s"
-
-    def __str__(self) -> str:
-        for suffix, unit in (("MiB", 1 << 20), ("KiB", 1 << 10)):
-            if self.size % unit == 0:
-                return f"{self.kind} {self.size // unit} {suffix}"
-        return f"{self.kind} {self.size} B"
-
-
-def need(program: str, remedy: str) -> str:
-    path = shutil.which(program)
-    if not path:
-        raise Failure(f"{program} is missing; {remedy}")
-    return path
-
-
-def output_of(command: Command, environment: Environment | None = None) -> str:
-    words = [str(word) for word in command]
-    done = subprocess.run(
-        words,
-        env={**os.environ, **(environment or {})},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=TIME_LIMIT,
-    )
-    if done.returncode:
-        raise Failure(f"`{' '.join(words)}` failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
-
-
-def find(pattern: str, text: str) -> str:
-    found = re.search(pattern, text, re.MULTILINE)
-    if not found:
-        raise Failure(f"no figure in this output:\n{text}")
-    return found[1]
-
-
-def compile_helper(compiler: str, name: str) -> Path:
-    source, program = HERE / f"{name}.c", WORK / name
-    if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
-        WORK.mkdir(parents=True, exist_ok=True)
-        output_of([compiler, "-O2", "-Wall", "-pthread", "-o", program, source])
-    return program
-
-
-def cargo_build(*arguments: str) -> Path:
-    cargo = need("cargo", "install Rust, or name a built program with --eagerlink")
-    subprocess.run([cargo, "build", "--release", *arguments], cwd=ROOT, check=True)
-    return TARGET / "release"
-
-
-@functools.cache
-def eagerlink_program(named: str | None) -> str | Path:
-    return named or cargo_build("--bin", "eagerlink") / "eagerlink"
+    nanoseconds: float
+    # Just before and just after it.
+    floors: tuple[float, float]
 
 
 def gid_index(options: Namespace) -> int:
@@ -119,52 +46,17 @@ def gid_index(options: Namespace) -> int:
     return int(options.gid_index)
 
 
-def is_listening(port: int) -> bool:
-    # Connecting to find out would use up the server's only accept.
-    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
-    text = "".join(table.read_text() for table in tables if table.exists())
-    return re.search(rf":{port:04X} 0+:0000 0A ", text) is not None
+@functools.cache
+def floor_program() -> Path:
+    return compile_helper("floor")
 
 
-def client_output(server: Command, client: Command, environment: Environment | None = None) -> str:
-    """Runs two commands, each of which takes its TCP port with -p."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [str(word) for word in [*server, "-p", port]]
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(
-            command,
-            env={**os.environ, **(environment or {})},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-        )
-        try:
-            deadline = time.monotonic() + TIME_LIMIT
-            while not is_listening(port):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    raise Failure(f"`{' '.join(command)}` did not start:\n{log.read()}")
-                time.sleep(0.005)
-            output = output_of([*client, "-p", port, "127.0.0.1"], environment)
-            process.wait(TIME_LIMIT)
-            return output
-        finally:
-            process.kill()
-            process.wait()
+def floor(*arguments: object) -> float:
+    return float(output_of([floor_program(), *arguments]))
 
 
-class Floor:
-    def __init__(self, options: Namespace) -> None:
-        self.cpus = options.cpus
-        self.program = compile_helper(need("cc", "install a C compiler"), "floor")
-
-    def latency(self) -> float:
-        return float(output_of([self.program, "latency", *self.cpus]))
-
-    def bandwidth(self, size: int) -> float:
-        return float(output_of([self.program, "bandwidth", self.cpus[0], size]))
+def warmup(iterations: int) -> int:
+    return max(iterations // 10, FEWEST_ITERATIONS)
 
 
 class Contender(ABC):
@@ -183,26 +75,62 @@ class Contender(ABC):
         """What exactly is being run."""
 
     @abstractmethod
-    def nanoseconds(self, measure: Measure, iterations: int) -> float:
-        """The mean time for one message."""
+    def sample(self, measure: Measure, iterations: int) -> Sample:
+        """The mean time for one iteration."""
 
     def can_run(self, measure: Measure) -> bool:
         return True
 
-    def warmup(self, iterations: int) -> int:
-        return max(iterations // 10, FEWEST_ITERATIONS)
-
     def iterations_for(self, measure: Measure, seconds: float) -> int:
         """How many iterations take about that long, by a short trial."""
-        trial = max(
-            min(5000 if self.on_shm else 200, (16 << 20) // measure.size), FEWEST_ITERATIONS
-        )
-        each = self.nanoseconds(measure, trial) * (2 if measure.kind == "latency" else 1)
-        return max(int(seconds * 1e9 / each), FEWEST_ITERATIONS)
+        fewest = max(FEWEST_ITERATIONS, 2 * measure.window)
+        trial = max(min(5000 if self.on_shm else 200, (16 << 20) // measure.size), fewest)
+        each = self.sample(measure, trial).nanoseconds * (2 if measure.pattern == "latency" else 1)
+        return max(int(seconds * 1e9 / each), fewest)
 
 
-class Eagerlink(Contender):
-    """eagerlink bench, with its default settings"""
+class Tool(Contender):
+    """A program that does not measure the floor itself."""
+
+    @abstractmethod
+    def nanoseconds(self, measure: Measure, iterations: int) -> float:
+        """The mean time for one iteration."""
+
+    def sample(self, measure: Measure, iterations: int) -> Sample:
+        before = floor("latency", *self.options.cpus)
+        nanoseconds = self.nanoseconds(measure, iterations)
+        return Sample(nanoseconds, (before, floor("latency", *self.options.cpus)))
+
+
+class Patterns(Contender):
+    """A program built on patterns.h."""
+
+    @abstractmethod
+    def command(self) -> Command:
+        """What starts both ranks."""
+
+    @abstractmethod
+    def environment(self) -> Environment:
+        """The variables that choose the device."""
+
+    def sample(self, measure: Measure, iterations: int) -> Sample:
+        words = {
+            "posted": measure.posted,
+            "any-source": measure.any_source,
+            "touch": measure.touch,
+            "registered": measure.registered,
+        }
+        counts = [measure.size, warmup(iterations), iterations]
+        command = [*self.command(), measure.pattern, *counts, *self.options.cpus, "floor"]
+        command += [f"window={measure.window}", *(word for word in words if words[word])]
+        output = output_of(command, self.environment())
+        self.path = find(r"^path (.*)", output) if "\npath " in output else None
+        nanoseconds, before, after = map(float, find(r"^([\d.]+ [\d.]+ [\d.]+)$", output).split())
+        return Sample(nanoseconds, (before, after))
+
+
+class Eagerlink(Tool):
+    """eagerlink bench: the safe Rust API"""
 
     flags: Sequence[str] = ()
 
@@ -211,37 +139,66 @@ class Eagerlink(Contender):
 
     def nanoseconds(self, measure: Measure, iterations: int) -> float:
         options = self.options
+        test = {
+            "latency": ["latency"],
+            "stream": ["rate", f"--window={measure.window}"],
+            "exchange": ["alltoall", "--ranks=2", "--sleep-after=10s"],
+        }
         command = [
             eagerlink_program(options.eagerlink),
             "bench",
-            "bandwidth" if measure.is_bandwidth else measure.kind,
+            *test[measure.pattern],
             "--json",
             *self.flags,
-            "--device",
-            options.device,
-            "--cpus",
-            ",".join(options.cpus),
-            "--sizes",
-            measure.size,
-            "--iters",
-            iterations,
-            "--warmup",
-            self.warmup(iterations),
-            "--memory",
-            "registered" if measure.kind == "registered" else "heap",
+            f"--device={options.device}",
+            f"--cpus={','.join(options.cpus)}",
+            f"--sizes={measure.size}",
+            f"--iters={iterations}",
+            f"--warmup={warmup(iterations)}",
+            f"--calls={'posted' if measure.posted else 'blocking'}",
+            f"--memory={'registered' if measure.registered else 'heap'}",
+            *["--any-source"] * measure.any_source,
+            *["--touch"] * measure.touch,
             *(f"--params={file}" for file in options.params),
         ]
         if options.gid_index is not None:
             command += ["--gid-index", options.gid_index]
         result = json.loads(output_of(command))["results"][0]
         self.path = result["path"]
-        return float(result["mean_ns"] if measure.kind == "latency" else 1e9 / result["msgs_per_s"])
+        if measure.pattern == "latency":
+            return float(result["mean_ns"])
+        return (2e9 if measure.pattern == "exchange" else 1e9) / float(result["msgs_per_s"])
 
 
 class SendChannel(Eagerlink):
     """eagerlink bench --no-eager"""
 
     flags = ("--no-eager",)
+
+
+def eagerlink_environment(options: Namespace) -> Environment:
+    files = {"EAGERLINK_PARAMS": ":".join(options.params)} if options.params else {}
+    return {"EAGERLINK_DEVICE": options.device, **files}
+
+
+class C(Patterns):
+    """the same loops on eagerlink's C library"""
+
+    @functools.cached_property
+    def program(self) -> Path:
+        library = linked_with(eagerlink_program(self.options.eagerlink).parent, "eagerlink")
+        return compile_helper("c_bench", f"-I{ROOT}/bindings/c/include", *library)
+
+    def version(self) -> str:
+        return output_of([eagerlink_program(self.options.eagerlink), "--version"]).strip()
+
+    def command(self) -> Command:
+        return [self.program]
+
+    def environment(self) -> Environment:
+        index = self.options.gid_index
+        gid = {} if index is None else {"BENCH_GID_INDEX": str(index)}
+        return eagerlink_environment(self.options) | gid
 
 
 def ucx_environment(contender: Contender) -> Environment:
@@ -257,116 +214,92 @@ def ucx_environment(contender: Contender) -> Environment:
     return environment
 
 
-class Ucx(Contender):
-    """ucx_perftest, tag_lat and tag_bw"""
+def ucx_perftest(options: Namespace) -> Path:
+    if options.ucx_perftest:
+        return Path(need(options.ucx_perftest, "check --ucx-perftest"))
+    return peer_program(options.prefix, "ucx_perftest")
 
-    @functools.cached_property
-    def program(self) -> Path:
-        if self.options.ucx_perftest:
-            return Path(need(self.options.ucx_perftest, "check --ucx-perftest"))
-        program = WORK / "ucx/bin/ucx_perftest"
-        if not program.exists():
-            installer = shutil.which("mamba") or shutil.which("conda")
-            installer = (
-                shutil.which("micromamba")
-                or installer
-                or need(
-                    "micromamba", "install it to get UCX from conda-forge, or give --ucx-perftest"
-                )
-            )
-            subprocess.run(
-                [
-                    installer,
-                    "create",
-                    "-y",
-                    "-p",
-                    WORK / "ucx",
-                    "--override-channels",
-                    "-c",
-                    "conda-forge",
-                    UCX_PACKAGE,
-                ],
-                stdout=sys.stderr,
-                check=True,
-            )
-        return program
+
+def ucx_version(options: Namespace) -> str:
+    info = ucx_perftest(options).with_name("ucx_info")
+    return "UCX " + (find(r"(\d+\.\d+\.\d+)", output_of([info, "-v"])) if info.exists() else "?")
+
+
+class Ucx(Tool):
+    """ucx_perftest: tag_bw for a stream, and otherwise tag_lat"""
 
     def version(self) -> str:
-        info = self.program.with_name("ucx_info")
-        if not info.exists():
-            return str(self.program)
-        return "UCX " + find(r"(\d+\.\d+\.\d+)", output_of([info, "-v"]))
+        return ucx_version(self.options)
+
+    def can_run(self, measure: Measure) -> bool:
+        return not measure.touch
 
     def nanoseconds(self, measure: Measure, iterations: int) -> float:
-        first, second = self.options.cpus
-        test = "tag_lat" if measure.kind == "latency" else "tag_bw"
-        client = [
-            self.program,
-            "-c",
-            first,
-            "-f",
-            "-v",
-            "-t",
-            test,
-            "-s",
-            measure.size,
-            "-n",
-            iterations,
-            "-w",
-            self.warmup(iterations),
-        ]
-        output = client_output([self.program, "-c", second], client, ucx_environment(self))
+        program, (first, second) = ucx_perftest(self.options), self.options.cpus
+        test = "tag_bw" if measure.pattern == "stream" else "tag_lat"
+        client = [program, "-c", first, "-f", "-v", "-t", test, "-s", measure.size]
+        client += ["-n", iterations, "-w", warmup(iterations)]
+        output = client_output([program, "-c", second], client, ucx_environment(self))
         # The last column, messages a second over the whole run, has the most digits.
         return 1e9 / float(find(r"^ *\d+,.*,([\d.]+)\s*$", output))
 
 
-class Mpi(Contender):
+class Ucp(Patterns):
+    """the same loops as c, on UCX's tag API"""
+
+    @functools.cached_property
+    def program(self) -> Path:
+        prefix = ucx_perftest(self.options).parent.parent
+        libraries = linked_with(prefix / "lib", "ucp", "ucs")
+        return compile_helper("ucp_bench", "-isystem", prefix / "include", *libraries)
+
+    def version(self) -> str:
+        return ucx_version(self.options)
+
+    def command(self) -> Command:
+        return [self.program]
+
+    def environment(self) -> Environment:
+        return ucx_environment(self)
+
+
+class Mpi(Patterns):
     """mpi_bench.c under Open MPI."""
 
     @abstractmethod
     def settings(self) -> dict[str, object]:
         """The MCA parameters that choose a transport."""
 
-    def environment(self) -> Environment:
-        return {}
+    @functools.cached_property
+    def program(self) -> Path:
+        return compile_helper("mpi_bench", compiler=peer_program(self.options.prefix, "mpicc"))
+
+    @functools.cached_property
+    def release(self) -> str:
+        output = output_of([peer_program(self.options.prefix, "mpirun"), "--version"])
+        return find(r"(\d+\.\d+\.\d+)", output)
 
     def version(self) -> str:
-        mpirun = need("mpirun", "install Open MPI (Debian: openmpi-bin libopenmpi-dev)")
-        return "Open MPI " + find(r"(\d+\.\d+\.\d+)", output_of([mpirun, "--version"]))
+        return f"Open MPI {self.release}"
 
-    def nanoseconds(self, measure: Measure, iterations: int) -> float:
-        mpicc = need("mpicc", "install Open MPI's headers (Debian: libopenmpi-dev)")
-        command = [
-            "mpirun",
-            "-np",
-            2,
-            "--bind-to",
-            "none",
-            "--oversubscribe",
-            "--allow-run-as-root",
-        ]
-        for setting in {
-            "oob_tcp_if_include": "lo",
-            "mpi_yield_when_idle": 0,
-            **self.settings(),
-        }.items():
+    def command(self) -> Command:
+        command: list[object] = [peer_program(self.options.prefix, "mpirun"), "-np", 2]
+        command += ["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]
+        settings = {"mpi_yield_when_idle": 0, **self.settings()}
+        # Open MPI 5 needs no such channel on one host, and refuses to put it on the loopback.
+        if self.release.startswith("4."):
+            settings["oob_tcp_if_include"] = "lo"
+        for setting in settings.items():
             command += ["--mca", *setting]
-        command += [
-            compile_helper(mpicc, "mpi_bench"),
-            "latency" if measure.kind == "latency" else "stream",
-            measure.size,
-            self.warmup(iterations),
-            iterations,
-            *self.options.cpus,
-        ]
-        return float(find(r"^([\d.]+)$", output_of(command, self.environment())))
+        return [*command, self.program]
 
 
 class MpiOb1(Mpi):
-    """Open MPI's ob1, over vader on shm and over openib on an adapter"""
+    """the same loops under Open MPI's ob1: its shared memory, or 4.1's openib on an adapter"""
 
     def settings(self) -> dict[str, object]:
         if self.on_shm:
+            # Open MPI 5 calls it sm, and still takes this name.
             return {"pml": "ob1", "btl": "self,vader"}
         return {
             "pml": "ob1",
@@ -374,6 +307,9 @@ class MpiOb1(Mpi):
             "btl_openib_allow_ib": 1,
             "btl_openib_if_include": f"{self.adapter}:{self.port}",
         }
+
+    def environment(self) -> Environment:
+        return {}
 
 
 class MpiUcx(Mpi):
@@ -389,26 +325,23 @@ class MpiUcx(Mpi):
 class MpiEagerlink(Mpi):
     """the same MPI program over eagerlink's libfabric provider"""
 
-    @functools.cached_property
-    def directory(self) -> Path:
-        if self.options.eagerlink:
-            return Path(self.options.eagerlink).resolve().parent
-        return cargo_build("--package", "eagerlink-ofi")
-
     def settings(self) -> dict[str, object]:
         return {"pml": "cm", "mtl": "ofi", "mtl_ofi_provider_include": "eagerlink", "btl": "self"}
 
     def environment(self) -> Environment:
-        return {"FI_PROVIDER_PATH": str(self.directory), "EAGERLINK_DEVICE": self.options.device}
+        folder = eagerlink_program(self.options.eagerlink).parent
+        provider = {"FI_PROVIDER_PATH": str(folder), "FI_PROVIDER": "eagerlink"}
+        return eagerlink_environment(self.options) | provider
 
 
-class Perftest(Contender):
+class Perftest(Tool):
     """These programs match no tags."""
 
     verb: str
 
     def can_run(self, measure: Measure) -> bool:
-        return measure.kind != "bandwidth"
+        on_heap = measure.unit == "bandwidth" and not measure.registered
+        return not (on_heap or measure.touch or measure.pattern == "exchange")
 
     def program(self, suffix: str) -> str:
         if self.on_shm:
@@ -419,7 +352,7 @@ class Perftest(Contender):
         return f"perftest's {Path(self.program('lat')).name} and _bw"
 
     def nanoseconds(self, measure: Measure, iterations: int) -> float:
-        is_latency = measure.kind == "latency"
+        is_latency = measure.pattern == "latency"
         command = [
             self.program("lat" if is_latency else "bw"),
             "-F",
@@ -444,7 +377,7 @@ class Perftest(Contender):
             return float(row[5]) * 1e3
         return (
             1e9 * measure.size / (float(row[3]) * 2**20)
-            if measure.is_bandwidth
+            if measure.unit == "bandwidth"
             else 1e3 / float(row[4])
         )
 
@@ -463,8 +396,10 @@ class IbSend(Perftest):
 
 CONTENDERS: dict[str, type[Contender]] = {
     "eagerlink": Eagerlink,
+    "c": C,
     "send-recv": SendChannel,
     "ucx": Ucx,
+    "ucp": Ucp,
     "mpi-ob1": MpiOb1,
     "mpi-ucx": MpiUcx,
     "mpi-eagerlink": MpiEagerlink,

@@ -28,6 +28,7 @@ mod provider;
 mod replace;
 pub mod sim;
 mod sys;
+mod text;
 mod transport;
 pub mod units;
 pub mod verbs;

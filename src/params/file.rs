@@ -9,11 +9,12 @@ use std::{
 
 use super::{
     Source, Unapplied,
-    ids::{IdList, count_pairs},
-    keys::{Assignment, FOREIGN_KEYS, Key, PART_ID, Scope, VENDOR_ID, unknown_key},
+    ids::{IdList, count_pairs, hex_without_prefix, vendor_names},
+    keys::{Assignment, FOREIGN_KEYS, Key, PART_ID, Scope, VENDOR_ID},
+    slips::Slip,
     syntax::{self, Statement, located},
 };
-use crate::{Error, Result, units::Quoted};
+use crate::{Error, Result, text, units::Quoted};
 
 /// A file that does not state its version has version 1, as all of Open MPI's do.
 const VERSION_KEY: &str = "format_version";
@@ -37,23 +38,44 @@ pub struct ParamsFile {
     pub(super) warnings: Vec<String>,
 }
 
+/// A section of a [`ParamsFile`].
 #[derive(Clone, Debug, Default)]
-pub(super) struct Section {
+pub struct Section {
+    name: String,
+    line: usize,
     vendors: IdList,
     parts: IdList,
     /// At most one for each key.
-    pub assignments: Vec<Assignment>,
-    pub foreign: Vec<Unapplied>,
+    pub(super) assignments: Vec<Assignment>,
+    pub(super) foreign: Vec<Unapplied>,
+    /// The first unknown key that may be meant to turn the ring off.
+    pub(super) slip: Option<Source>,
 }
 
 impl Section {
-    pub fn covers(&self, vendor_id: u32, part_id: u32) -> bool {
-        self.vendors.contains(vendor_id) && self.parts.contains(part_id)
+    /// What stands between its brackets.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
-    /// As in Open MPI, the ids make a section a default one, whatever its name.
+    /// The line of its name, counted from 1.
+    pub fn line(&self) -> usize {
+        self.line
+    }
+
+    /// Whether it names the device that reports these ids, by them or by its PCI vendor id.
+    pub fn names(&self, vendor_id: u32, part_id: u32) -> bool {
+        let vendors = vendor_names(vendor_id, part_id);
+        // Old Soft-RoCE reports 0/0. That must not make a default section its own.
+        (vendor_id, part_id) != (0, 0)
+            && self.parts.contains(part_id)
+            && vendors.iter().any(|&vendor| self.vendors.contains(vendor))
+    }
+
+    /// Whether it is for every device. As in Open MPI, vendor 0 and part 0 make it so, whatever
+    /// its name.
     pub fn is_default(&self) -> bool {
-        self.covers(0, 0)
+        self.vendors.contains(0) && self.parts.contains(0)
     }
 }
 
@@ -86,7 +108,8 @@ impl ParamsFile {
             return Err(unreadable(label, TOO_LARGE));
         }
         let mut parser = Parser { label: label.into(), ..Parser::default() };
-        syntax::scan(label, &syntax::decode(content), |line, statement| match statement {
+        let text = io::read_to_string(text::decode(content)).map_err(|it| unreadable(label, it))?;
+        syntax::scan(label, &text, |line, statement| match statement {
             Statement::Section(name) => parser.open_section(line, name),
             Statement::Pair(key, value) => {
                 parser.pair(line, key, value).map_err(|error| located(label, line, error))
@@ -98,6 +121,11 @@ impl ParamsFile {
             warnings.push(format!("{label}: {unlisted_warnings} more warnings"));
         }
         Ok(Self { sections, warnings })
+    }
+
+    /// The sections, in order.
+    pub fn sections(&self) -> &[Section] {
+        &self.sections
     }
 
     /// The number of sections, default ones included.
@@ -138,8 +166,6 @@ fn unreadable(label: &str, cause: impl std::fmt::Display) -> Error {
 #[derive(Default)]
 struct Parser {
     label: Arc<str>,
-    /// The line and the name of the last section.
-    header: (usize, String),
     sections: Vec<Section>,
     warnings: Vec<String>,
     unlisted_warnings: usize,
@@ -156,8 +182,7 @@ impl Parser {
 
     fn open_section(&mut self, line: usize, name: &str) -> Result<()> {
         self.close_section()?;
-        self.header = (line, name.into());
-        self.sections.push(Section::default());
+        self.sections.push(Section { name: name.into(), line, ..Section::default() });
         Ok(())
     }
 
@@ -195,7 +220,12 @@ impl Parser {
             section.foreign.retain(|earlier| earlier.key() != key);
             section.foreign.push(Unapplied::new(key, source, reason));
         } else {
-            self.warn(&source, || format!("{} is ignored", unknown_key(name)));
+            let slip = Slip::new(name, value);
+            let effect = slip.effect("this section's devices");
+            if slip.shuts_gate {
+                section.slip.get_or_insert_with(|| source.clone());
+            }
+            self.warn(&source, || format!("{} {effect}", slip.describe(name)));
         }
         Ok(())
     }
@@ -209,12 +239,18 @@ impl Parser {
             (false, false) if section.is_default() => {
                 return self.check_default(section.assignments.clone());
             }
-            (false, false) => return Ok(()),
+            (false, false) => {
+                if let Some(id) = hex_without_prefix(&section.vendors, &section.parts) {
+                    let source = Source::File { path: self.label.clone(), line: section.line };
+                    self.warn(&source, || format!("{PART_ID} {id} is decimal and no adapter's; write 0x{id} for what lspci shows"));
+                }
+                return Ok(());
+            }
             (true, false) => VENDOR_ID,
             (false, true) => PART_ID,
             (true, true) => "vendor_id and no vendor_part_id",
         };
-        let (line, name) = (self.header.0, Quoted(&self.header.1));
+        let (line, name) = (section.line, Quoted(&section.name));
         let advice =
             "give the ids that `eagerlink devices` shows, or 0 for both in a default section";
         Err(located(&self.label, line, format!("section {name} has no {missing}: {advice}")))
@@ -229,8 +265,7 @@ impl Parser {
                     "{source}: in_order_placement = guaranteed is not allowed in {PLACE}: vouch for a device in a section with its own ids"
                 )));
             }
-            // Open MPI's own default section says `use_eager_rdma = 0`, which is built in anyway.
-            if key.scope != Scope::Tuning && !assignment.turns_off() {
+            if key.scope != Scope::Tuning && !assignment.turns_off() && !assignment.says_never() {
                 self.warn(source, || {
                     format!(
                         "{} does nothing in {PLACE}: set it in a section with the device's own ids",

@@ -113,7 +113,7 @@ type Verdict = Result<String, String>;
 pub(super) fn decide(settings: &Settings, facts: &GateFacts) -> GateDecision {
     let verdict = permitted(settings).and_then(|permission| {
         let evidence = guaranteed(settings, facts)?;
-        match veto(facts) {
+        match veto(facts).or_else(|| no_room(settings)) {
             Some(veto) => Err(veto),
             None => Ok(format!("{permission}, and {evidence}")),
         }
@@ -124,7 +124,10 @@ pub(super) fn decide(settings: &Settings, facts: &GateFacts) -> GateDecision {
 }
 
 fn permitted(settings: &Settings) -> Verdict {
-    let Settings { vendor_id, part_id, values, .. } = settings;
+    let Settings { vendor_id, part_id, values, slip, .. } = settings;
+    if let Some(slip) = slip {
+        return Err(format!("the unknown name at {slip} may be meant to turn it off"));
+    }
     let source = &values.use_eager_rdma.source;
     if values.use_eager_rdma.value {
         return Ok(format!("use_eager_rdma = 1 ({source}) permits it"));
@@ -180,6 +183,18 @@ fn guaranteed(settings: &Settings, facts: &GateFacts) -> Verdict {
             hosts.value.show(),
             hosts.source
         )),
+    }
+}
+
+/// A setting under which no ring would ever be granted.
+fn no_room(settings: &Settings) -> Option<String> {
+    let (rings, connections) = (&settings.values.max_eager_rdma, &settings.values.max_connections);
+    if rings.value.0 == 0 {
+        Some(format!("max_eager_rdma = 0 ({}) allows no ring", rings.source))
+    } else if connections.value.0 == 0 {
+        Some(format!("max_connections = 0 ({}) keeps every peer on UD", connections.source))
+    } else {
+        None
     }
 }
 

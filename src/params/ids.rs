@@ -7,6 +7,10 @@ use crate::{
     units::{Quoted, not_allowed, parse_id},
 };
 
+const MELLANOX_OUI: u32 = 0x2c9;
+const MELLANOX_PCI: u32 = 0x15b3;
+const QLOGIC_OUI: u32 = 0x1175;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Id {
     Exact(u32),
@@ -65,6 +69,30 @@ impl IdList {
     pub fn contains(&self, id: u32) -> bool {
         self.0.last() == Some(&Id::Any) || self.0.binary_search(&Id::Exact(id)).is_ok()
     }
+}
+
+/// The ids by which a section may name a device's vendor: the one that its driver reports, which
+/// is often an IEEE OUI, and the PCI one that `lspci` shows.
+pub(super) fn vendor_names(vendor_id: u32, part_id: u32) -> [u32; 2] {
+    let other = match (vendor_id, part_id) {
+        // Sun, Cisco, SilverStorm, Voltaire, Bull and HP sold Mellanox's chips under their own OUIs.
+        (MELLANOX_OUI | 0x3ba | 0x5ad | 0x66a | 0x8f1 | 0x119f | 0x1708, _) => MELLANOX_PCI,
+        // Omni-Path is Intel's, the first InfiniPaths are PathScale's, and the rest are QLogic's.
+        (QLOGIC_OUI, 0x24f0 | 0x24f1) => 0x8086,
+        (QLOGIC_OUI, 0xd | 0x10) => 0x1fc1,
+        (QLOGIC_OUI, _) => 0x1077,
+        (MELLANOX_PCI, _) => MELLANOX_OUI,
+        (0x8086, 0x24f0 | 0x24f1) | (0x1fc1, 0xd | 0x10) | (0x1077, 0x7220 | 0x7322) => QLOGIC_OUI,
+        _ => vendor_id,
+    };
+    [vendor_id, other]
+}
+
+/// A part id of a ConnectX that looks copied from `lspci`, which prints hex without `0x`.
+pub(super) fn hex_without_prefix(vendors: &IdList, parts: &IdList) -> Option<u32> {
+    let is_mellanox = vendors.contains(MELLANOX_PCI) || vendors.contains(MELLANOX_OUI);
+    let as_hex = |id: u32| 0x1000 + id % 100 / 10 * 16 + id % 10;
+    (1003..=1029).find(|&id| is_mellanox && parts.contains(id) && !parts.contains(as_hex(id)))
 }
 
 /// The most steps that [`count_pairs`] takes: well under a second's worth.

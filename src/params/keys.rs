@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Result,
-    units::{AckTimeout, Mtu, Quoted, RetryCount, RnrRetry, RnrTimer, not_allowed},
+    units::{AckTimeout, Mtu, RetryCount, RnrRetry, RnrTimer, not_allowed, parse_unsigned},
 };
 
 /// Who may set a key.
@@ -19,9 +19,9 @@ pub(super) enum Scope {
     Tuning,
     /// As `Tuning`, but not a default section.
     Device,
-    /// A device's own section turns it on or off; a variable or a call only off.
+    /// A device's own section turns it on or off; anything else only off.
     Permission,
-    /// A device's own section alone.
+    /// A device's own section alone, unless it is `never`.
     Guarantee,
 }
 
@@ -130,9 +130,8 @@ impl Key {
         KEYS.iter().find(|key| key.name.eq_ignore_ascii_case(name))
     }
 
-    /// The environment variable that sets it.
-    pub fn variable(&self) -> String {
-        format!("EAGERLINK_{}", self.name.to_ascii_uppercase())
+    pub fn is_of_the_gate(&self) -> bool {
+        matches!(self.scope, Scope::Permission | Scope::Guarantee)
     }
 }
 
@@ -168,37 +167,20 @@ impl Assignment {
         bool::parse(&self.text) == Some(false)
     }
 
+    /// Whether it is a way of saying that there is to be no eager ring.
+    pub fn shuts_gate(&self) -> bool {
+        match self.key.name {
+            "use_eager_rdma" => self.turns_off(),
+            "max_eager_rdma" => parse_unsigned(&self.text) == Some(0),
+            _ => self.says_never(),
+        }
+    }
+
+    pub fn says_never(&self) -> bool {
+        self.key.scope == Scope::Guarantee && Placement::parse(&self.text) == Some(Placement::Never)
+    }
+
     pub fn vouches(&self) -> bool {
         Placement::parse(&self.text) == Some(Placement::Guaranteed)
     }
-}
-
-/// Says that `name` is no key, and which one may have been meant.
-pub(super) fn unknown_key(name: &str) -> String {
-    let names = KEYS.iter().map(|key| key.name);
-    let names = names.chain(FOREIGN_KEYS.iter().map(|key| key.0));
-    let meant = match name.to_ascii_lowercase().as_str() {
-        // What Open MPI and libibverbs call these, and short forms.
-        "retry_count" | "ib_retry_count" => Some("retry_cnt"),
-        "timeout" | "ib_timeout" => Some("ack_timeout"),
-        "eager_rdma" => Some("use_eager_rdma"),
-        "max_inline" => Some("max_inline_data"),
-        "part_id" => Some(PART_ID),
-        name => nearest(name, names.chain([VENDOR_ID, PART_ID])),
-    };
-    match meant {
-        Some(meant) => format!("unknown key {} (did you mean {meant}?)", Quoted(name)),
-        None => format!("unknown key {}", Quoted(name)),
-    }
-}
-
-/// The closest of `names`, if `wrong` could be a slip for it.
-pub(super) fn nearest<'a>(wrong: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
-    let tolerance = |name: &str| name.len().div_ceil(3).min(4);
-    names
-        .filter(|name| name.len().abs_diff(wrong.len()) <= tolerance(name))
-        .map(|name| (strsim::osa_distance(wrong, name), name))
-        .filter(|&(distance, name)| distance <= tolerance(name))
-        .min()
-        .map(|(_, name)| name)
 }

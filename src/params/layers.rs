@@ -1,6 +1,7 @@
 //! Gathering files, variables and explicit values, and resolving them for one device.
 
 use std::{
+    collections::HashSet,
     env, fmt,
     path::{Path, PathBuf},
     sync::Arc,
@@ -9,7 +10,9 @@ use std::{
 use super::{
     ParamsFile, Settings, Source, Unapplied,
     file::Section,
-    keys::{Assignment, KEYS, Key, Scope, Values, nearest, unknown_key},
+    keys::{Assignment, Key, Scope, Values},
+    slips::Slip,
+    variables::{self, Variable},
 };
 use crate::{
     Error, Result,
@@ -20,14 +23,15 @@ use crate::{
 const SHIPPED: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/hca_params.rs"));
 const SYSTEM_FILE: &str = "/etc/eagerlink/hca-params.ini";
 const FILES_VARIABLE: &str = "EAGERLINK_PARAMS";
-const FILES_ONLY: &str = "only a device's own section in a params file can set it";
+const FILES_ONLY: &str = "only a device's own section in a params file can vouch for its order";
 
 /// Every layer of parameters, loaded and checked. Cloning is cheap.
 ///
 /// From weakest to strongest, the layers are: built-in values, the shipped files,
 /// `/etc/eagerlink/hca-params.ini`, the files in `EAGERLINK_PARAMS` (colon-separated), files given
 /// to the [builder](Self::builder), `EAGERLINK_<KEY>` variables, and values given to the builder.
-/// Files merge key by key, and a device's own section beats any file's default section.
+/// Files merge key by key, and a device's own section beats any file's default section, except
+/// where that turns the eager ring off: see `docs/params.md`.
 ///
 /// ```
 /// use eagerlink::params::Params;
@@ -41,10 +45,12 @@ pub struct Params(Arc<Layers>);
 
 #[derive(Default)]
 struct Layers {
-    /// The sections of all files, weakest first.
-    sections: Vec<Section>,
+    /// The sections of each file, weakest first.
+    files: Vec<Vec<Section>>,
     /// Variables, then explicit values.
     overrides: Vec<Assignment>,
+    /// An unknown variable that may be meant to turn the ring off.
+    slip: Option<Source>,
     warnings: Vec<String>,
 }
 
@@ -73,19 +79,16 @@ impl Params {
     pub fn settings(&self, vendor_id: u32, part_id: u32) -> Settings {
         let mut values = Values::default();
         let mut unapplied = Vec::new();
-        // Old Soft-RoCE reports 0/0. That must not make a default section its own.
-        let is_own = |section: &Section| {
-            (vendor_id, part_id) != (0, 0) && section.covers(vendor_id, part_id)
-        };
-        let sections = || self.0.sections.iter();
+        let is_own = |section: &Section| section.names(vendor_id, part_id);
+        let sections = || self.0.files.iter().flatten();
 
         for section in sections().filter(|section| section.is_default() && !is_own(section)) {
             unapplied.extend_from_slice(&section.foreign);
             for assignment in &section.assignments {
                 if assignment.key.scope == Scope::Tuning {
                     assignment.apply(&mut values);
-                } else {
-                    let reason = "a default section sets tuning values only";
+                } else if !assignment.shuts_gate() {
+                    let reason = "a default section only tunes, or turns the eager ring off";
                     unapplied.push(Unapplied::new(
                         assignment.key.name,
                         assignment.source.clone(),
@@ -100,17 +103,35 @@ impl Params {
                 assignment.apply(&mut values);
             }
         }
-        for assignment in &self.0.overrides {
+        let refusals = self.0.files.iter().flat_map(|file| default_refusals(file, is_own));
+        for assignment in refusals.chain(&self.0.overrides) {
             assignment.apply(&mut values);
         }
-        Settings::new(vendor_id, part_id, values, unapplied)
+        let mut concerned = sections().filter(|section| section.is_default() || is_own(section));
+        let slip = concerned.find_map(|section| section.slip.clone()).or(self.0.slip.clone());
+        Settings::new(vendor_id, part_id, values, unapplied, slip)
     }
+}
+
+/// The lines of `file`'s default sections that turn a device's ring off, whatever other files say.
+/// The file itself can make an exception for the device, though not from `never`.
+fn default_refusals(
+    file: &[Section],
+    is_own: impl Fn(&Section) -> bool,
+) -> impl Iterator<Item = &Assignment> {
+    let own = file.iter().filter(|section| is_own(section)).flat_map(|it| &it.assignments);
+    let excepted: HashSet<_> = own.map(|assignment| assignment.key.name).collect();
+    let defaults = file.iter().filter(|section| section.is_default());
+    defaults.flat_map(|section| &section.assignments).filter(move |assignment| {
+        assignment.says_never()
+            || assignment.shuts_gate() && !excepted.contains(assignment.key.name)
+    })
 }
 
 impl fmt::Debug for Params {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Params")
-            .field("sections", &self.0.sections.len())
+            .field("files", &self.0.files.len())
             .field("overrides", &self.0.overrides)
             .finish_non_exhaustive()
     }
@@ -145,8 +166,8 @@ impl ParamsBuilder {
         self
     }
 
-    /// Sets `key` for every device, over files and variables. `use_eager_rdma` can only be turned
-    /// off this way, and the two `in_order_` keys cannot be set.
+    /// Sets `key` for every device, over files and variables. The eager ring can only be turned off
+    /// this way: with `use_eager_rdma` 0, or `in_order_placement` never.
     pub fn set(mut self, key: impl Into<String>, value: impl ToString) -> Self {
         self.explicit.push((key.into(), value.to_string()));
         self
@@ -207,19 +228,22 @@ impl ParamsBuilder {
             });
         }
         for (name, value) in &self.explicit {
-            let key = Key::find(name.trim()).ok_or_else(|| Error::invalid(unknown_key(name)))?;
-            if key.scope == Scope::Guarantee {
+            let unknown = || Error::invalid(Slip::new(name, value).describe(name));
+            let key = Key::find(name.trim()).ok_or_else(unknown)?;
+            let assignment = Assignment::new(key, value, Source::Explicit)?;
+            if key.scope == Scope::Guarantee && !assignment.says_never() {
                 return Err(Error::invalid(format!("cannot set {}: {FILES_ONLY}", key.name)));
             }
-            layers.add_override(Assignment::new(key, value, Source::Explicit)?);
+            layers.add_override(assignment);
         }
+        layers.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(Params(Arc::new(layers)))
     }
 }
 
 impl Layers {
     fn add_file(&mut self, file: ParamsFile) {
-        self.sections.extend(file.sections);
+        self.files.push(file.sections);
         self.warnings.extend(file.warnings);
     }
 
@@ -241,32 +265,17 @@ impl Layers {
     }
 
     fn add_variables(&mut self) -> Result<()> {
-        for (name, value) in env::vars_os() {
-            let (name, value) = (name.to_string_lossy(), value.to_string_lossy());
-            let Some(suffix) = name.strip_prefix("EAGERLINK_").filter(|_| !value.is_empty()) else {
-                continue;
-            };
-            match Key::find(suffix).filter(|key| key.variable() == name) {
-                Some(key) if key.scope == Scope::Guarantee => {
-                    self.warnings.push(format!("{name} is ignored: {FILES_ONLY}"));
-                }
-                Some(key) => {
-                    let source = Source::Variable { name: name.as_ref().into() };
+        for (name, variable) in variables::read() {
+            let source = Source::Variable { name: name.as_str().into() };
+            match variable {
+                Variable::Key { key, value } => {
                     let assignment = Assignment::new(key, &value, source)
                         .map_err(|error| Error::invalid(format!("{name}: {error}")))?;
                     self.add_override(assignment);
                 }
-                // Other parts of the library have variables too, so only near misses warn.
-                None => {
-                    let keys = KEYS.iter().map(|key| key.name);
-                    if let Some(meant) =
-                        nearest(&suffix.to_ascii_lowercase(), keys).and_then(Key::find)
-                    {
-                        self.warnings.push(format!(
-                            "unknown variable {name} (did you mean {}?) is ignored",
-                            meant.variable()
-                        ));
-                    }
+                Variable::Unknown { warning, shuts_gate } => {
+                    self.warnings.push(warning);
+                    self.slip = self.slip.take().or(shuts_gate.then_some(source));
                 }
             }
         }
@@ -279,6 +288,8 @@ impl Layers {
                 "{} can only turn eager RDMA off; to permit it, set use_eager_rdma = 1 in the device's section of a params file",
                 assignment.source
             ));
+        } else if assignment.key.scope == Scope::Guarantee && !assignment.says_never() {
+            self.warnings.push(format!("{} is ignored: {FILES_ONLY}", assignment.source));
         } else {
             self.overrides.push(assignment);
         }
@@ -302,7 +313,7 @@ mod tests {
         layers.add_optional_file(&path).unwrap();
         std::fs::write(&path, "[x]\nvendor_id = 1\nvendor_part_id = 2").unwrap();
         layers.add_optional_file(&path).unwrap();
-        assert!(layers.sections[0].covers(1, 2));
+        assert!(layers.files[0][0].names(1, 2));
         assert!(layers.add_optional_file(folder.path()).is_err());
     }
 }

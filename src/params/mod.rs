@@ -23,11 +23,14 @@ mod ids;
 mod keys;
 mod layers;
 mod settings;
+mod slips;
 mod syntax;
 mod value;
+mod variables;
 
 pub use arch::HostArch;
-pub use file::ParamsFile;
+pub use file::{ParamsFile, Section};
 pub use gate::{GateDecision, GateFacts, InOrderAnswer};
 pub use layers::{Params, ParamsBuilder};
 pub use settings::{Setting, Settings, Source, Unapplied};
+pub use variables::unknown_variables;

@@ -25,6 +25,8 @@ pub struct Settings {
     pub(super) part_id: u32,
     pub(super) values: Arc<Values>,
     unapplied: Arc<[Unapplied]>,
+    /// An unknown key or variable that may be meant to turn the ring off.
+    pub(super) slip: Option<Source>,
 }
 
 impl Settings {
@@ -33,8 +35,9 @@ impl Settings {
         part_id: u32,
         values: Values,
         unapplied: Vec<Unapplied>,
+        slip: Option<Source>,
     ) -> Self {
-        Self { vendor_id, part_id, values: values.into(), unapplied: unapplied.into() }
+        Self { vendor_id, part_id, values: values.into(), unapplied: unapplied.into(), slip }
     }
 
     /// Decides whether a receiver may use the eager ring on a connection with these `facts`.

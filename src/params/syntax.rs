@@ -1,6 +1,4 @@
-//! From the bytes of a params file to section headers and `key = value` pairs.
-
-use std::borrow::Cow;
+//! From the text of a params file to section headers and `key = value` pairs.
 
 use crate::{Error, Result, units::Quoted};
 
@@ -9,22 +7,6 @@ use crate::{Error, Result, units::Quoted};
 pub(super) enum Statement<'a> {
     Section(&'a str),
     Pair(&'a str, &'a str),
-}
-
-/// Decodes UTF-8, or UTF-16 behind a byte-order mark. Other bytes, such as a Latin-1 name in a
-/// comment, become replacement characters, which no key or value accepts.
-pub(super) fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd_byte) = bytes.as_chunks();
-        let units: Vec<_> = pairs.iter().copied().map(unit).collect();
-        let cut_short = if odd_byte.is_empty() { "" } else { "\u{fffd}" };
-        Cow::Owned(String::from_utf16_lossy(&units) + cut_short)
-    };
-    match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes),
-    }
 }
 
 /// Puts the file and line in front of an error.

@@ -65,7 +65,23 @@ fn shm_and_sim_need_nothing_installed() {
     for device in ["shm", "sim:seed=7"] {
         let report = Report::of(&mut without_libibverbs(), &["--device", device]);
         report.assert_problems(&[]);
-        assert!(report.passed(device));
+        assert!(report.passed(device) && report.passed(&format!("{device} transfer")));
+    }
+}
+
+#[test]
+fn a_device_that_opens_and_moves_no_bytes_is_not_well() {
+    let report = Report::of(&mut without_libibverbs(), &["--device", "sim:loss=1"]);
+    report.assert_problems(&[("sim:loss=1 transfer", "")]);
+}
+
+#[test]
+fn the_ring_is_reported_and_being_off_is_no_fault() {
+    for (flag, finding) in [("--set=mtu=port", "is on: "), ("--no-eager", "is off: turned off")] {
+        let report = Report::of(&mut without_libibverbs(), &["--device", "shm", flag]);
+        report.assert_problems(&[]);
+        let ring = report.checks.iter().find(|check| check["name"] == "shm eager ring").unwrap();
+        assert!(ring["finding"].as_str().unwrap().contains(finding), "{ring}");
     }
 }
 
@@ -101,7 +117,7 @@ mod host_rig {
     fn healthy_adapters_pass_even_with_a_spare_port_down() {
         let report = report("mlx5_0,mlx4_0,roce0", &[]);
         report.assert_problems(&[]);
-        for name in ["mlx5_0:1 subnet manager", "mlx4_0:2 queue pair", "roce0:1 GID"] {
+        for name in ["mlx5_0:1 subnet manager", "mlx4_0:2 transfer", "roce0:1 GID"] {
             assert!(report.passed(name), "{name}");
         }
         let library = report.checks[0]["finding"].as_str().unwrap();
@@ -132,6 +148,18 @@ mod host_rig {
     }
 }
 
+mod siw {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the soft iWARP VM: run scripts/test"]
+    fn an_iwarp_adapter_moves_bytes_through_rdma_cm() {
+        let report = Report::of(&mut Command::new(EAGERLINK), &["--device", "siw0"]);
+        report.assert_problems(&[]);
+        assert!(report.passed("siw0:1 transfer"));
+    }
+}
+
 mod rxe {
     use super::*;
 
@@ -153,7 +181,7 @@ mod rxe {
     fn an_ordinary_user_passes_with_8_mib_of_locked_memory_and_not_with_64_kib() {
         let enough = report("ulimit -l 8192", AS_NOBODY);
         enough.assert_problems(&[]);
-        assert!(enough.passed("rxe0:1 queue pair") && enough.passed("rdma_cm"));
+        assert!(enough.passed("rxe0:1 transfer") && enough.passed("rdma_cm"));
         report("ulimit -l 64", AS_NOBODY).assert_problems(&[("locked memory", "ulimit -l")]);
     }
 

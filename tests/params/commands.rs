@@ -125,6 +125,11 @@ fn variables_and_flags_shut_the_gate_and_never_open_it() {
         (format!("EAGERLINK_USE_EAGER_RDMA=0 {connectx_6}"), "EAGERLINK_USE_EAGER_RDMA"),
         (format!("MLX5_RELAXED_PACKET_ORDERING_ON=all {connectx_6}"), "MLX5_RELAXED_PACKET"),
         (format!("{connectx_6} --no-eager"), "turned off"),
+        (format!("{connectx_6} --set in_order_placement=never"), "never (a flag"),
+        (format!("EAGERLINK_IN_ORDER_PLACEMENT=never {connectx_6}"), "never (EAGERLINK_IN_ORDER"),
+        (format!("EAGERLINK_USE_EAGER_RMDA=0 {connectx_6}"), "EAGERLINK_USE_EAGER_RMDA"),
+        (format!("eagerlink_use_eager_rdma=0 {connectx_6}"), "eagerlink_use_eager_rdma"),
+        (format!("EAGERLINK_NO_EAGER=1 {connectx_6}"), "EAGERLINK_NO_EAGER"),
         (format!("EAGERLINK_USE_EAGER_RDMA=1 {EXPLAIN} --device-says-in-order"), "not permitted"),
         ("EAGERLINK_IN_ORDER_PLACEMENT=guaranteed params explain --vendor 0x2c9 --part 4123 --host-arch x86_64".into(), "query"),
     ];
@@ -137,11 +142,31 @@ fn variables_and_flags_shut_the_gate_and_never_open_it() {
 
 #[test]
 fn a_variable_that_does_nothing_warns() {
-    let warnings = |variable| stderr(&Folder::with(&[]).run(&format!("{variable} {EXPLAIN}")));
+    let warnings =
+        |variable: &str| stderr(&Folder::with(&[]).run(&format!("{variable} {EXPLAIN}")));
     assert_mentions(warnings("EAGERLINK_USE_EAGER_RDMA=1"), &["can only turn eager RDMA off"]);
     assert_mentions(warnings("EAGERLINK_IN_ORDER_HOSTS=aarch64"), &["is ignored"]);
     assert_mentions(warnings("EAGERLINK_RETRY_COUNT=1"), &["did you mean EAGERLINK_RETRY_CNT?"]);
-    assert_eq!(warnings("EAGERLINK_DEVICE=shm"), "");
+    assert_mentions(warnings("EAGERLINK_DEVCIE=shm"), &["did you mean EAGERLINK_DEVICE?"]);
+    assert_mentions(warnings("EAGERLINK_COLOUR=red"), &["unknown variable EAGERLINK_COLOUR is"]);
+    let manual = include_str!("../../docs/command-line.md");
+    let documented = manual.split('`').filter(|it| it.starts_with("EAGERLINK_") && it.len() > 10);
+    for name in documented.filter(|name| !name.contains(['<', '='])) {
+        assert_eq!(warnings(&format!("{name}=/dev/null")), "");
+    }
+}
+
+#[test]
+fn check_says_which_sections_match_a_device_here() {
+    let text = own_section("") + "[memory]\nvendor_id = 0x73686d\nvendor_part_id = 0";
+    let folder = Folder::with(&[("a.ini", &text)]);
+    let sections = json!([
+        { "path": "a.ini", "line": 1, "name": "own", "default": false, "devices": [] },
+        { "path": "a.ini", "line": 5, "name": "memory", "default": false, "devices": ["shm"] },
+    ]);
+    assert_eq!(folder.json("params check a.ini")["sections"], sections);
+    let table = String::from_utf8(folder.run("params check a.ini").stdout).unwrap();
+    assert_mentions(table, &["a.ini:1  own     nothing", "a.ini:5  memory  shm"]);
 }
 
 #[test]

@@ -77,6 +77,53 @@ fn a_simulated_adapter_is_asked_in_rts_and_its_no_stands() {
     assert_eq!(opens("query=absent"), [false, true]);
 }
 
+#[test]
+fn the_ring_carries_messages_exactly_where_it_is_said_to_be_on() {
+    let folder = Folder::with(&[]);
+    for (setting, is_on) in [
+        ("max_eager_rdma=0", false),
+        ("max_connections=0", false),
+        ("max_eager_rdma=1", true),
+        ("max_connections=1", true),
+        ("eager_rdma_threshold=0", true),
+        ("eager_rdma_num=8", true),
+        ("max_inline_data=0", true),
+        ("max_unexpected=0", true),
+        ("mtu=256", true),
+    ] {
+        for device in ["shm", "sim"] {
+            let flags = format!("--device {device} --set {setting}");
+            let said = &folder.json(&format!("devices {flags}"))["devices"][0]["eager_rdma"];
+            let run =
+                folder.json(&format!("bench latency --sizes 8 --iters 50 --warmup 500 {flags}"));
+            let is_used = run["results"][0]["path"] == "eager-rdma";
+            assert_eq!((said, is_used), (&json!(is_on), is_on), "{flags}");
+        }
+    }
+}
+
+#[test]
+fn an_adapter_that_tears_writes_works_once_the_user_says_off_in_any_way() {
+    let files = [
+        ("site", vouching_for(0x2c9, 4099)),
+        ("default", section(0, 0, "use_eager_rdma = 0")),
+        ("never", section(0, 0, "in_order_placement = never")),
+        ("misspelt", section(0x2c9, 4099, "use_eager_rmda = 0")),
+        ("pci", section(0x15b3, 4099, "use_eager_rdma = 0")),
+    ];
+    let folder = Folder::with(&files.each_ref().map(|(name, text)| (*name, text.as_str())));
+    let status = |variable: &str| {
+        let device = "sim:vendor=0x2c9,part=4099,placement=shuffled,query=absent";
+        let line = format!("{variable} bench latency --sizes 4K --verify --device {device}");
+        folder.run(&line).status.code()
+    };
+    assert_eq!(status("EAGERLINK_PARAMS=site"), Some(1));
+    assert_eq!(status("EAGERLINK_PARAMS=site EAGERLINK_IN_ORDER_PLACEMENT=never"), Some(0));
+    for (name, _) in &files[1..] {
+        assert_eq!(status(&format!("EAGERLINK_PARAMS=site:{name}")), Some(0), "{name}");
+    }
+}
+
 mod rxe {
     use super::*;
 

@@ -82,6 +82,11 @@ fn a_leading_zero_in_an_id_is_octal_with_a_warning() {
 }
 
 #[test]
+fn a_part_id_copied_from_lspci_without_its_prefix_warns() {
+    assert_mentions(&warnings(&section("0x15b3", "1017"))[0], &["f.ini:1:", "write 0x1017"]);
+}
+
+#[test]
 fn a_stray_comma_adds_no_id() {
     let file = ParamsFile::parse("f.ini", section("1,", "2,,3")).unwrap();
     assert_eq!(file.id_pairs(), Some(2));

@@ -83,7 +83,7 @@ fn a_devices_own_section_beats_a_later_default_section() {
 }
 
 #[test]
-fn a_default_section_sets_tuning_values_only() {
+fn a_default_section_permits_and_ignores_nothing() {
     let text = default_section("use_eager_rdma = 1\nignore_device = 1\nin_order_hosts = aarch64");
     let params = with_files(&[&text]).load().unwrap();
     assert_eq!(params.warnings().len(), 3);

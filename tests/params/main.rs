@@ -7,6 +7,7 @@ mod devices;
 mod files;
 mod gate;
 mod layers;
+mod off;
 mod reference;
 #[cfg(feature = "cli")]
 #[path = "../standin/mod.rs"]

@@ -13,6 +13,7 @@ use eagerlink::{
 
 use crate::{
     arguments::{c_string, exclusive, free_handle, invalid, new_handle, produce, text},
+    report,
     result::{eagerlink_result, guard},
 };
 
@@ -27,9 +28,17 @@ pub struct eagerlink_config {
     params: ParamsBuilder,
 }
 
+impl Default for eagerlink_config {
+    fn default() -> Self {
+        Self { config: Config::default(), params: Params::builder() }
+    }
+}
+
 impl eagerlink_config {
     pub(crate) fn load(&self) -> Result<Config> {
-        Ok(self.config.clone().params(self.params.clone().load()?))
+        let params = self.params.clone().load()?;
+        params.warnings().iter().for_each(report::once);
+        Ok(self.config.clone().params(params))
     }
 }
 
@@ -71,13 +80,7 @@ pub unsafe extern "C" fn eagerlink_config_new(
     config: *mut *mut eagerlink_config,
 ) -> eagerlink_result {
     // SAFETY: the contract.
-    unsafe {
-        guard(|| {
-            let defaults =
-                eagerlink_config { config: Config::default(), params: Params::builder() };
-            produce(config, "config", || Ok(new_handle(defaults)))
-        })
-    }
+    unsafe { guard(|| produce(config, "config", || Ok(new_handle(eagerlink_config::default())))) }
 }
 
 /// Frees a configuration. Endpoints that were opened with it do not need it.

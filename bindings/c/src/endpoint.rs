@@ -3,14 +3,16 @@
 use std::{
     ffi::{c_char, c_int, c_void},
     os::fd::AsRawFd,
+    process,
     time::Duration,
 };
 
-use eagerlink::{Address, Config, Endpoint, Path, PeerId, Result};
+use eagerlink::{Address, Endpoint, Path, PeerId, Result};
 
 use crate::{
     arguments::{bytes, invalid, new_handle, null, offer, produce, required, text, timeout},
     config::eagerlink_config,
+    report,
     result::{eagerlink_result, guard, record, record_bug},
     structures::{EAGERLINK_ANY_PEER, eagerlink_peer, eagerlink_traffic},
 };
@@ -42,6 +44,7 @@ pub struct eagerlink_endpoint {
     endpoint: Endpoint,
     /// Set during each call, so a panic leaves it set.
     in_call: bool,
+    opened_by: u32,
 }
 
 /// Runs the body of a C function on an endpoint.
@@ -93,10 +96,11 @@ pub unsafe extern "C" fn eagerlink_open(
             produce(endpoint, "endpoint", || {
                 let config = config
                     .as_ref()
-                    .map_or_else(|| Ok(Config::default()), eagerlink_config::load)?;
+                    .map_or_else(|| eagerlink_config::default().load(), eagerlink_config::load)?;
                 Ok(new_handle(eagerlink_endpoint {
                     endpoint: Endpoint::open(config)?,
                     in_call: false,
+                    opened_by: process::id(),
                 }))
             })
         })
@@ -112,7 +116,15 @@ pub unsafe extern "C" fn eagerlink_close(
 ) -> eagerlink_result {
     // SAFETY: the contract; `eagerlink_open` boxed it.
     let handle = (!endpoint.is_null()).then(|| unsafe { Box::from_raw(endpoint) });
-    guard(|| handle.map_or(Ok(()), |handle| handle.endpoint.close(deadline(timeout_ms))))
+    guard(|| {
+        handle.map_or(Ok(()), |handle| {
+            // A forked child must not touch the devices.
+            if handle.opened_by == process::id() {
+                report::statistics(&handle.endpoint);
+            }
+            handle.endpoint.close(deadline(timeout_ms))
+        })
+    })
 }
 
 /// Writes the EAGERLINK_ADDRESS_LEN bytes that others pass to eagerlink_add_peer(). They hold a

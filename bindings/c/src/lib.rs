@@ -10,6 +10,8 @@ mod config;
 mod endpoint;
 mod memory;
 mod messages;
+#[path = "../../report.rs"]
+mod report;
 mod requests;
 mod result;
 pub mod structures;

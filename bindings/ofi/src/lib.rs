@@ -7,6 +7,7 @@
 mod calls;
 mod errno;
 mod offer;
+#[path = "../../report.rs"]
 mod report;
 mod state;
 mod sys;

@@ -79,6 +79,22 @@ mod host_rig {
     }
 
     #[test]
+    #[ignore = "needs a C compiler, pkg-config and a release build: run scripts/test"]
+    fn warnings_are_printed_once_and_statistics_show_what_is_in_force() {
+        let prefix = Prefix::install();
+        let mut calls = prefix.build("tests/c/calls.c", "");
+        let output = run(calls.env("EAGERLINK_RETRY_COUNT", "3"));
+        assert_eq!(output.matches("did you mean EAGERLINK_RETRY_CNT?").count(), 1, "{output}");
+
+        let mut hello = prefix.build("examples/hello.c", "");
+        hello.envs([("EAGERLINK_RETRY_CNT", "3"), ("EAGERLINK_USE_EAGER_RDMA", "0")]);
+        let output = run(hello.env("EAGERLINK_STATS", "1"));
+        for part in ["shm: retry_cnt 3, ", "off: turned off by EAGERLINK_USE_EAGER_RDMA"] {
+            assert!(output.contains(part), "{output}");
+        }
+    }
+
+    #[test]
     #[ignore = "needs a C and a C++ compiler and a release build: run scripts/test"]
     fn the_header_is_strict_c99_and_cpp11() {
         let prefix = Prefix::install();

@@ -1,5 +1,7 @@
 //! Finds what keeps RDMA from working on this machine, and what to do about it.
 
+mod loopback;
+
 use std::{fmt::Display, fs, net::Ipv6Addr, path::Path, sync::Arc};
 
 use super::{
@@ -63,7 +65,7 @@ impl Check {
 
 impl DeviceOptions {
     /// Checks the libraries, the locked-memory limit, and each adapter's driver, permissions, links
-    /// and GIDs. With a `device`, it checks only what that one needs.
+    /// and GIDs, and moves bytes through each active port to itself. With a `device`, it checks only what that one needs.
     ///
     /// # Errors
     /// Only for a malformed device name or bad parameters. Anything else is a failed [`Check`].
@@ -114,8 +116,27 @@ impl Doctor {
 
     fn software_device(&mut self, name: &str) {
         match self.options.open(name) {
-            Ok(_) => self.pass(name, "works, and needs no adapter, library or locked memory"),
+            Ok(device) => {
+                self.pass(name, "opens, and needs no adapter, library or locked memory");
+                self.exercise(name, &device);
+            }
             Err(error) => self.fail_with(name, error),
+        }
+    }
+
+    /// Moves bytes, and reports the ring. A shut gate is no fault: sends and receives work as well.
+    fn exercise(&mut self, name: &str, device: &Device) {
+        let (transfer, len) = (format!("{name} transfer"), loopback::LEN);
+        match loopback::move_bytes(device) {
+            Ok(()) => self.pass(
+                transfer,
+                format_args!("{len} registered bytes arrive intact, by send and by RDMA write"),
+            ),
+            Err(error) => self.fail_with(transfer, error),
+        }
+        match device.eager_gate() {
+            Ok(gate) => self.pass(format_args!("{name} eager ring"), gate),
+            Err(error) => self.fail_with(format_args!("{name} eager ring"), error),
         }
     }
 
@@ -218,14 +239,17 @@ impl Doctor {
         for port in only.map_or(1..=device.ports, |port| port..=port) {
             let name = format!("{}:{port}", device.name);
             if self.link(&**context, port, &name, spare) && self.gid(&**context, port, &name) {
-                let partition = Device::from_context(context.clone(), port, &self.options)
-                    .and_then(|device| device.eager_gate().map(|_| device.partition()));
-                match partition {
-                    Ok(_) if device.iwarp => {}
-                    Ok(partition) => self.pass(
-                        format_args!("{name} queue pair"),
-                        format_args!("reaches RTS, with P_Key {:#06x}", partition.key),
-                    ),
+                let opened = Device::from_context(context.clone(), port, &self.options)
+                    .and_then(|device| device.eager_gate().map(|_| device));
+                match opened {
+                    Ok(opened) => {
+                        if !device.iwarp {
+                            let key = opened.partition().key;
+                            let finding = format!("reaches RTS, with P_Key {key:#06x}");
+                            self.pass(format_args!("{name} queue pair"), finding);
+                        }
+                        self.exercise(&name, &opened);
+                    }
                     Err(error) => self.fail_with(format_args!("{name} queue pair"), error),
                 }
             }

@@ -2,6 +2,8 @@
 
 use std::{any::Any, fmt, io, sync::Arc};
 
+use rustix::process::{Resource, getrlimit};
+
 /// The result of a fallible eagerlink call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -83,8 +85,18 @@ impl Error {
 
     /// An operating-system failure; `action` completes "cannot ...".
     #[cold]
-    pub(crate) fn os(action: impl fmt::Display, cause: io::Error) -> Self {
+    pub(crate) fn os(action: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
+        let (cause, is_capped) = (cause.into(), |limit| getrlimit(limit).current.is_some());
         let (kind, advice) = match cause.raw_os_error() {
+            Some(libc::EFBIG) if is_capped(Resource::Fsize) => {
+                (ErrorKind::Exhausted, "; raise the limit with `ulimit -f`")
+            }
+            Some(libc::ENOMEM) if is_capped(Resource::As) => {
+                (ErrorKind::Exhausted, "; the address space is capped by `ulimit -v`")
+            }
+            Some(libc::ENOMEM) if is_capped(Resource::Data) => {
+                (ErrorKind::Exhausted, "; private memory is capped by `ulimit -d`")
+            }
             Some(libc::EMFILE) => (ErrorKind::Exhausted, "; raise the limit with `ulimit -n`"),
             Some(libc::ENFILE | libc::ENOMEM | libc::ENOSPC | libc::ENOBUFS) => {
                 (ErrorKind::Exhausted, "")
@@ -94,6 +106,12 @@ impl Error {
             _ => (ErrorKind::Io, ""),
         };
         Self::new(kind, format!("cannot {action}: {cause}{advice}"))
+    }
+
+    /// A failed allocation, with the limit that may have caused it.
+    #[cold]
+    pub(crate) fn out_of_memory(action: impl fmt::Display) -> Self {
+        Self::os(action, rustix::io::Errno::NOMEM)
     }
 
     /// As [`Error::os`], with the cause taken from `errno`.

@@ -11,7 +11,7 @@ use std::{
 use rustix::net::sockopt;
 
 use super::{Frame, frame, hand_over, host, wait_readable};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, provider::process::above_stdio};
 
 /// Callers that have yet to finish their greeting. One more pushes out the oldest.
 pub(super) const MAX_PENDING: usize = 64;
@@ -98,7 +98,7 @@ impl Listener {
                 if !wait_readable([socket.as_fd()], Duration::ZERO)? {
                     break;
                 }
-                match socket.accept().and_then(Caller::new) {
+                match above_stdio(|| socket.accept()).and_then(Caller::new) {
                     Ok(caller) => self.pending.push_back((caller, Frame::default())),
                     Err(cause) if is_shortage(&cause) => {
                         if admitted == 0 && self.pending.pop_front().is_none() {
@@ -136,7 +136,7 @@ fn is_shortage(cause: &io::Error) -> bool {
 }
 
 fn open(address: SocketAddr) -> io::Result<(TcpListener, SocketAddr)> {
-    let socket = TcpListener::bind(address)?;
+    let socket = above_stdio(|| TcpListener::bind(address))?;
     socket.set_nonblocking(true)?;
     socket.local_addr().map(|address| (socket, address))
 }

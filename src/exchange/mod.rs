@@ -46,7 +46,7 @@ use rustix::{
     net::sockopt,
 };
 
-use crate::{Address, Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, Result, provider::process::above_stdio};
 use frame::Frame;
 #[cfg(fuzzing)]
 pub use frame::fuzz;
@@ -104,7 +104,7 @@ fn call(
     left: impl Fn() -> Duration,
 ) -> io::Result<(Vec<u8>, TcpStream)> {
     let patience = left().clamp(Duration::from_millis(1), LONGEST_TRY);
-    let mut stream = TcpStream::connect_timeout(peer, patience)?;
+    let mut stream = above_stdio(|| TcpStream::connect_timeout(peer, patience))?;
     // Knocking on a free port of this host can pick that same port as the source.
     if stream.local_addr()? == *peer {
         return Err(io::ErrorKind::ConnectionRefused.into());

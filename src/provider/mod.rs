@@ -11,6 +11,7 @@ pub(crate) mod attributes;
 pub(crate) mod copy;
 pub(crate) mod mapped;
 pub(crate) mod pages;
+pub(crate) mod process;
 pub(crate) mod real_time;
 pub(crate) mod schedule;
 pub(crate) mod work;
@@ -21,7 +22,14 @@ pub(crate) mod shm;
 
 pub(crate) mod sim;
 
-use std::{any::Any, ffi::c_void, os::fd::BorrowedFd, ptr, sync::Arc, time::Duration};
+use std::{
+    any::Any,
+    ffi::c_void,
+    os::fd::{BorrowedFd, OwnedFd},
+    ptr,
+    sync::Arc,
+    time::Duration,
+};
 
 use crate::{
     Error, ErrorKind, Result,
@@ -164,6 +172,9 @@ pub(crate) trait Window: Send + Sync {
 pub(crate) trait Region: Send + Sync {
     fn lkey(&self) -> u32;
     fn rkey(&self) -> u32;
+    /// Takes over the file of the region's span, and closes it once one peer has mapped it. No
+    /// other peer can after that.
+    fn share_once(&self, _file: OwnedFd) {}
     /// After an error the device may still reach the memory, which must then be leaked.
     fn deregister(self: Box<Self>) -> Result<()>;
     /// What goes into [`work::Bind::region`].
@@ -207,6 +218,11 @@ pub(crate) trait SharedRecvQueue: Any + Send + Sync {
 pub(crate) trait AddressHandle: Send + Sync {
     /// What goes into [`work::DatagramTarget::ah`].
     fn raw(&self) -> *mut c_void;
+    /// Waits for what [`Context::resolve`] would ask for. Without either, the first datagrams to
+    /// queue pair `qpn` may be dropped.
+    fn prepare(&self, _qpn: u32) -> Result<()> {
+        Ok(())
+    }
 }
 
 /// What [`Domain::create_qp`] makes. Requests are unsignalled unless they ask.
@@ -246,6 +262,11 @@ pub(crate) trait QueuePair: Any + Send + Sync {
     unsafe fn read_now(&self, _from: work::RdmaTarget, _to: *mut u8, _len: usize) -> bool {
         false
     }
+    /// Promises that one remote queue pair connects to this one, once. The device may then free
+    /// what another connection would need, which on `shm` is a descriptor. Call it before either
+    /// end moves to RTR.
+    #[allow(dead_code)]
+    fn connect_once(&self) {}
     fn modify(&self, transition: &Transition) -> Result<()>;
     fn state(&self) -> Result<QpState>;
     /// The settings as the device holds them. Meaningful for RC in RTS.

@@ -2,14 +2,23 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fs::File,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr::{self, NonNull},
 };
 
-use crate::{Error, Result};
+use rustix::{
+    fs::{self, MemfdFlags, SealFlags},
+    io::Errno,
+    mm::{self, Advice, MapFlags, MremapFlags, ProtFlags},
+    param::page_size,
+    process::{Resource, getrlimit},
+};
+
+use super::process::{Origin, above_stdio};
+use crate::{Error, ErrorKind, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// A mapping, zeroed when new. It owns its pages, because fork protection hides whole pages of
 /// registered memory from a child.
@@ -18,6 +27,8 @@ pub(crate) struct Pages {
     start: NonNull<u8>,
     len: usize,
     file: Option<OwnedFd>,
+    /// Set for shared pages, which a forked child lacks.
+    shared_by: Option<Origin>,
 }
 
 /// A range of memory to register.
@@ -37,61 +48,86 @@ unsafe impl Sync for Pages {}
 impl Pages {
     /// At least `len` bytes of this process alone.
     pub fn private(len: usize) -> Result<Self> {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        Self::map(round_up(len, page_size())?, flags, -1)
+        let len = round_up(len, page_size())?;
+        // SAFETY: the kernel chooses the address, so no existing memory is affected.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) };
+        Ok(Self { start: mapped(start, len)?, len, file: None, shared_by: None })
     }
 
-    /// At least `len` bytes that `shm` can map into a peer. They hold a descriptor.
+    /// At least `len` bytes that `shm` can map into a peer. They hold a descriptor, and a forked
+    /// child does not get them.
     pub fn shareable(len: usize) -> Result<Self> {
-        Self::sealed(round_up(len, page_size())?, 0)
+        Self::sealed(round_up(len, page_size())?, MemfdFlags::empty())
     }
 
     /// As [`Pages::shareable`], from the kernel's pool of 2 MiB pages.
     pub fn huge(len: usize) -> Result<Self> {
-        let flags = libc::MFD_HUGETLB | libc::MFD_HUGE_2MB;
+        let flags = MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;
         Self::sealed(round_up(len, HUGE_PAGE)?, flags).map_err(|error| {
             let advice = "reserve huge pages with `sysctl vm.nr_hugepages=N`";
             Error::new(error.kind(), format!("{error}; {advice}"))
         })
     }
 
-    /// Maps the first `len` bytes of `file`, which must be sealed against shrinking below that.
-    pub fn of_file(file: BorrowedFd<'_>, len: usize) -> Result<Self> {
-        Self::map(len, libc::MAP_SHARED, file.as_raw_fd())
-    }
-
-    fn sealed(len: usize, flags: libc::c_uint) -> Result<Self> {
-        let action = || format!("allocate {len} bytes of shared memory");
-        let flags = flags | libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING;
-        // SAFETY: the name is a C string.
-        let fd = unsafe { libc::memfd_create(c"eagerlink".as_ptr(), flags) };
-        if fd < 0 {
-            return Err(Error::last_os(action()));
+    /// Maps `len` bytes of a peer's file from the page at `offset`, and keeps them out of core dumps.
+    pub fn of_peer(file: BorrowedFd<'_>, offset: usize, len: usize, write: bool) -> Result<Self> {
+        if sealed_len(file)? < offset.saturating_add(len) {
+            return Err(unfit());
         }
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        let file = unsafe { File::from_raw_fd(fd) };
-        file.set_len(len as u64).map_err(|cause| Error::os(action(), cause))?;
-        // A file that shrank would fault in whoever maps it.
-        let seals = libc::F_SEAL_SHRINK | libc::F_SEAL_GROW | libc::F_SEAL_SEAL;
-        // SAFETY: this command takes an integer.
-        if unsafe { libc::fcntl(fd, libc::F_ADD_SEALS, seals) } < 0 {
-            return Err(Error::last_os(action()));
-        }
-        let mut pages = Self::of_file(file.as_fd(), len)?;
-        pages.file = Some(file.into());
+        let pages =
+            Self::of_file(file, offset, len, if write { READ_WRITE } else { ProtFlags::READ })?;
+        pages.advise(Advice::LinuxDontDump)?;
         Ok(pages)
     }
 
-    fn map(len: usize, flags: libc::c_int, fd: libc::c_int) -> Result<Self> {
-        let protection = libc::PROT_READ | libc::PROT_WRITE;
-        // SAFETY: the kernel chooses the address, so no existing memory is affected.
-        let start = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, fd, 0) };
-        match NonNull::new(start.cast()) {
-            Some(mapped) if start != libc::MAP_FAILED => {
-                Ok(Self { start: mapped, len, file: None })
+    fn sealed(len: usize, flags: MemfdFlags) -> Result<Self> {
+        let create = || {
+            // The kernel would end the process with `SIGXFSZ`.
+            if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
+                return Err(Errno::FBIG);
             }
-            _ => Err(Error::last_os(format_args!("map {len} bytes"))),
-        }
+            let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let file = above_stdio(|| fs::memfd_create(c"eagerlink", flags))?;
+            fs::ftruncate(&file, len as u64)?;
+            // A file that shrank would fault in whoever maps it.
+            fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+            Ok(file)
+        };
+        let file = create().map_err(|cause| {
+            Error::os(format_args!("allocate {len} bytes of shared memory"), cause)
+        })?;
+        let mut pages = Self::of_file(file.as_fd(), 0, len, READ_WRITE)?;
+        pages.file = Some(file);
+        Ok(pages)
+    }
+
+    fn of_file(file: BorrowedFd<'_>, offset: usize, len: usize, rights: ProtFlags) -> Result<Self> {
+        // SAFETY: the kernel chooses the address, so no existing memory is affected.
+        let start = unsafe {
+            mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, file, offset as u64)
+        };
+        let shared_by = Some(Origin::this_process());
+        let pages = Self { start: mapped(start, len)?, len, file: None, shared_by };
+        pages.advise(Advice::LinuxDontFork)?;
+        Ok(pages)
+    }
+
+    fn advise(&self, advice: Advice) -> Result<()> {
+        // SAFETY: the range is ours, and neither advice that is given changes it in this process.
+        unsafe { mm::madvise(self.start().cast(), self.len, advice) }
+            .map_err(|cause| Error::os("keep shared memory from children and core dumps", cause))
+    }
+
+    /// Maps more of the same file, which needs no descriptor. The pages may move.
+    ///
+    /// # Safety
+    /// The file is sealed at `len` bytes or more past the start, and nothing points into `self`.
+    pub unsafe fn grow(&mut self, len: usize) -> Result<()> {
+        // SAFETY: the caller's contract.
+        let start = unsafe { mm::mremap(self.start().cast(), self.len, len, MremapFlags::MAYMOVE) };
+        (self.start, self.len) = (mapped(start, len)?, len);
+        Ok(())
     }
 
     #[inline]
@@ -108,6 +144,10 @@ impl Pages {
         self.file.as_ref().map(AsFd::as_fd)
     }
 
+    pub fn take_file(&mut self) -> Option<OwnedFd> {
+        self.file.take()
+    }
+
     /// The first `len` bytes, or all if there are fewer.
     pub fn span(&self, len: usize) -> Span<'_> {
         Span { start: self.start(), len: len.min(self.len), file: self.file() }
@@ -116,10 +156,31 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: this is the range that `map` got, and whoever took pointers into it keeps `self`
-        // alive while they are in use.
-        unsafe { libc::munmap(self.start().cast(), self.len) };
+        // In a child the range is a hole, where anything may lie by now.
+        if !self.shared_by.is_some_and(Origin::is_inherited) {
+            // SAFETY: the range is our mapping, and whoever took pointers into it keeps `self`
+            // alive while they are in use.
+            let _ = unsafe { mm::munmap(self.start().cast(), self.len) };
+        }
     }
+}
+
+/// The length of a peer's file, if it can never become shorter.
+pub(super) fn sealed_len(file: BorrowedFd<'_>) -> Result<usize> {
+    let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+    let len = fs::fstat(file).ok().and_then(|facts| usize::try_from(facts.st_size).ok());
+    len.filter(|_| sealed).ok_or_else(unfit)
+}
+
+pub(super) fn unfit() -> Error {
+    let message = "a peer on shm handed over memory that is unsealed or too small";
+    Error::new(ErrorKind::PeerFailed, message)
+}
+
+fn mapped(start: rustix::io::Result<*mut std::ffi::c_void>, len: usize) -> Result<NonNull<u8>> {
+    start
+        .and_then(|start| NonNull::new(start.cast()).ok_or(Errno::NOMEM))
+        .map_err(|cause| Error::os(format_args!("map {len} bytes"), cause))
 }
 
 /// Follows the acquire load of a flag that a device wrote, before the loads of what it announces.
@@ -132,11 +193,6 @@ pub(crate) fn order_device_loads() {
     unsafe {
         std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
     }
-}
-
-fn page_size() -> usize {
-    // SAFETY: `sysconf` takes no pointer.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 fn round_up(len: usize, page: usize) -> Result<usize> {

@@ -4,7 +4,7 @@
 use std::{
     any::Any,
     mem,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr,
     sync::{
         Arc, LazyLock, OnceLock,
@@ -15,12 +15,17 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rustix::{
+    event::{self, EventfdFlags, PollFd, PollFlags, Timespec, epoll},
+    time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags},
+};
 
 use super::{
     Channel, Context,
+    process::{Origin, above_stdio},
     schedule::{NEVER, Scheduler, Task, Time, Waiter},
 };
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
@@ -41,20 +46,19 @@ impl Scheduler for RealTime {
         devices: &[Arc<dyn Context>],
     ) -> Result<Arc<dyn Waiter>> {
         let waiter = EpollWaiter {
-            // SAFETY: the call takes no pointer, and its result is new.
-            epoll: unsafe { owned(libc::epoll_create1(libc::EPOLL_CLOEXEC)) }?,
+            epoll: Epoll::new()?,
             wake: EventFd::new()?,
             alarm: OnceLock::new(),
             alarm_time: Mutex::new(NEVER),
             _channels: channels.to_vec(),
             _devices: devices.to_vec(),
         };
-        waiter.watch(waiter.wake.as_fd())?;
+        waiter.epoll.watch(waiter.wake.as_fd(), 0)?;
         for channel in channels {
-            waiter.watch(channel.fd()?)?;
+            waiter.epoll.watch(channel.fd()?, 0)?;
         }
         for device in devices {
-            waiter.watch(device.event_fd()?)?;
+            waiter.epoll.watch(device.event_fd()?, 0)?;
         }
         Ok(Arc::new(waiter))
     }
@@ -73,8 +77,12 @@ impl Scheduler for RealTime {
                 }
             }
         })?;
-        let (thread, process) = (Some(thread), std::process::id());
-        Ok(Box::new(Background { stop, waiter, thread, process }))
+        Ok(Box::new(Background {
+            stop,
+            waiter,
+            thread: Some(thread),
+            origin: Origin::this_process(),
+        }))
     }
 }
 
@@ -93,20 +101,24 @@ pub(crate) fn spawn_without_signals(
     let thread = thread::Builder::new().name(name.into()).spawn(work);
     // SAFETY: `before` is the mask that this thread had.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut()) };
-    thread.map_err(|cause| Error::os("start a thread", cause))
+    thread.map_err(|cause| {
+        // The C library gives one `errno` for both.
+        let advice = "`ulimit -u` caps threads, and `ulimit -v` their stacks";
+        Error::new(ErrorKind::Exhausted, format!("cannot start a thread: {cause}; {advice}"))
+    })
 }
 
 struct Background {
     stop: Arc<AtomicBool>,
     waiter: Arc<dyn Waiter>,
     thread: Option<JoinHandle<()>>,
-    process: u32,
+    origin: Origin,
 }
 
 impl Drop for Background {
     fn drop(&mut self) {
         let thread = self.thread.take();
-        if self.process != std::process::id() {
+        if self.origin.is_inherited() {
             // A forked child has the handle but not the thread.
             return mem::forget(thread);
         }
@@ -122,18 +134,17 @@ pub(crate) struct EventFd(OwnedFd);
 
 impl EventFd {
     pub fn new() -> Result<Self> {
-        // SAFETY: the call takes no pointer, and its result is new.
-        unsafe { owned(libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK)) }.map(Self)
+        open(|| event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)).map(Self)
     }
 
     pub fn set(&self) {
-        // SAFETY: the call takes no pointer. It fails only when the counter is set already.
-        unsafe { libc::eventfd_write(self.0.as_raw_fd(), 1) };
+        // It fails only when the counter is set already.
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
     pub fn clear(&self) {
-        // SAFETY: the pointer is to a local. It fails only when the counter is clear already.
-        unsafe { libc::eventfd_read(self.0.as_raw_fd(), &mut 0) };
+        // It fails only when the counter is clear already.
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 }
 
@@ -149,19 +160,17 @@ pub(crate) struct TimerFd(OwnedFd);
 
 impl TimerFd {
     pub fn new() -> Result<Self> {
-        let flags = libc::TFD_CLOEXEC | libc::TFD_NONBLOCK;
-        // SAFETY: the call takes no pointer, and its result is new.
-        unsafe { owned(libc::timerfd_create(libc::CLOCK_MONOTONIC, flags)) }.map(Self)
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags)).map(Self)
     }
 
     /// Clears the descriptor, and with a delay starts it anew.
     pub fn restart(&self, delay: Option<Duration>) {
         // Zero would disarm it.
         let first = delay.map_or(Duration::ZERO, |delay| delay.max(Duration::from_nanos(1)));
-        let setting =
-            libc::itimerspec { it_interval: timespec(Duration::ZERO), it_value: timespec(first) };
-        // SAFETY: the pointer is to a local, and the old setting is not asked for.
-        unsafe { libc::timerfd_settime(self.0.as_raw_fd(), 0, &setting, ptr::null_mut()) };
+        let setting = Itimerspec { it_interval: Timespec::default(), it_value: timespec(first) };
+        // It fails only for a setting out of range.
+        let _ = time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting);
     }
 }
 
@@ -171,8 +180,40 @@ impl AsFd for TimerFd {
     }
 }
 
+/// A descriptor that is readable while one of those that it watches is readable or closed.
+pub(crate) struct Epoll(OwnedFd);
+
+impl Epoll {
+    pub fn new() -> Result<Self> {
+        open(|| epoll::create(epoll::CreateFlags::CLOEXEC)).map(Self)
+    }
+
+    pub fn watch(&self, source: impl AsFd, token: u64) -> Result<()> {
+        epoll::add(&self.0, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)
+            .map_err(|cause| Error::os("watch a descriptor", cause))
+    }
+
+    /// Closing `source` is not enough while a child that is about to `exec` holds a copy.
+    pub fn forget(&self, source: impl AsFd) {
+        let _ = epoll::delete(&self.0, source);
+    }
+
+    /// The tokens of the sources that are ready.
+    pub fn wait(&self, timeout: Option<Duration>) -> Vec<u64> {
+        let mut room = [mem::MaybeUninit::uninit(); 32];
+        let ready = epoll::wait(&self.0, &mut room, timeout.map(timespec).as_ref());
+        ready.map_or(Vec::new(), |(events, _)| events.iter().map(|it| it.data.u64()).collect())
+    }
+}
+
+impl AsFd for Epoll {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 struct EpollWaiter {
-    epoll: OwnedFd,
+    epoll: Epoll,
     wake: EventFd,
     /// Made with the first use of the descriptor, which most waiters never have.
     alarm: OnceLock<TimerFd>,
@@ -181,27 +222,13 @@ struct EpollWaiter {
     _devices: Vec<Arc<dyn Context>>,
 }
 
-impl EpollWaiter {
-    fn watch(&self, fd: BorrowedFd<'_>) -> Result<()> {
-        let mut event = libc::epoll_event { events: libc::EPOLLIN as u32, u64: 0 };
-        let (epoll, fd) = (self.epoll.as_raw_fd(), fd.as_raw_fd());
-        // SAFETY: the pointer is to a local.
-        match unsafe { libc::epoll_ctl(epoll, libc::EPOLL_CTL_ADD, fd, &mut event) } {
-            0 => Ok(()),
-            _ => Err(Error::last_os("watch a descriptor")),
-        }
-    }
-}
-
 impl Waiter for EpollWaiter {
     fn wait(&self, until: Time) {
         self.set_alarm(NEVER);
-        let fd = self.epoll.as_raw_fd();
         let timeout = timespec(until.saturating_sub(RealTime.now()));
-        let mut poll = libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        let mut watched = [PollFd::new(&self.epoll, PollFlags::IN)];
         // `epoll_wait` counts in milliseconds, which is too coarse for short naps.
-        // SAFETY: the pointers are to locals, and the signal mask is left alone.
-        if unsafe { libc::ppoll(&mut poll, 1, &timeout, ptr::null()) } > 0 {
+        if event::poll(&mut watched, Some(&timeout)).is_ok_and(|ready| ready > 0) {
             self.wake.clear();
         }
     }
@@ -213,7 +240,7 @@ impl Waiter for EpollWaiter {
     fn fd(&self) -> Result<BorrowedFd<'_>> {
         if self.alarm.get().is_none() {
             let alarm = TimerFd::new()?;
-            self.watch(alarm.as_fd())?;
+            self.epoll.watch(alarm.as_fd(), 0)?;
             // The loser of a race closes its timer, which takes it out of the set again.
             let _ = self.alarm.set(alarm);
             let at = *self.alarm_time.lock();
@@ -230,21 +257,13 @@ impl Waiter for EpollWaiter {
     }
 }
 
-fn timespec(duration: Duration) -> libc::timespec {
-    libc::timespec {
+fn timespec(duration: Duration) -> Timespec {
+    Timespec {
         tv_sec: duration.as_secs().min(i32::MAX as u64) as _,
         tv_nsec: duration.subsec_nanos() as _,
     }
 }
 
-/// Takes the result of a call that returns a descriptor.
-///
-/// # Safety
-/// `fd` is negative, or open and owned by nobody.
-pub(crate) unsafe fn owned(fd: libc::c_int) -> Result<OwnedFd> {
-    if fd < 0 {
-        return Err(Error::last_os("open a descriptor"));
-    }
-    // SAFETY: the caller's contract.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+fn open(call: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> Result<OwnedFd> {
+    above_stdio(call).map_err(|cause| Error::os("open a descriptor", cause))
 }

@@ -33,6 +33,14 @@ impl Block {
         Ok(Self { pages: ManuallyDrop::new(pages), region: Some(region), lkey, rkey })
     }
 
+    /// Promises that only one peer will map the block, which then holds no descriptor.
+    #[allow(dead_code)]
+    pub fn share_once(&mut self) {
+        if let (Some(region), Some(file)) = (&self.region, self.pages.take_file()) {
+            region.share_once(file);
+        }
+    }
+
     #[inline]
     pub fn start(&self) -> *mut u8 {
         self.pages.start()

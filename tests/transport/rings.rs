@@ -117,9 +117,8 @@ fn a_suspended_ring_is_resumed_and_order_holds_across_both_changes() {
 
 #[test]
 fn a_reply_carries_the_credits_so_that_a_message_is_one_work_request() {
-    // On `shm` the processor stores the packet, and rings no doorbell.
     let fabric = Fabric::new("").unwrap();
-    for (device, doorbells) in [(&*fabric.device_name(), 1000), ("shm", 0)] {
+    for (device, doorbells) in [(&*fabric.device_name(), 1000), ("shm", 1000)] {
         let mut pair = Pair::on(device, &[]).warm().reversed().warm();
         let round_trip = |pair: &mut Pair| {
             pair.a.send(pair.to_b, 0, &[0; 8]).unwrap();

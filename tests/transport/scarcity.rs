@@ -97,17 +97,6 @@ mod descriptors {
             let request = self.start_fetch(len);
             self.finish_fetch(request).unwrap();
         }
-
-        /// Removes the failed peer, and adds it until it has done the same.
-        fn meet_again(&mut self) {
-            let address = self.endpoint.peer_info(self.peer).unwrap().address;
-            eventually(|| {
-                self.endpoint.remove_peer(self.peer).unwrap();
-                self.peer = self.endpoint.add_peer(&address).unwrap();
-                let hello = Envelope::new(self.peer, 0).synchronous();
-                self.endpoint.send_with(hello, &[], Some(PATIENCE)).ok()
-            });
-        }
     }
 
     impl Drop for Starved {
@@ -172,6 +161,8 @@ mod descriptors {
                 this.endpoint.send(this.peer, 0, b"x").unwrap();
                 this.endpoint.peer_info(this.peer).unwrap().sending_by_ring.then_some(())
             });
+            // By its answer the ring is mapped.
+            this.fetch(8);
             let files = hoard(0);
             (0..40).for_each(|_| this.fetch(8));
             assert_eq!(this.endpoint.counters().received(Path::EagerRdma).messages, 0);
@@ -202,29 +193,13 @@ mod descriptors {
     }
 
     #[test]
-    fn a_long_message_leaves_without_any_and_one_to_be_read_waits_for_them() {
+    fn a_long_message_leaves_and_another_is_read_without_any() {
         Starved::run(&[("ack_timeout", "0")], |this| {
             this.fetch(8);
             let (registered, files) = (this.endpoint.alloc(LONG).unwrap(), hoard(0));
             this.endpoint.send(this.peer, 0, &registered).unwrap();
-            let request = this.start_fetch(LONG);
-            let waited = this.endpoint.wait(request, Some(5 * MOMENT));
-            assert_eq!(waited.unwrap_err().kind(), ErrorKind::TimedOut);
-            drop(files);
-            this.finish_fetch(request).unwrap();
-        });
-    }
-
-    #[test]
-    fn a_shortage_that_outlasts_the_retries_is_named_and_the_ends_can_meet_again() {
-        Starved::run(&[("ack_timeout", "4ms")], |this| {
-            this.fetch(8);
-            let (files, request) = (hoard(0), this.start_fetch(LONG));
-            let error = this.finish_fetch(request).unwrap_err();
-            assert!(error.to_string().contains("ulimit -n"), "{error}");
-            drop(files);
-            this.meet_again();
             this.fetch(LONG);
+            drop(files);
         });
     }
 }

@@ -112,6 +112,8 @@ impl Pair {
             self.transfer(0, 8);
             self.a.peer_info(self.to_b).unwrap().sending_by_ring.then_some(())
         });
+        // On `shm` the ring has been mapped by the time that this arrives.
+        self.transfer(0, 8);
         self
     }
 

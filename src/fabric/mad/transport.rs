@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Outgoing, wire::Class};
 use crate::{
     Result,
+    provider::process::above_stdio,
     sys::umad::{Agent, Destination, PERMISSIVE_LID, Received, UmadPort},
 };
 
@@ -38,7 +39,7 @@ pub(in crate::fabric) struct UmadTransport {
 
 impl UmadTransport {
     pub(in crate::fabric) fn open(device: Option<&str>, port: u8, m_key: u64) -> Result<Self> {
-        let (mut port, mut subnet_port) = UmadPort::open(device, port)?;
+        let (mut port, mut subnet_port) = above_stdio(|| UmadPort::open(device, port))?;
         let subnet = subnet_port.as_mut().unwrap_or(&mut port);
         Ok(Self {
             directed: subnet.register(Class::DirectedRoute as u8)?,

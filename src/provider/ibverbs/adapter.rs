@@ -31,6 +31,7 @@ use crate::{
     provider::{
         Channel, CompletionQueue, Context, Domain, Join, Membership,
         attributes::{DeviceAttributes, Event, GidEntry, PortAttributes},
+        process::StdioGuard,
         real_time::RealTime,
         schedule::Scheduler,
         work::{PollFn, PostFn, RecvWr, SendWr},
@@ -94,6 +95,7 @@ impl Adapter {
         let facts = unsafe { *device };
         let (name, node) =
             (text(&facts.name), format!("/dev/infiniband/{}", text(&facts.dev_name)));
+        let _stdio = StdioGuard::new();
         // libibverbs would wait seconds for udev to make another file, then report that one missing.
         if let Err(cause) = File::options().read(true).write(true).open(&node)
             && cause.kind() == io::ErrorKind::PermissionDenied

@@ -22,6 +22,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Result,
     provider::attributes::RemoteQp,
+    provider::process::StdioGuard,
     sys::{self, c, rdmacm::RdmaCm},
     units::{Gid, Lid, RnrTimer},
 };
@@ -359,6 +360,7 @@ struct EventChannel {
 
 impl EventChannel {
     fn new(library: &'static RdmaCm) -> Result<Self> {
+        let _stdio = StdioGuard::new();
         // SAFETY: the call takes no pointer.
         let raw = unsafe { (library.rdma_create_event_channel)() };
         if raw.is_null() {

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    provider::{Channel, CompletionQueue, work::Poller},
+    provider::{Channel, CompletionQueue, process::StdioGuard, work::Poller},
     sys::c,
 };
 
@@ -18,7 +18,7 @@ pub(super) struct CompChannel(Handle<c::ibv_comp_channel>);
 impl CompChannel {
     pub fn new(adapter: &Arc<Adapter>) -> Result<Self> {
         adapter.check_process()?;
-        let verbs = adapter.verbs;
+        let (verbs, _stdio) = (adapter.verbs, StdioGuard::new());
         // SAFETY: the context is open, and the result is a new channel or null.
         let handle = unsafe {
             let raw = (verbs.ibv_create_comp_channel)(adapter.raw());

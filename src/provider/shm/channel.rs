@@ -11,15 +11,13 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{
-    device::Device,
-    doorbell::Doorbell,
-    hub::Hub,
-    socket::{Epoll, Socket},
-};
+use super::{device::Device, doorbell::Doorbell, hub::Hub, socket::WakeSocket};
 use crate::{
     Error, Result,
-    provider::{self, real_time::TimerFd},
+    provider::{
+        self,
+        real_time::{Epoll, TimerFd},
+    },
 };
 
 /// How long an armed completion queue sleeps while one of its requests is stalled.
@@ -68,10 +66,8 @@ impl Bell {
     /// Reports a completion that arose in this process.
     #[inline]
     pub fn alert(&self, urgent: bool) {
-        if let Some(sleeper) = &self.sleeper
-            && self.doorbell().trip(urgent)
-        {
-            sleeper.wake_if_fired();
+        if let Some(sleeper) = &self.sleeper {
+            self.doorbell().trip(urgent, || sleeper.wake_if_fired());
         }
     }
 
@@ -103,7 +99,7 @@ pub(super) struct Sleeper {
     id: u32,
     epoll: Epoll,
     /// Peers wake through this, and this process through the timer.
-    socket: Socket,
+    socket: WakeSocket,
     timer: TimerFd,
     state: Mutex<State>,
 }
@@ -133,15 +129,13 @@ pub(super) struct Channel {
 
 impl Channel {
     pub fn new(device: Arc<Device>) -> Result<Self> {
-        let (hub, timer) = (&device.hub, TimerFd::new()?);
-        let open = || {
-            let (id, epoll) = (hub.serial(), Epoll::new()?);
-            let socket = Socket::sleeper(hub.gid, id)?;
-            epoll.watch(&socket, libc::EPOLLIN, 0)?;
-            epoll.watch(&timer, libc::EPOLLIN, 0)?;
-            Ok(Arc::new(Sleeper { id, epoll, socket, timer, state: Mutex::default() }))
-        };
-        let sleeper = open().map_err(|cause| Error::os("create a channel on shm", cause))?;
+        let hub = &device.hub;
+        let (id, epoll, timer) = (hub.serial(), Epoll::new()?, TimerFd::new()?);
+        let socket = WakeSocket::bind(hub.gid, id)
+            .map_err(|cause| Error::os("create a channel on shm", cause))?;
+        epoll.watch(&socket, 0)?;
+        epoll.watch(&timer, 0)?;
+        let sleeper = Arc::new(Sleeper { id, epoll, socket, timer, state: Mutex::default() });
         let mut sleepers = hub.sleepers.lock();
         sleepers.retain(|sleeper| sleeper.strong_count() > 0);
         sleepers.push(Arc::downgrade(&sleeper));
@@ -158,10 +152,10 @@ impl provider::Channel for Channel {
     fn next_event(&self) -> Option<u64> {
         let mut state = self.sleeper.state.lock();
         // Before looking at the doorbells, so that a later firing leaves its wake behind.
-        self.sleeper.socket.clear_wakes();
+        self.sleeper.socket.clear();
         if state.tick.take_if(|at| *at <= Instant::now()).is_some() {
             for bell in state.bells.iter().filter(|bell| bell.needs_tick()) {
-                bell.doorbell().trip(true);
+                bell.doorbell().trip(true, || ());
             }
         }
         let fired = state.bells.iter().position(|bell| bell.doorbell().has_fired());

@@ -4,7 +4,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{
             AtomicU64,
             Ordering::{Relaxed, SeqCst},
@@ -14,17 +14,20 @@ use std::{
 };
 
 use super::{
+    inbox::Inbox,
     keys::Grant,
-    layout::Phase,
-    link::{Link, Window},
+    layout::{Arrivals, Phase, Shared, fingerprint},
+    link::{Greeting, Link},
     offers::{Claim, UNPROTECTED},
+    peer_memory::Window,
     remote::RemoteInbox,
     request::{Request, scatter},
-    socket::topic,
-    staging::{MAX_FRAGMENT, Record},
+    send_queue::SendQueue,
+    socket::{MAX_BODY, Message, topic},
+    staging::{MAX_FRAGMENT, Record, Staging},
 };
 use crate::{
-    Error, ErrorKind,
+    ErrorKind,
     provider::{
         attributes::{Access, QpKind, QpState},
         mapped::place,
@@ -39,6 +42,10 @@ enum Setback {
     Silence,
     /// The peer is gone or has failed.
     Dead,
+    /// The peer lives, and has been asked for a mapping or for bytes. It may take any time.
+    Fetching,
+    /// This process is out of descriptors or address space.
+    Shortage,
     NoReceive,
     /// The staging queue is full.
     NoRoom,
@@ -53,14 +60,22 @@ use Setback::*;
 struct Attempt {
     /// The receive that it holds, and the peer's epoch at that time.
     claim: Option<(Claim, u32)>,
-    staged: u32,
+    /// The bytes sent, or read through the socket.
+    done: u32,
+    /// Marks this request's reads through the socket, once it has begun them.
+    serial: Option<u32>,
     silent_since: Option<Instant>,
+    short_since: Option<Instant>,
     unready_since: Option<Instant>,
 }
 
 pub(super) struct Connection {
     pub link: Arc<Link>,
+    pub peer: Arc<Greeting>,
     pub remote: Arc<RemoteInbox>,
+    staging: Shared<Staging>,
+    /// The queue that this is part of.
+    queue: Weak<SendQueue>,
     kind: QpKind,
     number: u32,
     /// What the peer's header holds if it is connected to us.
@@ -71,15 +86,27 @@ pub(super) struct Connection {
 }
 
 impl Connection {
+    /// `None` if the peer's queue pair is for datagrams.
     pub fn new(
         link: Arc<Link>,
+        peer: Arc<Greeting>,
         remote: Arc<RemoteInbox>,
-        kind: QpKind,
-        number: u32,
-        fingerprint: u64,
-    ) -> Self {
-        let attempt = Attempt::default();
-        Self { link, remote, kind, number, fingerprint, established: 0, attempt }
+        own: &Inbox,
+        queue: Weak<SendQueue>,
+    ) -> Option<Self> {
+        let Arrivals::Connected(staging) = &remote.mailbox.arrivals else { return None };
+        Some(Self {
+            staging: staging.clone(),
+            link,
+            peer,
+            remote,
+            queue,
+            kind: own.kind,
+            number: own.number,
+            fingerprint: fingerprint(own.hub.gid, own.number),
+            established: 0,
+            attempt: Attempt::default(),
+        })
     }
 
     /// Takes `request` as far as it can go. Returns its status, or `None` if it must be run again.
@@ -90,6 +117,9 @@ impl Connection {
                 self.remote.notify(&self.link, true);
                 return None;
             }
+            Err(Fetching) => return None,
+            Err(Shortage) => outlasted(&mut self.attempt.short_since, retry.time_to_failure())
+                .then_some(status::LOCAL_OPERATION)?,
             // Nobody tells a UC sender that its message was dropped.
             Err(_) if self.kind == QpKind::Uc => status::SUCCESS,
             Err(Dead) => status::RETRY_EXCEEDED,
@@ -127,7 +157,7 @@ impl Connection {
         let was_reset = self.attempt.claim.is_some_and(|(_, epoch)| epoch != phase.epoch());
         if self.link.is_gone() || phase.state() == QpState::Error || was_reset {
             if self.attempt.claim.is_some() {
-                self.remote.offers().report_orphan();
+                self.remote.offers.report_orphan();
             }
             return Err(Dead);
         }
@@ -158,7 +188,7 @@ impl Connection {
 
     /// The receive for this request, taken only once there is room for a record of `len` bytes.
     fn reserve(&mut self, epoch: u32, len: u32) -> Result<Claim, Setback> {
-        if !self.remote.mailbox.staging.has_room(len) {
+        if !self.staging.has_room(len) {
             return Err(NoRoom);
         }
         if let Some((claim, _)) = self.attempt.claim {
@@ -170,18 +200,22 @@ impl Connection {
     }
 
     fn stage(&self, request: Request<'_>, record: Record, urgent: bool) -> Result<(), Setback> {
-        let end = self.remote.mailbox.staging.push(record, |payload| {
+        let end = self.staging.push(record, |payload| {
             // SAFETY: a payload has room for `MAX_FRAGMENT` bytes, and no record is longer.
             unsafe { request.gather(record.offset as usize, payload, record.len as usize) }
         });
         self.remote.notify(&self.link, urgent);
-        if self.remote.has_accepted(record.epoch, end) { Ok(()) } else { Err(Dead) }
+        if has_accepted(&self.remote, &self.staging, record.epoch, end) {
+            Ok(())
+        } else {
+            Err(Dead)
+        }
     }
 
     fn send(&mut self, request: Request<'_>, epoch: u32) -> Result<(), Setback> {
         let total = request.len() as u32;
         loop {
-            let offset = self.attempt.staged;
+            let offset = self.attempt.done;
             let len = (total - offset).min(MAX_FRAGMENT);
             let claim = self.reserve(epoch, len)?;
             let last = request.last_record(epoch, claim.slot, self.number);
@@ -198,7 +232,7 @@ impl Connection {
                 return self.stage(request, Record { offset, len, ..last }, solicited);
             }
             self.stage(request, Record { flags: 0, offset, len, ..last }, false)?;
-            self.attempt.staged += len;
+            self.attempt.done += len;
         }
     }
 
@@ -225,22 +259,21 @@ impl Connection {
     fn read(&mut self, request: Request<'_>, epoch: u32) -> Result<(), Setback> {
         // SAFETY: a read's target is of this kind, and any bits are a value of it.
         let target = unsafe { request.wr().target.rdma };
-        let (key, mut address, access) = (target.rkey, target.remote_addr, Access::REMOTE_READ);
+        let (key, address, access) = (target.rkey, target.remote_addr, Access::REMOTE_READ);
         self.permit(access)?;
         if request.len() == 0 {
             return Ok(());
         }
-        if self.grant(key, access, address, request)?.mappable {
-            let window = self.window(key, access, address, request)?;
+        let mappable = self.grant(key, access, address, request)?.mappable;
+        match mappable.then(|| self.window(key, access, address, request)) {
             // SAFETY: the window covers the range, and a read's memory is writable.
-            unsafe { scatter(request.sges(), 0, window.locate(address), request.len() as usize) };
-        } else {
-            for &sge in request.sges() {
-                // SAFETY: a read's memory is writable.
-                unsafe { self.link.read(key, address, sge) }
-                    .map_err(|error| self.unfetched(key, &error))?;
-                address = address.wrapping_add(sge.length.into());
-            }
+            Some(Ok(window)) => unsafe {
+                scatter(request.sges(), 0, window.locate(address), request.len() as usize);
+            },
+            Some(Err(setback @ (Dead | Refused(_)))) => return Err(setback),
+            _ if self.read_directly(address, request) => {}
+            Some(Err(Fetching)) => return Err(Fetching),
+            _ => self.read_through_socket(target, request)?,
         }
         // If the key or the queue pair died meanwhile, the memory may have been put to other use.
         // Checking a key includes the fence that keeps both checks after the copy.
@@ -248,14 +281,53 @@ impl Connection {
         if self.responder()?.epoch() == epoch { Ok(()) } else { Err(Dead) }
     }
 
+    fn read_directly(&self, mut address: u64, request: Request<'_>) -> bool {
+        request.sges().iter().all(|sge| {
+            let from = address;
+            address = from.wrapping_add(sge.length.into());
+            // SAFETY: a read's memory is writable.
+            unsafe {
+                self.peer.memory.read_directly(from, sge.addr as *mut u8, sge.length as usize)
+            }
+        })
+    }
+
+    /// A probe cannot foresee every refusal of a direct read: the peer may be in another PID
+    /// namespace, say. Its service thread can always copy for us.
+    #[cold]
+    fn read_through_socket(
+        &mut self,
+        from: RdmaTarget,
+        request: Request<'_>,
+    ) -> Result<(), Setback> {
+        let serial = *self.attempt.serial.get_or_insert_with(|| self.link.hub.serial());
+        while let left @ 1.. = request.len() as u32 - self.attempt.done {
+            let question = Message {
+                serial,
+                address: from.remote_addr.wrapping_add(self.attempt.done.into()),
+                len: left.min(MAX_BODY as u32),
+                ..Message::new(topic::READ, from.rkey)
+            };
+            let bytes = self.fetched(self.link.read(question, &self.queue))?;
+            // SAFETY: the length is that of `bytes`, and a read's memory is writable.
+            unsafe {
+                scatter(request.sges(), self.attempt.done as usize, bytes.as_ptr(), bytes.len())
+            };
+            self.attempt.done += question.len;
+        }
+        Ok(())
+    }
+
     /// # Safety
     /// `len` bytes at `to` may be written.
     pub unsafe fn read_now(&self, from: RdmaTarget, to: *mut u8, len: usize) -> bool {
-        let (link, RdmaTarget { remote_addr: address, rkey: key }) = (&*self.link, from);
+        let RdmaTarget { remote_addr: address, rkey: key } = from;
+        let Ok(entry) = self.peer.memory.key(key) else { return false };
         let domain = self.remote.header().domain.load(Relaxed);
         let allows = |grant: &Grant| grant.allows(domain, Access::REMOTE_READ, address, len as u64);
-        let Some(grant) = link.directory.keys.grant(key).filter(allows) else { return false };
-        let window = grant.mappable.then(|| link.window(key, grant).ok()).flatten();
+        let grant = entry.grant(key).filter(|grant| allows(grant) && !self.link.is_gone());
+        let Some(grant) = grant else { return false };
+        let window = grant.mappable.then(|| self.link.window(key, None).ok()?).flatten();
         // SAFETY: the caller's contract, and the window covers the range.
         let copied = unsafe {
             match window.filter(|window| allows(&window.grant)) {
@@ -263,10 +335,10 @@ impl Connection {
                     to.copy_from(window.locate(address), len);
                     true
                 }
-                None => link.read_directly(address, to, len),
+                None => self.peer.memory.read_directly(address, to, len),
             }
         };
-        copied && link.directory.keys.is_live(key) && !link.is_gone()
+        copied && entry.is_live(key) && !self.link.is_gone()
     }
 
     fn atomic(&self, request: Request<'_>) -> Result<(), Setback> {
@@ -312,7 +384,7 @@ impl Connection {
         address: u64,
         request: Request<'_>,
     ) -> Result<Grant, Setback> {
-        let grant = self.link.directory.keys.grant(key);
+        let grant = self.peer.memory.key(key).map_err(|_| Shortage)?.grant(key);
         let grant = grant.filter(|grant| self.check(grant, access, address, request));
         grant.ok_or(Refused(status::REMOTE_ACCESS))
     }
@@ -325,20 +397,22 @@ impl Connection {
         address: u64,
         request: Request<'_>,
     ) -> Result<Arc<Window>, Setback> {
-        let grant = self.grant(key, access, address, request)?;
-        let window = self.link.window(key, grant).map_err(|error| self.unfetched(key, &error))?;
+        self.grant(key, access, address, request)?;
+        let window = self.fetched(self.link.window(key, Some(&self.queue)))?;
         // The peer can rewrite its table, but not what we kept when we mapped the region.
         let covered = self.check(&window.grant, access, address, request);
         covered.then_some(window).ok_or(Refused(status::REMOTE_ACCESS))
     }
 
-    #[cold]
-    fn unfetched(&self, key: u32, error: &Error) -> Setback {
-        match error.kind() {
-            _ if !self.link.directory.keys.is_live(key) => Refused(status::REMOTE_ACCESS),
-            ErrorKind::PeerFailed => Dead,
-            // One of us is short of descriptors or memory, or the peer is stopped.
-            _ => Silence,
+    #[inline]
+    fn fetched<T>(&self, answer: crate::Result<Option<T>>) -> Result<T, Setback> {
+        match answer {
+            Ok(found) => found.ok_or(Fetching),
+            Err(_) if self.link.is_gone() => Err(Dead),
+            Err(error) if error.kind() == ErrorKind::PeerFailed => {
+                Err(Refused(status::REMOTE_ACCESS))
+            }
+            Err(_) => Err(Shortage),
         }
     }
 
@@ -346,10 +420,22 @@ impl Connection {
     pub fn writable(&mut self, key: u32, address: u64) -> Option<(Phase, Arc<Window>)> {
         let phase = self.responder().ok()?;
         self.permit(Access::REMOTE_WRITE).ok()?;
-        let window = self.link.window(key, self.link.directory.keys.grant(key)?).ok()?;
+        self.peer.memory.key(key).ok()?.grant(key).filter(|grant| grant.mappable)?;
+        let window = self.link.window(key, None).ok()??;
         let domain = self.remote.header().domain.load(Relaxed);
         window.grant.allows(domain, Access::REMOTE_WRITE, address, 0).then_some((phase, window))
     }
+}
+
+/// After [`RemoteInbox::notify`]: whether the record that ends at `end` will be received.
+#[inline]
+pub(super) fn has_accepted(remote: &RemoteInbox, staging: &Staging, epoch: u32, end: u64) -> bool {
+    let phase = remote.header().phase();
+    if phase.epoch() == epoch && phase.receives() {
+        return true;
+    }
+    remote.offers.report_orphan();
+    staging.was_delivered(end)
 }
 
 /// Whether a condition first seen at `since`, or now, has lasted for `limit`; `None` is no limit.

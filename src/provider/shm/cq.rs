@@ -10,7 +10,6 @@ use std::{
     sync::{
         Arc,
         atomic::{
-            AtomicU64,
             Ordering::{Relaxed, SeqCst},
             fence,
         },
@@ -25,6 +24,7 @@ use super::{
     doorbell::{Doorbell, MAX_MEMBERS},
     inbox::Inbox,
     send_queue::SendQueue,
+    staging::Presence,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -87,8 +87,7 @@ struct Members {
 }
 
 struct Hot {
-    /// [`Inbox::presence`].
-    presence: *const AtomicU64,
+    presence: Presence,
     inbox: Arc<Inbox>,
 }
 
@@ -96,7 +95,7 @@ impl Hot {
     #[inline(always)]
     fn has_record(&self) -> bool {
         // SAFETY: the word is in the mailbox of `inbox`.
-        unsafe { (*self.presence).load(Relaxed) != 0 }
+        unsafe { (*self.presence.word).load(Relaxed) > self.presence.absent }
     }
 }
 
@@ -104,7 +103,7 @@ impl Hot {
 struct Rota {
     /// The members that are owed a visit, each at most once.
     due: VecDeque<u32>,
-    is_due: Box<[u64; MAX_MEMBERS / 64]>,
+    is_due: Box<[u64]>,
     hot: Vec<Hot>,
     /// Changes who is served first, so that nobody starves when there is little room.
     turn: usize,
@@ -128,7 +127,7 @@ impl Cq {
     pub fn new(device: Arc<Device>, bell: Arc<Bell>) -> Self {
         let rota = Rota {
             due: VecDeque::with_capacity(16),
-            is_due: Box::new([0; _]),
+            is_due: vec![0; MAX_MEMBERS / 64].into(),
             hot: Vec::with_capacity(MAX_HOT),
             turn: 0,
         };

@@ -1,45 +1,38 @@
-//! Sending on UD, where any number of processes write to one staging queue.
+//! Address handles, and sending on UD.
 
 use std::{
     ffi::c_void,
-    mem::MaybeUninit,
     sync::{Arc, atomic::Ordering::Relaxed},
-    time::{Duration, SystemTime},
 };
 
 use super::{
-    device::Device,
-    inbox::Inbox,
-    layout::Mailbox,
-    link::Link,
-    remote::RemoteInbox,
-    request::Request,
-    staging::{Record, flag},
+    device::Device, inbox::Inbox, layout::Arrivals, link::Link, request::Request, staging::Record,
 };
 use crate::{
+    ErrorKind, Result,
     provider::{
         AddressHandle,
-        attributes::{GlobalRoute, QpKind},
+        attributes::GlobalRoute,
         work::{GRH_BYTES, send_flag},
     },
     units::Gid,
 };
-
-/// How long a writer waits for another, which may be stopped, before it drops its datagram.
-const LOCK_PATIENCE: Duration = Duration::from_millis(50);
 
 /// A Q_Key with this bit stands for the sending queue pair's own.
 const OWN_QKEY: u32 = 1 << 31;
 
 pub(super) struct Address {
     link: Arc<Link>,
+    /// What the peer knows the link by.
+    client: u32,
     /// The global route header, but for its payload length.
     header: [u8; GRH_BYTES],
     _device: Arc<Device>,
 }
 
 impl Address {
-    pub fn new(device: Arc<Device>, link: Arc<Link>, route: GlobalRoute) -> Self {
+    pub fn new(device: Arc<Device>, link: Arc<Link>, route: GlobalRoute) -> Result<Self> {
+        let client = link.await_greeting()?.client;
         let first = 6 << 28 | u32::from(route.traffic_class) << 20 | route.flow_label & 0xf_ffff;
         let mut header = [0; GRH_BYTES];
         header[..4].copy_from_slice(&first.to_be_bytes());
@@ -47,13 +40,21 @@ impl Address {
         header[6..8].copy_from_slice(&[0x1b, route.hop_limit]);
         header[8..24].copy_from_slice(&device.hub.gid.to_bytes());
         header[24..].copy_from_slice(&route.gid.to_bytes());
-        Self { link, header, _device: device }
+        Ok(Self { link, client, header, _device: device })
     }
 }
 
 impl AddressHandle for Address {
     fn raw(&self) -> *mut c_void {
         std::ptr::from_ref(self).cast_mut().cast()
+    }
+
+    fn prepare(&self, qpn: u32) -> Result<()> {
+        match self.link.await_inbox(qpn) {
+            // Datagrams to nobody are dropped, as on a fabric.
+            Err(error) if error.kind() != ErrorKind::PeerFailed => Err(error),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -79,99 +80,29 @@ pub(super) unsafe fn send(request: Request<'_>, sender: &Inbox) -> Option<()> {
         let target = request.wr().target.ud;
         (target, &*target.ah.cast::<Address>())
     };
-    let link = Some(&*address.link).filter(|link| !link.is_gone())?;
-    let remote = link.datagram_inbox(target.remote_qpn).ok()?;
+    let remote = address.link.inbox(target.remote_qpn)?;
+    let Arrivals::Datagrams(cells) = &remote.mailbox.arrivals else { return None };
     let qkey = match target.remote_qkey & OWN_QKEY {
         0 => target.remote_qkey,
         _ => sender.header().qkey.load(Relaxed),
     };
-    let (header, staging) = (remote.header(), &remote.mailbox.staging);
-    let phase = header.phase();
-    if !phase.receives()
-        || header.kind.load(Relaxed) != QpKind::Ud as u32
-        || header.qkey.load(Relaxed) != qkey
-    {
+    let phase = remote.header().phase();
+    if !phase.receives() || remote.header().qkey.load(Relaxed) != qkey {
         return None;
     }
 
-    let (epoch, len) = (phase.epoch(), request.len() as usize);
-    let turn = Turn::take(&remote.mailbox)?;
-    let reported = report_dead_writer(&remote, epoch);
-    let has_room = staging.has_room((GRH_BYTES + len) as u32);
-    let Some(claim) = has_room.then(|| remote.claim(link, epoch)).flatten() else {
-        drop(turn);
-        if reported || !has_room {
-            remote.notify(link, true);
-        }
-        return None;
-    };
-    let last = request.last_record(epoch, claim.slot, sender.number);
-    let record = Record { offset: 0, len: (GRH_BYTES + len) as u32, ..last };
+    let len = request.len() as usize;
+    let last = request.last_record(phase.epoch(), 0, sender.number);
+    let record = Record { len: (GRH_BYTES + len) as u32, ..last };
     let mut route = address.header;
     route[4..6].copy_from_slice(&(len as u16).to_be_bytes());
-    // SAFETY: a payload has room for far more than a route header and the MTU.
-    let end = staging.push(record, |payload| unsafe {
+    // SAFETY: a cell has room for a route header and the MTU.
+    let fill = |payload: *mut u8| unsafe {
         payload.copy_from_nonoverlapping(route.as_ptr(), GRH_BYTES);
         request.gather(0, payload.add(GRH_BYTES), len);
-    });
-    drop(turn);
-    remote.notify(link, request.has(send_flag::SOLICITED) || claim.capacity < record.len);
-    remote.has_accepted(epoch, end).then_some(())
-}
-
-/// Tells the owner to take back the receive that a dead writer may have claimed.
-fn report_dead_writer(remote: &RemoteInbox, epoch: u32) -> bool {
-    let staging = &remote.mailbox.staging;
-    let due = remote.header().writer_died.load(Relaxed) != 0 && staging.has_room(0);
-    if due {
-        let offset = remote.offers().frontier() as u32;
-        staging.push(Record { flags: flag::WRITER_DIED, epoch, offset, ..Record::default() }, drop);
-        remote.header().writer_died.store(0, Relaxed);
-    }
-    due
-}
-
-/// Makes the writers' lock of a mailbox that no peer has yet.
-pub(super) fn prepare(mailbox: &Mailbox) {
-    let mut attributes = MaybeUninit::uninit();
-    // SAFETY: the attributes are initialised first and destroyed last, and nobody uses the mutex.
-    unsafe {
-        libc::pthread_mutexattr_init(attributes.as_mut_ptr());
-        libc::pthread_mutexattr_setpshared(attributes.as_mut_ptr(), libc::PTHREAD_PROCESS_SHARED);
-        libc::pthread_mutexattr_setrobust(attributes.as_mut_ptr(), libc::PTHREAD_MUTEX_ROBUST);
-        libc::pthread_mutex_init(mailbox.writers.get(), attributes.as_ptr());
-        libc::pthread_mutexattr_destroy(attributes.as_mut_ptr());
-    }
-}
-
-/// The right to write to a UD queue pair's staging queue.
-pub(super) struct Turn<'a>(&'a Mailbox);
-
-impl<'a> Turn<'a> {
-    pub fn take(mailbox: &'a Mailbox) -> Option<Self> {
-        let mutex = mailbox.writers.get();
-        // SAFETY: the owner prepared the mutex, and it stays mapped while the turn lasts.
-        let mut outcome = unsafe { libc::pthread_mutex_trylock(mutex) };
-        if outcome == libc::EBUSY {
-            let until = SystemTime::UNIX_EPOCH.elapsed().ok()? + LOCK_PATIENCE;
-            let until =
-                libc::timespec { tv_sec: until.as_secs() as _, tv_nsec: until.subsec_nanos() as _ };
-            // SAFETY: as above, and the time is a local.
-            outcome = unsafe { libc::pthread_mutex_timedlock(mutex, &until) };
-        }
-        if outcome == libc::EOWNERDEAD {
-            mailbox.staging.repair();
-            mailbox.header.writer_died.store(1, Relaxed);
-            // SAFETY: this thread holds the mutex.
-            unsafe { libc::pthread_mutex_consistent(mutex) };
-        }
-        matches!(outcome, 0 | libc::EOWNERDEAD).then(|| Self(mailbox))
-    }
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        // SAFETY: this thread holds the mutex.
-        unsafe { libc::pthread_mutex_unlock(self.0.writers.get()) };
-    }
+    };
+    cells.push(cells.take(address.client)?, record, fill).then(|| {
+        let urgent = request.has(send_flag::SOLICITED) || cells.may_overflow(record.len);
+        remote.notify(&address.link, urgent);
+    })
 }

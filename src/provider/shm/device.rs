@@ -10,6 +10,11 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rustix::{
+    io::retry_on_intr,
+    process::{self, DumpableBehavior},
+    rand::{GetRandomFlags, getrandom},
+};
 
 use super::{
     MAX_CQE, MAX_MESSAGE, MAX_QP, MAX_QP_WR, MAX_SGE,
@@ -20,8 +25,8 @@ use super::{
     layout::MAX_CQ,
     link::Link,
     offers,
+    peer_memory::read_process,
     service::Service,
-    socket::part,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -182,7 +187,7 @@ impl Context for Device {
     }
 
     fn resolve(&self, path: &Path, qpn: u32) -> Result<bool> {
-        Link::to(&self.hub, destination(path)?.gid)?.datagram_inbox(qpn).map(|_| true)
+        Link::to(&self.hub, destination(path)?.gid)?.resolve(qpn)
     }
 
     fn next_event(&self) -> Option<Event> {
@@ -217,38 +222,34 @@ pub(super) fn check_limit(object: &str, what: &str, asked: u32, max: u32) -> Res
     Ok(asked.max(1))
 }
 
+/// Room for a queue of `len` entries, which its user chose.
+pub(super) fn reserved<T>(len: u32) -> Result<Vec<T>> {
+    let mut queue = Vec::new();
+    let refusal = |_| Error::out_of_memory(format_args!("create a queue of {len} entries on shm"));
+    queue.try_reserve_exact(len as usize).map_err(refusal)?;
+    Ok(queue)
+}
+
 fn random_gid() -> Result<Gid> {
     let mut bytes = [0u8; 16];
-    // SAFETY: the pointer and the length are those of a local.
-    while unsafe { libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) } < 0 {
-        let cause = std::io::Error::last_os_error();
-        if cause.kind() != std::io::ErrorKind::Interrupted {
-            return Err(Error::os("choose an address on shm", cause));
-        }
-    }
+    retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .map_err(|cause| Error::os("choose an address on shm", cause))?;
     // A unique local address: neither multicast nor link-local.
     bytes[0] = 0xfd;
     Ok(Gid::from_bytes(bytes))
 }
 
-/// Equal where abstract sockets are shared and the peer would be trusted.
+/// Equal where abstract sockets are shared. Whether two ends accept each other's user is found by
+/// trying, since either may change it.
 fn host_id() -> u64 {
-    let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host_name());
+    let host_name = |_| rustix::system::uname().nodename().to_bytes().to_vec();
+    let boot = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(host_name);
     let namespace = fs::metadata("/proc/thread-self/ns/net").map_or(0, |facts| facts.ino());
-    // SAFETY: the call takes no argument.
-    let user = unsafe { libc::geteuid() };
     // FNV-1a, because the standard hasher may differ between the builds of two peers.
-    let bytes = boot.into_iter().chain(namespace.to_le_bytes()).chain(user.to_le_bytes());
+    let bytes = boot.into_iter().chain(namespace.to_le_bytes());
     bytes.fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
         (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
     })
-}
-
-fn host_name() -> Vec<u8> {
-    let mut name = vec![0; 256];
-    // SAFETY: the pointer and the length are those of `name`.
-    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len()) };
-    name
 }
 
 /// Whether `process_vm_readv` can be expected to work between this process and its like.
@@ -256,11 +257,9 @@ fn peers_may_read_directly() -> bool {
     // Yama always lets a process read itself, so the call below does not reveal it.
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope");
     let (source, mut copy) = (1u8, 0u8);
-    let (local, remote) = (part(&raw mut copy, 1), part(&raw const source, 1));
-    // SAFETY: both ranges are locals, and the `prctl` takes no argument.
-    let works = unsafe {
-        libc::prctl(libc::PR_GET_DUMPABLE) == 1
-            && libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) == 1
-    };
+    let (this, from) = (std::process::id() as libc::pid_t, &raw const source as u64);
+    let works = process::dumpable_behavior() == Ok(DumpableBehavior::Dumpable)
+        // SAFETY: both bytes are locals.
+        && unsafe { read_process(this, from, &raw mut copy, 1) }.is_ok();
     works && scope.ok().is_none_or(|scope| scope.trim() == "0")
 }

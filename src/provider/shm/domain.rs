@@ -1,17 +1,19 @@
 //! Protection domains and memory regions.
 
-use std::{os::fd::AsRawFd, sync::Arc};
+use std::{
+    os::fd::{AsRawFd, OwnedFd},
+    sync::Arc,
+};
 
 use super::{
     MAX_SGE,
     datagram::{Address, route_back},
     device::{Device, check_limit, check_port},
     keys::{Grant, Registration, UNIVERSAL_LKEY},
-    layout::Shared,
     link::Link,
     offers,
     queue_pair::Qp,
-    recv_queue::{Home, RecvQueue, Srq},
+    recv_queue::{RecvQueue, Srq},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -54,8 +56,10 @@ impl provider::Domain for Domain {
         let registration = Registration {
             grant: Grant { start, len, access, domain: self.id, mappable },
             file: span.file.filter(|_| is_remote).map(|file| file.as_raw_fd()),
+            shared_once: None,
         };
         let hub = &self.device.hub;
+        hub.check_owner("register memory")?;
         let key = hub.registrations.lock().issue(&hub.directory.keys, registration)?;
         Ok(Box::new(Region { key, device: self.device.clone() }))
     }
@@ -72,15 +76,14 @@ impl provider::Domain for Domain {
         let object = "a shared receive queue";
         let depth = check_limit(object, "receives", depth, offers::MAX_DEPTH)?;
         let max_sge = check_limit(object, "pieces in a receive", max_sge, MAX_SGE as u32)?;
-        let (hub, home) = (self.device.hub.clone(), Home::Shared(Shared::create()?));
-        let queue = Arc::new(RecvQueue::new(hub, home, self.id, depth, max_sge));
+        let queue = Arc::new(RecvQueue::shared(self.device.hub.clone(), self.id, depth, max_sge)?);
         Ok(Arc::new(Srq { queue, device: self.device.clone() }))
     }
 
     fn create_ah(self: Arc<Self>, path: &Path) -> Result<Arc<dyn AddressHandle>> {
         let route = destination(path)?;
         let link = Link::to(&self.device.hub, route.gid)?;
-        Ok(Arc::new(Address::new(self.device.clone(), link, route)))
+        Ok(Arc::new(Address::new(self.device.clone(), link, route)?))
     }
 
     fn reply_path(&self, port: u8, completion: &Wc, header: &[u8; 40]) -> Result<Path> {
@@ -107,6 +110,12 @@ impl provider::Region for Region {
 
     fn rkey(&self) -> u32 {
         self.key
+    }
+
+    fn share_once(&self, file: OwnedFd) {
+        if let Some(registration) = self.device.hub.registrations.lock().get(self.key) {
+            registration.shared_once = Some(file);
+        }
     }
 
     fn deregister(self: Box<Self>) -> Result<()> {

@@ -17,6 +17,11 @@ const WORDS_PER_GROUP: usize = WORDS / 64;
 const ARMED_FOR_URGENT: u32 = 1;
 const ARMED_FOR_ALL: u32 = 1 << 1;
 const FIRED: u32 = 1 << 2;
+/// From firing until the channel has been woken. Whoever finds it set wakes the channel too, since
+/// the process that fired may be stopped.
+const WAKE_DUE: u32 = 1 << 3;
+/// The bits from here up count firings, so that a late waker cannot clear a later `WAKE_DUE`.
+const ONE_FIRING: u32 = 1 << 4;
 
 #[repr(C)]
 pub(super) struct Doorbell {
@@ -77,13 +82,21 @@ impl Doorbell {
         self.alarm.state.load(SeqCst) & ARMED_FOR_URGENT != 0
     }
 
-    /// Fires if armed for this. The caller that gets `true` must wake the channel. Solicited
-    /// messages and errors are `urgent`, and so is anything that cannot go on without a poll.
+    /// Fires if armed for this, and calls `wake` unless the channel is known to have been woken.
+    /// Solicited messages and errors are `urgent`, and so is anything that cannot go on without a
+    /// poll.
     #[inline]
-    pub fn trip(&self, urgent: bool) -> bool {
+    pub fn trip(&self, urgent: bool, wake: impl FnOnce()) {
         let wanted = if urgent { ARMED_FOR_URGENT } else { ARMED_FOR_ALL };
-        let fire = |state| (state & wanted != 0).then_some(FIRED);
-        self.alarm.state.fetch_update(SeqCst, SeqCst, fire).is_ok()
+        let firings = |state: u32| state / ONE_FIRING * ONE_FIRING;
+        let fired = |state| firings(state).wrapping_add(ONE_FIRING) | FIRED | WAKE_DUE;
+        let fire = |state| (state & wanted != 0).then(|| fired(state));
+        let seen = self.alarm.state.fetch_update(SeqCst, SeqCst, fire).map_or_else(|it| it, fired);
+        if seen & WAKE_DUE != 0 {
+            wake();
+            let settle = |state| (firings(state) == firings(seen)).then_some(state & !WAKE_DUE);
+            let _ = self.alarm.state.fetch_update(SeqCst, SeqCst, settle);
+        }
     }
 
     pub fn has_fired(&self) -> bool {
@@ -91,7 +104,7 @@ impl Doorbell {
     }
 
     pub fn acknowledge(&self) {
-        self.alarm.state.fetch_and(!FIRED, SeqCst);
+        self.alarm.state.fetch_and(!(FIRED | WAKE_DUE), SeqCst);
     }
 }
 

@@ -2,10 +2,13 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     sync::{
         Arc, Weak,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{
+            AtomicBool, AtomicU32,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
 };
 
@@ -15,13 +18,17 @@ use super::{
     channel::Sleeper,
     inbox::Inbox,
     keys::Registrations,
-    layout::{Directory, Shared},
+    layout::{Directory, Parts, Shared},
     link::Links,
-    socket::{Epoll, Socket},
+    socket::WakeSocket,
 };
 use crate::{
     Error, Result,
-    provider::{attributes::Event, real_time::EventFd},
+    provider::{
+        attributes::Event,
+        process::Origin,
+        real_time::{Epoll, EventFd},
+    },
     units::Gid,
 };
 
@@ -31,7 +38,10 @@ const MAX_EVENTS: usize = 1 << 16;
 /// None of these locks is held while waiting for a peer, so the service thread can take them.
 pub(super) struct Hub {
     pub gid: Gid,
+    /// The effective user when the device was opened.
+    pub opened_by: libc::uid_t,
     pub directory: Shared<Directory>,
+    pub directory_file: OwnedFd,
     pub registrations: Mutex<Registrations>,
     pub inboxes: Mutex<HashMap<u32, Arc<Inbox>>>,
     pub links: Mutex<Links>,
@@ -40,30 +50,42 @@ pub(super) struct Hub {
     pub epoll: Epoll,
     /// Makes the service thread look at its flags and timers again.
     pub nudge: EventFd,
-    pub waker: Socket,
-    events: Mutex<VecDeque<Event>>,
+    /// A link has something that it could not send.
+    pub retry_due: AtomicBool,
+    pub waker: WakeSocket,
+    events: Mutex<Events>,
     has_events: EventFd,
     serial: AtomicU32,
-    process: u32,
+    origin: Origin,
+}
+
+#[derive(Default)]
+struct Events {
+    queue: VecDeque<Event>,
+    /// Whether `has_events` is set, which it can be for a `resolve` alone.
+    signalled: bool,
 }
 
 impl Hub {
     pub fn new(gid: Gid) -> Result<Self> {
-        let failed = |cause| Error::os("open shm", cause);
+        let (mut parts, directory_file) = Parts::create(size_of::<Directory>())?;
         Ok(Self {
             gid,
-            directory: Shared::create()?,
+            opened_by: rustix::process::geteuid().as_raw(),
+            directory: parts.take()?,
+            directory_file,
             registrations: Mutex::default(),
             inboxes: Mutex::default(),
             links: Mutex::default(),
             sleepers: Mutex::default(),
-            epoll: Epoll::new().map_err(failed)?,
+            epoll: Epoll::new()?,
             nudge: EventFd::new()?,
-            waker: Socket::waker().map_err(failed)?,
+            retry_due: AtomicBool::new(false),
+            waker: WakeSocket::new().map_err(|cause| Error::os("open shm", cause))?,
             events: Mutex::default(),
             has_events: EventFd::new()?,
             serial: AtomicU32::new(1),
-            process: std::process::id(),
+            origin: Origin::this_process(),
         })
     }
 
@@ -76,9 +98,9 @@ impl Hub {
     }
 
     /// Whether this is a forked child's copy. Its drops must leave alone the shared memory and the
-    /// sockets, which are the parent's, and the locks, whose holders were not copied.
+    /// sockets, which it lacks, and the locks, whose holders were not copied.
     pub fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+        self.origin.is_inherited()
     }
 
     /// Refuses `action` in a forked child.
@@ -90,22 +112,41 @@ impl Hub {
         Ok(())
     }
 
+    pub fn inbox(&self, number: u32) -> Option<Arc<Inbox>> {
+        self.inboxes.lock().get(&number).cloned()
+    }
+
+    /// Has the service thread try again, after a pause, what links could not send.
+    pub fn retry_soon(&self) {
+        if !self.retry_due.swap(true, SeqCst) {
+            self.nudge.set();
+        }
+    }
+
     pub fn raise(&self, event: Event) {
         let mut events = self.events.lock();
-        if events.len() == MAX_EVENTS {
-            events.pop_front();
+        if events.queue.len() == MAX_EVENTS {
+            events.queue.pop_front();
         }
-        events.push_back(event);
+        events.queue.push_back(event);
+        events.signalled = true;
+        self.has_events.set();
+    }
+
+    /// Makes the event descriptor readable without an event.
+    pub fn signal(&self) {
+        let mut events = self.events.lock();
+        events.signalled = true;
         self.has_events.set();
     }
 
     pub fn next_event(&self) -> Option<Event> {
         let mut events = self.events.lock();
-        let event = events.pop_front()?;
-        if events.is_empty() {
+        let event = events.queue.pop_front();
+        if events.queue.is_empty() && std::mem::take(&mut events.signalled) {
             self.has_events.clear();
         }
-        Some(event)
+        event
     }
 
     pub fn event_fd(&self) -> BorrowedFd<'_> {

@@ -3,12 +3,12 @@
 use std::{
     collections::VecDeque,
     ffi::{c_int, c_void},
-    os::fd::BorrowedFd,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr,
     sync::{
         Arc,
         atomic::{
-            AtomicU32, AtomicU64,
+            AtomicBool, AtomicU32, AtomicU64,
             Ordering::{Relaxed, SeqCst},
         },
     },
@@ -17,14 +17,15 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
+    MAX_QP_WR,
+    cells::Cells,
     cq::{Output, Seat},
-    datagram,
     hub::Hub,
-    layout::{Header, Mailbox, Phase, Shared},
+    layout::{Arrivals, Header, Mailbox, Phase},
     offers::UNPROTECTED,
     recv_queue::{Receives, RecvQueue},
     request::scatter,
-    staging::{self, MAX_FRAGMENT, Record, flag},
+    staging::{self, MAX_FRAGMENT, Presence, Record, Staging, flag},
 };
 use crate::provider::{
     attributes::{Event, QpKind, QpState},
@@ -37,7 +38,10 @@ pub(super) struct Inbox {
     pub kind: QpKind,
     pub domain: u32,
     pub seat: Seat,
-    mailbox: Arc<Shared<Mailbox>>,
+    mailbox: Mailbox,
+    /// That of the mailbox, while a peer may still come for it.
+    file: Mutex<Option<OwnedFd>>,
+    pub connects_once: AtomicBool,
     /// Its lock also guards `head` and `accepting`, so no buffer is written after [`Inbox::stop`].
     queue: Arc<RecvQueue>,
     /// The position of the next record.
@@ -54,19 +58,29 @@ impl Inbox {
         kind: QpKind,
         domain: u32,
         seat: Seat,
-        mailbox: Arc<Shared<Mailbox>>,
+        (mailbox, file): (Mailbox, OwnedFd),
         queue: Arc<RecvQueue>,
     ) -> Self {
         let header = &mailbox.header;
-        header.kind.store(kind as u32, Relaxed);
         header.domain.store(domain, Relaxed);
         header.doorbell.store(seat.bell.index, Relaxed);
         header.member.store(seat.member, Relaxed);
-        datagram::prepare(&mailbox);
-        let hub = seat.bell.hub.clone();
-        let (head, accepting, flushed) = Default::default();
-        let inbox =
-            Self { hub, number, kind, domain, seat, mailbox, queue, head, accepting, flushed };
+        let (hub, file) = (seat.bell.hub.clone(), Mutex::new(Some(file)));
+        let (head, accepting, flushed, connects_once) = Default::default();
+        let inbox = Self {
+            hub,
+            number,
+            kind,
+            domain,
+            seat,
+            mailbox,
+            file,
+            connects_once,
+            queue,
+            head,
+            accepting,
+            flushed,
+        };
         inbox.reset();
         inbox
     }
@@ -81,18 +95,50 @@ impl Inbox {
         self.header().phase().state()
     }
 
-    /// What a sender must map.
-    pub fn files(&self) -> [Option<BorrowedFd<'_>>; 2] {
-        [self.mailbox.file(), self.queue.shared_file()]
+    /// Gives `send` the files that a sender must map, if they are still open.
+    pub fn hand_over<T>(&self, send: impl FnOnce(&[BorrowedFd<'_>]) -> T) -> Option<T> {
+        let file = self.file.lock();
+        let mut files = vec![self.hub.directory_file.as_fd(), file.as_ref()?.as_fd()];
+        files.extend(self.queue.shared_file());
+        Some(send(&files))
+    }
+
+    pub fn on_connected(&self) {
+        self.file.lock().take_if(|_| self.connects_once.load(SeqCst));
+    }
+
+    /// Frees what the client `writer`, which is gone, may have held.
+    pub fn on_writer_gone(&self, writer: u32) {
+        if let Arrivals::Datagrams(cells) = &self.mailbox.arrivals {
+            let _receives = self.queue.lock();
+            cells.reclaim(writer, self.head.load(Relaxed));
+        }
     }
 
     fn shares_receives(&self) -> bool {
         self.queue.shared_file().is_some()
     }
 
-    /// The word that is zero while nothing is staged. It moves only in [`Inbox::poll`].
-    pub fn presence(&self) -> &AtomicU64 {
-        self.mailbox.staging.presence(self.head.load(Relaxed))
+    /// What shows that a message has arrived. It holds until the next poll or reset.
+    #[inline]
+    pub fn presence(&self) -> Presence {
+        let head = self.head.load(Relaxed);
+        match &self.mailbox.arrivals {
+            Arrivals::Connected(staging) => Presence { word: staging.presence(head), absent: 0 },
+            Arrivals::Datagrams(cells) => cells.presence(head),
+        }
+    }
+
+    /// Lets in as many datagrams as there are receives. How many a shared queue has for us is not
+    /// known, so there the poll drops what finds none.
+    #[inline]
+    fn allow_datagrams(&self, receives: &Receives<'_>) {
+        let Arrivals::Datagrams(cells) = &self.mailbox.arrivals else { return };
+        if self.shares_receives() {
+            return cells.allow(u64::MAX, 0);
+        }
+        let (count, shortest) = receives.posted_room();
+        cells.allow(self.head.load(Relaxed) + count as u64, shortest);
     }
 
     /// Enters the error state. What is staged is still delivered, and the rest then flushed.
@@ -117,12 +163,20 @@ impl Inbox {
         let mut receives = self.stop(Phase::new(epoch, QpState::Reset));
         receives.admit(epoch);
         self.accepting.store(epoch, Relaxed);
+        if let Arrivals::Datagrams(cells) = &self.mailbox.arrivals {
+            // They would count against the receives of the new epoch.
+            for _ in 0..cells.waiting(self.head.load(Relaxed)).count() {
+                cells.pop(self.head.fetch_add(1, Relaxed), |_, _| ());
+            }
+        }
+        self.allow_datagrams(&receives);
         // A poll clears away the records of the last epoch.
         self.seat.ring();
     }
 
     pub fn destroy(&self) {
         self.stop(Phase::new(0, QpState::Error));
+        *self.file.lock() = None;
     }
 
     fn stop(&self, phase: Phase) -> Receives<'_> {
@@ -147,10 +201,23 @@ impl Inbox {
     /// Hands over completions, and says whether the next poll must come back.
     #[inline]
     pub fn poll(&self, output: &mut Output<'_>) -> bool {
-        let staging = &self.mailbox.staging;
-        let mut receives = self.queue.lock();
+        let receives = &mut self.queue.lock();
         // Read first: whatever a sender was told is accepted was staged before the failure.
         let failed = self.state() == QpState::Error;
+        let again = match &self.mailbox.arrivals {
+            Arrivals::Connected(staging) => self.poll_staging(staging, receives, output),
+            Arrivals::Datagrams(cells) => self.poll_cells(cells, receives, output),
+        };
+        again || failed && self.flush(receives, output)
+    }
+
+    #[inline]
+    fn poll_staging(
+        &self,
+        staging: &Staging,
+        receives: &mut Receives<'_>,
+        output: &mut Output<'_>,
+    ) -> bool {
         let start = self.head.load(Relaxed);
         let mut head = start;
         while let Some(record) = staging.peek(head) {
@@ -159,17 +226,49 @@ impl Inbox {
                 return true;
             }
             let delivered = record.epoch == self.accepting.load(Relaxed);
-            if self.take(&mut receives, record, staging.payload(head), output).is_none() {
+            if self.take(receives, record, staging.payload(head), output).is_none() {
                 staging.truncate(head);
                 self.hub.raise(Event::QpFatal(self.number));
-                self.abort(&mut receives);
+                self.abort(receives);
                 return true;
             }
             head = record.end(head);
             self.head.store(head, Relaxed);
             staging.release(head, delivered);
         }
-        failed && self.flush(&mut receives, output)
+        false
+    }
+
+    fn poll_cells(
+        &self,
+        cells: &Cells,
+        receives: &mut Receives<'_>,
+        output: &mut Output<'_>,
+    ) -> bool {
+        // Each round fills a place of the output or drops a datagram, so the bound is seldom met.
+        for _ in 0..MAX_QP_WR {
+            let (head, room) = (self.head.load(Relaxed), output.room());
+            if room == 0 {
+                return cells.waiting(head).next().is_some();
+            }
+            let deliver = |record: Record, payload| {
+                if record.epoch == self.accepting.load(Relaxed)
+                    && record.epoch != 0
+                    && let Some(slot) = receives.claim(record.epoch)
+                {
+                    let flags = record.flags & flag::IMMEDIATE | flag::PRESENT | flag::LAST;
+                    self.take(receives, Record { flags, slot, ..record }, payload, output);
+                }
+            };
+            if !cells.pop(head, deliver) {
+                return false;
+            }
+            self.head.store(head + 1, Relaxed);
+            if output.room() == room {
+                self.allow_datagrams(receives);
+            }
+        }
+        true
     }
 
     /// Acts on one record; `None` if it makes no sense.
@@ -188,11 +287,6 @@ impl Inbox {
         if record.epoch != self.accepting.load(Relaxed) || record.epoch == 0 {
             return Some(());
         }
-        if has(flag::WRITER_DIED) {
-            let is_earlier = |ticket| ((ticket as u32).wrapping_sub(record.offset) as i32) < 0;
-            receives.take_back(|claimant, ticket| claimant == record.epoch && is_earlier(ticket));
-            return Some(());
-        }
         let (slot, sges) = receives.get(record.slot)?;
         let end = record.offset.checked_add(record.len)?;
         let status = if has(flag::WRITE) {
@@ -202,7 +296,8 @@ impl Inbox {
         } else if end > slot.capacity {
             status::LOCAL_LENGTH
         } else {
-            // SAFETY: the length is at most `MAX_FRAGMENT`, and the buffers are ours while posted.
+            // SAFETY: a staging queue or a cell has that many bytes there, and the buffers are
+            // ours while posted.
             unsafe { scatter(sges, record.offset as usize, payload, record.len as usize) };
             if !has(flag::LAST) {
                 return Some(());
@@ -271,7 +366,10 @@ unsafe extern "C" fn post(
             *refused = chain;
             return libc::EINVAL;
         }
-        let errno = inbox.queue.post(chain, refused);
+        let mut receives = inbox.queue.lock();
+        let errno = receives.post(chain, refused);
+        inbox.allow_datagrams(&receives);
+        drop(receives);
         if inbox.state() == QpState::Error {
             inbox.announce_failure();
         }

@@ -1,8 +1,8 @@
 //! Memory keys: the table that peers check, and the owner's records behind it.
 
 use std::{
-    collections::{HashMap, VecDeque},
-    os::fd::RawFd,
+    collections::VecDeque,
+    os::fd::{OwnedFd, RawFd},
     sync::atomic::{
         AtomicU32, AtomicU64,
         Ordering::{Acquire, Relaxed, Release, SeqCst},
@@ -47,10 +47,11 @@ impl Grant {
     }
 }
 
+/// Peers map it read-only, where only relaxed loads are allowed.
 #[repr(C, align(32))]
-struct Entry {
-    /// 0 when dead.
-    key: AtomicU32,
+pub(super) struct Entry {
+    /// Equal to the key for as long as that lives, and then 0.
+    pub key: AtomicU32,
     access: AtomicU32,
     domain: AtomicU32,
     mappable: AtomicU32,
@@ -58,35 +59,42 @@ struct Entry {
     len: AtomicU64,
 }
 
+impl Entry {
+    /// Whether `key` has lived through all that this thread has read so far.
+    #[inline]
+    pub fn is_live(&self, key: u32) -> bool {
+        fence(Acquire);
+        key != 0 && self.key.load(Relaxed) == key
+    }
+
+    #[inline]
+    pub fn grant(&self, key: u32) -> Option<Grant> {
+        let was_live = self.is_live(key);
+        fence(Acquire);
+        let grant = Grant {
+            start: self.start.load(Relaxed),
+            len: self.len.load(Relaxed),
+            access: Access(self.access.load(Relaxed)),
+            domain: self.domain.load(Relaxed),
+            mappable: self.mappable.load(Relaxed) != 0,
+        };
+        (was_live && self.is_live(key)).then_some(grant)
+    }
+}
+
+/// Where `key` is in its table. Low places are used first.
+#[inline]
+pub(super) fn index(key: u32) -> usize {
+    key as usize % ENTRIES
+}
+
 #[repr(C)]
 pub(super) struct KeyTable([Entry; ENTRIES]);
 
 impl KeyTable {
-    fn entry(&self, key: u32) -> &Entry {
-        &self.0[key as usize % ENTRIES]
-    }
-
-    /// The word that equals `key` for as long as the key lives.
-    pub fn liveness(&self, key: u32) -> &AtomicU32 {
-        &self.entry(key).key
-    }
-
-    /// Whether `key` has lived through all that this thread has read so far.
-    pub fn is_live(&self, key: u32) -> bool {
-        fence(Acquire);
-        key != 0 && self.liveness(key).load(Acquire) == key
-    }
-
-    pub fn grant(&self, key: u32) -> Option<Grant> {
-        let entry = self.entry(key);
-        let grant = self.is_live(key).then(|| Grant {
-            start: entry.start.load(Relaxed),
-            len: entry.len.load(Relaxed),
-            access: Access(entry.access.load(Relaxed)),
-            domain: entry.domain.load(Relaxed),
-            mappable: entry.mappable.load(Relaxed) != 0,
-        });
-        grant.filter(|_| self.is_live(key))
+    #[inline]
+    pub fn entry(&self, key: u32) -> &Entry {
+        &self.0[index(key)]
     }
 
     /// Whether the local keys of `sges` cover them.
@@ -96,7 +104,7 @@ impl KeyTable {
             let allows = |grant: Grant| grant.allows(domain, access, sge.addr, sge.length.into());
             sge.lkey == UNIVERSAL_LKEY
                 || sge.length == 0
-                || self.grant(sge.lkey).is_some_and(allows)
+                || self.entry(sge.lkey).grant(sge.lkey).is_some_and(allows)
         })
     }
 }
@@ -104,24 +112,29 @@ impl KeyTable {
 /// A live key, as its owner knows it.
 pub(super) struct Registration {
     pub grant: Grant,
-    /// Open until the key is revoked, because the region's owner keeps its pages that long.
+    /// Open until the key is revoked: the region's owner keeps it that long, or `shared_once` does.
     pub file: Option<RawFd>,
+    /// The same file, if it is to be closed when a peer has mapped it.
+    pub shared_once: Option<OwnedFd>,
 }
 
 #[derive(Default)]
 pub(super) struct Registrations {
-    live: HashMap<u32, Registration>,
+    /// By [`index`], with their keys.
+    live: Vec<Option<(u32, Registration)>>,
     dead: VecDeque<u32>,
 }
 
 impl Registrations {
-    pub fn get(&self, key: u32) -> Option<&Registration> {
-        self.live.get(&key)
+    pub fn get(&mut self, key: u32) -> Option<&mut Registration> {
+        let (live, registration) = self.live.get_mut(index(key))?.as_mut()?;
+        (*live == key).then_some(registration)
     }
 
     pub fn issue(&mut self, table: &KeyTable, registration: Registration) -> Result<u32> {
-        let used = self.live.len() + self.dead.len();
+        let used = self.live.len();
         let key = if self.dead.len() < RESTING && used < ENTRIES {
+            self.live.push(None);
             1 << 16 | used as u32
         } else {
             let old = self.dead.pop_front().ok_or_else(|| {
@@ -139,13 +152,13 @@ impl Registrations {
         entry.domain.store(grant.domain, Relaxed);
         entry.mappable.store(grant.mappable.into(), Relaxed);
         entry.key.store(key, Release);
-        self.live.insert(key, registration);
+        self.live[index(key)] = Some((key, registration));
         Ok(key)
     }
 
     pub fn revoke(&mut self, table: &KeyTable, key: u32) {
-        if self.live.remove(&key).is_some() {
-            table.liveness(key).store(0, SeqCst);
+        if self.live[index(key)].take().is_some() {
+            table.entry(key).key.store(0, SeqCst);
             self.dead.push_back(key);
         }
     }

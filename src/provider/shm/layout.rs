@@ -4,23 +4,32 @@
 //! here is checked or masked. A change to a layout needs a new [`VERSION`].
 
 use std::{
-    cell::UnsafeCell,
-    fs::File,
-    marker::PhantomData,
     ops::Deref,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-    sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst},
+    os::fd::OwnedFd,
+    ptr,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicU64, Ordering::SeqCst},
+    },
 };
 
-use super::{doorbell::Doorbell, keys::KeyTable, offers::Offers, staging::Staging};
+use super::{
+    cells::Cells,
+    doorbell::Doorbell,
+    keys::{Entry, KeyTable},
+    staging::Staging,
+};
 use crate::{
-    Error, ErrorKind, Result,
-    provider::{attributes::QpState, pages::Pages},
+    Result,
+    provider::{
+        attributes::{QpKind, QpState},
+        pages::{Pages, unfit},
+    },
     units::Gid,
 };
 
 /// Part of every socket's name, so contexts that disagree about layouts never meet.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 
 pub(super) const MAX_CQ: usize = 2048;
 
@@ -37,22 +46,42 @@ impl<T> Deref for Line<T> {
     }
 }
 
-/// One for each context, mapped by all its peers.
+/// One for each context, of which a peer maps the keys and the doorbells that it rings.
 #[repr(C)]
 pub(super) struct Directory {
     pub keys: KeyTable,
     pub doorbells: [Doorbell; MAX_CQ],
 }
 
-/// One for each queue pair, mapped by whoever sends to it.
-#[repr(C)]
+/// One for each queue pair, mapped by whoever sends to it. In its file there follow the queue pair's
+/// offers, unless it is on a shared receive queue.
 pub(super) struct Mailbox {
-    pub header: Line<Header>,
-    /// Orders the writers of a UD queue pair.
-    pub writers: Line<UnsafeCell<libc::pthread_mutex_t>>,
-    pub staging: Staging,
-    /// Unused on a shared receive queue.
-    pub offers: Offers,
+    pub header: Shared<Header>,
+    pub arrivals: Arrivals,
+}
+
+/// Where messages wait for the receiver's poll.
+pub(super) enum Arrivals {
+    Connected(Shared<Staging>),
+    Datagrams(Cells),
+}
+
+impl Mailbox {
+    /// The room that it takes for a queue pair that is fed by `depth` receives.
+    pub fn bytes(kind: QpKind, depth: u32) -> usize {
+        bytes_for::<Header>(1)
+            + if kind == QpKind::Ud { Cells::bytes(depth) } else { bytes_for::<Staging>(1) }
+    }
+
+    /// Takes what follows `header`, as its kind and depth say.
+    pub fn new(header: Shared<Header>, parts: &mut Parts) -> Result<Self> {
+        let arrivals = if header.kind.load(SeqCst) == QpKind::Ud as u32 {
+            Arrivals::Datagrams(Cells::new(parts, header.depth.load(SeqCst))?)
+        } else {
+            Arrivals::Connected(parts.take()?)
+        };
+        Ok(Self { header, arrivals })
+    }
 }
 
 /// The part of a [`Mailbox`] that every request reads, and that seldom changes.
@@ -63,6 +92,8 @@ pub(super) struct Header {
     /// The [`fingerprint`] of the queue pair that this one is connected to.
     pub peer: AtomicU64,
     pub kind: AtomicU32,
+    /// That of its receive queue.
+    pub depth: AtomicU32,
     pub domain: AtomicU32,
     pub access: AtomicU32,
     pub qkey: AtomicU32,
@@ -70,10 +101,8 @@ pub(super) struct Header {
     /// The doorbell of the receive completion queue, and this queue pair's bit in it.
     pub doorbell: AtomicU32,
     pub member: AtomicU32,
-    /// Set while the completion queue watches the staging queue itself, and needs no doorbell.
+    /// Set while the completion queue watches the arrivals itself, and needs no doorbell.
     pub hot: AtomicU32,
-    /// Set from the death of a UD writer until the owner has been told to look for its claim.
-    pub writer_died: AtomicU32,
 }
 
 impl Header {
@@ -129,58 +158,86 @@ pub(super) unsafe trait Shareable {}
 
 // SAFETY: it is made of atomics.
 unsafe impl Shareable for Directory {}
-// SAFETY: it is made of atomics and of plain bytes in `UnsafeCell`s.
-unsafe impl Shareable for Mailbox {}
-// SAFETY: it is made of atomics.
-unsafe impl Shareable for Offers {}
-// SAFETY: its cells are reached only through raw pointers, or by `pthread_mutex_*`.
-unsafe impl Sync for Mailbox {}
+// SAFETY: as above.
+unsafe impl Shareable for KeyTable {}
+// SAFETY: as above.
+unsafe impl<const N: usize> Shareable for [Entry; N] {}
+// SAFETY: as above.
+unsafe impl Shareable for Doorbell {}
+// SAFETY: as above.
+unsafe impl Shareable for Header {}
+// SAFETY: it is an atomic.
+unsafe impl Shareable for AtomicU64 {}
+// SAFETY: it is made of atomics, and of bytes that are reached only through raw pointers.
+unsafe impl Shareable for Staging {}
 
 /// A `T` in a sealed `memfd`. Pages that nobody touches take no memory.
-pub(super) struct Shared<T> {
-    pages: Pages,
-    content: PhantomData<T>,
+pub(super) struct Shared<T: ?Sized> {
+    content: *const T,
+    pages: Arc<Pages>,
 }
 
-impl<T: Shareable> Shared<T> {
-    /// A `T` of zeros, with a file to hand to peers.
-    pub fn create() -> Result<Self> {
-        Ok(Self { pages: Pages::shareable(size_of::<T>())?, content: PhantomData })
-    }
+// SAFETY: a `Shareable` allows any concurrent change, and a mapping belongs to no thread.
+unsafe impl<T: ?Sized> Send for Shared<T> {}
+// SAFETY: as above.
+unsafe impl<T: ?Sized> Sync for Shared<T> {}
 
-    /// Maps a peer's `T`, and closes the file.
-    pub fn adopt(file: OwnedFd) -> Result<Self> {
-        Ok(Self { pages: map_sealed(file, size_of::<T>() as u64)?, content: PhantomData })
-    }
-
-    pub fn file(&self) -> Option<BorrowedFd<'_>> {
-        self.pages.file()
+impl<T: ?Sized> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        Self { content: self.content, pages: self.pages.clone() }
     }
 }
 
-impl<T: Shareable> Deref for Shared<T> {
+impl<T: ?Sized> Deref for Shared<T> {
     type Target = T;
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        // SAFETY: the mapping is page-aligned, holds a `T` and cannot shrink, and `Shareable`
-        // allows any content and any concurrent change.
-        unsafe { &*self.pages.start().cast() }
+        // SAFETY: `Parts` found it aligned and inside the mapping, which cannot shrink, and
+        // `Shareable` allows any content and any concurrent change.
+        unsafe { &*self.content }
     }
 }
 
-/// Maps all of a peer's file, if it holds `at_least` bytes and always will.
-pub(super) fn map_sealed(file: OwnedFd, at_least: u64) -> Result<Pages> {
-    let file = File::from(file);
-    // SAFETY: this command takes no argument.
-    let seals = unsafe { libc::fcntl(file.as_raw_fd(), libc::F_GET_SEALS) };
-    let sealed = seals >= 0 && seals & libc::F_SEAL_SHRINK != 0;
-    let len = file.metadata().ok().and_then(|facts| usize::try_from(facts.len()).ok());
-    match len {
-        Some(len) if sealed && len as u64 >= at_least => Pages::of_file(file.as_fd(), len),
-        _ => Err(Error::new(
-            ErrorKind::PeerFailed,
-            "a peer on shm handed over memory that is unsealed or too small",
-        )),
+/// The room that [`Parts`] gives to `count` of `T`.
+pub(super) fn bytes_for<T>(count: usize) -> usize {
+    (count * size_of::<T>()).next_multiple_of(align_of::<Line<()>>())
+}
+
+/// Cuts a mapping into consecutive parts, each on a [`Line`] of its own.
+pub(super) struct Parts {
+    pages: Arc<Pages>,
+    taken: usize,
+}
+
+impl Parts {
+    pub fn new(pages: Pages) -> Self {
+        Self { pages: Arc::new(pages), taken: 0 }
+    }
+
+    /// `len` bytes of zeros, and their file to hand to peers.
+    pub fn create(len: usize) -> Result<(Self, OwnedFd)> {
+        let mut pages = Pages::shareable(len)?;
+        let file = pages.take_file().expect("shareable pages have a file");
+        Ok((Self::new(pages), file))
+    }
+
+    pub fn skip(mut self, len: usize) -> Self {
+        self.taken += len;
+        self
+    }
+
+    pub fn take<T: Shareable>(&mut self) -> Result<Shared<T>> {
+        let Shared { content, pages } = self.take_slice::<T>(1)?;
+        Ok(Shared { content: content.cast(), pages })
+    }
+
+    pub fn take_slice<T: Shareable>(&mut self, count: usize) -> Result<Shared<[T]>> {
+        let first = self.pages.start().wrapping_add(self.taken).cast::<T>();
+        self.taken += bytes_for::<T>(count);
+        if self.taken > self.pages.len() || !first.is_aligned() {
+            return Err(unfit());
+        }
+        Ok(Shared { content: ptr::slice_from_raw_parts(first, count), pages: self.pages.clone() })
     }
 }

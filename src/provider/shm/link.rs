@@ -1,32 +1,32 @@
-//! The connection to one remote context, and the mappings that came over it.
+//! One remote context, and what is mapped of it.
 
 use std::{
-    collections::HashMap,
-    io,
-    os::fd::OwnedFd,
+    collections::{BTreeMap, HashMap},
+    os::fd::{AsFd, OwnedFd},
     sync::{
-        Arc, Weak,
+        Arc, OnceLock, Weak,
         atomic::{AtomicBool, Ordering},
     },
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 
 use super::{
+    client::{Client, IDLE_SWEEPS, peer_failure},
     hub::Hub,
-    keys::Grant,
-    layout::{Directory, Shared, map_sealed},
+    peer_memory::{PeerMemory, Window},
     remote::RemoteInbox,
-    socket::{MAX_BODY, Message, Received, Socket, is_transient, part, topic},
+    send_queue::SendQueue,
+    socket::{Message, Received, WakeSocket, is_transient, topic},
 };
 use crate::{
     Error, ErrorKind, Result,
-    provider::{pages::Pages, work::Sge},
+    provider::{attributes::Event, pages::unfit},
     units::Gid,
 };
 
-/// How long a peer's service thread may take to answer.
+/// How long the calls that do wait give a peer's service thread to answer.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// A context's links. Upgrade them only after unlocking, because dropping a link takes the lock.
@@ -46,79 +46,57 @@ impl Links {
     }
 }
 
-/// A peer's region, mapped here.
-pub(super) struct Window {
-    /// As it was when the mapping was made and found to be long enough.
-    pub grant: Grant,
-    pages: Pages,
-}
-
-impl Window {
-    /// Where the peer's `address` is, if the grant covers it.
-    pub fn locate(&self, address: u64) -> *mut u8 {
-        self.pages.start().wrapping_add(address.wrapping_sub(self.grant.start) as usize)
-    }
+/// The peer's first answer.
+pub(super) struct Greeting {
+    pub memory: PeerMemory,
+    /// What the peer knows this link by.
+    pub client: u32,
 }
 
 pub(super) struct Link {
     pub gid: Gid,
-    pub directory: Shared<Directory>,
     pub gone: AtomicBool,
-    hub: Arc<Hub>,
+    pub hub: Arc<Hub>,
     serial: u32,
-    line: Line,
-    process: libc::pid_t,
-    pub may_read_directly: AtomicBool,
-    windows: Mutex<HashMap<u32, Arc<Window>>>,
-    datagram_inboxes: Mutex<HashMap<u32, Arc<RemoteInbox>>>,
+    greeting: OnceLock<Arc<Greeting>>,
+    /// Never held across a wait or a copy.
+    state: Mutex<State>,
+    answered: Condvar,
+}
+
+struct State {
+    client: Client,
+    /// Each with the sweeps since it was last asked for.
+    inboxes: BTreeMap<u32, (Arc<RemoteInbox>, u8)>,
+    windows: BTreeMap<u32, Arc<Window>>,
+    /// At this many windows the dead ones are looked for, without waiting for a sweep.
+    crowded: usize,
+    /// Keeps the link from a `resolve` until its use, with the sweeps since.
+    lease: Option<(Arc<Link>, u8)>,
+    /// A `resolve` said no, and is owed a readable event descriptor.
+    resolving: bool,
 }
 
 impl Link {
-    /// The link to `gid`, connected now if there is none. `PeerFailed` means that nobody is there.
+    /// The link to `gid`. Its first use finds out whether anybody is there.
     pub fn to(hub: &Arc<Hub>, gid: Gid) -> Result<Arc<Self>> {
-        let known = hub.links.lock().by_gid.get(&gid).and_then(Weak::upgrade);
-        let link = known.map_or_else(|| Self::connect(hub, gid), Ok)?;
-        if link.is_gone() {
-            return Err(unreachable(gid, io::ErrorKind::ConnectionReset.into()));
-        }
-        Ok(link)
-    }
-
-    fn connect(hub: &Arc<Hub>, gid: Gid) -> Result<Arc<Self>> {
-        let failed = |cause| unreachable(gid, cause);
-        let socket = Socket::connect(gid, Instant::now() + PATIENCE).map_err(failed)?;
-        let process = socket.trusted_process().ok_or_else(|| {
-            let message = format!("cannot reach {gid} on shm: it belongs to another user");
-            Error::new(ErrorKind::PeerFailed, message)
-        })?;
-        let line = Line { socket, state: Mutex::default() };
-        let (directory, _) = line.fetch(topic::DIRECTORY, 0).map_err(failed)?;
-        let link = Arc::new(Self {
-            gid,
-            directory: Shared::adopt(directory)?,
-            gone: AtomicBool::new(false),
-            hub: hub.clone(),
-            serial: hub.serial(),
-            line,
-            process,
-            may_read_directly: AtomicBool::new(true),
-            windows: Mutex::default(),
-            datagram_inboxes: Mutex::default(),
-        });
+        hub.check_owner("reach a peer")?;
         let mut links = hub.links.lock();
-        if let Some(faster) = links.by_gid.get(&gid).and_then(Weak::upgrade) {
-            drop(links);
-            return Ok(faster);
+        if let Some(known) = links.by_gid.get(&gid).and_then(Weak::upgrade) {
+            return Ok(known);
         }
+        let serial = hub.serial();
+        let client = Client::new(hub.clone(), gid, serial.into())?;
+        let (inboxes, windows, greeting, answered) = Default::default();
+        let state = State { client, inboxes, windows, crowded: 0, lease: None, resolving: false };
+        let (hub, gone, state) = (hub.clone(), AtomicBool::new(false), Mutex::new(state));
+        let link = Arc::new(Self { gid, gone, hub, serial, greeting, state, answered });
         links.by_gid.insert(gid, Arc::downgrade(&link));
-        links.by_serial.insert(link.serial, Arc::downgrade(&link));
+        links.by_serial.insert(serial, Arc::downgrade(&link));
         if links.by_serial.len() == 1 {
             // It starts sweeping.
-            hub.nudge.set();
+            link.hub.nudge.set();
         }
-        drop(links);
-        let closing = libc::EPOLLRDHUP | libc::EPOLLONESHOT;
-        hub.epoll.watch(&link.line.socket, closing, link.serial.into()).map_err(failed)?;
         Ok(link)
     }
 
@@ -127,108 +105,206 @@ impl Link {
         self.gone.load(Ordering::Relaxed)
     }
 
-    pub fn mark_gone(&self) {
-        self.gone.store(true, Ordering::SeqCst);
-        self.sweep();
+    /// Whether queue pair `number` is mapped. If not, it has been asked for.
+    pub fn resolve(self: &Arc<Self>, number: u32) -> Result<bool> {
+        let state = &mut *self.state.lock();
+        let found = self.find_inbox(state, number).map(|found| found.is_some());
+        self.renew_lease(state);
+        state.resolving |= matches!(found, Ok(false));
+        found
     }
 
-    /// Unmaps what the peer has deregistered or destroyed, once no request is using it.
-    pub fn sweep(&self) {
-        let alive = !self.is_gone();
-        self.windows.lock().retain(|&key, _| alive && self.directory.keys.is_live(key));
-        self.datagram_inboxes.lock().retain(|_, inbox| alive && !inbox.is_destroyed());
+    /// Waits for the peer's first answer. `PeerFailed` means that nobody is there.
+    pub fn await_greeting(&self) -> Result<Arc<Greeting>> {
+        self.wait_for(|state| Ok(self.find_greeting(state)?.cloned()))
     }
 
-    /// Maps the queue pair `number`. `PeerFailed` means that there is none.
-    pub fn inbox(&self, number: u32) -> Result<Arc<RemoteInbox>> {
-        let (mailbox, offers) = self
-            .line
-            .fetch(topic::MAILBOX, number)
-            .map_err(|cause| unreachable(self.gid, cause))?;
-        let offers = offers.map(Shared::adopt).transpose()?;
-        Ok(Arc::new(RemoteInbox::new(number, Shared::adopt(mailbox)?, offers)))
+    /// Waits for the mapping of queue pair `number`. `PeerFailed` means that there is none.
+    pub fn await_inbox(&self, number: u32) -> Result<Arc<RemoteInbox>> {
+        self.wait_for(|state| self.find_inbox(state, number))
     }
 
-    /// As [`Link::inbox`], remembered for the next datagram.
-    pub fn datagram_inbox(&self, number: u32) -> Result<Arc<RemoteInbox>> {
-        let known = self.datagram_inboxes.lock().get(&number).cloned();
-        if let Some(inbox) = known.filter(|inbox| !inbox.is_destroyed()) {
-            return Ok(inbox);
+    /// The mapping of queue pair `number`, or `None` having asked for it.
+    pub fn inbox(self: &Arc<Self>, number: u32) -> Option<Arc<RemoteInbox>> {
+        let state = &mut *self.state.lock();
+        let found = self.find_inbox(state, number).ok().flatten();
+        if found.is_none() {
+            // Otherwise a caller that makes an address handle for each datagram would lose them all.
+            self.renew_lease(state);
         }
-        let inbox = self.inbox(number)?;
-        self.datagram_inboxes.lock().insert(number, inbox.clone());
-        Ok(inbox)
+        found
     }
 
-    pub fn mapped(&self, key: u32) -> Option<Arc<Window>> {
-        self.windows.lock().get(&key).cloned()
+    fn renew_lease(self: &Arc<Self>, state: &mut State) {
+        state.lease = state.client.check().is_ok().then(|| (self.clone(), 0));
     }
 
-    /// The mapping of the live `key`. `PeerFailed` means that the peer refused it or is gone.
-    pub fn window(&self, key: u32, grant: Grant) -> Result<Arc<Window>> {
-        if let Some(window) = self.mapped(key) {
-            return Ok(window);
+    /// The mapping of `key`, or `None` having asked for it; `waiter` goes on when it has come.
+    pub fn window(
+        &self,
+        key: u32,
+        waiter: Option<&Weak<SendQueue>>,
+    ) -> Result<Option<Arc<Window>>> {
+        let mut state = self.state.lock();
+        match state.windows.get(&key) {
+            Some(window) => Ok(Some(window.clone())),
+            None => state.client.ask(Message::new(topic::REGION, key), waiter).map(|_| None),
         }
-        self.sweep();
-        let (file, _) =
-            self.line.fetch(topic::REGION, key).map_err(|cause| unreachable(self.gid, cause))?;
-        let window = Arc::new(Window { grant, pages: map_sealed(file, grant.len)? });
-        self.windows.lock().insert(key, window.clone());
-        Ok(window)
     }
 
-    /// Copies from the peer's memory by the kernel, if that is allowed.
-    ///
-    /// # Safety
-    /// `len` bytes at `to` may be written.
-    pub unsafe fn read_directly(&self, address: u64, to: *mut u8, len: usize) -> bool {
-        let mut done = 0;
-        while done < len && self.may_read_directly.load(Ordering::Relaxed) {
-            let local = part(to.wrapping_add(done), len - done);
-            let remote = part((address as *const u8).wrapping_add(done), len - done);
-            // SAFETY: the kernel writes only to `local`, which the caller vouches for.
-            let count = unsafe { libc::process_vm_readv(self.process, &local, 1, &remote, 1, 0) };
-            if count <= 0 {
-                let bad_address = io::Error::last_os_error().raw_os_error() == Some(libc::EFAULT);
-                self.may_read_directly.store(bad_address, Ordering::Relaxed);
-                break;
+    /// The bytes that a [`topic::READ`] names, or `None` having asked for them.
+    pub fn read(&self, question: Message, waiter: &Weak<SendQueue>) -> Result<Option<Vec<u8>>> {
+        self.state.lock().client.ask(question, Some(waiter))
+    }
+
+    fn find_greeting(&self, state: &mut State) -> Result<Option<&Arc<Greeting>>> {
+        state.client.check()?;
+        if self.greeting.get().is_none() {
+            state.client.ask(Message::new(topic::DIRECTORY, 0), None)?;
+        }
+        Ok(self.greeting.get())
+    }
+
+    fn find_inbox(&self, state: &mut State, number: u32) -> Result<Option<Arc<RemoteInbox>>> {
+        let greeted = self.find_greeting(state)?.is_some();
+        if let Some((inbox, sweeps)) = state.inboxes.get_mut(&number) {
+            *sweeps = 0;
+            if inbox.is_destroyed() {
+                return Err(peer_failure(self.gid, "it has destroyed that queue pair"));
             }
-            done += count as usize;
+            return Ok(greeted.then(|| inbox.clone()));
         }
-        done == len
+        state.client.ask(Message::new(topic::MAILBOX, number), None).map(|_| None)
     }
 
-    /// Fills `into` from memory of the peer that cannot be mapped.
-    ///
-    /// # Safety
-    /// The memory of `into` may be written.
-    pub unsafe fn read(&self, key: u32, address: u64, into: Sge) -> Result<()> {
-        let (start, len) = (into.addr as *mut u8, into.length as usize);
-        // SAFETY: the caller's contract.
-        let mut done = if unsafe { self.read_directly(address, start, len) } { len } else { 0 };
-        // A probe cannot foresee every refusal: the peer may be in another PID namespace, say.
-        // Its service thread can always copy for us.
-        let mut body = vec![0; MAX_BODY.min(len - done)];
-        while done < len {
-            let body = &mut body[..MAX_BODY.min(len - done)];
-            let request = Message {
-                address: address.wrapping_add(done as u64),
-                len: body.len() as u32,
-                ..Message::new(topic::READ, key)
-            };
-            self.line.ask(request, body).map_err(|cause| unreachable(self.gid, cause))?;
-            // SAFETY: the range is inside `into`, and `body` is ours.
-            unsafe { start.add(done).copy_from_nonoverlapping(body.as_ptr(), body.len()) };
-            done += body.len();
+    /// Patience runs from when the peer fell silent, so a stopped peer is waited for only once.
+    fn wait_for<T>(&self, find: impl Fn(&mut State) -> Result<Option<T>>) -> Result<T> {
+        let mut state = self.state.lock();
+        loop {
+            if let Some(found) = find(&mut state).inspect_err(|_| state.client.forget_failures())? {
+                return Ok(found);
+            }
+            let silence = state.client.silent_since().map_or(PATIENCE, |since| since.elapsed());
+            if silence >= PATIENCE {
+                let message = format!(
+                    "cannot reach {} on shm: its process lives, but has not answered for {PATIENCE:?}",
+                    self.gid
+                );
+                return Err(Error::new(ErrorKind::TimedOut, message));
+            }
+            self.answered.wait_for(&mut state, PATIENCE - silence);
         }
-        Ok(())
+    }
+
+    /// For the service thread: takes an answer, or finds the connection closed.
+    pub fn receive(&self) {
+        let mut state = self.state.lock();
+        let Some((question, answer)) = state.client.receive() else {
+            return self.check_connection(&mut state);
+        };
+        drop(state);
+        let body = answer.and_then(|answer| self.adopt(question, answer)).transpose();
+        let mut state = self.state.lock();
+        let waiters = state.client.settle(question, body);
+        self.announce(&mut state);
+        drop(state);
+        // Their owners need not poll, as they would not for an adapter.
+        waiters.iter().filter_map(Weak::upgrade).for_each(|queue| queue.lock().advance());
+    }
+
+    /// Maps what `answer` hands over, or returns its bytes.
+    fn adopt(&self, question: Message, answer: Received) -> Result<Option<Vec<u8>>> {
+        let (id, files): (_, Vec<_>) =
+            (question.id, answer.files.iter().map(OwnedFd::as_fd).collect());
+        match (question.topic, &files[..]) {
+            (topic::DIRECTORY, &[directory]) => {
+                let client = u32::from_ne_bytes(answer.body.try_into().map_err(|_| unfit())?);
+                let memory = PeerMemory::adopt(directory, self.state.lock().client.process())?;
+                let _ = self.greeting.set(Arc::new(Greeting { memory, client }));
+            }
+            (topic::MAILBOX, &[directory, mailbox, ref offers @ ..]) => {
+                let inbox = RemoteInbox::adopt(id, directory, mailbox, offers.first().copied())?;
+                self.state.lock().inboxes.insert(id, (Arc::new(inbox), 0));
+            }
+            (topic::REGION, &[file]) => {
+                let window = self.greeting.get().ok_or_else(unfit)?.memory.map(id, file)?;
+                let mut state = self.state.lock();
+                if state.windows.len() >= state.crowded {
+                    self.unmap_dead_windows(&mut state);
+                }
+                state.windows.insert(id, Arc::new(window));
+                state.client.tell(Message::new(topic::MAPPED, id));
+            }
+            (topic::READ, _) if answer.body.len() == question.len as usize => {
+                return Ok(Some(answer.body));
+            }
+            _ => return Err(unfit()),
+        }
+        Ok(None)
+    }
+
+    fn announce(&self, state: &mut State) {
+        self.answered.notify_all();
+        if std::mem::take(&mut state.resolving) {
+            self.hub.signal();
+        }
+    }
+
+    /// For the service thread: sends what could not be sent before.
+    pub fn retry(&self) {
+        let mut state = self.state.lock();
+        state.client.flush();
+        self.check_connection(&mut state);
+    }
+
+    fn check_connection(&self, state: &mut State) {
+        if state.client.check().is_ok() || self.gone.swap(true, Ordering::SeqCst) {
+            return;
+        }
+        (state.inboxes, state.windows) = Default::default();
+        // Otherwise the lease keeps the reason for the next `resolve`.
+        if self.greeting.get().is_some() {
+            state.lease = None;
+            self.hub.raise(Event::PeerGone(self.gid));
+        }
+        self.announce(state);
+    }
+
+    /// For the service thread: unmaps what the peer has given up, and what nobody came for. A
+    /// request that is using a mapping keeps it that long.
+    pub fn sweep(&self) {
+        let state = &mut *self.state.lock();
+        self.unmap_dead_windows(state);
+        let is_recent = |sweeps: &mut u8| {
+            *sweeps = sweeps.saturating_add(1);
+            *sweeps <= IDLE_SWEEPS
+        };
+        let is_in_use =
+            |inbox: &Arc<RemoteInbox>| inbox.takes_datagrams() || Arc::strong_count(inbox) > 1;
+        state.inboxes.retain(|_, (inbox, sweeps)| {
+            !inbox.is_destroyed() && (is_recent(sweeps) || is_in_use(inbox))
+        });
+        if state.client.silent_since().is_none() {
+            state.lease.take_if(|(_, sweeps)| !is_recent(sweeps));
+        }
+        state.client.sweep();
+    }
+
+    fn unmap_dead_windows(&self, state: &mut State) {
+        let Some(greeting) = self.greeting.get() else { return };
+        state.windows.retain(|&key, _| greeting.memory.key(key).is_ok_and(|it| it.is_live(key)));
+        state.crowded = 2 * state.windows.len();
+    }
+
+    /// For the service thread, as it ends.
+    pub fn end_lease(&self) {
+        self.state.lock().lease = None;
     }
 
     /// Tells the peer's service thread something that needs no answer.
     #[cold]
-    pub fn tell(&self, topic: u32, id: u32) {
-        // It fails only if the peer is gone, or stopped with hundreds of messages unread.
-        let _ = self.line.socket.send(&Message::new(topic, id), &[], &[]);
+    pub fn tell(&self, topic: u16, id: u32) {
+        self.state.lock().client.tell(Message::new(topic, id));
     }
 
     /// Makes the peer's completion channel readable.
@@ -237,7 +313,7 @@ impl Link {
         if self.hub.waker.wake(self.gid, channel).is_err_and(|cause| is_transient(&cause)) {
             // Unread wakes count against their sender, so the fault may lie with other sleepers.
             // A new socket is refused only if this channel is full, and so readable already.
-            match Socket::waker() {
+            match WakeSocket::new() {
                 Ok(waker) => drop(waker.wake(self.gid, channel)),
                 Err(_) => self.tell(topic::WAKE, 0),
             }
@@ -250,99 +326,10 @@ impl Drop for Link {
         if self.hub.is_inherited() {
             return;
         }
-        self.hub.epoll.forget(&self.line.socket);
-        self.line.socket.shut_down();
         let mut links = self.hub.links.lock();
         links.by_serial.remove(&self.serial);
         if links.by_gid.get(&self.gid).is_some_and(|link| link.strong_count() == 0) {
             links.by_gid.remove(&self.gid);
         }
-    }
-}
-
-/// Requests to a peer's service thread, one at a time.
-struct Line {
-    socket: Socket,
-    state: Mutex<LineState>,
-}
-
-#[derive(Default)]
-struct LineState {
-    serial: u32,
-    /// Set from a timeout until the peer next says anything: when it was last asked.
-    overdue: Option<Instant>,
-}
-
-impl Line {
-    /// Whether a peer that let a request time out still has not spoken. It never waits, so one
-    /// stopped peer holds up the traffic to all others once, and not at every request.
-    fn is_still_silent(&self, state: &mut LineState) -> bool {
-        let Some(asked) = &mut state.overdue else { return false };
-        if !self.socket.receive(&mut []).is_err_and(|cause| is_transient(&cause)) {
-            state.overdue = None;
-            return false;
-        }
-        // The request or its answer may have found a socket full.
-        if asked.elapsed() >= PATIENCE {
-            *asked = Instant::now();
-            let _ = self.socket.send(&Message::new(topic::PROBE, 0), &[], &[]);
-        }
-        true
-    }
-
-    /// Sends `request` and waits for an answer that fills `body`.
-    fn ask(&self, mut request: Message, body: &mut [u8]) -> io::Result<Received> {
-        let (socket, deadline) = (&self.socket, Instant::now() + PATIENCE);
-        let mut state = self.state.try_lock_until(deadline).ok_or(io::ErrorKind::TimedOut)?;
-        if self.is_still_silent(&mut state) {
-            return Err(io::ErrorKind::TimedOut.into());
-        }
-        state.serial = state.serial.wrapping_add(1);
-        request.serial = state.serial;
-        let sent = socket.patiently(libc::POLLOUT, deadline, || socket.send(&request, &[], &[]));
-        let answer = sent.and_then(|()| {
-            socket.patiently(libc::POLLIN, deadline, || {
-                let answer = socket.receive(body)?;
-                let late = answer.message.serial != request.serial;
-                if late { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(answer) }
-            })
-        });
-        let answer = answer.inspect_err(|cause| {
-            state.overdue = (cause.kind() == io::ErrorKind::TimedOut).then(Instant::now);
-        })?;
-        if answer.files_lost {
-            Err(io::Error::from_raw_os_error(libc::EMFILE))
-        } else if answer.message.topic != request.topic || answer.body_len != body.len() {
-            Err(io::ErrorKind::NotFound.into())
-        } else {
-            Ok(answer)
-        }
-    }
-
-    fn fetch(&self, topic: u32, id: u32) -> io::Result<(OwnedFd, Option<OwnedFd>)> {
-        let mut files = self.ask(Message::new(topic, id), &mut [])?.files.into_iter();
-        Ok((files.next().ok_or(io::ErrorKind::NotFound)?, files.next()))
-    }
-}
-
-#[cold]
-fn unreachable(gid: Gid, cause: io::Error) -> Error {
-    use io::ErrorKind::*;
-    let fail = |kind, why: &str| Error::new(kind, format!("cannot reach {gid} on shm: {why}"));
-    match cause.kind() {
-        ConnectionRefused => fail(
-            ErrorKind::PeerFailed,
-            "nobody listens there; the peer has ended, is on another host or in another network \
-             namespace, or runs an incompatible version",
-        ),
-        ConnectionReset | BrokenPipe | UnexpectedEof => {
-            fail(ErrorKind::PeerFailed, "the peer closed the device or died")
-        }
-        NotFound => fail(ErrorKind::PeerFailed, "the peer has no such queue pair or region"),
-        TimedOut | WouldBlock => fail(
-            ErrorKind::TimedOut,
-            &format!("no answer in {PATIENCE:?}; the peer is stopped or out of descriptors"),
-        ),
-        _ => Error::os(format_args!("reach {gid} on shm"), cause),
     }
 }

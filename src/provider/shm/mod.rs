@@ -3,11 +3,14 @@
 //! The requester's processor plays both adapters. It carries out writes, reads and atomics on
 //! mappings of the peer's regions ([`connected`]). A send claims a receive that the peer has
 //! [`offers`]ed and leaves its bytes in a [`staging`] queue, from which the peer's [`inbox`] copies
-//! them when its [`cq`] is polled.
-//! Descriptors travel over a [`link`] to the peer's [`service`] thread, off the data path.
+//! them when its [`cq`] is polled. Datagrams wait in [`cells`] instead.
+//! Descriptors travel over a [`link`] between the [`service`] threads, and no data path waits for
+//! them.
 #![allow(unsafe_code)]
 
+mod cells;
 mod channel;
+mod client;
 mod connected;
 mod cq;
 mod datagram;
@@ -20,6 +23,7 @@ mod keys;
 mod layout;
 mod link;
 mod offers;
+mod peer_memory;
 mod queue_pair;
 mod recv_queue;
 mod remote;

@@ -10,7 +10,8 @@ use std::sync::atomic::{
     Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst},
 };
 
-use super::layout::Line;
+use super::layout::{Line, Parts, Shareable, Shared, bytes_for};
+use crate::Result;
 
 const MAX_RING: usize = 1 << 15;
 
@@ -23,17 +24,25 @@ pub(super) const UNPROTECTED: u32 = u32::MAX;
 /// An entry is a 16-bit lap, this bit, a 15-bit slot, and 32 bits of capacity or of claimant.
 const CLAIMED: u64 = 1 << 47;
 
-#[repr(C)]
+#[derive(Clone)]
 pub(super) struct Offers {
-    settings: Line<Settings>,
-    /// The ticket of the next offer to claim. Tickets count the offers ever made.
-    cursor: Line<AtomicU64>,
-    ring: [AtomicU64; MAX_RING],
+    counters: Shared<Counters>,
+    /// Its length is a power of two.
+    ring: Shared<[AtomicU64]>,
 }
 
 #[repr(C)]
+struct Counters {
+    settings: Line<Settings>,
+    /// The ticket of the next offer to claim. Tickets count the offers ever made.
+    cursor: Line<AtomicU64>,
+}
+
+// SAFETY: it is made of atomics.
+unsafe impl Shareable for Counters {}
+
+#[repr(C)]
 struct Settings {
-    ring_bits: AtomicU32,
     id: AtomicU32,
     limit: AtomicU32,
     orphans: AtomicU32,
@@ -48,25 +57,38 @@ pub(super) struct Claim {
 }
 
 impl Offers {
-    /// Sizes the ring for `depth` receives, and returns its length.
-    pub fn prepare(&self, depth: u32, id: u32) -> u64 {
-        let len = (depth + 1).next_power_of_two();
-        self.settings.ring_bits.store(len.ilog2(), Relaxed);
-        self.settings.id.store(id, Relaxed);
-        len.into()
+    fn ring_len_for(depth: u32) -> usize {
+        (depth.min(MAX_DEPTH) as usize + 1).next_power_of_two()
+    }
+
+    /// The room that [`Offers::new`] takes for a queue of `depth` receives.
+    pub fn bytes(depth: u32) -> usize {
+        bytes_for::<Counters>(1) + bytes_for::<AtomicU64>(Self::ring_len_for(depth))
+    }
+
+    pub fn new(parts: &mut Parts, depth: u32) -> Result<Self> {
+        Ok(Self { counters: parts.take()?, ring: parts.take_slice(Self::ring_len_for(depth))? })
+    }
+
+    #[inline]
+    pub fn ring_len(&self) -> u64 {
+        self.ring.len() as u64
+    }
+
+    pub fn set_id(&self, id: u32) {
+        self.counters.settings.id.store(id, Relaxed);
     }
 
     /// The shared receive queue that this belongs to.
     pub fn id(&self) -> u32 {
-        self.settings.id.load(Relaxed)
+        self.counters.settings.id.load(Relaxed)
     }
 
     /// Where `ticket` goes, and the lap that marks it there.
     #[inline]
     fn place(&self, ticket: u64) -> (&AtomicU64, u64) {
-        let bits = self.settings.ring_bits.load(Relaxed).min(MAX_RING.ilog2());
-        let lap = (ticket >> bits).wrapping_add(1) & 0xffff;
-        (&self.ring[ticket as usize & ((1 << bits) - 1)], lap)
+        let lap = (ticket >> self.ring.len().trailing_zeros()).wrapping_add(1) & 0xffff;
+        (&self.ring[ticket as usize & (self.ring.len() - 1)], lap)
     }
 
     #[inline]
@@ -93,9 +115,9 @@ impl Offers {
     pub fn claim(&self, claimant: u32) -> Option<Claim> {
         // Each further round means that another sender won. The bound is against a corrupt ring.
         for _ in 0..2 * MAX_RING {
-            let ticket = self.cursor.load(Acquire);
+            let ticket = self.counters.cursor.load(Acquire);
             let Some(entry) = self.entry(ticket) else {
-                if self.cursor.load(Acquire) == ticket {
+                if self.counters.cursor.load(Acquire) == ticket {
                     return None;
                 }
                 continue;
@@ -113,39 +135,32 @@ impl Offers {
     }
 
     fn pass(&self, ticket: u64) {
-        let _ = self.cursor.compare_exchange(ticket, ticket.wrapping_add(1), AcqRel, Relaxed);
-    }
-
-    /// A ticket above all that are claimed now, and not above any that will be.
-    pub fn frontier(&self) -> u64 {
-        let ticket = self.cursor.load(Acquire);
-        if self.claimant(ticket).is_some() {
-            self.pass(ticket);
-        }
-        self.cursor.load(Acquire)
+        let _ =
+            self.counters.cursor.compare_exchange(ticket, ticket.wrapping_add(1), AcqRel, Relaxed);
     }
 
     pub fn arm_limit(&self, limit: u32) {
-        self.settings.limit.store(limit, SeqCst);
+        self.counters.settings.limit.store(limit, SeqCst);
     }
 
     /// Whether `claim` left fewer offers than the armed limit. That disarms it.
     #[inline]
     pub fn crossed_limit(&self, claim: Claim) -> bool {
-        let limit = self.settings.limit.load(Relaxed);
+        let limit = self.counters.settings.limit.load(Relaxed);
         limit != 0
             && self.entry(claim.ticket.wrapping_add(limit.into())).is_none()
-            && self.settings.limit.swap(0, SeqCst) != 0
+            && self.counters.settings.limit.swap(0, SeqCst) != 0
     }
 
     /// Tells the owner of a claim for a queue pair that stopped meanwhile.
     pub fn report_orphan(&self) {
-        self.settings.orphans.store(1, SeqCst);
+        self.counters.settings.orphans.store(1, SeqCst);
     }
 
     #[inline]
     pub fn take_orphan_report(&self) -> bool {
-        self.settings.orphans.load(Relaxed) != 0 && self.settings.orphans.swap(0, SeqCst) != 0
+        self.counters.settings.orphans.load(Relaxed) != 0
+            && self.counters.settings.orphans.swap(0, SeqCst) != 0
     }
 }
 

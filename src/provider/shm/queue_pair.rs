@@ -9,13 +9,15 @@ use super::{
     MAX_INLINE, MAX_QP, MAX_QP_WR, MAX_SGE,
     connected::Connection,
     cq::{Cq, Member},
-    device::{Device, check_limit, check_port},
+    device::{Device, check_limit, check_port, reserved},
     domain::destination,
     inbox::Inbox,
-    layout::{Mailbox, Phase, Shared, fingerprint},
+    layout::{Header, Mailbox, Parts, Phase, fingerprint},
     link::Link,
-    recv_queue::{Home, RecvQueue, Srq},
+    offers::Offers,
+    recv_queue::{RecvQueue, Srq},
     send_queue::SendQueue,
+    socket::topic,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -46,12 +48,20 @@ impl Qp {
             .transpose()?;
         let capacity = grant(spec.capacity, srq.is_some())?;
         let hub = &device.hub;
-        let mailbox = Arc::new(Shared::<Mailbox>::create()?);
-        let receives = srq.map(|srq| srq.queue.clone()).unwrap_or_else(|| {
-            let (home, QpCapacity { recv_depth, recv_sge, .. }) =
-                (Home::Mailbox(mailbox.clone()), capacity);
-            Arc::new(RecvQueue::new(hub.clone(), home, domain, recv_depth, recv_sge))
-        });
+        let depth = srq.as_ref().map_or(capacity.recv_depth, |srq| srq.queue.depth);
+        let own_offers = if srq.is_some() { 0 } else { Offers::bytes(depth) };
+        let (mut parts, file) = Parts::create(Mailbox::bytes(spec.kind, depth) + own_offers)?;
+        let header = parts.take::<Header>()?;
+        header.kind.store(spec.kind as u32, Relaxed);
+        header.depth.store(depth, Relaxed);
+        let mailbox = (Mailbox::new(header, &mut parts)?, file);
+        let receives = match srq {
+            Some(srq) => srq.queue.clone(),
+            None => {
+                Arc::new(RecvQueue::new(hub.clone(), &mut parts, domain, depth, capacity.recv_sge)?)
+            }
+        };
+        let completions = reserved(capacity.send_depth)?.into();
         let number = device.take_qp_number().ok_or_else(|| {
             let message = format!("cannot create a queue pair on shm: all {MAX_QP} are in use");
             Error::new(ErrorKind::Exhausted, message)
@@ -59,7 +69,8 @@ impl Qp {
 
         let seat = recv_cq.reserve();
         let inbox = Arc::new(Inbox::new(number, spec.kind, domain, seat, mailbox, receives));
-        let sends = Arc::new(SendQueue::new(inbox.clone(), send_cq.reserve(), capacity));
+        let sends =
+            Arc::new(SendQueue::new(inbox.clone(), send_cq.reserve(), capacity, completions));
         recv_cq.occupy(&inbox.seat, Member::Receives { inbox: inbox.clone(), rings: 0 });
         send_cq.occupy(&sends.seat, Member::Sends(sends.clone()));
         hub.inboxes.lock().insert(number, inbox.clone());
@@ -68,14 +79,14 @@ impl Qp {
 
     /// `None` if nobody is there, which the first request will report, as on an adapter.
     fn reach(&self, gid: Gid, number: u32) -> Result<Option<Connection>> {
-        let Inbox { hub, kind, number: own, .. } = &*self.inbox;
-        let connection = Link::to(hub, gid).and_then(|link| {
-            let remote = link.inbox(number)?;
-            Ok(Connection::new(link, remote, *kind, *own, fingerprint(hub.gid, *own)))
+        let connection = Link::to(&self.device.hub, gid).and_then(|link| {
+            let (remote, peer) = (link.await_inbox(number)?, link.await_greeting()?);
+            link.tell(topic::CONNECTED, number);
+            Ok(Connection::new(link, peer, remote, &self.inbox, Arc::downgrade(&self.sends)))
         });
         match connection {
             Err(error) if error.kind() == ErrorKind::PeerFailed => Ok(None),
-            other => other.map(Some),
+            other => other,
         }
     }
 
@@ -141,6 +152,10 @@ impl QueuePair for Qp {
     unsafe fn read_now(&self, from: RdmaTarget, to: *mut u8, len: usize) -> bool {
         // SAFETY: the caller's contract.
         unsafe { self.sends.lock().read_now(from, to, len) }
+    }
+
+    fn connect_once(&self) {
+        self.inbox.connects_once.store(true, SeqCst);
     }
 
     fn send_poster(&self) -> SendPoster {

@@ -3,8 +3,7 @@
 use std::{
     collections::HashSet,
     ffi::{c_int, c_void},
-    ops::Deref,
-    os::fd::BorrowedFd,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr,
     sync::Arc,
 };
@@ -13,9 +12,9 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     MAX_MESSAGE,
-    device::Device,
+    device::{Device, reserved},
     hub::Hub,
-    layout::{Mailbox, Shared},
+    layout::Parts,
     offers::{Offers, UNPROTECTED},
     request::{list, total_len},
 };
@@ -23,37 +22,20 @@ use crate::{
     Error, Result,
     provider::{
         SharedRecvQueue,
-        attributes::Access,
+        attributes::{Access, Event},
         work::{RecvPoster, RecvWr, Sge},
     },
 };
 
-/// Where a queue's offers are.
-pub(super) enum Home {
-    Mailbox(Arc<Shared<Mailbox>>),
-    Shared(Shared<Offers>),
-}
-
-impl Deref for Home {
-    type Target = Offers;
-
-    #[inline]
-    fn deref(&self) -> &Offers {
-        match self {
-            Self::Mailbox(mailbox) => &mailbox.offers,
-            Self::Shared(offers) => offers,
-        }
-    }
-}
-
 pub(super) struct RecvQueue {
     hub: Arc<Hub>,
-    offers: Home,
+    offers: Offers,
+    /// That of the offers, if the queue is shared.
+    file: Option<OwnedFd>,
     id: u32,
     domain: u32,
-    depth: u32,
+    pub depth: u32,
     max_sge: u32,
-    ring_len: u64,
     state: Mutex<State>,
 }
 
@@ -64,6 +46,8 @@ struct State {
     sges: Vec<Sge>,
     free: Vec<u16>,
     next_ticket: u64,
+    /// No receive has had less room.
+    shortest: u32,
     /// The epochs of the queue pairs whose claims will be filled.
     claimants: HashSet<u32>,
 }
@@ -80,51 +64,40 @@ pub(super) struct Slot {
 }
 
 impl RecvQueue {
-    pub fn new(hub: Arc<Hub>, offers: Home, domain: u32, depth: u32, max_sge: u32) -> Self {
+    /// A queue whose offers are next in `parts`.
+    pub fn new(
+        hub: Arc<Hub>,
+        parts: &mut Parts,
+        domain: u32,
+        depth: u32,
+        max_sge: u32,
+    ) -> Result<Self> {
         let state = Mutex::new(State {
-            slots: Vec::with_capacity(depth as usize),
-            sges: Vec::with_capacity((depth * max_sge) as usize),
-            free: Vec::with_capacity(depth as usize),
+            slots: reserved(depth)?,
+            sges: reserved(depth * max_sge)?,
+            free: reserved(depth)?,
             next_ticket: 0,
+            shortest: u32::MAX,
             claimants: HashSet::new(),
         });
-        let id = hub.serial();
-        let ring_len = offers.prepare(depth, id);
-        Self { hub, offers, id, domain, depth, max_sge, ring_len, state }
+        let (id, offers) = (hub.serial(), Offers::new(parts, depth)?);
+        offers.set_id(id);
+        Ok(Self { hub, offers, file: None, id, domain, depth, max_sge, state })
+    }
+
+    pub fn shared(hub: Arc<Hub>, domain: u32, depth: u32, max_sge: u32) -> Result<Self> {
+        let (mut parts, file) = Parts::create(Offers::bytes(depth))?;
+        Ok(Self { file: Some(file), ..Self::new(hub, &mut parts, domain, depth, max_sge)? })
     }
 
     /// The file of the offers, if the queue is shared.
     pub fn shared_file(&self) -> Option<BorrowedFd<'_>> {
-        match &self.offers {
-            Home::Mailbox(_) => None,
-            Home::Shared(offers) => offers.file(),
-        }
+        self.file.as_ref().map(AsFd::as_fd)
     }
 
     #[inline]
     pub fn lock(&self) -> Receives<'_> {
         Receives { queue: self, state: self.state.lock() }
-    }
-
-    /// # Safety
-    /// The contract of posting.
-    pub unsafe fn post(&self, mut next: *mut RecvWr, refused: *mut *mut RecvWr) -> c_int {
-        let mut receives = self.lock();
-        if self.offers.take_orphan_report() {
-            receives.take_back_orphans();
-        }
-        // SAFETY: the caller's contract.
-        unsafe {
-            while let Some(wr) = next.as_ref() {
-                let sges = list(wr.sg_list, wr.num_sge, self.max_sge).ok_or(libc::EINVAL);
-                if let Err(errno) = sges.and_then(|sges| receives.add(wr.wr_id, sges)) {
-                    *refused = next;
-                    return errno;
-                }
-                next = wr.next;
-            }
-        }
-        0
     }
 }
 
@@ -134,6 +107,26 @@ pub(super) struct Receives<'a> {
 }
 
 impl Receives<'_> {
+    /// # Safety
+    /// The contract of posting.
+    pub unsafe fn post(&mut self, mut next: *mut RecvWr, refused: *mut *mut RecvWr) -> c_int {
+        if self.queue.offers.take_orphan_report() {
+            self.take_back_orphans();
+        }
+        // SAFETY: the caller's contract.
+        unsafe {
+            while let Some(wr) = next.as_ref() {
+                let sges = list(wr.sg_list, wr.num_sge, self.queue.max_sge).ok_or(libc::EINVAL);
+                if let Err(errno) = sges.and_then(|sges| self.add(wr.wr_id, sges)) {
+                    *refused = next;
+                    return errno;
+                }
+                next = wr.next;
+            }
+        }
+        0
+    }
+
     fn add(&mut self, wr_id: u64, sges: &[Sge]) -> Result<(), c_int> {
         let (queue, state) = (self.queue, &mut *self.state);
         let index = match state.free.pop() {
@@ -150,6 +143,7 @@ impl Receives<'_> {
         } else {
             UNPROTECTED
         };
+        state.shortest = state.shortest.min(if capacity == UNPROTECTED { 0 } else { capacity });
         state.sges[index * queue.max_sge as usize..][..sges.len()].copy_from_slice(sges);
         state.slots[index] = Slot { wr_id, capacity, count: sges.len() as u32, ..Slot::default() };
         self.offer(index);
@@ -157,9 +151,9 @@ impl Receives<'_> {
     }
 
     fn offer(&mut self, index: usize) {
-        let (offers, state) = (&*self.queue.offers, &mut *self.state);
+        let (offers, state) = (&self.queue.offers, &mut *self.state);
         let ticket = state.next_ticket;
-        if let Some(replaced) = ticket.checked_sub(self.queue.ring_len)
+        if let Some(replaced) = ticket.checked_sub(offers.ring_len())
             && let Some((held, claimant)) = offers.claimant(replaced)
             && let Some(held) = state.slots.get_mut(usize::from(held))
             && held.ticket == Some(replaced)
@@ -170,6 +164,23 @@ impl Receives<'_> {
         (slot.ticket, slot.claimant) = (Some(ticket), None);
         offers.offer(ticket, index as u16, slot.capacity);
         state.next_ticket += 1;
+    }
+
+    /// How many receives are posted, and a length that all of them hold.
+    #[inline]
+    pub fn posted_room(&self) -> (usize, u32) {
+        (self.state.slots.len() - self.state.free.len(), self.state.shortest)
+    }
+
+    /// The slot of the oldest receive that no sender has claimed, for a datagram.
+    #[inline]
+    pub fn claim(&mut self, epoch: u32) -> Option<u16> {
+        let RecvQueue { offers, hub, id, .. } = self.queue;
+        let claim = offers.claim(epoch)?;
+        if offers.crossed_limit(claim) {
+            hub.raise(Event::SrqLimitReached((*id).into()));
+        }
+        Some(claim.slot)
     }
 
     /// The receive in slot `index` and its list, if one is posted there.
@@ -207,22 +218,16 @@ impl Receives<'_> {
         posted.iter().map(|&(_, index)| self.state.slots[usize::from(index)].wr_id).collect()
     }
 
-    /// Offers again the claimed receives for whose claimant and ticket `is_lost` holds.
-    pub fn take_back(&mut self, is_lost: impl Fn(u32, u64) -> bool) {
+    /// Offers again the receives that were claimed for queue pairs which have stopped.
+    #[cold]
+    pub fn take_back_orphans(&mut self) {
         for (ticket, index) in self.posted() {
             let in_ring = || self.queue.offers.claimant(ticket).map(|(_, claimant)| claimant);
             let claimant = self.state.slots[usize::from(index)].claimant.or_else(in_ring);
-            if claimant.is_some_and(|claimant| is_lost(claimant, ticket)) {
+            if claimant.is_some_and(|claimant| !self.state.claimants.contains(&claimant)) {
                 self.offer(index.into());
             }
         }
-    }
-
-    #[cold]
-    pub fn take_back_orphans(&mut self) {
-        let claimants = std::mem::take(&mut self.state.claimants);
-        self.take_back(|claimant, _| !claimants.contains(&claimant));
-        self.state.claimants = claimants;
     }
 
     pub fn admit(&mut self, epoch: u32) {
@@ -251,7 +256,7 @@ impl SharedRecvQueue for Srq {
             refused: *mut *mut RecvWr,
         ) -> c_int {
             // SAFETY: `queue` is the pointer below, and the rest is the contract of posting.
-            unsafe { (*queue.cast::<RecvQueue>()).post(chain, refused) }
+            unsafe { (*queue.cast::<RecvQueue>()).lock().post(chain, refused) }
         }
         RecvPoster { post, queue: ptr::from_ref(&*self.queue).cast_mut().cast() }
     }

@@ -1,28 +1,57 @@
 //! A peer's queue pair, as a sender acts on it.
 
-use std::sync::atomic::{
-    Ordering::{Relaxed, SeqCst},
-    fence,
+use std::{
+    mem::offset_of,
+    os::fd::BorrowedFd,
+    sync::atomic::{
+        Ordering::{Relaxed, SeqCst},
+        fence,
+    },
 };
+
+use rustix::param::page_size;
 
 use super::{
     doorbell::Doorbell,
-    layout::{Header, MAX_CQ, Mailbox, Phase, Shared},
+    layout::{Arrivals, Directory, Header, MAX_CQ, Mailbox, Parts, Phase, Shared},
     link::Link,
     offers::{Claim, Offers},
     socket::topic,
 };
-use crate::provider::attributes::QpState;
+use crate::{
+    Result,
+    provider::{
+        attributes::QpState,
+        pages::{Pages, sealed_len},
+    },
+};
 
 pub(super) struct RemoteInbox {
     pub number: u32,
-    pub mailbox: Shared<Mailbox>,
-    shared_offers: Option<Shared<Offers>>,
+    pub mailbox: Mailbox,
+    pub offers: Offers,
+    doorbell: Shared<Doorbell>,
 }
 
 impl RemoteInbox {
-    pub fn new(number: u32, mailbox: Shared<Mailbox>, offers: Option<Shared<Offers>>) -> Self {
-        Self { number, mailbox, shared_offers: offers }
+    /// Maps the files that the peer handed over, and of its directory one doorbell.
+    pub fn adopt(
+        number: u32,
+        directory: BorrowedFd<'_>,
+        mailbox: BorrowedFd<'_>,
+        shared_offers: Option<BorrowedFd<'_>>,
+    ) -> Result<Self> {
+        let whole = |file| Pages::of_peer(file, 0, sealed_len(file)?, true).map(Parts::new);
+        let mut parts = whole(mailbox)?;
+        let mailbox = Mailbox::new(parts.take()?, &mut parts)?;
+        let mut parts = shared_offers.map_or(Ok(parts), whole)?;
+        let offers = Offers::new(&mut parts, mailbox.header.depth.load(Relaxed))?;
+
+        let index = mailbox.header.doorbell.load(Relaxed) as usize % MAX_CQ;
+        let at = offset_of!(Directory, doorbells) + index * size_of::<Doorbell>();
+        let lead = at % page_size();
+        let pages = Pages::of_peer(directory, at - lead, lead + size_of::<Doorbell>(), true)?;
+        Ok(Self { number, mailbox, offers, doorbell: Parts::new(pages).skip(lead).take()? })
     }
 
     #[inline]
@@ -30,23 +59,18 @@ impl RemoteInbox {
         &self.mailbox.header
     }
 
-    #[inline]
-    pub fn offers(&self) -> &Offers {
-        self.shared_offers.as_deref().unwrap_or(&self.mailbox.offers)
-    }
-
     pub fn is_destroyed(&self) -> bool {
         self.header().phase().epoch() == 0
     }
 
-    fn doorbell<'a>(&self, link: &'a Link) -> &'a Doorbell {
-        &link.directory.doorbells[self.header().doorbell.load(Relaxed) as usize % MAX_CQ]
+    pub fn takes_datagrams(&self) -> bool {
+        matches!(self.mailbox.arrivals, Arrivals::Datagrams(_))
     }
 
     /// Takes the next posted receive.
     #[inline]
     pub fn claim(&self, link: &Link, epoch: u32) -> Option<Claim> {
-        let offers = self.offers();
+        let offers = &self.offers;
         let claim = offers.claim(epoch)?;
         if offers.crossed_limit(claim) {
             link.tell(topic::LIMIT_REACHED, offers.id());
@@ -59,32 +83,19 @@ impl RemoteInbox {
     pub fn notify(&self, link: &Link, urgent: bool) {
         // Pairs with the fences after the owner clears `hot` and after it arms the doorbell.
         fence(SeqCst);
-        let doorbell = self.doorbell(link);
+        let doorbell = &*self.doorbell;
         if self.header().hot.load(Relaxed) == 0 {
             doorbell.ring(self.header().member.load(Relaxed));
         }
-        if doorbell.trip(urgent) {
-            link.wake(doorbell.channel());
-        }
-    }
-
-    /// After [`RemoteInbox::notify`]: whether the record that ends at `end` will be received.
-    #[inline]
-    pub fn has_accepted(&self, epoch: u32, end: u64) -> bool {
-        let phase = self.header().phase();
-        if phase.epoch() == epoch && phase.receives() {
-            return true;
-        }
-        self.offers().report_orphan();
-        self.mailbox.staging.was_delivered(end)
+        doorbell.trip(urgent, || link.wake(doorbell.channel()));
     }
 
     /// Fails the queue pair, as its adapter would on a bad request. `why` is a [`topic`].
     #[cold]
-    pub fn fail(&self, link: &Link, epoch: u32, why: u32) {
+    pub fn fail(&self, link: &Link, epoch: u32, why: u16) {
         let unchanged = |phase: Phase| phase.epoch() == epoch && phase.receives();
         if self.header().enter(QpState::Error, unchanged) {
-            self.doorbell(link).ring(self.header().member.load(Relaxed));
+            self.doorbell.ring(self.header().member.load(Relaxed));
             self.notify(link, true);
             link.tell(why, self.number);
         }

@@ -57,8 +57,13 @@ struct Stalled {
 unsafe impl Send for Stalled {}
 
 impl SendQueue {
-    pub fn new(inbox: Arc<Inbox>, seat: Seat, capacity: QpCapacity) -> Self {
-        let completions = VecDeque::with_capacity(capacity.send_depth as usize);
+    /// `completions` is empty, with room for the queue's depth.
+    pub fn new(
+        inbox: Arc<Inbox>,
+        seat: Seat,
+        capacity: QpCapacity,
+        completions: VecDeque<Wc>,
+    ) -> Self {
         Self { capacity, seat, inbox, state: Mutex::new(State { completions, ..State::default() }) }
     }
 
@@ -242,7 +247,7 @@ impl Locked<'_> {
 
     /// Runs stalled requests until one stays stalled.
     #[inline]
-    fn advance(&mut self) {
+    pub fn advance(&mut self) {
         while let Some(oldest) = self.state.stalled.pop_front() {
             // SAFETY: the memory is our own copy, or was left to the device until it completes.
             if !self.try_finish(unsafe { Request::new(&oldest.wr, &oldest.sges[..oldest.count]) }) {
@@ -281,8 +286,9 @@ impl Locked<'_> {
         let connection = self.state.connection.as_mut()?;
         let (theirs, window) = connection.writable(target.rkey, target.remote_addr)?;
         let (link, remote) = (connection.link.clone(), connection.remote.clone());
+        let peer = connection.peer.clone();
         let witnesses = Witnesses {
-            key: (link.directory.keys.liveness(target.rkey), target.rkey),
+            key: (&peer.memory.key(target.rkey).ok()?.key, target.rkey),
             phases: [(&inbox.header().phase, own.0), (&remote.header().phase, theirs.0)],
             peer_gone: &link.gone,
         };
@@ -290,7 +296,7 @@ impl Locked<'_> {
         let here = window.locate(range.0);
         // SAFETY: a window maps all that it grants, and each witness is in one of the other owners.
         Some(unsafe {
-            Mapped::new(range, here, witnesses, Box::new((window, inbox, link, remote)))
+            Mapped::new(range, here, witnesses, Box::new((window, inbox, link, peer, remote)))
         })
     }
 }

@@ -1,10 +1,9 @@
-//! The thread that hands a context's memory to its peers, and notices when they die.
+//! The thread that hands a context's memory to its peers, takes in theirs, and notices when they die.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     io, mem,
-    os::fd::{AsRawFd, BorrowedFd},
-    ptr,
+    os::fd::{AsFd, BorrowedFd},
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering},
@@ -13,14 +12,18 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustix::process::geteuid;
+
 use super::{
+    client::RETRY_PAUSE,
     hub::Hub,
-    socket::{MAX_BODY, Message, Socket, is_transient, topic},
+    link::Link,
+    socket::{MAX_BODY, Message, Socket, is_transient, topic, verdict},
 };
 use crate::{
     Error, Result,
     provider::{
-        attributes::{Access, Event},
+        attributes::{Access, Event, QpKind},
         real_time::spawn_without_signals,
     },
 };
@@ -28,10 +31,8 @@ use crate::{
 /// Tokens below this are the serials of links.
 const NUDGE: u64 = 1 << 32;
 const LISTENER: u64 = NUDGE + 1;
-const FIRST_CLIENT: u64 = NUDGE + 2;
-
-/// How long the listener is left alone when there is no descriptor for a client.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+/// Added to a client's number.
+const CLIENTS: u64 = 2 << 32;
 
 /// How often mappings of what peers have given up are looked for.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -45,20 +46,13 @@ pub(super) struct Service {
 
 impl Service {
     pub fn start(hub: Arc<Hub>) -> Result<Self> {
-        let listen = || {
-            let listener = Socket::listen(hub.gid)?;
-            hub.epoll.watch(&listener, libc::EPOLLIN, LISTENER)?;
-            hub.epoll.watch(&hub.nudge, libc::EPOLLIN, NUDGE)?;
-            Ok(listener)
-        };
-        let server = Server {
-            listener: listen().map_err(|cause| Error::os("listen for peers on shm", cause))?,
-            hub: hub.clone(),
-            clients: HashMap::new(),
-            next_client: FIRST_CLIENT,
-            listen_again: None,
-            next_sweep: None,
-        };
+        let listener =
+            Socket::listen(hub.gid).map_err(|cause| Error::os("listen for peers on shm", cause))?;
+        hub.epoll.watch(&listener, LISTENER)?;
+        hub.epoll.watch(&hub.nudge, NUDGE)?;
+        let (clients, listen_again, next_retry, next_sweep) = Default::default();
+        let server =
+            Server { hub: hub.clone(), listener, clients, listen_again, next_retry, next_sweep };
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = stop.clone();
         let thread = spawn_without_signals("eagerlink-shm", move || server.run(&stopped))?;
@@ -81,10 +75,18 @@ impl Drop for Service {
 struct Server {
     hub: Arc<Hub>,
     listener: Socket,
-    clients: HashMap<u64, Socket>,
-    next_client: u64,
+    clients: HashMap<u32, Peer>,
+    /// Set while the listener is left alone, for lack of a descriptor for a client.
     listen_again: Option<Instant>,
+    next_retry: Option<Instant>,
     next_sweep: Option<Instant>,
+}
+
+/// A context that has a link to this one.
+struct Peer {
+    socket: Socket,
+    /// The UD queue pairs that it can write to.
+    datagram_inboxes: BTreeSet<u32>,
 }
 
 impl Server {
@@ -95,91 +97,100 @@ impl Server {
                 match token {
                     NUDGE => self.hub.nudge.clear(),
                     LISTENER => self.accept(),
-                    FIRST_CLIENT.. => self.serve(token),
-                    link => self.lose(link as u32),
+                    CLIENTS.. => self.serve(token as u32),
+                    serial => {
+                        let link = self.hub.links.lock().by_serial(serial as u32);
+                        link.upgrade().inspect(|link| link.receive());
+                    }
                 }
             }
         }
-        self.listener.shut_down();
-        self.clients.values().for_each(Socket::shut_down);
+        self.each_link(Link::end_lease);
+    }
+
+    /// Returns whether there was any.
+    fn each_link(&self, act: impl Fn(&Link)) -> bool {
+        let links = self.hub.links.lock().all();
+        links.iter().filter_map(Weak::upgrade).for_each(|link| act(&link));
+        !links.is_empty()
     }
 
     /// Does what is due, and returns how long it is until more is.
     fn keep_time(&mut self, now: Instant) -> Option<Duration> {
         if self.listen_again.take_if(|at| *at <= now).is_some()
-            && self.hub.epoll.watch(&self.listener, libc::EPOLLIN, LISTENER).is_err()
+            && self.hub.epoll.watch(&self.listener, LISTENER).is_err()
         {
-            self.listen_again = Some(now + ACCEPT_PAUSE);
+            self.listen_again = Some(now + RETRY_PAUSE);
+        }
+        if self.next_retry.take_if(|at| *at <= now).is_some() {
+            self.hub.retry_due.store(false, Ordering::SeqCst);
+            self.each_link(Link::retry);
+        }
+        if self.hub.retry_due.load(Ordering::SeqCst) {
+            self.next_retry.get_or_insert(now + RETRY_PAUSE);
         }
         if self.next_sweep.is_none_or(|at| at <= now) {
-            let links = self.hub.links.lock().all();
-            links.iter().filter_map(Weak::upgrade).for_each(|link| link.sweep());
-            self.next_sweep = (!links.is_empty()).then(|| now + SWEEP_INTERVAL);
+            self.next_sweep = self.each_link(Link::sweep).then(|| now + SWEEP_INTERVAL);
         }
-        self.listen_again.into_iter().chain(self.next_sweep).min().map(|at| at - now)
+        let due = [self.listen_again, self.next_retry, self.next_sweep];
+        due.into_iter().flatten().min().map(|at| at - now)
     }
 
     fn accept(&mut self) {
         match self.listener.accept() {
-            Ok(client) => {
-                if client.trusted_process().is_some()
-                    && self.hub.epoll.watch(&client, libc::EPOLLIN, self.next_client).is_ok()
-                {
-                    self.clients.insert(self.next_client, client);
-                    self.next_client += 1;
+            Ok(socket) if socket.peer().uid != geteuid().as_raw() => {
+                let refusal = Message { verdict: verdict::OTHER_USER, ..Message::default() };
+                let _ = socket.send(refusal, &[], &[]);
+            }
+            Ok(socket) => {
+                let client = self.hub.serial();
+                if self.hub.epoll.watch(&socket, CLIENTS + u64::from(client)).is_ok() {
+                    self.clients.insert(client, Peer { socket, datagram_inboxes: BTreeSet::new() });
                 }
             }
             Err(cause) if is_transient(&cause) => {}
             // The client stays in the backlog, where it would wake this thread without end.
             Err(_) => {
                 self.hub.epoll.forget(&self.listener);
-                self.listen_again = Some(Instant::now() + ACCEPT_PAUSE);
+                self.listen_again = Some(Instant::now() + RETRY_PAUSE);
             }
         }
     }
 
-    fn lose(&self, serial: u32) {
-        let link = self.hub.links.lock().by_serial(serial);
-        if let Some(link) = link.upgrade() {
-            link.mark_gone();
-            self.hub.raise(Event::PeerGone(link.gid));
-        }
-    }
-
-    fn serve(&mut self, token: u64) {
-        let Some(client) = self.clients.get(&token) else { return };
-        match client.receive(&mut []) {
-            Ok(received) => {
-                if self.handle(client, received.message).is_err() {
-                    let refusal = Message { topic: topic::REFUSED, ..received.message };
-                    // A client that does not read its answers times out.
-                    let _ = client.send(&refusal, &[], &[]);
-                }
+    fn serve(&mut self, client: u32) {
+        let Some(peer) = self.clients.get_mut(&client) else { return };
+        match peer.socket.receive_question() {
+            Ok(question) if question.topic <= topic::READ => {
+                let verdict = match answer(&self.hub, client, peer, question) {
+                    Some(Ok(())) => return,
+                    Some(Err(_)) => verdict::BUSY,
+                    None => verdict::MISSING,
+                };
+                // There is room, since a client has few questions open.
+                let _ = peer.socket.send(Message { verdict, ..question }, &[], &[]);
             }
-            Err(cause) if is_transient(&cause) => {}
+            Ok(news) => self.take_note(news),
+            // A reset is reported once, ahead of the peer's last words.
+            Err(cause)
+                if is_transient(&cause) || cause.kind() == io::ErrorKind::ConnectionReset => {}
             Err(_) => {
-                self.hub.epoll.forget(client);
-                self.clients.remove(&token);
+                self.hub.epoll.forget(&peer.socket);
+                for number in &peer.datagram_inboxes {
+                    self.hub.inbox(*number).inspect(|inbox| inbox.on_writer_gone(client));
+                }
+                self.clients.remove(&client);
                 // It may have died between firing a doorbell and waking the channel.
                 self.wake_sleepers();
             }
         }
     }
 
-    fn handle(&self, client: &Socket, message: Message) -> io::Result<()> {
-        let (hub, id, missing) = (&self.hub, message.id, io::ErrorKind::NotFound);
-        let hand_over = |files: &[Option<BorrowedFd<'_>>]| {
-            let files: Vec<_> = files.iter().flatten().map(AsRawFd::as_raw_fd).collect();
-            client.send(&message, &[], &files)
-        };
-        let inbox = || hub.inboxes.lock().get(&id).cloned();
-        match message.topic {
-            topic::DIRECTORY => return hand_over(&[hub.directory.file()]),
-            topic::MAILBOX => return hand_over(&inbox().ok_or(missing)?.files()),
-            topic::REGION | topic::READ => return self.share_region(client, message),
+    fn take_note(&self, Message { topic, id, .. }: Message) {
+        let hub = &self.hub;
+        match topic {
             topic::ACCESS_VIOLATION | topic::INVALID_REQUEST | topic::FAILED_RECEIVE => {
-                let Some(inbox) = inbox() else { return Ok(()) };
-                match message.topic {
+                let Some(inbox) = hub.inbox(id) else { return };
+                match topic {
                     topic::ACCESS_VIOLATION => hub.raise(Event::QpAccessViolation(id)),
                     topic::INVALID_REQUEST => hub.raise(Event::QpInvalidRequest(id)),
                     // The receive's completion reports it.
@@ -187,33 +198,53 @@ impl Server {
                 }
                 inbox.announce_failure();
             }
+            topic::CONNECTED => drop(hub.inbox(id).inspect(|inbox| inbox.on_connected())),
+            topic::MAPPED => {
+                if let Some(region) = hub.registrations.lock().get(id)
+                    && region.shared_once.is_some()
+                {
+                    (region.file, region.shared_once) = (None, None);
+                }
+            }
             topic::ESTABLISHED => hub.raise(Event::CommunicationEstablished(id)),
             topic::LIMIT_REACHED => hub.raise(Event::SrqLimitReached(id.into())),
             topic::WAKE => self.wake_sleepers(),
-            _ => return Err(missing.into()),
+            _ => {}
         }
-        Ok(())
-    }
-
-    fn share_region(&self, client: &Socket, message: Message) -> io::Result<()> {
-        let missing = io::ErrorKind::NotFound;
-        // The lock keeps the region registered, and so its file open and its memory mapped.
-        let registrations = self.hub.registrations.lock();
-        let region = registrations.get(message.id).ok_or(missing)?;
-        if message.topic == topic::REGION {
-            return client.send(&message, &[], &[region.file.ok_or(missing)?]);
-        }
-        let (grant, len) = (region.grant, message.len as usize);
-        if len > MAX_BODY
-            || !grant.allows(grant.domain, Access::REMOTE_READ, message.address, len as u64)
-        {
-            return Err(missing.into());
-        }
-        client.send(&message, ptr::slice_from_raw_parts(message.address as *const u8, len), &[])
     }
 
     fn wake_sleepers(&self) {
         let sleepers = self.hub.sleepers.lock().clone();
         sleepers.iter().filter_map(Weak::upgrade).for_each(|sleeper| sleeper.wake_if_fired());
     }
+}
+
+/// Sends what `question` asks for; `None` if there is no such thing.
+fn answer(hub: &Hub, client: u32, peer: &mut Peer, question: Message) -> Option<io::Result<()>> {
+    let socket = &peer.socket;
+    if question.topic == topic::DIRECTORY {
+        return Some(socket.send(question, &client.to_ne_bytes(), &[hub.directory_file.as_fd()]));
+    }
+    if question.topic == topic::MAILBOX {
+        let inbox = hub.inbox(question.id)?;
+        if inbox.kind == QpKind::Ud {
+            peer.datagram_inboxes.insert(question.id);
+        }
+        return inbox.hand_over(|files| socket.send(question, &[], files));
+    }
+    // The lock keeps the region registered, and so its file open and its memory mapped.
+    let mut registrations = hub.registrations.lock();
+    let region = registrations.get(question.id)?;
+    if question.topic == topic::REGION {
+        // SAFETY: see above.
+        let file = unsafe { BorrowedFd::borrow_raw(region.file?) };
+        return Some(socket.send(question, &[], &[file]));
+    }
+    let (grant, len) = (region.grant, question.len as usize);
+    let allowed = grant.allows(grant.domain, Access::REMOTE_READ, question.address, len as u64);
+    let mut bytes = (allowed && len <= MAX_BODY).then(|| vec![0u8; len])?;
+    // SAFETY: the range is inside the region, and the length is that of `bytes`.
+    unsafe { bytes.as_mut_ptr().copy_from(question.address as *const u8, len) };
+    drop(registrations);
+    Some(socket.send(question, &bytes, &[]))
 }

@@ -32,8 +32,6 @@ pub(super) mod flag {
     pub const IMMEDIATE: u8 = 1 << 2;
     /// It announces an RDMA write of `offset` bytes.
     pub const WRITE: u8 = 1 << 3;
-    /// Not a message: earlier claims on tickets below `offset` will never be filled.
-    pub const WRITER_DIED: u8 = 1 << 4;
 }
 
 /// The header of a piece of a message.
@@ -56,6 +54,13 @@ impl Record {
     pub fn end(&self, position: u64) -> u64 {
         position.wrapping_add(footprint(self.len))
     }
+}
+
+/// A word that is above `absent` once a message has arrived, for a poll to watch.
+#[derive(Clone, Copy)]
+pub(super) struct Presence {
+    pub word: *const AtomicU64,
+    pub absent: u64,
 }
 
 fn footprint(len: u32) -> u64 {
@@ -138,14 +143,6 @@ impl Staging {
         // A short record that follows will clear this word, and its sender waits for that store.
         prefetch_to_write(self.at(end.wrapping_add(ALIGNMENT)));
         end
-    }
-
-    /// Finishes the work of a writer that died between publishing a record and moving the tail.
-    pub fn repair(&self) {
-        let tail = self.writer.tail.load(Relaxed);
-        if let Some(record) = self.peek(tail) {
-            self.writer.tail.store(record.end(tail), Relaxed);
-        }
     }
 
     pub fn was_delivered(&self, end: u64) -> bool {

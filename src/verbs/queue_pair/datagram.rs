@@ -101,6 +101,7 @@ impl<S> QueuePair<Ud, S> {
 
     pub(super) fn resolve(&self, path: Path, queue_pair: u32, qkey: u32) -> Result<Destination> {
         let handle = self.device().domain().clone().create_ah(&path)?;
+        handle.prepare(queue_pair)?;
         Ok(Destination {
             raw_handle: handle.raw().expose_provenance(),
             handle,

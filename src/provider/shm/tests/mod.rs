@@ -1,6 +1,9 @@
 //! What the conformance suite cannot see: staging, wakes and misbehaving peers.
 
+mod datagrams;
+mod fetching;
 mod peers;
+mod processes;
 mod rig;
 mod scarcity;
 
@@ -20,6 +23,7 @@ use rig::*;
 fn inline_writes_place_every_length_exactly() {
     let (a, b) = (End::new(), End::new());
     let ((qp, _peer), ring) = (pair(&a, &b, None), b.block(4096));
+    map(&qp, &ring);
     let (write, mut model) = (request(opcode::WRITE, 0, INLINE), vec![0; 512]);
     for len in 0..200 {
         let bytes: Vec<u8> = (0..2 * len + 1).map(|index| (index * 7 + len) as u8).collect();
@@ -37,7 +41,7 @@ fn unsignalled_writes_notice_bounds_dead_keys_and_failed_queue_pairs() {
         let (a, b) = (End::new(), End::new());
         let ((qp, peer), ring) = (pair(&a, &b, None), b.block(100));
         let mut write = aimed(request(opcode::WRITE, 1, INLINE), &ring, 96);
-        post(&qp, write, &[sge(b"1234")]);
+        map(&qp, &ring);
         post(&qp, write, &[sge(b"1234")]);
         assert!(a.poll().is_none());
         match case {
@@ -56,6 +60,7 @@ fn a_write_waits_behind_a_stalled_send_whose_inline_bytes_were_copied() {
     let (a, b) = (End::new(), End::new());
     let ((qp, peer), ring) = (pair(&a, &b, None), b.block(8));
     let write = aimed(request(opcode::WRITE, 0, INLINE), &ring, 0);
+    map(&qp, &ring);
     post(&qp, write, &[sge(b"a")]);
     let mut message = *b"first";
     send(&qp, 1, &message);
@@ -150,6 +155,32 @@ fn no_message_is_missed_while_inboxes_heat_and_cool_under_a_sleeper() {
 }
 
 #[test]
+fn a_waker_that_stops_after_firing_leaves_the_sleeper_to_the_next_sender() {
+    let (a, b) = (End::new(), End::new());
+    let ((qp, peer), mut buffer) = (pair(&a, &b, None), [0; 1]);
+    let doorbell = &b.device.hub.directory.doorbells[0];
+    receive(peer.recv_poster(), 1, &mut buffer[..]);
+    b.cq.arm(false).unwrap();
+    // All of this happens where the first waker would have woken the channel.
+    doorbell.trip(true, || {
+        send(&qp, 1, b"x");
+        assert!(is_readable(b.channel.fd().unwrap()));
+        assert_eq!((b.channel.next_event(), b.outcome()), (Some(b.cq.id()), (1, SUCCESS)));
+        // A second waker stops too, and the first must not vouch for it on resuming.
+        b.cq.arm(false).unwrap();
+        let stop = std::panic::AssertUnwindSafe(|| {
+            doorbell.trip(true, || std::panic::resume_unwind(Box::new(())));
+        });
+        assert!(std::panic::catch_unwind(stop).is_err());
+    });
+    receive(peer.recv_poster(), 2, &mut buffer[..]);
+    assert!(!is_readable(b.channel.fd().unwrap()));
+    send(&qp, 2, b"x");
+    assert!(is_readable(b.channel.fd().unwrap()));
+    doorbell.trip(true, || panic!("the channel is woken once more"));
+}
+
+#[test]
 fn a_stalled_sender_is_woken_to_poll_again() {
     let (a, b) = (End::new(), End::new());
     let (qp, _peer) = pair(&a, &b, None);
@@ -170,8 +201,8 @@ fn private_memory_is_read_directly_or_through_the_service_thread() {
     // SAFETY: it is inside the block, and nothing is in flight.
     (0..len).for_each(|index| unsafe { *region.start().add(index) = (index % 251) as u8 });
     for directly in [true, false] {
-        let link = link::Link::to(&a.device.hub, b.device.hub.gid).unwrap();
-        link.may_read_directly.store(directly, std::sync::atomic::Ordering::Relaxed);
+        let peer = a.link_to(&b).await_greeting().unwrap();
+        peer.memory.may_read_directly.store(directly, std::sync::atomic::Ordering::Relaxed);
         let mut copy = vec![0; len - 1];
         post(&qp, aimed(request(opcode::READ, 1, SIGNALED), &region, 1), &[sge(&raw mut copy[..])]);
         assert_eq!(a.outcome(), (1, SUCCESS));

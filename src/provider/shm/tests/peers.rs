@@ -1,16 +1,28 @@
 //! Peers that die, fork or write nonsense.
 
-use std::{mem, sync::atomic::Ordering::Relaxed, thread};
+use std::{os::fd::AsFd, sync::atomic::Ordering::Relaxed, thread};
 
-use super::{datagram::Turn, layout::map_sealed, link::Link, rig::*, staging::Record};
+use super::{
+    connected::has_accepted,
+    layout::Arrivals,
+    remote::RemoteInbox,
+    rig::*,
+    staging::{Record, Staging},
+};
 use crate::{
     ErrorKind,
     provider::{
         attributes::*,
+        pages::Pages,
         work::{send_flag::*, status::*, *},
     },
     units::Retry,
 };
+
+fn staging(remote: &RemoteInbox) -> &Staging {
+    let Arrivals::Connected(staging) = &remote.mailbox.arrivals else { panic!("it is UD") };
+    staging
+}
 
 #[test]
 fn what_a_closed_peer_staged_is_received_and_later_requests_fail() {
@@ -27,7 +39,7 @@ fn what_a_closed_peer_staged_is_received_and_later_requests_fail() {
     assert_eq!((outcomes, &buffer), ([(1, SUCCESS), (2, RETRY_EXCEEDED)], b"bye"));
 
     drop(peer);
-    assert!(b.device.hub.links.lock().all().is_empty());
+    eventually(|| b.device.hub.links.lock().all().is_empty().then_some(()));
     assert_eq!(b.domain.clone().create_ah(&path).err().unwrap().kind(), ErrorKind::PeerFailed);
     let late = b.qp(QpKind::Rc, None);
     connect(&late, path, 2, Retry::default());
@@ -42,8 +54,8 @@ fn a_shared_receive_that_a_dead_sender_claimed_is_offered_again() {
     let (doomed, healthy) = (pair(&a, &b, Some(&srq)), pair(&a, &b, Some(&srq)));
     let mut buffer = [0; 1];
     receive(srq.poster(), 99, &mut buffer[..]);
-    let link = Link::to(&a.device.hub, b.device.hub.gid).unwrap();
-    let remote = link.inbox(doomed.1.number()).unwrap();
+    let link = a.link_to(&b);
+    let remote = link.await_inbox(doomed.1.number()).unwrap();
     remote.claim(&link, remote.header().phase().epoch()).unwrap();
     // The ring of offers wraps onto the claim.
     for id in 0..10 {
@@ -57,44 +69,14 @@ fn a_shared_receive_that_a_dead_sender_claimed_is_offered_again() {
 }
 
 #[test]
-fn a_datagram_writer_that_dies_with_the_lock_loses_no_receive() {
-    let (a, b) = (End::new(), End::new());
-    let (qp, peer) = (a.qp(QpKind::Ud, None), b.qp(QpKind::Ud, None));
-    let mut buffer = [0; GRH_BYTES + 2];
-    receive(peer.recv_poster(), 1, &mut buffer[..]);
-    let link = Link::to(&a.device.hub, b.device.hub.gid).unwrap();
-    let remote = link.inbox(peer.number()).unwrap();
-    thread::scope(|scope| {
-        let die = || {
-            mem::forget(Turn::take(&remote.mailbox).unwrap());
-            remote.claim(&link, remote.header().phase().epoch()).unwrap();
-        };
-        scope.spawn(die).join().unwrap();
-    });
-
-    let address = a.domain.clone().create_ah(&b.path()).unwrap();
-    let mut wr = request(opcode::SEND, 0, INLINE);
-    wr.target.ud =
-        DatagramTarget { ah: address.raw(), remote_qpn: peer.number(), remote_qkey: QKEY };
-    let completion = eventually(|| {
-        post(&qp, wr, &[sge(b"hi")]);
-        b.poll()
-    });
-    assert_eq!((completion.wr_id, completion.src_qp), (1, qp.number()));
-    let (header, payload) = buffer.split_first_chunk().unwrap();
-    let back = b.domain.reply_path(1, &completion, header).unwrap();
-    assert_eq!((payload, back.global.unwrap().gid), (&b"hi"[..], a.device.hub.gid));
-}
-
-#[test]
 fn a_corrupt_record_fails_its_queue_pair_alone() {
     for bad_length in [true, false] {
         let (a, b) = (End::new(), End::new());
         let (victim, healthy, mut buffer) = (pair(&a, &b, None), pair(&a, &b, None), [0; 1]);
         receive(victim.1.recv_poster(), 1, &mut buffer[..]);
-        let link = Link::to(&a.device.hub, b.device.hub.gid).unwrap();
-        let remote = link.inbox(victim.1.number()).unwrap();
-        let (staging, epoch) = (&remote.mailbox.staging, remote.header().phase().epoch());
+        let link = a.link_to(&b);
+        let remote = link.await_inbox(victim.1.number()).unwrap();
+        let (staging, epoch) = (staging(&remote), remote.header().phase().epoch());
         staging.push(Record { epoch, slot: 77, ..Record::default() }, drop);
         if bad_length {
             staging.presence(0).store(u64::MAX, Relaxed);
@@ -113,24 +95,23 @@ fn a_corrupt_record_fails_its_queue_pair_alone() {
 fn a_file_that_could_shrink_or_is_too_small_is_not_mapped() {
     let unsealed = tempfile::tempfile().unwrap();
     unsealed.set_len(4096).unwrap();
-    assert!(map_sealed(unsealed.into(), 1).is_err());
-    let pages = crate::provider::pages::Pages::shareable(1).unwrap();
-    let file = || pages.file().unwrap().try_clone_to_owned().unwrap();
-    assert!(map_sealed(file(), pages.len() as u64).is_ok());
-    assert!(map_sealed(file(), pages.len() as u64 + 1).is_err());
+    assert!(Pages::of_peer(unsealed.as_fd(), 0, 1, true).is_err());
+    let pages = Pages::shareable(1).unwrap();
+    assert!(Pages::of_peer(pages.file().unwrap(), 0, pages.len(), true).is_ok());
+    assert!(Pages::of_peer(pages.file().unwrap(), 0, pages.len() + 1, true).is_err());
 }
 
 #[test]
 fn a_deregistered_region_is_unmapped_without_a_call_on_the_reader() {
     let (a, b) = (End::new(), End::new());
     let ((qp, _peer), region) = (pair(&a, &b, None), b.block(8));
-    post(&qp, aimed(request(opcode::WRITE, 1, SIGNALED), &region, 0), &[sge(b"x")]);
-    let (link, key) = (Link::to(&a.device.hub, b.device.hub.gid).unwrap(), region.rkey);
-    assert!(link.mapped(key).is_some());
+    map(&qp, &region);
+    let window =
+        std::sync::Arc::downgrade(&a.link_to(&b).window(region.rkey, None).unwrap().unwrap());
     drop(region);
     eventually(|| {
         thread::sleep(std::time::Duration::from_millis(10));
-        link.mapped(key).is_none().then_some(())
+        (window.strong_count() == 0).then_some(())
     });
 }
 
@@ -160,28 +141,28 @@ fn a_record_that_a_failed_queue_pair_discards_is_not_reported_as_accepted() {
     let (a, b) = (End::new(), End::new());
     let ((_qp, peer), mut buffer) = (pair(&a, &b, None), [0; 1]);
     receive(peer.recv_poster(), 1, &mut buffer[..]);
-    let link = Link::to(&a.device.hub, b.device.hub.gid).unwrap();
-    let remote = link.inbox(peer.number()).unwrap();
+    let link = a.link_to(&b);
+    let remote = link.await_inbox(peer.number()).unwrap();
     let epoch = remote.header().phase().epoch();
     peer.modify(&Transition::Error).unwrap();
     assert_eq!(b.outcome(), (1, FLUSHED));
-    let end = remote.mailbox.staging.push(Record { epoch, ..Record::default() }, drop);
+    let end = staging(&remote).push(Record { epoch, ..Record::default() }, drop);
     remote.notify(&link, false);
     assert!(b.poll().is_none());
-    assert!(!remote.has_accepted(epoch, end));
+    assert!(!has_accepted(&remote, staging(&remote), epoch, end));
 }
 
 #[test]
 fn a_stopped_peer_is_waited_for_once_and_used_again_when_it_answers() {
     let (a, b) = (End::new(), End::new());
-    let (peer, link) = (b.qp(QpKind::Ud, None), Link::to(&a.device.hub, b.device.hub.gid).unwrap());
+    let (peer, link) = (b.qp(QpKind::Ud, None), a.link_to(&b));
     // The peer's service thread needs this lock to answer.
     let stopped = b.device.hub.inboxes.lock();
     let start = std::time::Instant::now();
     for _ in 0..20 {
-        assert_eq!(link.inbox(peer.number()).err().unwrap().kind(), ErrorKind::TimedOut);
+        assert_eq!(link.await_inbox(peer.number()).err().unwrap().kind(), ErrorKind::TimedOut);
     }
     assert!(start.elapsed().as_secs() < 50, "every request waited");
     drop(stopped);
-    assert_eq!(eventually(|| link.inbox(peer.number()).ok()).number, peer.number());
+    assert_eq!(eventually(|| link.await_inbox(peer.number()).ok()).number, peer.number());
 }

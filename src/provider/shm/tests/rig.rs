@@ -1,21 +1,28 @@
 //! One end of a test, on the bare seam.
 
 use std::{
-    os::fd::{AsRawFd, BorrowedFd},
+    env,
+    os::fd::BorrowedFd,
+    process::Command,
     ptr,
     sync::Arc,
+    thread,
     time::{Duration, Instant},
 };
 
+use rustix::event::{PollFd, PollFlags, poll};
+
 use crate::{
     provider::{
-        Channel, CompletionQueue, Context, Domain, QpSpec, QueuePair, SharedRecvQueue,
+        AddressHandle, Channel, CompletionQueue, Context, Domain, QpSpec, QueuePair,
+        SharedRecvQueue,
         attributes::*,
+        mapped::Mapped,
         pages::Pages,
-        shm::{device::Device, keys::UNIVERSAL_LKEY},
+        shm::{device::Device, keys::UNIVERSAL_LKEY, link::Link},
         work::*,
     },
-    units::{Lid, Mtu, Retry},
+    units::{AckTimeout, Gid, Lid, Mtu, Retry},
     verbs::raw::Block,
 };
 
@@ -39,22 +46,37 @@ impl End {
     }
 
     pub fn path(&self) -> Path {
-        let gid = self.device.hub.gid;
-        let route =
-            GlobalRoute { gid, source_gid_index: 0, hop_limit: 1, traffic_class: 0, flow_label: 0 };
-        Path {
-            port: 1,
-            lid: Lid::new(0),
-            source_path_bits: 0,
-            service_level: 0,
-            global: Some(route),
-        }
+        path_to(self.device.hub.gid)
+    }
+
+    pub fn link_to(&self, other: &Self) -> Arc<Link> {
+        Link::to(&self.device.hub, other.device.hub.gid).unwrap()
+    }
+
+    /// A way to queue pair `number` at `path` on which no datagram is lost.
+    pub fn address(&self, path: Path, number: u32) -> Arc<dyn AddressHandle> {
+        let address = self.domain.clone().create_ah(&path).unwrap();
+        address.prepare(number).unwrap();
+        address
     }
 
     /// In INIT, or for UD in RTS.
     pub fn qp(&self, kind: QpKind, srq: Option<&Arc<dyn SharedRecvQueue>>) -> Qp {
+        self.qp_of_depth(kind, srq, 8)
+    }
+
+    pub fn datagram_qp(&self, recv_depth: u32) -> Qp {
+        self.qp_of_depth(QpKind::Ud, None, recv_depth)
+    }
+
+    fn qp_of_depth(
+        &self,
+        kind: QpKind,
+        srq: Option<&Arc<dyn SharedRecvQueue>>,
+        recv_depth: u32,
+    ) -> Qp {
         let capacity =
-            QpCapacity { send_depth: 8, recv_depth: 8, send_sge: 3, recv_sge: 2, inline: 512 };
+            QpCapacity { send_depth: 8, recv_depth, send_sge: 3, recv_sge: 2, inline: 512 };
         let spec = QpSpec { kind, send_cq: &self.cq, recv_cq: &self.cq, srq, capacity };
         let qp = self.domain.clone().create_qp(&spec).unwrap();
         initialise(&qp);
@@ -84,6 +106,17 @@ impl End {
     pub fn await_event(&self, wanted: Event) {
         eventually(|| self.device.next_event().filter(|&event| event == wanted));
     }
+}
+
+pub fn path_to(gid: Gid) -> Path {
+    let route =
+        GlobalRoute { gid, source_gid_index: 0, hop_limit: 1, traffic_class: 0, flow_label: 0 };
+    Path { port: 1, lid: Lid::new(0), source_path_bits: 0, service_level: 0, global: Some(route) }
+}
+
+/// Gives up on a silent peer within a millisecond.
+pub fn impatient() -> Retry {
+    Retry::default().with_ack_timeout(AckTimeout::new(1).unwrap())
 }
 
 fn rts(retry: Retry) -> Transition {
@@ -133,11 +166,26 @@ pub fn send(qp: &Qp, wr_id: u64, bytes: &[u8]) {
     post(qp, request(opcode::SEND, wr_id, send_flag::SIGNALED | send_flag::INLINE), &[sge(bytes)]);
 }
 
+pub fn send_datagram(qp: &Qp, to: &Arc<dyn AddressHandle>, number: u32, bytes: &[u8]) {
+    let mut wr = request(opcode::SEND, 0, send_flag::INLINE);
+    wr.target.ud = DatagramTarget { ah: to.raw(), remote_qpn: number, remote_qkey: QKEY };
+    post(qp, wr, &[sge(bytes)]);
+}
+
 /// The test keeps `into` until the receive is complete.
 pub fn receive(poster: RecvPoster, wr_id: u64, into: *mut [u8]) {
     let mut wr = RecvWr { wr_id, next: ptr::null_mut(), sg_list: &mut sge(into), num_sge: 1 };
     // SAFETY: see above.
     assert!(unsafe { poster.post(&mut wr) }.is_ok());
+}
+
+pub fn target(block: &Block) -> RdmaTarget {
+    RdmaTarget { remote_addr: block.start() as u64, rkey: block.rkey }
+}
+
+/// Returns once writes to `block` no longer have to wait for its mapping.
+pub fn map(qp: &Qp, block: &Block) -> Mapped {
+    eventually(|| qp.map_for_writes(target(block)))
 }
 
 pub fn contents(block: &Block, len: usize) -> Vec<u8> {
@@ -146,9 +194,25 @@ pub fn contents(block: &Block, len: usize) -> Vec<u8> {
 }
 
 pub fn is_readable(fd: BorrowedFd<'_>) -> bool {
-    let mut watched = libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-    // SAFETY: the pointer is to a local.
-    unsafe { libc::poll(&mut watched, 1, 0) == 1 }
+    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Default::default())) == Ok(1)
+}
+
+/// Runs the calling test again in a process of its own, whose limits and children are its alone.
+pub fn alone(test: impl FnOnce()) {
+    const ALONE: &str = "SHM_TEST_ALONE";
+    if env::var_os(ALONE).is_some() {
+        return test();
+    }
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([
+        thread::current().name().unwrap(),
+        "--exact",
+        "--include-ignored",
+        "--nocapture",
+    ]);
+    let output = command.env(ALONE, "1").output().unwrap();
+    let [report, errors] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    assert!(report.contains("1 passed"), "{}: {report}{errors}", output.status);
 }
 
 #[track_caller]

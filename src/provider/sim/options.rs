@@ -7,9 +7,10 @@ use crate::{
 };
 
 const FABRIC_KEYS: [&str; 6] = ["seed", "loss", "duplicate", "reorder", "delay", "clock"];
-const ADAPTER_KEYS: [&str; 10] = [
+const ADAPTER_KEYS: [&str; 11] = [
     "placement",
     "query",
+    "routing",
     "vendor",
     "part",
     "rx_rate",
@@ -40,6 +41,8 @@ impl Default for FabricOptions {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct AdapterOptions {
     pub shuffled: bool,
+    /// A write can land before the one that was posted before it.
+    pub adaptive: bool,
     pub query: bool,
     pub vendor: u32,
     pub part: u32,
@@ -56,6 +59,7 @@ impl Default for AdapterOptions {
     fn default() -> Self {
         Self {
             shuffled: false,
+            adaptive: false,
             query: true,
             vendor: 0x73_696d,
             part: 0,
@@ -120,6 +124,7 @@ impl Options {
             "delay" => fabric.delay = delay(value)?,
             "clock" => fabric.paced = either(value, "free", "paced")?,
             "placement" => adapter.shuffled = either(value, "ordered", "shuffled")?,
+            "routing" => adapter.adaptive = either(value, "static", "adaptive")?,
             "query" => adapter.query = either(value, "absent", "honest")?,
             "vendor" => adapter.vendor = parse_id(value)?,
             "part" => adapter.part = parse_id(value)?,

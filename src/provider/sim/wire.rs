@@ -5,7 +5,7 @@ use std::{collections::VecDeque, ops::Range};
 use super::{
     agenda::{Happening, Nanos},
     clock::SHORTEST_STEP,
-    packet::{Body, Packet},
+    packet::{Body, PSN_MASK, Packet},
     world::World,
 };
 use crate::{
@@ -54,10 +54,22 @@ pub struct Counters {
 /// Packets that have reached an adapter and wait for it.
 #[derive(Default)]
 pub(super) struct Inbox {
-    packets: VecDeque<Box<Packet>>,
+    packets: VecDeque<(Box<Packet>, Stage)>,
     bytes: u64,
     /// The pieces of the oldest packet that are not yet in memory, once it has been cut.
     unplaced: Vec<Range<usize>>,
+}
+
+/// What adaptive routing has done with a packet of a write.
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    Arrived,
+    /// It ends its write, and waits for the next write to arrive.
+    Held,
+    /// Its turn to be overtaken is over.
+    Due,
+    /// It has overtaken, so its bytes are in memory.
+    Placed,
 }
 
 fn time_for(bytes: u64, rate: u64) -> Nanos {
@@ -126,7 +138,7 @@ impl World {
             return;
         }
         inbox.bytes += bytes;
-        inbox.packets.push_back(packet);
+        inbox.packets.push_back((packet, Stage::Arrived));
         match adapter.options.rx_rate {
             None if idle => self.process(lid),
             _ if idle => self.schedule_processing(lid),
@@ -137,16 +149,23 @@ impl World {
     pub fn process(&mut self, lid: Lid) {
         self.last_activity = self.agenda.now;
         let oldest = self.adapters.get_mut(lid).and_then(|it| it.inbox.packets.pop_front());
-        let Some(packet) = oldest else { return };
-        if self.place_one_piece(lid, &packet) {
-            self.adapters[lid].inbox.packets.push_front(packet);
-            // No shorter than the step of a poll, so that a reader sees this state.
-            return self.agenda.schedule(self.agenda.now + SHORTEST_STEP, Happening::Process(lid));
+        let Some((packet, mut stage)) = oldest else { return };
+        // No pause is shorter than the step of a poll, so that a reader sees each state.
+        let mut pause = self.let_overtake(lid, &packet, &mut stage);
+        if pause.is_none() && stage != Stage::Placed && self.place_one_piece(lid, &packet) {
+            pause = Some(SHORTEST_STEP);
+        }
+        if let Some(pause) = pause {
+            self.adapters[lid].inbox.packets.push_front((packet, stage));
+            return self.agenda.schedule(self.agenda.now + pause, Happening::Process(lid));
         }
         let inbox = &mut self.adapters[lid].inbox;
         inbox.bytes -= packet.wire_bytes();
         let mut unplaced = std::mem::take(&mut inbox.unplaced);
         unplaced.sort_by_key(|piece| piece.start);
+        if stage == Stage::Placed {
+            unplaced.push(0..0);
+        }
         self.counters.delivered += 1;
         self.receive(lid, &packet, &unplaced);
         self.schedule_processing(lid);
@@ -154,11 +173,50 @@ impl World {
 
     fn schedule_processing(&mut self, lid: Lid) {
         let adapter = &self.adapters[lid];
-        if let Some(packet) = adapter.inbox.packets.front() {
+        if let Some((packet, _)) = adapter.inbox.packets.front() {
             let rate = adapter.options.rx_rate.unwrap_or(u64::MAX);
             let done = self.agenda.now + time_for(packet.wire_bytes(), rate);
             self.agenda.schedule(done, Happening::Process(lid));
         }
+    }
+
+    /// Holds back the end of every other write, and stores what has arrived of the next meanwhile.
+    /// Packets are still accepted in turn, so acknowledgements and completions keep their order.
+    fn let_overtake(&mut self, lid: Lid, packet: &Packet, stage: &mut Stage) -> Option<Nanos> {
+        let Body::Write(part, remote) = packet.body else { return None };
+        if !self.adapters[lid].options.adaptive || !part.last || part.immediate.is_some() {
+            return None;
+        }
+        let qp = self.would_take_write(lid, packet, remote)?;
+        match *stage {
+            Stage::Arrived if self.random.chance(0.5) => {
+                *stage = Stage::Held;
+                return Some(SHORTEST_STEP + self.hold());
+            }
+            Stage::Held => *stage = Stage::Due,
+            Stage::Arrived => {
+                *stage = Stage::Due;
+                return None;
+            }
+            Stage::Due | Stage::Placed => return None,
+        }
+        let memory = self.memory.seen_by(&self.qps[qp]);
+        let behind = self.adapters[lid].inbox.packets.iter_mut();
+        let behind = behind.filter(|(it, _)| it.destination_qp == qp && it.source == packet.source);
+        let requests = behind.filter(|(it, _)| !matches!(it.body, Body::Response(_)));
+        for ((next, stage), psn) in requests.zip(packet.psn + 1..) {
+            let Body::Write(part, remote) = next.body else { break };
+            let may_write = memory.allows(remote, Access::REMOTE_WRITE);
+            if next.psn != psn & PSN_MASK || !may_write || memory.write(remote, &next.data).is_err()
+            {
+                break;
+            }
+            *stage = Stage::Placed;
+            if part.last {
+                break;
+            }
+        }
+        Some(SHORTEST_STEP)
     }
 
     /// Stores part of a write ahead of the rest, if placement is out of order here. The final

@@ -116,6 +116,36 @@ fn only_shuffled_placement_tears_writes() {
 }
 
 #[test]
+fn only_adaptive_routing_lets_a_write_land_before_the_last() {
+    let overtaken = |options: &str, len: usize| {
+        let (_fabric, a, b) = pair(options, QpKind::Rc, retry(7, 7));
+        assert_eq!(b.qp.in_order(), Some(true));
+        let overtaken = (1..=100).filter(|&value| {
+            a.fill(0, &vec![value; 2 * len]);
+            for at in [0, len] {
+                let write = SendWr { wr_id: at as u64, ..End::request(opcode::WRITE, &b, at) };
+                a.try_post(write, a.sge(at, len)).unwrap();
+            }
+            while b.bytes(2 * len - 1, 1) != [value] {
+                b.poll();
+            }
+            assert!(b.bytes(len, len) == vec![value; len], "one write is still placed in order");
+            let overtaken = b.bytes(0, len) != vec![value; len];
+            assert_eq!(a.next().wr_id, 0);
+            assert!(b.bytes(0, len) == vec![value; len], "a completion means that all is placed");
+            assert_eq!(a.next().wr_id, len as u64);
+            overtaken
+        });
+        overtaken.count()
+    };
+    for len in [1, 10_000] {
+        assert_eq!(overtaken("reorder=0.1", len), 0);
+        assert!(overtaken("routing=adaptive", len) > 20, "{len} bytes");
+        assert!(overtaken("routing=adaptive,loss=0.02,duplicate=0.05,reorder=0.05", len) > 10);
+    }
+}
+
+#[test]
 fn the_query_tells_the_truth_or_is_absent() {
     let ask = |options| pair(options, QpKind::Rc, Retry::default()).1.qp.in_order();
     let answers = ["", "placement=shuffled", "query=absent"].map(ask);

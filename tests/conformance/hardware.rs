@@ -77,6 +77,21 @@ mod host_rig {
 
     #[test]
     #[ignore = "needs a C compiler: run scripts/test"]
+    fn buffers_are_freed_after_an_adapters_reset() {
+        standin::run(|| {
+            let device = Device::open("mlx5_0").unwrap();
+            let End { mut qp, cq, .. } = End::<Rc, _>::new(&device, |qp| qp);
+            let (watched, is_freed) = Watched::new();
+            qp.receive(0, device.memory().register(watched).unwrap()).unwrap();
+            counter(Counter::WasReset).store(1, Relaxed);
+            drop((qp, cq, device));
+            assert!(is_freed());
+            assert_eq!(counter(Counter::LiveObjects).load(Relaxed), 0);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler: run scripts/test"]
     fn buffers_are_leaked_if_their_queue_pair_cannot_be_destroyed() {
         standin::run(|| {
             let device = Device::open("mlx5_0").unwrap();

@@ -32,6 +32,7 @@ pthread_mutex_t big_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t acknowledged = PTHREAD_COND_INITIALIZER;
 atomic_long standin_work_requests, standin_doorbells, standin_live_objects, standin_misuses;
 atomic_long standin_lose_rc, standin_lose_ud, standin_fail_destroy_qp, standin_enforce_memlock, standin_max_qp;
+atomic_long standin_was_reset;
 
 /* Something that hardware punishes with a hang, corruption or an error that a caller must avoid. */
 int misuse(const char *what)

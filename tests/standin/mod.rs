@@ -112,6 +112,8 @@ pub enum Counter {
     LoseUd,
     /// While it is not 0, destroying a queue pair fails.
     FailDestroyQp,
+    /// While not 0, destroying a queue pair or a region releases it and returns `EIO`.
+    WasReset,
     /// While it is not 0, registration keeps to `RLIMIT_MEMLOCK`.
     EnforceMemlock,
     /// While it is not 0, no more queue pairs than this less one can exist.
@@ -128,6 +130,7 @@ pub fn counter(which: Counter) -> &'static AtomicI64 {
         Counter::LoseRc => "standin_lose_rc",
         Counter::LoseUd => "standin_lose_ud",
         Counter::FailDestroyQp => "standin_fail_destroy_qp",
+        Counter::WasReset => "standin_was_reset",
         Counter::EnforceMemlock => "standin_enforce_memlock",
         Counter::MaxQp => "standin_max_qp",
     };

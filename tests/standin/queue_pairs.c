@@ -55,7 +55,7 @@ int ibv_destroy_qp(struct ibv_qp *ibv)
 	struct qp *qp = (struct qp *)ibv, **link = &all_qps;
 
 	if (standin_fail_destroy_qp)
-		return EIO;
+		return EBUSY;
 	while (*link != qp)
 		link = &(*link)->next;
 	*link = qp->next;
@@ -69,7 +69,7 @@ int ibv_destroy_qp(struct ibv_qp *ibv)
 	free(qp->sends);
 	free(qp->queue.ring);
 	free_object(qp, &((struct domain *)ibv->pd)->children);
-	return 0;
+	return standin_was_reset ? EIO : 0;
 }
 
 void fail_qp(struct qp *qp)

@@ -87,7 +87,7 @@ int ibv_dereg_mr(struct ibv_mr *mr)
 	regions[mr->lkey % REGIONS] = NULL;
 	pinned -= mr->length;
 	free_object(mr, children_of(mr->pd));
-	return 0;
+	return standin_was_reset ? EIO : 0;
 }
 
 /* The bytes that a key allows this access to, or NULL. Local and remote keys differ. */

@@ -108,6 +108,7 @@ struct qp {
 /* Counters that tests read, and faults that they set. */
 extern atomic_long standin_work_requests, standin_doorbells, standin_live_objects, standin_misuses;
 extern atomic_long standin_lose_rc, standin_lose_ud, standin_fail_destroy_qp, standin_enforce_memlock, standin_max_qp;
+extern atomic_long standin_was_reset;
 
 /* One lock guards everything but the null adapter's data path. */
 extern pthread_mutex_t big_lock;

@@ -49,9 +49,14 @@ impl<T> Handle<T> {
         let result = self.adapter.check_process().and_then(|()| {
             // SAFETY: the object is ours, and this is its last use. Events are acknowledged as they
             // are read, so the call has none to wait for.
-            check(unsafe { (self.destroy)(raw) }).map_err(|cause| {
-                Error::os(format_args!("destroy a {} on {}", self.noun, self.adapter), cause)
-            })
+            match check(unsafe { (self.destroy)(raw) }) {
+                // `EIO` follows a reset or the driver's unloading, which have released it already.
+                Err(cause) if cause.raw_os_error() != Some(libc::EIO) => {
+                    let action = format!("destroy a {} on {}", self.noun, self.adapter);
+                    Err(Error::os(action, cause))
+                }
+                _ => Ok(()),
+            }
         });
         if result.is_err() {
             // The object may still be at work, and needs its context's doorbell pages for that.

@@ -33,6 +33,9 @@ impl Client {
 
     /// Reads the node at `lid` and all of its ports, as a topology of one node without links.
     ///
+    /// A multi-plane subnet need not deliver such queries by LID, so a LID that does not answer is
+    /// looked for by directed routes.
+    ///
     /// # Errors
     ///
     /// [`TimedOut`](ErrorKind::TimedOut) if no node answers there.
@@ -40,7 +43,13 @@ impl Client {
         if !lid.is_unicast() {
             return Err(not_allowed(lid, "unicast LID", "1 to 49151"));
         }
-        self.inspect(Address::Lid(lid.get()))
+        let silence = match self.inspect(Address::Lid(lid.get())) {
+            Err(error) if error.kind() == ErrorKind::TimedOut => error,
+            answered => return answered,
+        };
+        let subnet = self.discover().ok();
+        let owner = subnet.as_ref().and_then(|subnet| subnet.port_with_lid(lid));
+        self.inspect_path(owner.and_then(|port| port.node().directed_path()).ok_or(silence)?)
     }
 
     /// As [`Client::inspect_lid`], for the node at the end of `path`.

@@ -6,6 +6,7 @@
 //! | Question | Live | From files | Then |
 //! |---|---|---|---|
 //! | What is cabled to what? | [`Client::discover`] | [`Topology::read`] | [`Topology::slow_links`] |
+//! | Is it still cabled so? | [`Client::verify`] | | [`Topology::failures`], [`Port::has_inactive_link`] |
 //! | Which ports count errors? | [`Client::sweep`] | | [`Reading::exceeded`] |
 //! | Where do packets go? | [`Client::tables`] | [`Tables::read`] | [`Tables::trace`], [`Tables::check`] |
 //!
@@ -28,6 +29,7 @@
 //! ```
 
 mod client;
+mod compare;
 mod discover;
 mod files;
 mod health;
@@ -45,6 +47,7 @@ pub mod fuzz;
 mod tests;
 
 pub use client::{Client, ClientBuilder, Progress};
+pub use files::NodeNames;
 pub use health::{Baseline, Counter, Reading, SlowCause, SlowLink, Sweep, Thresholds};
 pub use mad::DirectedPath;
 pub use rate::Rate;

@@ -12,6 +12,9 @@ pub(super) const MAX_PORTS: u8 = 254;
 pub(super) const MAX_UNICAST_LID: u16 = 0xbfff;
 /// More than a subnet has LIDs for.
 pub(super) const MAX_NODES: usize = 65_536;
+/// A fat tree of four levels that uses up the LIDs has about a third of this.
+pub(super) const MAX_SUBNET_PORTS: usize = 1 << 20;
+const MAX_WARNINGS: usize = 100;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct PortId {
@@ -27,6 +30,8 @@ pub(super) struct NodeData {
     pub vendor_id: u32,
     pub device_id: u16,
     pub description: String,
+    /// From a node-name map.
+    pub name: Option<String>,
     pub enhanced_port0: bool,
     /// How discovery got here. Files do not say.
     pub path: Option<DirectedPath>,
@@ -43,6 +48,7 @@ impl NodeData {
             vendor_id: 0,
             device_id: 0,
             description: String::new(),
+            name: None,
             enhanced_port0: false,
             path: None,
             ports: vec![PortData::default(); usize::from(port_count) + 1],
@@ -85,13 +91,46 @@ pub(super) struct Model {
     pub origin: Option<PortId>,
     pub failures: Vec<FailureData>,
     pub warnings: Vec<String>,
-    /// It was read from lines picked out of a longer file.
-    pub is_excerpt: bool,
+    unlisted_warnings: usize,
+    pub skipped_lines: usize,
+    /// It was read from a file that lacks a part of the subnet.
+    pub is_partial: bool,
+    pub is_contradictory: bool,
+    /// It was read from a format that has only port GUIDs.
+    pub lacks_node_guids: bool,
     /// It was read from a format that has no LMC.
     pub lacks_lmc: bool,
 }
 
 impl Model {
+    pub(super) fn warn(&mut self, warning: String) {
+        if self.warnings.len() < MAX_WARNINGS {
+            return self.warnings.push(warning);
+        }
+        self.unlisted_warnings += 1;
+        self.warnings.truncate(MAX_WARNINGS);
+        self.warnings.push(format!("{} more warnings", self.unlisted_warnings));
+    }
+
+    pub(super) fn contradict(&mut self, warning: String) {
+        self.is_contradictory = true;
+        self.warn(warning);
+    }
+
+    /// Whether two ports are one, or are planes of one: a multi-plane adapter has a port on each
+    /// plane, all with one GUID and LID.
+    pub(super) fn is_one_owner(&self, a: PortId, b: PortId) -> bool {
+        let addresses = |port| (self[port].guid, self[port].lid);
+        a == b || a.node == b.node && self[a].guid != 0 && addresses(a) == addresses(b)
+    }
+
+    /// `port`, and the other planes of it that are in this subnet.
+    pub(super) fn planes(&self, port: PortId) -> impl Iterator<Item = PortId> {
+        let last = if port.number == 0 { 0 } else { self.nodes[port.node].port_count() };
+        let all = (port.number.min(1)..=last).map(move |number| PortId { number, ..port });
+        all.filter(move |&it| it == port || self.is_one_owner(it, port) && self.is_reached(it))
+    }
+
     /// The port that holds the GUID and LIDs for `port`.
     pub(super) fn addressed(&self, port: PortId) -> PortId {
         if self.nodes[port.node].is_switch() { PortId { number: 0, ..port } } else { port }
@@ -131,8 +170,10 @@ impl Model {
         let mut duplicates = Vec::new();
         for port in self.endpoints() {
             let mut claimed = lids(self[port].lid, self[port].lmc);
-            duplicates
-                .extend(claimed.find_map(|lid| Some((lid, [owners.insert(lid, port)?, port]))));
+            duplicates.extend(claimed.find_map(|lid| {
+                let rival = owners.insert(lid, port).filter(|&it| !self.is_one_owner(it, port))?;
+                Some((lid, [rival, port]))
+            }));
         }
         duplicates
     }
@@ -142,7 +183,7 @@ impl Model {
         for (lid, ports) in topology.0.duplicate_lids() {
             let [first, second] = ports.map(|port| topology.port(port));
             let warning = format!("LID {lid} belongs to both {first} and {second}");
-            topology.0.warnings.push(warning);
+            topology.0.contradict(warning);
         }
         topology
     }

@@ -16,17 +16,17 @@ pub(super) enum Speed {
     Xdr,
 }
 
-/// Each speed, its name, and how OpenSM writes it in Gb/s.
-const SPEEDS: [(Speed, &str, &str); 9] = [
-    (Speed::Sdr, "SDR", "2.5"),
-    (Speed::Ddr, "DDR", "5"),
-    (Speed::Qdr, "QDR", "10"),
-    (Speed::Fdr10, "FDR10", "FDR10"),
-    (Speed::Fdr, "FDR", "14"),
-    (Speed::Edr, "EDR", "25"),
-    (Speed::Hdr, "HDR", "50"),
-    (Speed::Ndr, "NDR", "100"),
-    (Speed::Xdr, "XDR", "200"),
+/// Each speed by its name, and in Gb/s as OpenSM and as `iblinkinfo` write it.
+const SPEEDS: [(Speed, [&str; 3]); 9] = [
+    (Speed::Sdr, ["SDR", "2.5", "2.5"]),
+    (Speed::Ddr, ["DDR", "5", "5.0"]),
+    (Speed::Qdr, ["QDR", "10", "10.0"]),
+    (Speed::Fdr10, ["FDR10", "FDR10", "FDR10"]),
+    (Speed::Fdr, ["FDR", "14", "14.0625"]),
+    (Speed::Edr, ["EDR", "25", "25.78125"]),
+    (Speed::Hdr, ["HDR", "50", "53.125"]),
+    (Speed::Ndr, ["NDR", "100", "106.25"]),
+    (Speed::Xdr, ["XDR", "200", "212.5"]),
 ];
 
 /// The lanes that each bit of a PortInfo width mask stands for.
@@ -34,7 +34,8 @@ const LANES: [u8; 5] = [1, 4, 8, 12, 2];
 
 impl Speed {
     pub(super) fn parse(text: &str) -> Option<Self> {
-        SPEEDS.iter().find(|(_, name, gbps)| text == *name || text == *gbps).map(|row| row.0)
+        let is_it = |name: &&str| name.eq_ignore_ascii_case(text);
+        SPEEDS.iter().find(|(_, names)| names.iter().any(is_it)).map(|row| row.0)
     }
 }
 
@@ -53,13 +54,21 @@ impl Rate {
 
     /// The name of a lane's speed, such as `EDR`. Old files do not give it.
     pub fn speed(self) -> Option<&'static str> {
-        self.speed.map(|speed| SPEEDS[speed as usize].1)
+        self.speed.map(|speed| SPEEDS[speed as usize].1[0])
     }
 
     /// From a width such as `4x`.
     pub(super) fn from_width(width: &str, speed: Option<Speed>) -> Option<Self> {
         let lanes = width.strip_suffix(['x', 'X'])?.parse().ok()?;
         LANES.contains(&lanes).then_some(Self { lanes, speed })
+    }
+
+    /// Whether the two ends of one link cannot have said these. An end whose vendor's attribute was
+    /// not read calls FDR10 QDR.
+    pub(super) fn contradicts(self, other: Self) -> bool {
+        let plain = |speed| if speed == Speed::Fdr10 { Speed::Qdr } else { speed };
+        let speeds = self.speed.zip(other.speed);
+        self.lanes != other.lanes || speeds.is_some_and(|(a, b)| plain(a) != plain(b))
     }
 
     /// Whether it is narrower than `other`, or has slower lanes.

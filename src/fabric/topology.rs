@@ -8,6 +8,7 @@ use std::{
 
 use super::{
     DirectedPath, NodeKind, PhysicalState, PortState, Rate,
+    files::find,
     model::{Model, NodeData, PortData, PortId, lids},
 };
 use crate::units::Lid;
@@ -72,9 +73,21 @@ impl Topology {
         &self.0.warnings
     }
 
-    /// False if a query failed, or if the file was an excerpt.
+    /// False if a query failed, if the file has only a part of the subnet, or if it is not
+    /// [consistent](Topology::is_consistent).
     pub fn is_complete(&self) -> bool {
-        self.0.failures.is_empty() && !self.0.is_excerpt
+        self.0.failures.is_empty() && !self.0.is_partial && self.is_consistent()
+    }
+
+    /// False if two ports claim one LID, or if the file gives two nodes one GUID, or one port two
+    /// LIDs, GUIDs or rates. The [warnings](Topology::warnings) say where.
+    pub fn is_consistent(&self) -> bool {
+        !self.0.is_contradictory
+    }
+
+    /// How many lines of its file were a tool's messages, prompts or titles.
+    pub fn skipped_lines(&self) -> usize {
+        self.0.skipped_lines
     }
 
     pub(super) fn node(&self, index: usize) -> Node<'_> {
@@ -99,7 +112,7 @@ impl<'t> Node<'t> {
         self.data().kind
     }
 
-    /// The node GUID. `ibnetdiscover -p` does not give it, so there a port's GUID stands in.
+    /// The node GUID. `ibnetdiscover -p` and `iblinkinfo` lack it, so there a port's GUID stands in.
     pub fn guid(self) -> u64 {
         self.data().guid
     }
@@ -119,16 +132,23 @@ impl<'t> Node<'t> {
         self.data().device_id
     }
 
-    /// The name that the node gives itself, with spaces for control characters. It need not be
-    /// unique.
+    /// The name that the node gives itself or [was given](Topology::rename), with spaces for
+    /// control characters. It need not be unique.
     pub fn description(self) -> &'t str {
-        &self.data().description
+        self.data().name.as_ref().unwrap_or(&self.data().description)
+    }
+
+    /// Whether all of it was read, whatever is missing elsewhere in the topology.
+    pub fn is_complete(self) -> bool {
+        let model = &self.topology.0;
+        let has_failed = model.failures.iter().any(|failure| failure.node == self.index);
+        !has_failed && !model.is_partial && !model.is_contradictory
     }
 
     /// Whether it is an adapter or router in its own right. The aggregation node inside a switch
     /// with SHARP also calls itself an adapter, and is not.
     pub fn is_host(self) -> bool {
-        !self.data().is_switch() && !self.description().contains("Aggregation Node")
+        !self.data().is_switch() && find(&self.data().description, "Aggregation Node").is_none()
     }
 
     /// The route by which discovery reached it. Files do not give it.

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    path::PathBuf,
     process::{Command, Output},
 };
 
@@ -56,8 +57,17 @@ impl Files {
         Self(folder)
     }
 
-    fn with_tables(tables: &str) -> Self {
+    pub fn with_tables(tables: &str) -> Self {
         Self::new(&fixture("ibnetdiscover.txt"), tables)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Runs a script, in which `$0` is the command.
+    pub fn in_shell(&self, script: &str) -> Ran {
+        Ran::new(Command::new("sh").args(["-c", script, EAGERLINK]).current_dir(&self.0))
     }
 
     pub fn fabric(&self, line: &str) -> Ran {

@@ -2,14 +2,20 @@
 
 use eagerlink::{
     Error, ErrorKind,
-    fabric::{NodeKind, Tables, Topology},
+    fabric::{Baseline, Counter, NodeKind, Tables, Thresholds, Topology},
     units::Lid,
 };
 use proptest::prelude::*;
 
 use crate::{fixture, links, tree};
 
-const TOPOLOGIES: [&str; 3] = ["ibnetdiscover.txt", "ibnetdiscover-p.txt", "opensm-subnet.lst"];
+const TOPOLOGIES: [&str; 5] = [
+    "ibnetdiscover.txt",
+    "ibnetdiscover-p.txt",
+    "opensm-subnet.lst",
+    "iblinkinfo.txt",
+    "iblinkinfo-line.txt",
+];
 const TABLES: [&str; 3] = ["opensm.fdbs", "opensm-lfts.dump", "dump_fts.txt"];
 
 fn as_fdbs(topology: &Topology, text: &str) -> Result<String, Error> {
@@ -32,6 +38,10 @@ fn untidy(text: &str) -> Vec<String> {
     vec![
         text.to_owned(),
         text.replace('\n', "\r\n"),
+        text.replace('\n', "\r"),
+        text.replace('\t', ""),
+        format!("=~= log =~=\r\n{text}\rswitch [standalone] (config) # "),
+        format!("\x1b]0;root\x07\x1b[?2004h[root@a ~]# lz\x08s\n{text}[root@a ~]# exit\nlogout\n"),
         text.replace('\n', "\n\n \t\n"),
         text.replace('\n', warnings),
         text.replace('\t', "    ").replace('\n', "  \n  "),
@@ -76,6 +86,59 @@ fn every_table_format_gives_opensms_own_dump_however_untidy() {
             assert_eq!(as_fdbs(&topology, &text).unwrap(), fixture("opensm.fdbs"), "{text}");
         }
     }
+}
+
+#[test]
+fn encoding_and_letter_case_make_no_difference() {
+    type Save = fn(&str) -> Vec<u8>;
+    fn utf16(text: &str, unit: fn(u16) -> [u8; 2]) -> Vec<u8> {
+        format!("\u{feff}{}", text.replace('\n', "\r\n")).encode_utf16().flat_map(unit).collect()
+    }
+    let ways: [Save; 5] = [
+        |text| utf16(text, u16::to_le_bytes),
+        |text| utf16(text, u16::to_be_bytes),
+        |text| [b"# Z\xfcrich\n", text.as_bytes()].concat(),
+        |text| text.to_uppercase().into(),
+        |text| text.to_lowercase().into(),
+    ];
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for way in ways {
+        let saved = |text: &str| std::fs::write(&file, way(text)).map(|()| file.path()).unwrap();
+        for name in TOPOLOGIES {
+            let topology = Topology::read(saved(&fixture(name))).unwrap();
+            assert_eq!(
+                links(&topology).concat().to_lowercase(),
+                links(&tree()).concat().to_lowercase()
+            );
+            assert!(topology.is_complete());
+        }
+        for name in TABLES {
+            let fdbs =
+                Tables::read(&tree(), [saved(&fixture(name))]).unwrap().fdbs().unwrap().to_string();
+            assert_eq!(fdbs, fixture("opensm.fdbs"));
+        }
+        let baseline = fixture("baseline-1.txt");
+        assert_eq!(Baseline::read(saved(&baseline)).unwrap().to_string(), baseline);
+        let thresholds = Thresholds::read(saved("VL15Dropped=0x7\n")).unwrap();
+        assert_eq!(thresholds.get(Counter::VL15Dropped), Some(7));
+    }
+}
+
+#[test]
+fn iblinkinfo_may_list_only_switches_and_tells_of_a_neighbour_that_was_silent() {
+    let text = fixture("iblinkinfo.txt");
+    let is_switchs = |line: &&str| !line.starts_with("CA:") && !line.trim().starts_with("0x");
+    let switches: Topology =
+        text.split_inclusive('\n').filter(is_switchs).collect::<String>().parse().unwrap();
+    assert_eq!(
+        (switches.nodes().len(), switches.links().count(), switches.is_complete()),
+        (11, 12, false)
+    );
+
+    let down = "               Down/ Polling)==>             [  ] \"\" ( )";
+    let silent = "4X 25.78125 Gbps Active/  LinkUp)==>      \"Port not available\"";
+    let topology: Topology = text.replacen(down, silent, 1).parse().unwrap();
+    assert_eq!(topology.failures().next().unwrap().port().unwrap().number(), 5);
 }
 
 #[test]
@@ -226,6 +289,30 @@ fn lines_picked_from_a_port_list_are_read_and_called_incomplete() {
 }
 
 #[test]
+fn adapters_with_one_name_and_neighbouring_guids_stay_apart() {
+    let (mut listed, mut linkinfo) = (String::new(), String::new());
+    for (lid, port) in [(1, 2), (2, 1), (3, 2), (4, 1)] {
+        let (adapter, switch) =
+            (format!("CA {lid} {port} 0x1{lid}"), format!("SW 9 {} 0x20", 5 - lid));
+        listed = format!("{listed}{adapter} 4x HDR - {switch} ( 'card' - 'leaf' )\n");
+        let link = "==( 4X 53.125 Gbps Active/  LinkUp)==>";
+        linkinfo = format!(
+            "CA: card:\n0x1{lid} {lid} {port}[ ] {link} 9 {lid}[ ] \"leaf\" ( )\n{linkinfo}"
+        );
+    }
+    for (lid, port) in [(1, 2), (2, 1), (3, 2), (4, 1)] {
+        listed += &format!(
+            "SW 9 {} 0x20 4x HDR - CA {lid} {port} 0x1{lid} ( 'leaf' - 'card' )\n",
+            5 - lid
+        );
+    }
+    for text in [listed, linkinfo] {
+        let topology: Topology = text.parse().unwrap();
+        assert_eq!((topology.nodes().len(), topology.links().count()), (3, 4), "{text}");
+    }
+}
+
+#[test]
 fn chassis_headings_routers_and_odd_names_are_read() {
     let text = r#"Chassis 1 (guid 0x20)
 sysimgguid=0x20		# Chassis 1
@@ -263,7 +350,7 @@ proptest! {
 
     #[test]
     fn a_damaged_file_is_read_or_refused_with_a_line(
-        formats in (0..3_usize, 0..3_usize),
+        formats in (0..TABLES.len(), 0..TOPOLOGIES.len()),
         place in any::<prop::sample::Index>(),
         length in 0..4_usize,
         damage in r#"[0-9fx]{0,5}|[\]\[(){}"'#=\n é]"#,

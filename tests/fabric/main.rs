@@ -19,6 +19,8 @@ mod files;
 mod host_rig;
 mod routes;
 mod settings;
+#[cfg(feature = "cli")]
+mod verdicts;
 
 use std::path::{Path, PathBuf};
 

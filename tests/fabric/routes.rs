@@ -30,7 +30,7 @@ fn missing_routes_between_spines_are_no_fault() {
 }
 
 #[test]
-fn a_spine_without_a_route_to_a_host_or_a_leaf_is_a_fault() {
+fn a_spine_without_a_route_to_a_host_or_a_leaf_is_counted_as_unreachable() {
     let topology = tree();
     let report =
         Tables::parse(&topology, &rerouted(&[(SPINE1, 6, 255), (SPINE1, 3, 255)])).unwrap().check();

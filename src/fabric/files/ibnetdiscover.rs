@@ -15,7 +15,7 @@ use std::collections::HashMap;
 use super::{
     Lines,
     assembly::{Assembly, cut_short},
-    scan::{self, Scan, physical_port},
+    scan::{self, Scan, after, find, physical_port, starts_with},
 };
 use crate::{
     Result,
@@ -31,6 +31,12 @@ pub(super) const INCOMPLETE_MARK: &str = "# Incomplete:";
 
 const KEYS: [&str; 7] =
     ["vendid", "devid", "sysimgguid", "switchguid", "caguid", "hcaguids", "rtguid"];
+const KINDS: [(&str, NodeKind); 4] = [
+    ("Switch", NodeKind::Switch),
+    ("Ca", NodeKind::Ca),
+    ("Hca", NodeKind::Ca),
+    ("Rt", NodeKind::Router),
+];
 /// The headings that `ibnetdiscover -g` adds.
 const HEADINGS: [&str; 3] = ["Chassis ", "Non-Chassis Nodes", "Hostname: "];
 
@@ -40,7 +46,7 @@ pub(super) fn recognises(line: &str) -> bool {
 
 fn key_of(line: &str) -> Option<(&str, Scan<'_>)> {
     let (key, value) = line.split_once('=')?;
-    KEYS.contains(&key.trim_end()).then_some((key.trim_end(), Scan(value)))
+    KEYS.into_iter().find(|it| it.eq_ignore_ascii_case(key.trim_end())).zip(Some(Scan(value)))
 }
 
 /// What the `key=value` lines say about the next node.
@@ -95,8 +101,7 @@ impl<'a> Comment<'a> {
 
 /// The optional `lid N` and `lmc N` in `text`.
 fn lid_and_lmc(text: &str) -> Option<(u16, u8)> {
-    let field =
-        |name| text.split_once(name).map_or(Some(0), |(_, rest)| Scan(rest).number::<u16>());
+    let field = |name| after(text, name).map_or(Some(0), |mut rest| rest.number::<u16>());
     Some((field("lid")?, field("lmc").filter(|&lmc| lmc <= 7)? as u8))
 }
 
@@ -110,12 +115,8 @@ struct NodeLine<'a> {
 impl<'a> NodeLine<'a> {
     fn parse(line: &'a str) -> Option<Self> {
         let mut scan = Scan(line);
-        let kind = match scan.word()? {
-            "Switch" => NodeKind::Switch,
-            "Ca" | "Hca" => NodeKind::Ca,
-            "Rt" => NodeKind::Router,
-            _ => return None,
-        };
+        // A terminal's log may have lost the tab that follows.
+        let kind = scan.one_of(&KINDS)?;
         let port_count = physical_port(scan.decimal()?)?;
         Some(Self { kind, port_count, id: scan.quoted()?, comment: Comment::parse(scan.rest())? })
     }
@@ -131,7 +132,7 @@ impl<'a> NodeLine<'a> {
         node.device_id = identity.device_id.unwrap_or_default();
         node.description = printable(self.comment.description.unwrap_or(self.id));
         if node.is_switch() {
-            node.enhanced_port0 = self.comment.after.contains("enhanced port 0");
+            node.enhanced_port0 = find(self.comment.after, "enhanced port 0").is_some();
             let own = &mut node.ports[0];
             own.guid = identity.port_guid.unwrap_or(guid);
             (own.lid, own.lmc) = lid_and_lmc(self.comment.after)?;
@@ -146,6 +147,8 @@ struct LinkLine<'a> {
     lid_and_lmc: (u16, u8),
     peer_id: &'a str,
     peer_number: u8,
+    /// The far end's GUID and LID, or 0.
+    peer_addresses: (u64, u16),
     /// The outer `None` means that the line has no such field.
     rate: Option<Option<Rate>>,
 }
@@ -155,20 +158,23 @@ impl<'a> LinkLine<'a> {
         let mut scan = Scan(line);
         let (number, guid) = Self::port(&mut scan)?;
         let peer_id = scan.quoted()?;
-        let (peer_number, _) = Self::port(&mut scan)?;
+        let (peer_number, peer_guid) = Self::port(&mut scan)?;
         let comment = Comment::parse(scan.rest())?;
         let is_rate = |word: &&str| {
-            word.starts_with("??") || word.trim_start_matches(char::is_numeric).starts_with('x')
+            word.starts_with("??")
+                || word.trim_start_matches(char::is_numeric).starts_with(['x', 'X'])
         };
         let rate = match comment.after.split_whitespace().find(is_rate) {
-            Some(word) => Some(match word.find('x') {
+            Some(word) => Some(match word.find(['x', 'X']) {
                 Some(x) => scan::rate(&word[..=x], &word[x + 1..])?,
                 None => None,
             }),
             None => None,
         };
+        let peer_lid = comment.description.and_then(|_| after(comment.after, "lid")?.number());
+        let peer_addresses = (peer_guid.unwrap_or(0), peer_lid.unwrap_or(0));
         let lid_and_lmc = lid_and_lmc(comment.before)?;
-        Some(Self { number, guid, lid_and_lmc, peer_id, peer_number, rate })
+        Some(Self { number, guid, lid_and_lmc, peer_id, peer_number, peer_addresses, rate })
     }
 
     /// `[5]`, then perhaps `[ext 3]` for a chassis's own numbering, then perhaps `(guid)`.
@@ -189,6 +195,7 @@ struct Cable {
     near: PortId,
     peer_id: String,
     peer_number: u8,
+    peer_addresses: (u64, u16),
     has_rate: bool,
 }
 
@@ -204,44 +211,50 @@ pub(super) fn read(lines: &mut Lines<'_>) -> Result<Model> {
     let mut reader = Reader::default();
     while lines.advance()? {
         let text = lines.text();
-        if text.starts_with('[') {
-            reader.add_link(lines)?;
+        if let Some(link) = LinkLine::parse(text) {
+            reader.add_link(lines, &link)?;
         } else if let Some((key, value)) = key_of(text) {
             reader.identity.set(key, value).ok_or_else(|| lines.expected("a number after `=`"))?;
-        } else if !HEADINGS.iter().any(|heading| text.starts_with(heading)) {
-            reader.add_node(lines)?;
+        } else if let Some(node) = NodeLine::parse(text) {
+            reader.add_node(lines, node)?;
+        } else if HEADINGS.iter().any(|heading| starts_with(text, heading)) {
+            lines.pass_over()?;
+        } else if text.starts_with('[') {
+            lines.skip_foreign(r#"a port such as [1] "S-..."[5] # "name" lid 2 4xEDR"#)?;
+        } else {
+            lines.skip_foreign("a Switch, Ca or Rt line of ibnetdiscover, or one of its ports")?;
         }
     }
     reader.finish(lines)
 }
 
 impl Reader {
-    fn add_node(&mut self, lines: &Lines<'_>) -> Result<()> {
-        let garbled =
-            || lines.expected("a Switch, Ca or Rt line of ibnetdiscover, or one of its ports");
-        let line = NodeLine::parse(lines.text()).ok_or_else(garbled)?;
+    fn add_node(&mut self, lines: &Lines<'_>, line: NodeLine<'_>) -> Result<()> {
+        self.assembly.count_names(lines, line.id.len())?;
         let index = self.by_id.len();
         if self.by_id.insert(line.id.to_owned(), index).is_some() {
             return Err(lines.error(format_args!("{} has a record already", Quoted(line.id))));
         }
         let identity = std::mem::take(&mut self.identity);
-        let node = line.into_node(&identity, (index as u64 + 1) << 8).ok_or_else(garbled)?;
+        let node = line
+            .into_node(&identity, (index as u64 + 1) << 8)
+            .ok_or_else(|| lines.expected("a LID up to 65535 and an LMC up to 7"))?;
         self.assembly.add_node(lines, node).map(drop)
     }
 
-    fn add_link(&mut self, lines: &Lines<'_>) -> Result<()> {
-        let link = LinkLine::parse(lines.text()).ok_or_else(|| {
-            lines.expected(r#"a port such as [1] "S-..."[5] # "name" lid 2 4xEDR"#)
-        })?;
+    fn add_link(&mut self, lines: &Lines<'_>, link: &LinkLine<'_>) -> Result<()> {
+        self.assembly.count_line(lines, link.peer_id.len())?;
         let node = self.by_id.len().checked_sub(1).filter(|_| self.identity == Identity::default());
         let node =
             node.ok_or_else(|| lines.error("this port has no Switch, Ca or Rt line above it"))?;
         let near = self.assembly.port(lines, lines.number(), node, link.number)?;
         let node = &mut self.assembly.model.nodes[node];
         let (is_switch, node_guid) = (node.is_switch(), node.guid);
-        let port = &mut self.assembly.model[near];
-        port.rate = link.rate.flatten();
+        self.assembly.set_rate(lines, lines.number(), near, link.rate.flatten());
         if !is_switch {
+            let (guid, (lid, _)) = (link.guid.unwrap_or(0), link.lid_and_lmc);
+            self.assembly.confirm(lines, lines.number(), near, guid, lid);
+            let port = &mut self.assembly.model[near];
             // This is how ibsim numbers ports that a file gives no GUID.
             port.guid = link.guid.unwrap_or(node_guid.wrapping_add(link.number.into()));
             (port.lid, port.lmc) = link.lid_and_lmc;
@@ -251,6 +264,7 @@ impl Reader {
             near,
             peer_id: link.peer_id.to_owned(),
             peer_number: link.peer_number,
+            peer_addresses: link.peer_addresses,
             has_rate: link.rate.is_some(),
         });
         Ok(())
@@ -274,18 +288,20 @@ impl Reader {
             })?;
             let far = self.assembly.port(lines, cable.line, peer, cable.peer_number)?;
             self.assembly.link(lines, cable.line, [cable.near, far])?;
+            let (guid, lid) = cable.peer_addresses;
+            self.assembly.confirm(lines, cable.line, far, guid, lid);
         }
-        let mut model = self.assembly.finish(lines)?;
+        let model = &mut self.assembly.model;
         for comment in lines.first_comments() {
-            model.origin = model.origin.or_else(|| origin(&model, comment));
-            if let Some(why) = comment.strip_prefix(INCOMPLETE_MARK) {
-                model.is_excerpt = true;
-                model
-                    .warnings
-                    .push(format!("the file says that it is incomplete:{}", printable(why)));
+            model.origin = model.origin.or_else(|| origin(model, comment));
+            let mut why = Scan(comment);
+            if why.literal(INCOMPLETE_MARK).is_some() {
+                model.is_partial = true;
+                model.warn(format!("the file says that it is incomplete:{}", printable(why.0)));
             }
         }
-        Ok(model)
+        let origin = model.origin.map(|port| port.node);
+        self.assembly.finish(lines, origin)
     }
 }
 

@@ -1,54 +1,87 @@
 //! The lines of a file that carry data, and errors that name them.
 
 use std::{
-    borrow::Cow,
     fmt::Display,
     fs::File,
-    io::{BufRead, BufReader, Read},
+    io::{self, BufRead, BufReader, Read},
     path::Path,
 };
 
-use super::scan::Scan;
-use crate::{Error, Result, units::Quoted};
+use super::noise::{self, Messages};
+use crate::{Error, Result, text, units::Quoted};
 
 const MAX_LINE: usize = 8192;
-const ESCAPE: u8 = 0x1b;
-/// How many lines of prompts or titles may come before the first record.
-const MAX_PREAMBLE: usize = 20;
+/// How many foreign lines may come before the first record, or after a prompt.
+const MAX_FOREIGN: usize = 200;
+/// The bytes that lines without data may have, and what each line with data adds to that.
+const NOISE: u64 = 64 << 20;
+const NOISE_PER_LINE: u64 = 1 << 10;
+/// A shorter line counts as this long, since it takes as long to skip.
+const LEAST_NOISE: usize = 64;
 
-/// Skips blank lines, `#` comments and the warnings that `2>&1` mixes into a tool's output.
+/// The most that a reader takes.
+#[derive(Clone, Copy)]
+pub(in crate::fabric) struct Limit {
+    /// Completes "the limit for ...".
+    pub of: &'static str,
+    pub mebibytes: u64,
+    /// With data.
+    pub lines: u64,
+}
+
+/// Skips blank lines, `#` comments and the messages that `2>&1` mixes into a tool's output.
 pub(in crate::fabric) struct Lines<'a> {
     source: Box<dyn BufRead + 'a>,
     name: Option<String>,
+    limit: Limit,
     bytes: Vec<u8>,
     line: String,
     number: usize,
     /// The current line is to be given once more.
     held: bool,
-    first_comments: Vec<String>,
+    /// What has been read: all bytes, the lines with data, and the bytes of the others.
+    length: u64,
+    data_lines: u64,
+    noise: u64,
+    /// How many more foreign lines may follow the last prompt, and the last line that did.
+    after_prompt: (usize, usize),
+    comments: Vec<String>,
+    /// The lines that were neither data, blank nor comments.
+    pub(super) skipped: usize,
+    pub(super) messages: Messages,
 }
 
 impl<'a> Lines<'a> {
-    pub(in crate::fabric) fn open(path: &Path) -> Result<Self> {
+    pub(in crate::fabric) fn open(path: &Path, limit: Limit) -> Result<Self> {
         let name = path.display().to_string();
-        let file = File::open(path)
-            .map_err(|cause| Error::invalid(format!("cannot read {name}: {cause}")))?;
-        Ok(Self::new(BufReader::with_capacity(1 << 16, file), Some(name)))
+        let unreadable = |cause| Error::invalid(format!("cannot read {name}: {cause}"));
+        let file = File::open(path).map_err(unreadable)?;
+        let length = file.metadata().map_err(unreadable)?.len();
+        let lines = Self::new(file, Some(name), limit);
+        lines.check_length(length).map(|()| lines)
     }
 
-    pub(in crate::fabric) fn from_text(text: &'a str) -> Self {
-        Self::new(text.as_bytes(), None)
+    pub(in crate::fabric) fn from_text(text: &'a str, limit: Limit) -> Self {
+        Self::new(text.as_bytes(), None, limit)
     }
 
-    fn new(source: impl BufRead + 'a, name: Option<String>) -> Self {
+    fn new(source: impl Read + 'a, name: Option<String>, limit: Limit) -> Self {
+        let text = LineFeeds { text: text::decode(source), after_return: false };
         Self {
-            source: Box::new(source),
+            source: Box::new(BufReader::with_capacity(1 << 16, text)),
             name,
+            limit,
             bytes: Vec::new(),
             line: String::new(),
             number: 0,
             held: false,
-            first_comments: Vec::new(),
+            length: 0,
+            data_lines: 0,
+            noise: 0,
+            after_prompt: (0, 0),
+            comments: Vec::new(),
+            skipped: 0,
+            messages: Messages::default(),
         }
     }
 
@@ -59,36 +92,88 @@ impl<'a> Lines<'a> {
         }
         self.line.clear();
         while self.append_line()? {
-            // Buffered output breaks off anywhere for a warning, and goes on in the next line.
-            if let Some(start) = warning_start(&self.line) {
-                self.line.truncate(start);
-                continue;
-            }
-            let text = self.text();
-            if text.starts_with('#') {
-                if self.first_comments.len() < MAX_PREAMBLE {
-                    self.first_comments.push(text.to_owned());
+            let text = self.line.trim();
+            let mut kept = 0;
+            if let Some(start) = noise::interruption(&self.line) {
+                self.messages.note(self.number, &self.line[start..]);
+                (kept, self.skipped) = (start, self.skipped + 1);
+            } else if text.starts_with('#') {
+                if self.comments.len() < MAX_FOREIGN {
+                    self.comments.push(text.to_owned());
                 }
-            } else if !text.is_empty() && !is_chatter(text) {
-                return Ok(true);
+            } else if noise::is_message(text) {
+                self.messages.note(self.number, text);
+                self.skipped += 1;
+            } else if noise::is_terminals(text) {
+                self.skipped += 1;
+            } else if !text.is_empty() {
+                break;
             }
-            self.line.clear();
+            self.count_noise()?;
+            self.line.truncate(kept);
         }
-        Ok(!self.text().is_empty())
+        self.data_lines += 1;
+        match self.text().is_empty() {
+            false if self.data_lines > self.limit.lines => {
+                Err(self.over_limit(format_args!("{} lines", self.limit.lines)))
+            }
+            is_end => Ok(!is_end),
+        }
+    }
+
+    /// Takes back the current line as one without data, such as a column heading.
+    pub(super) fn pass_over(&mut self) -> Result<()> {
+        self.data_lines -= 1;
+        self.count_noise()
+    }
+
+    /// Skips a line that the reader does not know, if it is a prompt or follows one. Otherwise it
+    /// is an error, which says that `what` was expected.
+    pub(super) fn skip_foreign(&mut self, what: impl Display) -> Result<()> {
+        let (allowed, data_lines) = self.after_prompt;
+        let allowed = match allowed.checked_sub(1) {
+            _ if noise::is_prompt(self.text()) => MAX_FOREIGN,
+            Some(left) if data_lines as u64 + 1 == self.data_lines => left,
+            _ => return Err(self.expected(what)),
+        };
+        self.skipped += 1;
+        self.pass_over()?;
+        self.after_prompt = (allowed, self.data_lines as usize);
+        Ok(())
+    }
+
+    fn count_noise(&mut self) -> Result<()> {
+        self.noise += self.line.len().max(LEAST_NOISE) as u64;
+        if self.noise > NOISE + NOISE_PER_LINE * self.data_lines {
+            return Err(self.over_limit("a million lines or 64 MiB without data"));
+        }
+        Ok(())
+    }
+
+    fn check_length(&self, length: u64) -> Result<()> {
+        match self.limit.mebibytes {
+            most if length > most << 20 => Err(self.over_limit(format_args!("{most} MiB"))),
+            _ => Ok(()),
+        }
+    }
+
+    pub(in crate::fabric) fn over_limit(&self, limit: impl Display) -> Error {
+        self.error(format_args!("this is past the limit for {}: {limit}", self.limit.of))
     }
 
     /// Offers the coming lines to `take`, unchecked and without their endings, until it declines
     /// one. It is a short cut for the millions of rows of a table; [`Lines::advance`] does the rest.
     pub(super) fn take_raw(&mut self, mut take: impl FnMut(&[u8]) -> bool) {
         let Ok(buffer) = self.source.fill_buf() else { return };
-        let (mut rest, mut taken) = (buffer, 0);
-        while let Ok(length) = rest.skip_until(b'\n')
-            && let [line @ .., b'\n'] = &buffer[taken..taken + length]
-            && take(line.trim_ascii_end())
+        let mut taken = 0;
+        while let Some(length) = memchr::memchr(b'\n', &buffer[taken..])
+            && take(buffer[taken..taken + length].trim_ascii_end())
         {
-            taken += length;
+            taken += length + 1;
             self.number += 1;
+            self.data_lines += 1;
         }
+        self.length += taken as u64;
         self.source.consume(taken);
     }
 
@@ -97,50 +182,57 @@ impl<'a> Lines<'a> {
         let room = (MAX_LINE + 1).saturating_sub(self.line.len()).max(1);
         match self.source.by_ref().take(room as u64).read_until(b'\n', &mut self.bytes) {
             Ok(0) => return Ok(false),
-            Ok(_) => self.number += 1,
+            Ok(length) => {
+                (self.number, self.length) = (self.number + 1, self.length + length as u64)
+            }
             Err(cause) => return Err(self.error(format_args!("cannot read it: {cause}"))),
         }
+        self.check_length(self.length)?;
         if self.bytes.contains(&0) {
-            return Err(self.error("this is not UTF-8 text; unpack it, or convert it from UTF-16"));
+            let advice = "unpack it, or save it as UTF-8, or as UTF-16 with a byte-order mark";
+            return Err(self.error(format_args!("this is not text; {advice}")));
         }
         if self.line.len() + self.bytes.len() > MAX_LINE {
             return Err(self.error(format_args!("the line is longer than {MAX_LINE} bytes")));
         }
-        if self.bytes.trim_ascii().contains(&b'\r') {
-            return Err(self.error("lines must end with LF or CR LF, not with CR alone"));
-        }
-        let bytes = self.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.bytes);
-        let text = str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::from);
-        match text.is_ascii() && !bytes.contains(&ESCAPE) {
-            true => self.line.push_str(&text),
-            false => self.line.push_str(&unformatted(&text)),
+        let text = str::from_utf8(&self.bytes).map_err(|cause| self.error(cause))?;
+        match text.is_ascii() && memchr::memchr2(0x1b, 0x08, &self.bytes).is_none() {
+            true => self.line.push_str(text),
+            false => self.line.push_str(&noise::unformatted(text)),
         }
         Ok(true)
     }
 
-    /// Stops before the first line that `recognise` knows, and returns what it made of it.
+    /// Stops before the first line that `recognise` knows, and returns what it made of it. The
+    /// inner error is for a file that has no such line.
     pub(super) fn detect<T>(
         &mut self,
         formats: &str,
         recognise: impl Fn(&str) -> Option<T>,
-    ) -> Result<T> {
+    ) -> Result<Result<T>> {
         let mut first_error = None;
-        for _ in 0..=MAX_PREAMBLE {
+        for _ in 0..=MAX_FOREIGN {
             if !self.advance()? {
                 break;
             }
             if let Some(format) = recognise(self.text()) {
                 self.held = true;
-                return Ok(format);
+                return Ok(Ok(format));
             }
+            self.skipped += 1;
             first_error.get_or_insert_with(|| self.expected(formats));
         }
-        Err(first_error
-            .unwrap_or_else(|| self.error(format_args!("expected {formats}, found no data"))))
+        let no_data = || self.error(format_args!("expected {formats}, found no data"));
+        Ok(Err(first_error.unwrap_or_else(no_data)))
     }
 
     pub(in crate::fabric) fn text(&self) -> &str {
         self.line.trim()
+    }
+
+    /// Whether the current line has its ending, and so was not cut.
+    pub(super) fn is_whole(&self) -> bool {
+        self.line.ends_with('\n')
     }
 
     pub(super) fn number(&self) -> usize {
@@ -148,7 +240,7 @@ impl<'a> Lines<'a> {
     }
 
     pub(super) fn first_comments(&self) -> &[String] {
-        &self.first_comments
+        &self.comments
     }
 
     /// `message`, after the file's name and the number of a line.
@@ -168,46 +260,31 @@ impl<'a> Lines<'a> {
     }
 
     pub(in crate::fabric) fn expected(&self, what: impl Display) -> Error {
-        let hint = if self.line.ends_with('\n') { "" } else { "; is the file cut short?" };
+        let hint = if self.is_whole() { "" } else { "; is the file cut short?" };
         self.error(format_args!("expected {what}, found {}{hint}", Quoted(self.text())))
     }
 }
 
-/// `text` without the colours that `grep` or a terminal's log adds, and with plain spaces for the
-/// no-break ones of a web page or a mail.
-fn unformatted(text: &str) -> String {
-    let mut pieces = text.split("\x1b[");
-    let mut plain = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        let code = piece.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';');
-        match code.strip_prefix(['m', 'K']) {
-            Some(rest) => plain.push_str(rest),
-            None => plain.extend(["\x1b[", piece]),
+/// Ends with LF each line that ends with CR LF or with CR.
+struct LineFeeds<R> {
+    text: R,
+    after_return: bool,
+}
+
+impl<R: Read> Read for LineFeeds<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.text.read(buffer)?;
+        if length == 0 || !self.after_return && !buffer[..length].contains(&b'\r') {
+            return Ok(length);
         }
+        let mut kept = 0;
+        for at in 0..length {
+            let byte = buffer[at];
+            if !(std::mem::replace(&mut self.after_return, byte == b'\r') && byte == b'\n') {
+                buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
+                kept += 1;
+            }
+        }
+        if kept == 0 { self.read(buffer) } else { Ok(kept) }
     }
-    plain.replace('\u{a0}', " ")
-}
-
-/// Where `ibwarn: [1234] ` starts.
-fn warning_start(line: &str) -> Option<usize> {
-    const MARK: &str = "ibwarn: [";
-    // `contains` is much faster than `find`, and nearly every line fails it.
-    let start = line.contains(MARK).then(|| line.find(MARK))??;
-    let mut rest = Scan(&line[start + MARK.len()..]);
-    rest.decimal::<u32>().and_then(|_| rest.literal("]")).map(|()| start)
-}
-
-/// Whether a whole line is a tool's message or a shell's prompt.
-fn is_chatter(text: &str) -> bool {
-    const OPENINGS: [&str; 9] =
-        ["ibwarn:", "ibpanic:", "warning", "*** warning", "-w-", "-i-", "-e-", "dr path ", "$ "];
-    if text.starts_with("0x") {
-        return false;
-    }
-    let opens_with =
-        |start: &&str| text.get(..start.len()).is_some_and(|head| head.eq_ignore_ascii_case(start));
-    let mut words = text.split_whitespace();
-    // libibnetdisc starts its messages with a place in its source, as in `src/query_smp.c:197;`.
-    let names_source = words.next().is_some_and(|word| word.contains(".c:"));
-    OPENINGS.iter().any(opens_with) || names_source || words.next() == Some("iberror:")
 }

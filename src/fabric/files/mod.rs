@@ -1,9 +1,14 @@
 //! The files of infiniband-diags and OpenSM. Each format is told by its first record.
 
 mod assembly;
+mod failures;
+mod iblinkinfo;
 mod ibnetdiscover;
 mod lines;
+mod names;
+mod noise;
 mod port_list;
+mod port_rows;
 mod scan;
 mod subnet_list;
 mod tables;
@@ -11,21 +16,25 @@ mod write;
 
 use std::{path::Path, str::FromStr};
 
-pub(super) use lines::Lines;
+pub(super) use lines::{Limit, Lines};
+pub use names::NodeNames;
+pub(super) use scan::{Scan, find};
 
 use super::Topology;
 use crate::{Error, Result};
 
+const LIMIT: Limit = Limit { of: "a topology", mebibytes: 512, lines: 2 << 20 };
+
 impl Topology {
-    /// Reads the output of `ibnetdiscover`, with or without `-p`, `opensm-subnet.lst`, or an ibsim
-    /// net file.
+    /// Reads the output of `ibnetdiscover`, with or without `-p`, or of `iblinkinfo`,
+    /// `opensm-subnet.lst`, or an ibsim net file.
     ///
     /// # Errors
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with the line, if the file is foreign,
-    /// cut short or contradicts itself.
+    /// cut short or too large, or cables a port in two ways. See [`Topology::is_complete`] for the rest.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        read_topology(Lines::open(path.as_ref())?)
+        read_topology(Lines::open(path.as_ref(), LIMIT)?)
     }
 }
 
@@ -33,7 +42,7 @@ impl FromStr for Topology {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        read_topology(Lines::from_text(text))
+        read_topology(Lines::from_text(text, LIMIT))
     }
 }
 
@@ -42,6 +51,8 @@ fn read_topology(mut lines: Lines<'_>) -> Result<Topology> {
     let reader_for = |line: &str| -> Option<Reader> {
         if ibnetdiscover::recognises(line) {
             Some(ibnetdiscover::read)
+        } else if iblinkinfo::recognises(line) {
+            Some(iblinkinfo::read)
         } else if port_list::recognises(line) {
             Some(port_list::read)
         } else if subnet_list::recognises(line) {
@@ -50,6 +61,7 @@ fn read_topology(mut lines: Lines<'_>) -> Result<Topology> {
             None
         }
     };
-    let reader = lines.detect("ibnetdiscover output or opensm-subnet.lst", reader_for)?;
+    let reader =
+        lines.detect("ibnetdiscover or iblinkinfo output, or opensm-subnet.lst", reader_for)??;
     Ok(reader(&mut lines)?.finish())
 }

@@ -5,156 +5,69 @@
 //! SW  2  7 0x0000000000000020 4x HDR - CA  1  1 0x0000000000000011 ( 'leaf' - 'node1' )
 //! ```
 
-use std::collections::HashMap;
-
 use super::{
     Lines,
-    assembly::{Assembly, cut_short},
+    port_rows::{End, Row, Rows},
     scan::{self, Scan, physical_port},
 };
 use crate::{
     Result,
     fabric::{
-        NodeKind, Rate,
-        model::{Model, NodeData, PortData, PortId, printable},
+        NodeKind,
+        model::{Model, printable},
     },
 };
 
-/// The ports of one adapter have GUIDs at most this far apart.
-const SIBLING_GUID_SPAN: u64 = 8;
+const KINDS: [(&str, NodeKind); 3] =
+    [("SW", NodeKind::Switch), ("CA", NodeKind::Ca), ("RT", NodeKind::Router)];
 
 pub(super) fn recognises(line: &str) -> bool {
-    ["SW", "CA", "RT"].iter().any(|kind| line.starts_with(kind)) && line.contains("0x")
+    let mut scan = Scan(line);
+    scan.one_of(&KINDS).and_then(|_| scan.decimal::<u64>()).and_then(|_| scan.until("0x")).is_some()
 }
 
-struct End {
-    kind: NodeKind,
-    lid: u16,
-    number: u8,
-    guid: u64,
-    description: String,
+fn end(scan: &mut Scan<'_>) -> Option<End> {
+    let (kind, lid, number) = (scan.one_of(&KINDS)?, scan.decimal()?, scan.decimal()?);
+    let number = physical_port(number)?;
+    Some(End { kind, lid, number, guid: scan.hex()?, description: String::new() })
 }
 
-impl End {
-    fn parse(scan: &mut Scan<'_>) -> Option<Self> {
-        let kind = match scan.word()? {
-            "SW" => NodeKind::Switch,
-            "CA" => NodeKind::Ca,
-            "RT" => NodeKind::Router,
-            _ => return None,
-        };
-        let (lid, number) = (scan.decimal()?, physical_port(scan.decimal()?)?);
-        Some(Self { kind, lid, number, guid: scan.hex()?, description: String::new() })
+fn row(text: &str, line: usize) -> Option<Row> {
+    let mut scan = Scan(text);
+    let mut near = end(&mut scan)?;
+    let rate = scan::rate(scan.word()?, scan.word()?)?;
+    if scan.literal("'").is_some() {
+        near.description = printable(scan.0.strip_suffix('\'')?);
+        return Some(Row { line, near, state: None, rate: None, far: None });
     }
-
-    /// The format has no node GUIDs. The LID keeps two ports with one GUID apart.
-    fn key(&self) -> (NodeKind, u64, u16) {
-        (self.kind, self.guid, self.lid)
-    }
-
-    /// Whether this is a lower port of the adapter in the line before.
-    fn is_sibling_of(&self, previous: &Self) -> bool {
-        self.kind != NodeKind::Switch
-            && (self.kind, &self.description) == (previous.kind, &previous.description)
-            && self.number < previous.number
-            && self.guid.abs_diff(previous.guid) <= SIBLING_GUID_SPAN
-    }
-}
-
-struct Row {
-    line: usize,
-    near: End,
-    rate: Option<Rate>,
-    far: Option<End>,
-}
-
-impl Row {
-    fn parse(text: &str, line: usize) -> Option<Self> {
-        let mut scan = Scan(text);
-        let mut near = End::parse(&mut scan)?;
-        let rate = scan::rate(scan.word()?, scan.word()?)?;
-        if scan.literal("'").is_some() {
-            near.description = printable(scan.0.strip_suffix('\'')?);
-            return Some(Self { line, near, rate: None, far: None });
-        }
-        scan.literal("-")?;
-        let mut far = End::parse(&mut scan)?;
-        scan.literal("(")?;
-        scan.literal("'")?;
-        let names = scan.0.strip_suffix(')')?.trim_end().strip_suffix('\'')?;
-        let (near_name, far_name) = names.split_once("' - '")?;
-        (near.description, far.description) = (printable(near_name), printable(far_name));
-        Some(Self { line, near, rate, far: Some(far) })
-    }
-}
-
-#[derive(Default)]
-struct Reader {
-    assembly: Assembly,
-    by_key: HashMap<(NodeKind, u64, u16), usize>,
-}
-
-impl Reader {
-    /// The port that `end` names. If it is new it joins `sibling_node`, or else a node of its own.
-    fn port(
-        &mut self,
-        lines: &Lines<'_>,
-        end: &End,
-        sibling_node: Option<usize>,
-    ) -> Result<PortId> {
-        let index = match self.by_key.get(&end.key()).copied().or(sibling_node) {
-            Some(index) => index,
-            None => self.assembly.add_node(lines, NodeData::new(end.kind, end.guid, 0))?,
-        };
-        self.by_key.insert(end.key(), index);
-        let node = &mut self.assembly.model.nodes[index];
-        node.ports.resize(node.ports.len().max(usize::from(end.number) + 1), PortData::default());
-        if node.description.is_empty() {
-            node.description.clone_from(&end.description);
-        }
-        let port = PortId { node: index, number: end.number };
-        let addressed = self.assembly.model.addressed(port);
-        let addressed = &mut self.assembly.model[addressed];
-        (addressed.guid, addressed.lid) = (end.guid, end.lid);
-        Ok(port)
-    }
+    scan.literal("-")?;
+    let mut far = end(&mut scan)?;
+    scan.literal("(")?;
+    scan.literal("'")?;
+    let names = scan.0.strip_suffix(')')?.trim_end().strip_suffix('\'')?;
+    let (near_name, far_name) = names.split_once("' - '")?;
+    (near.description, far.description) = (printable(near_name), printable(far_name));
+    Some(Row { line, near, state: None, rate, far: Some(far) })
 }
 
 pub(super) fn read(lines: &mut Lines<'_>) -> Result<Model> {
-    let mut rows = Vec::new();
+    let mut rows = Rows::default();
     while lines.advance()? {
-        let row = Row::parse(lines.text(), lines.number());
-        rows.push(row.ok_or_else(|| lines.expected("a line of `ibnetdiscover -p`"))?);
-    }
-    let mut reader = Reader::default();
-    let mut near_ports: Vec<PortId> = Vec::with_capacity(rows.len());
-    for (index, row) in rows.iter().enumerate() {
-        let previous = index.checked_sub(1).filter(|&p| row.near.is_sibling_of(&rows[p].near));
-        near_ports.push(reader.port(lines, &row.near, previous.map(|p| near_ports[p].node))?);
-    }
-    for (row, near) in rows.iter().zip(near_ports) {
-        if let Some(far) = &row.far {
-            let far = reader.port(lines, far, None)?;
-            reader.assembly.link(lines, row.line, [near, far])?;
-            for end in [near, far] {
-                reader.assembly.model[end].rate = row.rate;
-            }
+        match row(lines.text(), lines.number()) {
+            Some(row) => rows.push(lines, row)?,
+            None => lines.skip_foreign("a line of `ibnetdiscover -p`")?,
         }
     }
-    let mut assembly = reader.assembly;
-    assembly.model.lacks_lmc = true;
-    match assembly.one_sided_link() {
-        Some((line, problem)) if is_excerpt(&rows) => {
-            let warning = format!("{problem}; the file is an excerpt, not a whole subnet");
-            assembly.model.warnings.push(lines.locate(line, warning));
-            Ok(Model { is_excerpt: true, ..assembly.model })
-        }
-        Some((line, problem)) => Err(cut_short(lines, line, &problem)),
-        None if stops_inside_a_switch(&rows) && !is_excerpt(&rows) => {
-            Err(lines.error("the file is cut short: it ends before port 1 of this switch"))
-        }
-        None => assembly.finish(lines),
+    let (is_excerpt, is_cut) = (is_excerpt(&rows.rows), stops_inside_a_switch(&rows.rows));
+    let (mut assembly, origin) = rows.assemble(lines)?;
+    if is_excerpt {
+        assembly.allow_one_sided_links(lines, "the file is an excerpt, not a whole subnet");
     }
+    let model = assembly.finish(lines, origin)?;
+    if is_cut && !is_excerpt {
+        return Err(lines.error("the file is cut short: it ends before port 1 of this switch"));
+    }
+    Ok(model)
 }
 
 /// Whether somebody picked these lines out, as with `grep`. The tool itself lists each switch down
@@ -168,5 +81,7 @@ fn is_excerpt(rows: &[Row]) -> bool {
 
 fn stops_inside_a_switch(rows: &[Row]) -> bool {
     let [.., Row { near: before, .. }, Row { near: last, .. }] = rows else { return false };
-    before.key() == last.key() && (2..before.number).contains(&last.number)
+    last.kind == NodeKind::Switch
+        && before.key() == last.key()
+        && (2..before.number).contains(&last.number)
 }

@@ -18,14 +18,16 @@ use crate::{
         NodeKind, PortState, Rate,
         model::{Model, NodeData, PortId, printable},
     },
+    units::Quoted,
 };
 
 pub(super) fn recognises(line: &str) -> bool {
-    line.starts_with('{') && line.contains("Ports:")
+    line.starts_with('{') && scan::find(line, "Ports:").is_some()
 }
 
 struct End<'a> {
     kind: NodeKind,
+    is_manager: bool,
     port_count: u8,
     system_guid: u64,
     guid: u64,
@@ -45,14 +47,10 @@ fn field<T: TryFrom<u64>>(scan: &mut Scan<'_>, label: &str) -> Option<T> {
 impl<'a> End<'a> {
     fn parse(scan: &mut Scan<'a>) -> Option<Self> {
         scan.literal("{")?;
-        let kind = match scan.word()?.trim_end_matches("-SM") {
-            "SW" => NodeKind::Switch,
-            "CA" => NodeKind::Ca,
-            "Rt" => NodeKind::Router,
-            _ => return None,
-        };
+        let kinds = [("SW", NodeKind::Switch), ("CA", NodeKind::Ca), ("Rt", NodeKind::Router)];
         let end = Self {
-            kind,
+            kind: scan.one_of(&kinds)?,
+            is_manager: scan.literal("-SM").is_some(),
             port_count: physical_port(field(scan, "Ports:")?)?,
             system_guid: field(scan, "SystemGUID:")?,
             guid: field(scan, "NodeGUID:")?,
@@ -90,17 +88,17 @@ impl<'a> Row<'a> {
     fn parse(line: &'a str) -> Option<Self> {
         let mut scan = Scan(line);
         let ends = [End::parse(&mut scan)?, End::parse(&mut scan)?];
-        let width = scan.word()?.strip_prefix("PHY=")?;
-        let state = match scan.word()?.strip_prefix("LOG=")? {
-            "ACT" => PortState::Active,
-            "ARM" => PortState::Armed,
-            "INI" => PortState::Initialize,
-            "DWN" => PortState::Down,
-            _ => return None,
-        };
-        let speed = match scan.word() {
-            Some(word) => Some(word.strip_prefix("SPD=")?),
-            None => None,
+        let width = scan.literal("PHY=").and_then(|()| scan.word())?;
+        scan.literal("LOG=")?;
+        let state = scan.one_of(&[
+            ("ACT", PortState::Active),
+            ("ARM", PortState::Armed),
+            ("INI", PortState::Initialize),
+            ("DWN", PortState::Down),
+        ])?;
+        let speed = match scan.rest() {
+            "" => None,
+            _ => Some(scan.literal("SPD=").and_then(|()| scan.word())?),
         };
         let rate = scan::rate(width, speed.unwrap_or("??"))?;
         Some(Self { ends, state, rate, has_speed: speed.is_some() })
@@ -110,10 +108,14 @@ impl<'a> Row<'a> {
 pub(super) fn read(lines: &mut Lines<'_>) -> Result<Model> {
     let mut assembly = Assembly::default();
     let mut by_guid = HashMap::new();
-    let (mut has_speeds, mut last) = (false, None);
+    let (mut has_speeds, mut last, mut manager) = (false, None, None);
     while lines.advance()? {
         let row = Row::parse(lines.text()).filter(|row| row.has_speed || !has_speeds);
-        let row = row.ok_or_else(|| lines.expected("a line of opensm-subnet.lst"))?;
+        let Some(row) = row else {
+            lines.skip_foreign("a line of opensm-subnet.lst")?;
+            continue;
+        };
+        assembly.count_line(lines, 0)?;
         has_speeds = row.has_speed;
         let mut port_of = |end: &End<'_>| -> Result<PortId> {
             let node = match by_guid.get(&(end.kind, end.guid)) {
@@ -122,29 +124,31 @@ pub(super) fn read(lines: &mut Lines<'_>) -> Result<Model> {
             };
             by_guid.insert((end.kind, end.guid), node);
             let port = assembly.port(lines, lines.number(), node, end.number)?;
+            manager = manager.or(end.is_manager.then_some(node));
+            assembly.confirm(lines, lines.number(), port, end.port_guid, end.lid);
             let addressed = assembly.model.addressed(port);
             let addressed = &mut assembly.model[addressed];
             (addressed.guid, addressed.lid) = (end.port_guid, end.lid);
             Ok(port)
         };
         let ports = [port_of(&row.ends[0])?, port_of(&row.ends[1])?];
+        assembly.set_rate(lines, lines.number(), ports[0], row.rate);
+        assembly.model[ports[0]].state = Some(row.state);
         assembly.link(lines, lines.number(), ports)?;
         last = Some(ports[0]);
-        let near = &mut assembly.model[ports[0]];
-        (near.state, near.rate) = (Some(row.state), row.rate);
     }
-    let mut model = assembly.finish(lines)?;
+    let mut model = assembly.finish(lines, manager)?;
     model.lacks_lmc = true;
     if let Some(last) = last.filter(|&last| may_go_on(&model, last)) {
-        let name = &model.nodes[last.node].description;
+        let name = Quoted(&model.nodes[last.node].description);
         let warning = format!(
-            "the file ends at port {} of its only switch, {name:?}; if a higher port is cabled, \
+            "the file ends at port {} of its only switch, {name}; if a higher port is cabled, \
              it is cut short",
             last.number
         );
-        model.warnings.push(lines.locate(lines.number(), warning));
+        model.warn(lines.locate(lines.number(), warning));
         // A subnet with one adapter is far less likely than a cut.
-        model.is_excerpt = model.nodes.len() == 2;
+        model.is_partial |= model.nodes.len() == 2;
     }
     Ok(model)
 }

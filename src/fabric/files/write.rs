@@ -15,8 +15,10 @@ impl fmt::Display for Topology {
             let (node, port) = (origin.node().guid(), origin.guid());
             writeln!(f, "# Initiated from node {node:016x} port {port:016x}")?;
         }
-        if self.0.is_excerpt {
+        if self.0.is_partial {
             writeln!(f, "{INCOMPLETE_MARK} it was made from a part of a subnet")?;
+        } else if !self.is_consistent() {
+            writeln!(f, "{INCOMPLETE_MARK} what it was made from contradicts itself")?;
         } else if let Some(failure) = self.failures().next() {
             let count = self.failures().len();
             writeln!(f, "{INCOMPLETE_MARK} {count} queries failed, the first at {failure}")?;

@@ -14,13 +14,19 @@ use super::{
 };
 use crate::{
     Error, Result,
-    fabric::{Port, files::Lines},
+    fabric::{
+        Port,
+        files::{Limit, Lines, Scan},
+        model::MAX_SUBNET_PORTS,
+    },
     replace::Replacement,
     units::parse_unsigned,
 };
 
 const MAGIC: &str = "eagerlink-counter-baseline";
 const VERSION: u64 = 1;
+/// A row for each port, and four other lines.
+const LIMIT: Limit = Limit { of: "a baseline", mebibytes: 512, lines: MAX_SUBNET_PORTS as u64 + 4 };
 
 /// The counters of a [`Sweep`], kept so that a later one can tell new errors from old without
 /// clearing anything. Ports are known by GUID and number, so LIDs and names may change.
@@ -53,6 +59,22 @@ impl Baseline {
         Self { taken, ports: ports.collect() }
     }
 
+    /// Takes from `earlier` what this one's sweep missed: the ports that it did not read, and the
+    /// 64-bit totals of counters that it saw only as saturated. One of another subnet adds nothing.
+    pub fn fill_from(&mut self, earlier: &Self) {
+        if !self.ports.keys().any(|port| earlier.ports.contains_key(port)) {
+            return;
+        }
+        for (port, before) in &earlier.ports {
+            let counts = self.ports.entry(*port).or_insert(*before);
+            for (index, counter) in Counter::ALL.iter().enumerate() {
+                if counts[index] == counter.ceiling() {
+                    counts[index] = counts[index].max(before[index]);
+                }
+            }
+        }
+    }
+
     /// Reads a saved baseline.
     ///
     /// # Errors
@@ -60,7 +82,7 @@ impl Baseline {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with the line, if the file is foreign,
     /// cut short or of a later version.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        Self::from_lines(Lines::open(path.as_ref())?)
+        Self::from_lines(Lines::open(path.as_ref(), LIMIT)?)
     }
 
     /// Writes it to `path`. A file that is there stays whole until the new one is.
@@ -94,12 +116,14 @@ impl Baseline {
         // A later release may add columns, so an unknown one is skipped.
         let columns: Vec<Option<Counter>> = header(&mut lines, "columns", |text| {
             let mut names = text.split_whitespace();
-            let has_keys = names.next() == Some("guid") && names.next() == Some("port");
+            let has_keys = ["guid", "port"]
+                .iter()
+                .all(|key| names.next().is_some_and(|it| it.eq_ignore_ascii_case(key)));
             has_keys.then(|| names.map(|name| name.parse().ok()).collect())
         })?;
         let mut ports = BTreeMap::new();
         while lines.advance()? {
-            if let Some(count) = lines.text().strip_prefix("end") {
+            if let Some(count) = value_of(&lines, "end") {
                 if number(count) != Some(ports.len() as u64) {
                     return Err(lines.expected(format_args!("`end {}`", ports.len())));
                 }
@@ -123,11 +147,16 @@ fn key(port: Port<'_>) -> (u64, u8) {
     (port.guid(), port.number())
 }
 
+fn value_of<'a>(lines: &'a Lines<'_>, name: &str) -> Option<&'a str> {
+    let mut scan = Scan(lines.text());
+    scan.literal(name).map(|()| scan.rest())
+}
+
 fn header<T>(lines: &mut Lines<'_>, name: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T> {
     if !lines.advance()? {
         return Err(lines.error(format_args!("the file is cut short: it has no `{name}` line")));
     }
-    let value = lines.text().strip_prefix(name).and_then(parse);
+    let value = value_of(lines, name).and_then(parse);
     value.ok_or_else(|| lines.expected(format_args!("the `{name}` line of a saved baseline")))
 }
 
@@ -148,7 +177,7 @@ impl FromStr for Baseline {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self::from_lines(Lines::from_text(text))
+        Self::from_lines(Lines::from_text(text, LIMIT))
     }
 }
 

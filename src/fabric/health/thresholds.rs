@@ -5,9 +5,11 @@ use std::{path::Path, str::FromStr};
 use super::{Counter, counter::Counts};
 use crate::{
     Error, Result,
-    fabric::files::Lines,
+    fabric::files::{Limit, Lines},
     units::{Quoted, parse_unsigned},
 };
+
+const LIMIT: Limit = Limit { of: "thresholds", mebibytes: 16, lines: 10_000 };
 
 /// The count at which each [`Counter`] is bad. Reaching it is enough, and 0 turns the check off.
 ///
@@ -34,7 +36,7 @@ impl Thresholds {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with the line, for an unknown counter or
     /// a bad value.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        Self::from_lines(Lines::open(path.as_ref())?)
+        Self::from_lines(Lines::open(path.as_ref(), LIMIT)?)
     }
 
     /// The threshold of `counter`, unless it is not checked.
@@ -80,6 +82,6 @@ impl FromStr for Thresholds {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        Self::from_lines(Lines::from_text(text))
+        Self::from_lines(Lines::from_text(text, LIMIT))
     }
 }

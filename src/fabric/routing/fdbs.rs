@@ -1,43 +1,33 @@
 //! The tables in the format of `opensm.fdbs`, with the hops that packets really take.
+//!
+//! It is worked out a switch at a time as it is written, since the whole is many times the size of
+//! the tables.
 
-use std::io::{self, BufWriter, Write};
+use std::{
+    collections::VecDeque,
+    fmt::{self, Display, Formatter},
+    io::{BufWriter, Write},
+};
 
 use super::{
     NO_ROUTE, Outcome, Tables,
-    walk::{Routes, next_switch},
+    tables::Step,
+    walk::{anchors, next_switch},
 };
-use crate::{Error, Result, fabric::Node};
+use crate::{Error, Result};
 
-#[derive(Clone, Copy)]
-enum Row {
-    Unreachable,
-    /// The switch has an entry, and the route loops or is lost.
-    Broken {
-        port: u8,
-    },
-    Minimal {
-        port: u8,
-        hops: u16,
-    },
-    Detour {
-        port: u8,
-        hops: u16,
-        minimal: u16,
-        better_port: u8,
-    },
-}
+/// The fewest links to a switch, and the lowest port by which such a way starts.
+type Shortest = Option<(usize, u8)>;
 
 impl Tables<'_> {
-    /// Writes the tables as OpenSM writes `opensm.fdbs`, but with hops counted along the route.
+    /// The tables as OpenSM writes `opensm.fdbs`, but with hops counted along the route.
     /// A route that loops or is lost has `HOPS UNKNOWN`.
     ///
     /// # Errors
     ///
-    /// If `out` fails, or if part of a table was not read, which the format cannot say.
-    pub fn write_fdbs(&self, out: impl Write) -> Result<()> {
-        let top_lid = self.destinations().last().map_or(0, |(lid, _)| lid);
+    /// If part of a table was not read, which the format cannot say.
+    pub fn fdbs(&self) -> Result<impl Display> {
         let mut switches = self.switches();
-        let mut rows = vec![Vec::new(); self.topology.nodes().len()];
         for &switch in &switches {
             if self.destinations().any(|(lid, _)| self.tables[switch].get(lid).is_none()) {
                 let switch = self.topology.node(switch);
@@ -45,54 +35,74 @@ impl Tables<'_> {
                     "cannot write opensm.fdbs without the whole table of {switch}"
                 )));
             }
-            rows[switch] = vec![Row::Unreachable; usize::from(top_lid) + 1];
         }
-        self.walk_all(|routes| {
-            for &(switch, fate) in routes.fates {
-                let hops = (fate.outcome == Outcome::Delivered).then_some(fate.hops);
-                rows[switch][usize::from(routes.lid)] = self.row(routes, switch, hops);
-            }
-        });
         switches.sort_by_key(|&switch| self.topology.node(switch).guid());
+        Ok(fmt::from_fn(move |f| switches.iter().try_for_each(|&it| self.write_table(f, it))))
+    }
+
+    /// Writes [`Tables::fdbs`] to `out`.
+    pub fn write_fdbs(&self, out: impl Write) -> Result<()> {
         let mut out = BufWriter::new(out);
-        switches
-            .into_iter()
-            .try_for_each(|switch| write_table(&mut out, self.topology.node(switch), &rows[switch]))
-            .and_then(|()| out.flush())
+        (write!(out, "{}", self.fdbs()?).and_then(|()| out.flush()))
             .map_err(|cause| Error::os("write the tables", cause))
     }
 
-    fn row(&self, routes: &Routes<'_, '_>, switch: usize, hops: Option<usize>) -> Row {
-        let port = self.tables[switch].get(routes.lid).unwrap_or(NO_ROUTE);
-        match (hops, routes.minimal(switch)) {
-            _ if port == NO_ROUTE => Row::Unreachable,
-            (Some(hops), Some(minimal)) if hops > minimal => {
-                let is_nearer = |next| routes.minimal(next).is_some_and(|rest| rest < minimal);
-                let mut exits = self.topology.node(switch).ports();
-                let better = exits.find(|&exit| next_switch(exit).is_some_and(is_nearer));
-                let better_port = better.map_or(port, |exit| exit.number());
-                Row::Detour { port, hops: hops as u16, minimal: minimal as u16, better_port }
+    fn write_table(&self, f: &mut Formatter<'_>, switch: usize) -> fmt::Result {
+        writeln!(f, "dump_ucast_routes: Switch {:#018x}", self.topology.node(switch).guid())?;
+        writeln!(f, "LID    : Port : Hops : Optimal")?;
+        let shortest = self.shortest_ways_from(switch);
+        for lid in 1..=self.destinations().last().map_or(0, |(lid, _)| lid) {
+            let port = self.tables[switch].get(lid).filter(|&port| port != NO_ROUTE);
+            let Some((owner, port)) = self.owner(lid).zip(port) else {
+                writeln!(f, "0x{lid:04X} : UNREACHABLE")?;
+                continue;
+            };
+            write!(f, "0x{lid:04X} : {port:03}  : ")?;
+            let best = anchors(self.topology, owner).filter_map(|last| shortest[last]).min();
+            let last_link = usize::from(owner.number > 0);
+            match (self.hops(switch, lid), best) {
+                (Some(hops), Some((links, exit))) if hops > links + last_link => {
+                    let (minimal, exit) = (links + last_link, if links == 0 { port } else { exit });
+                    writeln!(f, "{hops:02}   : No {minimal} hop path possible via port {exit}!")
+                }
+                (Some(hops), _) => writeln!(f, "{hops:02}   : yes"),
+                (None, _) => writeln!(f, "HOPS UNKNOWN"),
+            }?;
+        }
+        Ok(())
+    }
+
+    /// By node. A breadth-first search that tries ports in order finds the lowest one first.
+    fn shortest_ways_from(&self, start: usize) -> Vec<Shortest> {
+        let mut shortest = vec![None; self.topology.nodes().len()];
+        shortest[start] = Some((0, 0));
+        let mut queue = VecDeque::from([(start, 0, None)]);
+        while let Some((switch, links, first)) = queue.pop_front() {
+            for exit in self.topology.node(switch).ports() {
+                if let Some(next) = next_switch(exit).filter(|&next| shortest[next].is_none()) {
+                    let first = first.unwrap_or(exit.number());
+                    shortest[next] = Some((links + 1, first));
+                    queue.push_back((next, links + 1, Some(first)));
+                }
             }
-            (Some(hops), _) => Row::Minimal { port, hops: hops as u16 },
-            (None, _) => Row::Broken { port },
+        }
+        shortest
+    }
+
+    /// The links that a packet crosses, if it arrives. Loops are found by Brent's method.
+    fn hops(&self, mut here: usize, lid: u16) -> Option<usize> {
+        let (mut hops, mut landmark) = (0_usize, here);
+        loop {
+            match self.step(here, lid) {
+                Step::Forward { switch, .. } if switch != landmark => here = switch,
+                Step::Last { outcome: Outcome::Delivered, .. } => return Some(hops + 1),
+                Step::Stop(Outcome::Delivered) => return Some(hops),
+                _ => return None,
+            }
+            hops += 1;
+            if hops.is_power_of_two() {
+                landmark = here;
+            }
         }
     }
-}
-
-fn write_table(out: &mut impl Write, switch: Node<'_>, rows: &[Row]) -> io::Result<()> {
-    writeln!(out, "dump_ucast_routes: Switch {:#018x}", switch.guid())?;
-    writeln!(out, "LID    : Port : Hops : Optimal")?;
-    for (lid, row) in rows.iter().enumerate().skip(1) {
-        write!(out, "0x{lid:04X} : ")?;
-        match row {
-            Row::Unreachable => writeln!(out, "UNREACHABLE"),
-            Row::Broken { port } => writeln!(out, "{port:03}  : HOPS UNKNOWN"),
-            Row::Minimal { port, hops } => writeln!(out, "{port:03}  : {hops:02}   : yes"),
-            Row::Detour { port, hops, minimal, better_port } => writeln!(
-                out,
-                "{port:03}  : {hops:02}   : No {minimal} hop path possible via port {better_port}!"
-            ),
-        }?;
-    }
-    Ok(())
 }

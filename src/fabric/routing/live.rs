@@ -1,6 +1,6 @@
 //! Reading forwarding tables from the switches.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, ops::Range};
 
 use super::{NO_ROUTE, Table, Tables};
 use crate::{
@@ -12,6 +12,10 @@ use crate::{
     },
     units::Lid,
 };
+
+fn lids_of(block: u16) -> Range<u16> {
+    block * LIDS_PER_BLOCK..(block + 1) * LIDS_PER_BLOCK
+}
 
 impl Client {
     /// Reads every switch's routes to every assigned LID.
@@ -58,8 +62,10 @@ impl Client {
                 Ok(top_lid) => {
                     let end_of_blocks = blocks.last().map_or(0, |block| block + 1) * LIDS_PER_BLOCK;
                     let length = usize::from(top_lid.min(end_of_blocks)) + 1;
-                    let beyond = (top_lid <= end_of_blocks).then_some(NO_ROUTE);
-                    tables[node.index] = Table { entries: vec![None; length], beyond };
+                    let table = &mut tables[node.index];
+                    *table = Table::new(vec![NO_ROUTE; length], top_lid <= end_of_blocks);
+                    let all = 0..=top_lid.min(end_of_blocks) / LIDS_PER_BLOCK;
+                    all.filter(|it| !blocks.contains(it)).for_each(|it| table.forget(lids_of(it)));
                     for &block in blocks.range(..=top_lid / LIDS_PER_BLOCK) {
                         wanted.push(Query::ForwardingBlock(to.clone(), block));
                         subjects.push((*node, block));
@@ -71,17 +77,13 @@ impl Client {
         for (((node, block), query), answer) in
             subjects.into_iter().zip(&wanted).zip(self.ask(&wanted)?)
         {
+            let (table, lids) = (&mut tables[node.index], lids_of(block));
             match answer {
-                Ok(ports) => {
-                    let entries =
-                        &mut tables[node.index].entries[usize::from(block * LIDS_PER_BLOCK)..];
-                    entries
-                        .iter_mut()
-                        .zip(ports)
-                        .take(LIDS_PER_BLOCK.into())
-                        .for_each(|(entry, port)| *entry = Some(port));
+                Ok(ports) => table.fill(lids.start, &ports[..lids.len()]),
+                Err(cause) => {
+                    table.forget(lids);
+                    fail(node, query, cause);
                 }
-                Err(cause) => fail(node, query, cause),
             }
         }
         Ok(Tables::new(topology, tables, failures))

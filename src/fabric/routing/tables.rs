@@ -1,6 +1,6 @@
 //! The tables of a subnet, and one step through them.
 
-use std::{collections::HashMap, fmt, ptr};
+use std::{collections::HashMap, fmt, ops::Range, ptr};
 
 use super::Outcome;
 use crate::{
@@ -14,21 +14,54 @@ use crate::{
 /// The entry of a LID that a switch drops.
 pub(in crate::fabric) const NO_ROUTE: u8 = 255;
 
-/// The port for each LID. `None` is an entry that was not read.
+/// The port for each LID, as far as it was read.
 #[derive(Clone, Default)]
 pub(in crate::fabric) struct Table {
-    pub entries: Vec<Option<u8>>,
-    /// The entry of every higher LID.
-    pub beyond: Option<u8>,
+    entries: Vec<u8>,
+    /// The entries that were not read, in order. They hold `NO_ROUTE`.
+    unread: Vec<Range<u16>>,
+    /// The switch drops every higher LID. Otherwise nothing is known of those.
+    reaches_top: bool,
 }
 
 impl Table {
-    pub(in crate::fabric) fn is_known(&self) -> bool {
-        self.beyond.is_some() || !self.entries.is_empty()
+    pub(in crate::fabric) fn new(mut entries: Vec<u8>, reaches_top: bool) -> Self {
+        entries.shrink_to_fit();
+        Self { entries, unread: Vec::new(), reaches_top }
     }
 
+    pub(in crate::fabric) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub(in crate::fabric) fn is_known(&self) -> bool {
+        self.reaches_top || !self.entries.is_empty()
+    }
+
+    /// Marks entries as not read.
+    pub(in crate::fabric) fn forget(&mut self, lids: Range<u16>) {
+        self.fill(lids.start, &vec![NO_ROUTE; lids.len()]);
+        let at = self.unread.partition_point(|range| range.start < lids.start);
+        let is_covered = at > 0 && self.unread[at - 1].end >= lids.end;
+        if !lids.is_empty() && !is_covered {
+            self.unread.insert(at, lids);
+        }
+    }
+
+    /// Sets the entries from `first` on, as far as the table goes.
+    pub(super) fn fill(&mut self, first: u16, ports: &[u8]) {
+        let entries = self.entries.iter_mut().skip(first.into());
+        entries.zip(ports).for_each(|(entry, &port)| *entry = port);
+    }
+
+    /// `None` if the entry was not read.
     pub(super) fn get(&self, lid: u16) -> Option<u8> {
-        self.entries.get(usize::from(lid)).copied().unwrap_or(self.beyond)
+        let entry = self.entries.get(usize::from(lid)).copied();
+        let is_unread = || {
+            let later = self.unread.partition_point(|range| range.start <= lid);
+            self.unread[..later].iter().rev().take(2).any(|range| range.contains(&lid))
+        };
+        entry.or(self.reaches_top.then_some(NO_ROUTE)).filter(|&it| it != NO_ROUTE || !is_unread())
     }
 }
 
@@ -60,6 +93,8 @@ pub struct Tables<'t> {
     /// By LID.
     owners: Vec<Option<PortId>>,
     failures: Vec<Failure<'t>>,
+    pub(in crate::fabric) warnings: Vec<String>,
+    pub(in crate::fabric) skipped_lines: usize,
 }
 
 /// What becomes of a packet at one node.
@@ -80,7 +115,14 @@ impl<'t> Tables<'t> {
         failures: Vec<Failure<'t>>,
     ) -> Self {
         let model = &topology.0;
-        let mut this = Self { topology, tables, owners: Vec::new(), failures };
+        let mut this = Self {
+            topology,
+            tables,
+            owners: Vec::new(),
+            failures,
+            warnings: Vec::new(),
+            skipped_lines: 0,
+        };
         model.endpoints().for_each(|port| this.assign(port, model[port].lmc));
         if model.lacks_lmc {
             let lmc = this.infer_lmc();
@@ -108,6 +150,17 @@ impl<'t> Tables<'t> {
         &self.failures
     }
 
+    /// What a tool failed to put into the files, and which files had no table.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// How many lines of the files were a tool's messages, prompts or titles.
+    pub fn skipped_lines(&self) -> usize {
+        self.skipped_lines
+    }
+
+    /// The port that has `lid`; of several planes, the first.
     pub(super) fn owner(&self, lid: u16) -> Option<PortId> {
         self.owners.get(usize::from(lid)).copied().flatten()
     }
@@ -146,7 +199,7 @@ impl<'t> Tables<'t> {
             Step::Stop(Outcome::InactiveLink { port: exit.number })
         } else if model.nodes[peer.node].is_switch() {
             Step::Forward { exit, switch: peer.node }
-        } else if self.owner(lid) == Some(peer) {
+        } else if self.owner(lid).is_some_and(|owner| model.is_one_owner(owner, peer)) {
             Step::Last { exit, outcome: Outcome::Delivered }
         } else {
             Step::Last { exit, outcome: Outcome::WrongNode }

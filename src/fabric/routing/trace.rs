@@ -94,6 +94,11 @@ impl<'t> Tables<'t> {
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if no port has `from`, or `to` is not unicast.
     pub fn trace(&self, from: Lid, to: Lid) -> Result<Trace<'t>> {
+        Ok(self.trace_planes(from, to)?.swap_remove(0))
+    }
+
+    /// As [`Tables::trace`], from each plane of a multi-plane port. Any other port has one.
+    pub fn trace_planes(&self, from: Lid, to: Lid) -> Result<Vec<Trace<'t>>> {
         if !to.is_unicast() {
             return Err(not_allowed(to, "unicast LID", "1 to 49151"));
         }
@@ -102,14 +107,16 @@ impl<'t> Tables<'t> {
                 "no port of this subnet has LID {from}; if its link is down, trace towards it"
             ))
         })?;
-        Ok(self.follow(source, to.get()))
+        Ok(self.topology.0.planes(source).map(|plane| self.follow(plane, to.get())).collect())
     }
 
     pub(super) fn follow(&self, source: PortId, lid: u16) -> Trace<'t> {
         let destination = self.owner(lid);
         let mut step = match source.number {
             0 => self.step(source.node, lid),
-            _ if destination == Some(source) => Step::Stop(Outcome::Delivered),
+            _ if destination.is_some_and(|it| self.topology.0.is_one_owner(it, source)) => {
+                Step::Stop(Outcome::Delivered)
+            }
             _ => self.leave(source, lid),
         };
         let (mut hops, mut passed) = (Vec::new(), HashSet::from([source.node]));

@@ -16,19 +16,25 @@ pub(super) fn anchor(port: Port<'_>) -> Option<(usize, usize)> {
     next_switch(port).map(|switch| (switch, 1))
 }
 
+/// The switches through which the LIDs of `port` are reached: one for each plane.
+pub(super) fn anchors(topology: &Topology, port: PortId) -> impl Iterator<Item = usize> {
+    let planes = topology.0.planes(port);
+    planes.filter_map(|plane| anchor(topology.port(plane))).map(|(switch, _)| switch)
+}
+
 /// The switch at the other end of an active link.
 pub(super) fn next_switch(port: Port<'_>) -> Option<usize> {
     let peer = port.peer().filter(|_| !port.has_inactive_link())?.node();
     peer.data().is_switch().then_some(peer.index)
 }
 
-/// The fewest links from each switch to one switch.
+/// The fewest links from each switch to the nearest of some switches.
 pub(super) struct Distances(Vec<Option<usize>>);
 
 impl Distances {
-    fn to(topology: &Topology, target: Option<usize>) -> Self {
+    fn to(topology: &Topology, targets: impl IntoIterator<Item = usize>) -> Self {
         let mut distances = vec![None; topology.nodes().len()];
-        let mut queue = VecDeque::from_iter(target.map(|switch| (switch, 0)));
+        let mut queue = VecDeque::from_iter(targets.into_iter().map(|switch| (switch, 0)));
         queue.iter().for_each(|&(switch, _)| distances[switch] = Some(0));
         while let Some((switch, distance)) = queue.pop_front() {
             for neighbour in topology.node(switch).ports().filter_map(next_switch) {
@@ -42,15 +48,21 @@ impl Distances {
     }
 
     pub(super) fn between(topology: &Topology, from: PortId, to: PortId) -> Option<usize> {
-        let (from, to) = (topology.port(from), topology.port(to));
-        if from == to {
+        let (model, from) = (&topology.0, topology.port(from));
+        if model.is_one_owner(from.id, to) {
             return Some(0);
         }
-        if from.peer() == Some(to) && !from.has_inactive_link() {
+        if from.peer().is_some_and(|peer| model.is_one_owner(peer.id, to))
+            && !from.has_inactive_link()
+        {
             return Some(1);
         }
-        let ((first, before), (last, after)) = (anchor(from)?, anchor(to)?);
-        Some(before + Self::to(topology, Some(last)).0[first]? + after)
+        let (first, before) = anchor(from)?;
+        Some(
+            before
+                + Self::to(topology, anchors(topology, to)).0[first]?
+                + usize::from(to.number > 0),
+        )
     }
 }
 
@@ -68,6 +80,8 @@ pub(super) struct Fate {
 pub(super) struct Routes<'a, 't> {
     pub lid: u16,
     pub destination: Port<'t>,
+    /// The destination's own switches.
+    pub anchors: &'a [usize],
     /// Each switch comes after the one that it forwards to, unless they are on a loop.
     pub fates: &'a [(usize, Fate)],
     distances: &'a Distances,
@@ -91,18 +105,25 @@ impl<'t> Tables<'t> {
     /// Calls `visit` for each assigned LID, in no useful order.
     pub(super) fn walk_all(&self, mut visit: impl FnMut(&Routes<'_, 't>)) {
         let topology = self.topology;
-        let last_switch = |port| anchor(topology.port(port)).map(|(switch, _)| switch);
+        let last_switches = |port| Vec::from_iter(anchors(topology, port));
         let mut destinations: Vec<_> =
-            self.destinations().map(|(lid, port)| (last_switch(port), lid, port)).collect();
+            self.destinations().map(|(lid, port)| (last_switches(port), lid, port)).collect();
         destinations.sort_unstable();
         let switches = self.switches();
         let mut marks = vec![Mark::Unseen; topology.nodes().len()];
         let mut fates = Vec::with_capacity(switches.len());
         for group in destinations.chunk_by(|a, b| a.0 == b.0) {
-            let distances = &Distances::to(topology, group[0].0);
+            let anchors = &group[0].0;
+            let distances = &Distances::to(topology, anchors.iter().copied());
             for &(_, lid, port) in group {
                 self.walk(lid, &switches, &mut marks, &mut fates);
-                visit(&Routes { lid, destination: topology.port(port), fates: &fates, distances });
+                visit(&Routes {
+                    lid,
+                    destination: topology.port(port),
+                    anchors,
+                    fates: &fates,
+                    distances,
+                });
             }
         }
     }

@@ -36,6 +36,8 @@ pub struct FakeNode {
     pub table: Vec<u8>,
     pub top_lid: u16,
     pub has_wide_errors: bool,
+    /// All of its ports have one GUID.
+    pub has_planes: bool,
     /// The vendor and the device.
     pub ids: (u32, u16),
 }
@@ -68,6 +70,7 @@ impl Subnet {
                 table: Vec::new(),
                 top_lid: 5,
                 has_wide_errors: false,
+                has_planes: false,
                 ids: (0, 0),
             }
         };
@@ -136,7 +139,8 @@ impl Subnet {
                 data[2] = if node.is_switch { 2 } else { 1 };
                 data[3] = node.ports.len() as u8 - 1;
                 data[12..20].copy_from_slice(&node.guid.to_be_bytes());
-                let port_guid = node.guid + if node.is_switch { 0 } else { entry.into() };
+                let port_guid =
+                    node.guid + if node.is_switch || node.has_planes { 0 } else { entry.into() };
                 data[20..28].copy_from_slice(&port_guid.to_be_bytes());
                 data[30..32].copy_from_slice(&node.ids.1.to_be_bytes());
                 data[36..40].copy_from_slice(&node.ids.0.to_be_bytes());

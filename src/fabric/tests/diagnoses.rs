@@ -256,3 +256,50 @@ fn a_table_that_could_not_be_read_leaves_routes_unchecked() {
     assert_eq!((report.unchecked, report.unreachable, tables.failures().len()), (5, 0, 1));
     assert!(tables.write_fdbs(Vec::new()).is_err());
 }
+
+#[test]
+fn a_port_with_two_planes_is_swept_and_inspected_where_no_lid_routed_query_arrives() {
+    let mut subnet = Subnet::new();
+    (subnet.0[2].has_planes, subnet.0[2].ports[2].lid) = (true, 3);
+    subnet.cable((2, 2), (3, 5));
+    let saved: Topology = discover(&subnet).to_string().parse().unwrap();
+    let script = |_, reply: &Mad| match reply[1] {
+        0x01 => vec![Event::KernelTimeout],
+        _ => vec![after(1, reply)],
+    };
+    let (mut client, _) = scripted(Client::builder(), &subnet, script);
+    let live = client.verify(&saved).unwrap();
+    assert!(live.is_complete() && live.warnings().is_empty(), "{:?}", live.warnings());
+    let sweep = client.sweep(live.ports()).unwrap();
+    assert_eq!((bad_ports(&sweep), sweep.failures().len()), (vec!["node2 port 2".into()], 0));
+    let adapter = client.inspect_lid(Lid::new(3)).unwrap();
+    assert_eq!(adapter.nodes().next().unwrap().description(), "node2");
+}
+
+#[test]
+fn a_cable_that_has_moved_since_the_topology_was_saved_is_a_failure() {
+    let mut subnet = Subnet::new();
+    let saved = discover(&subnet);
+    subnet.cable((1, 2), (4, 1));
+    subnet.cable((3, 2), (2, 1));
+    let live = faithful(&subnet).0.verify(&saved).unwrap();
+    let failures: Vec<_> = live.failures().map(|failure| failure.to_string()).collect();
+    assert_eq!(failures.len(), 2);
+    assert!(failures[0].ends_with("cabled to node2 port 1, and it leads to node4 port 1"));
+    subnet.0.iter_mut().for_each(|node| node.guid += 0x1000);
+    assert!(faithful(&subnet).0.verify(&saved).unwrap_err().to_string().contains("another subnet"));
+}
+
+#[test]
+fn a_new_baseline_keeps_a_wide_total_that_was_seen_only_as_saturated() {
+    let mut subnet = Subnet::new();
+    let topology = discover(&subnet);
+    let port = &mut subnet.0[1].ports[1];
+    (port.symbol_errors, port.wide_symbol_errors) = (u16::MAX, 1 << 40);
+    let [earlier, mut later] = [true, false].map(|is_read| {
+        subnet.0[1].has_wide_errors = is_read;
+        Baseline::new(&faithful(&subnet).0.sweep(topology.ports()).unwrap())
+    });
+    later.fill_from(&earlier);
+    assert!(later.to_string().contains(&format!(" 1 {} ", 1_u64 << 40)));
+}

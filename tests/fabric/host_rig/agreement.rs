@@ -72,6 +72,10 @@ fn assert_agreement(shape: &str, engine: &str, [switches, cas, links]: [usize; 3
     rig.route(engine, if engine == "updn" { "--root_guid_file roots" } else { "" });
 
     rig.write("topology", &rig.tool("ibnetdiscover"));
+    for tool in ["iblinkinfo", "iblinkinfo --line"] {
+        let [theirs, known] = [rig.tool(tool), rig.read("topology")].map(|it| it.parse().unwrap());
+        assert!(crate::links(&theirs) == crate::links(&known), "{tool}");
+    }
     let ours = rig.fabric("discover").text(0);
     assert_eq!(records(&ours), records(&rig.read("topology")));
     let summary = json!({ "switches": switches, "cas": cas, "routers": 0, "links": links });

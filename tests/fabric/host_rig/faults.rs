@@ -179,3 +179,68 @@ fn a_named_device_is_used_or_refused_and_never_replaced() {
         assert_eq!(ran.text(1), "");
     }
 }
+
+#[test]
+#[ignore = "needs ibsim, OpenSM and infiniband-diags: run scripts/test"]
+fn a_saved_topology_is_held_against_the_live_ports() {
+    let narrow =
+        |line: &str| match line.contains("\"host0003\" lid") || line.contains("\"leaf000\"[4]") {
+            true => line.replace("4xEDR", "1xSDR"),
+            false => line.to_owned(),
+        };
+    let rig =
+        Rig::routed(&fat_tree("").split_inclusive('\n').map(narrow).collect::<String>(), "ftree");
+    rig.write("saved", &rig.tool("iblinkinfo"));
+    let slow = &rig.fabric("errors --json --topology saved").json(1)["slow_links"];
+    assert_eq!(columns(slow, &["rate"]), json!([["1xSDR"]]));
+    let errors =
+        |status| rig.fabric("errors --json --topology saved --allow-slow-links").json(status);
+    errors(0);
+
+    rig.console("Unlink \"leaf002\"[5]");
+    rig.route("ftree", "");
+    rig.fabric("errors --allow-slow-links").text(0);
+    assert_eq!(
+        columns(&errors(1)["inactive_links"], &["state", "peer_state"]),
+        json!([["Down", "Down"]])
+    );
+    rig.console("Unlink \"leaf001\"[2]");
+    assert_eq!(columns(&errors(1)["failures"], &["node", "port"]), json!([["leaf001", 2]]));
+}
+
+#[test]
+#[ignore = "needs ibsim, OpenSM and infiniband-diags: run scripts/test"]
+fn a_silent_way_back_or_a_silent_port_in_a_drawing_is_not_fine() {
+    let rig = small_tree();
+    rig.console("Error \"spine000\" 100 25");
+    let trace = rig.fabric("trace 1 12 --retries 2 --json").json(1);
+    assert_eq!([&trace["outcome"], &trace["reverse"]["outcome"]], ["delivered", "unknown"]);
+    rig.console("Error \"host0005\"[1] 100 18");
+    let found = rig.fabric("discover --svg picture --retries 2 --json").json(1);
+    assert_eq!(columns(&found["failures"], &["node"]), json!([["host0005"]]));
+}
+
+#[test]
+#[ignore = "needs ibsim, OpenSM and infiniband-diags: run scripts/test"]
+fn a_saved_baseline_keeps_the_ports_that_a_sweep_missed() {
+    let rig = small_tree();
+    rig.set_counter("host0003", 1, "SymbolErrorCounter", 500);
+    rig.fabric("errors --save-baseline saved").text(1);
+    rig.console("Error \"host0003\"[1] 100 18");
+    rig.fabric("errors --retries 1 --save-baseline saved").text(1);
+    rig.fabric("errors --retries 1 --baseline saved --save-baseline next").text(1);
+    rig.console("Error \"host0003\"[1] 0 18");
+    assert_eq!(rig.fabric("errors --json --baseline next").json(0)["baseline"]["ports_missing"], 0);
+}
+
+#[test]
+#[ignore = "needs ibsim, OpenSM and infiniband-diags: run scripts/test"]
+fn updn_with_one_root_is_healthy_though_some_switches_go_the_long_way() {
+    let net = fat_tree("--pods 2 --leaves 2 --spines 2 --cores 2 --hosts 2 --radix 4");
+    let topology: eagerlink::fabric::Topology = net.parse().unwrap();
+    let root = topology.nodes().find(|node| node.description().starts_with("core")).unwrap();
+    let rig = Rig::start(&net);
+    rig.write("roots", &format!("{:#018x}\n", root.guid()));
+    rig.route("updn", "--root_guid_file roots");
+    assert!(rig.fabric("routes --json").json(0)["unused_detours"].as_u64() > Some(0));
+}

@@ -2,6 +2,7 @@
 
 mod agreement;
 mod faults;
+mod limits;
 mod output;
 mod standin;
 

@@ -37,6 +37,11 @@ impl OutputFile {
         self.0 == Path::new("-") || is_same && self.0 != Path::new("/dev/null")
     }
 
+    /// The file that is there now, unless it is a device or a pipe.
+    pub fn existing(&self) -> Option<&Path> {
+        Some(&*self.0).filter(|path| path.is_file() && !self.is_stdout())
+    }
+
     /// Finds out before a long run that the file cannot be written, and leaves it as it is.
     pub fn check(&self) -> Result<()> {
         match self.is_stdout() {

@@ -1,11 +1,13 @@
 //! Standard output and standard error. Unlike `println!`, nothing here panics on a closed pipe.
 
 use std::{
+    cell::RefCell,
     fmt::Display,
     io::{self, Write},
 };
 
 use eagerlink::{Error, ErrorKind, Result};
+use serde::{Serialize, Serializer, ser::SerializeMap};
 use serde_json::Value;
 
 /// Of every JSON object. Keys are only ever added, which leaves it as it is.
@@ -38,13 +40,29 @@ impl Output {
 
     /// Prints the result of a command: `json` with `--json`, and otherwise `text`.
     pub fn report(&self, json: &Value, text: impl Display) -> Result<()> {
+        self.report_with_lists(json, &[], text)
+    }
+
+    /// As [`Output::report`], with more keys whose arrays may be too long to hold in memory.
+    pub fn report_with_lists(
+        &self,
+        json: &Value,
+        lists: &[List<'_>],
+        text: impl Display,
+    ) -> Result<()> {
         if !self.is_json() {
             return self.text(text);
         }
-        let fields = json.as_object().into_iter().flatten().map(|(key, it)| (&**key, it.clone()));
-        let object: Value =
-            [("format_version", FORMAT_VERSION.into())].into_iter().chain(fields).collect();
-        write_out(|out| writeln!(out, "{object:#}"))
+        write_out(|out| {
+            let mut serializer = serde_json::Serializer::pretty(&mut *out);
+            let mut object = serializer.serialize_map(None)?;
+            object.serialize_entry("format_version", &FORMAT_VERSION)?;
+            let mut fields = json.as_object().into_iter().flatten();
+            fields.try_for_each(|(key, value)| object.serialize_entry(key, value))?;
+            lists.iter().try_for_each(|list| object.serialize_entry(list.key, list))?;
+            object.end()?;
+            writeln!(out)
+        })
     }
 
     /// Prints `text`, ending its last line, unless `--json` was given. Text from users or the
@@ -53,8 +71,46 @@ impl Output {
         if self.is_json() {
             return Ok(());
         }
-        let text = text.to_string();
-        write_out(|out| writeln!(out, "{}", text.strip_suffix('\n').unwrap_or(&text)))
+        write_out(|out| {
+            let mut out = LastByte { out, last: None };
+            write!(out, "{text}")?;
+            if out.last == Some(b'\n') { Ok(()) } else { writeln!(out) }
+        })
+    }
+}
+
+/// A key, and an array whose items are made as they are written.
+pub struct List<'a> {
+    key: &'static str,
+    items: RefCell<Box<dyn Iterator<Item = Value> + 'a>>,
+}
+
+impl<'a> List<'a> {
+    pub fn new(key: &'static str, items: impl Iterator<Item = Value> + 'a) -> Self {
+        Self { key, items: RefCell::new(Box::new(items)) }
+    }
+}
+
+impl Serialize for List<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(&mut *self.items.borrow_mut())
+    }
+}
+
+struct LastByte<'a> {
+    out: &'a mut dyn Write,
+    last: Option<u8>,
+}
+
+impl Write for LastByte<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.out.write(bytes)?;
+        self.last = bytes[..written].last().copied().or(self.last);
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
     }
 }
 

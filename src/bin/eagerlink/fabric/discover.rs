@@ -2,9 +2,9 @@
 
 use eagerlink::{
     Result,
-    fabric::{Node, NodeKind, SlowCause, Topology},
+    fabric::{Failure, Node, NodeKind, SlowCause, Sweep, Topology},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
     describe::{
@@ -14,7 +14,7 @@ use super::{
     flags::{CounterArgs, SubnetArgs},
     output::warn_about,
 };
-use crate::common::{Output, OutputFile, Table, usage};
+use crate::common::{List, Output, OutputFile, Table, usage, warn};
 
 /// List the nodes and links, in the format of ibnetdiscover, or draw them
 #[derive(Debug, clap::Args)]
@@ -47,12 +47,15 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
         .map(|mut client| criteria.sweep(&mut client, topology.ports()))
         .transpose()?;
     warn_about(&topology);
+    let unread = sweep.as_ref().map_or(&[][..], Sweep::failures);
+    unread.iter().for_each(warn);
+    let is_complete = topology.is_complete() && unread.is_empty();
+    let summary = summary(&topology, is_complete);
     if sweep.is_none() {
         args.counters.warn_if_given("only a drawing of the live subnet reads counters");
     }
 
-    let drawing =
-        || Drawing::new(&topology, sweep.as_ref(), &criteria.thresholds, summary(&topology));
+    let drawing = || Drawing::new(&topology, sweep.as_ref(), &criteria.thresholds, summary.clone());
     if let Some(path) = &args.dot {
         path.write(|file| write!(file, "{}", drawing().dot()))?;
     }
@@ -60,29 +63,29 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
         path.write(|file| write!(file, "{}", drawing().svg()))?;
     }
     if out.is_json() {
-        out.report(&to_json(&topology), "")?;
+        report_json(&topology, unread, is_complete, out)?;
     } else if args.list {
-        out.text(format_args!("{}\n{}", table(&topology), summary(&topology)))?;
+        out.text(format_args!("{}\n{summary}", table(&topology)))?;
     } else if drawings.count() == 0 {
         out.text(&topology)?;
     } else if on_stdout == 0 {
-        out.text(summary(&topology))?;
+        out.text(&summary)?;
     }
-    Ok(topology.failures().len() == 0)
+    Ok(is_complete)
 }
 
 fn number_of(topology: &Topology, kind: NodeKind) -> usize {
     topology.nodes().filter(|node| node.kind() == kind).count()
 }
 
-fn summary(topology: &Topology) -> String {
+fn summary(topology: &Topology, is_complete: bool) -> String {
     let routers = number_of(topology, NodeKind::Router);
     let parts = [
         Some(count(number_of(topology, NodeKind::Switch), "switch", "switches")),
         Some(count(number_of(topology, NodeKind::Ca), "CA", "CAs")),
         (routers > 0).then(|| count(routers, "router", "routers")),
         Some(count(topology.links().count(), "link", "links")),
-        (!topology.is_complete()).then(|| "incomplete".to_owned()),
+        (!is_complete).then(|| "incomplete".to_owned()),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
@@ -102,7 +105,12 @@ fn table(topology: &Topology) -> Table {
     table
 }
 
-fn to_json(topology: &Topology) -> Value {
+fn report_json<'t>(
+    topology: &'t Topology,
+    unread: &[Failure<'t>],
+    is_complete: bool,
+    out: &Output,
+) -> Result<()> {
     let with_ports = |node: Node<'_>| {
         let cabled = node.ports().filter(|port| port.peer().is_some());
         let mut object = node_json(node);
@@ -111,19 +119,23 @@ fn to_json(topology: &Topology) -> Value {
     };
     let slow_links = topology.slow_links();
     let slow_links = slow_links.iter().filter(|link| link.cause != SlowCause::Policy);
-    let mut object = json!({
+    let object = json!({
         "summary": {
             "switches": number_of(topology, NodeKind::Switch),
             "cas": number_of(topology, NodeKind::Ca),
             "routers": number_of(topology, NodeKind::Router),
             "links": topology.links().count(),
         },
-        "complete": topology.is_complete(),
+        "complete": is_complete,
         "warnings": topology.warnings(),
-        "query_failures": topology.failures().len(),
-        "failures": topology.failures().map(|failure| failure_json(&failure)).collect::<Value>(),
-        "slow_links": slow_links.map(slow_link_json).collect::<Value>(),
+        "skipped_lines": topology.skipped_lines(),
+        "query_failures": topology.failures().len() + unread.len(),
     });
-    object["nodes"] = topology.nodes().map(with_ports).collect();
-    object
+    let failures = topology.failures().chain(unread.iter().cloned());
+    let lists = [
+        List::new("failures", failures.map(|failure| failure_json(&failure))),
+        List::new("slow_links", slow_links.map(slow_link_json)),
+        List::new("nodes", topology.nodes().map(with_ports)),
+    ];
+    out.report_with_lists(&object, &lists, "")
 }

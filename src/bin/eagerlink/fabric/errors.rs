@@ -1,6 +1,7 @@
 //! `eagerlink fabric errors`.
 
 use std::{
+    cmp::Reverse,
     collections::{BTreeMap, BTreeSet},
     fmt::{self, Display},
     time::UNIX_EPOCH,
@@ -10,7 +11,7 @@ use eagerlink::{
     Result,
     fabric::{Baseline, Counter, Failure, Port, Reading, SlowCause, SlowLink, Sweep, Topology},
 };
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{
     describe::{
@@ -18,10 +19,13 @@ use super::{
         or_dash, or_null, place, slow_cause, slow_link_json,
     },
     flags::{CounterArgs, Criteria, SubnetArgs},
+    output::warn_about_file,
 };
-use crate::common::{Output, OutputFile, Table, warn};
+use crate::common::{List, Output, OutputFile, Table, warn};
 
 /// Read every port's error counters, and find slow and inactive links
+///
+/// With --topology, the links of that file that are down or lead elsewhere are found too.
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]
@@ -38,20 +42,15 @@ pub struct Args {
 
 pub fn run(args: &Args, out: &Output) -> Result<bool> {
     let criteria = args.counters.load()?;
-    let (topology, client) = args.subnet.load()?;
-    let sweep = {
-        let mut client = client.map_or_else(|| args.subnet.client(), Ok)?;
-        criteria.sweep(&mut client, topology.ports())?
-    };
-    topology.warnings().iter().for_each(warn);
+    args.save_baseline.iter().try_for_each(OutputFile::check)?;
+    let (topology, mut client) = args.subnet.load_live()?;
+    let sweep = criteria.sweep(&mut client, topology.ports())?;
+    drop(client);
+    warn_about_file(&topology);
     let report = Report::new(&topology, &sweep, &criteria);
-    out.report(&report.to_json(), &report)?;
-    match &args.save_baseline {
-        Some(_) if sweep.readings().is_empty() => {
-            warn("no port answered, so no baseline was saved")
-        }
-        Some(path) => path.write(|file| write!(file, "{}", Baseline::new(&sweep)))?,
-        None => {}
+    report.publish(out)?;
+    if let Some(path) = &args.save_baseline {
+        save_baseline(&sweep, criteria.baseline.as_ref(), path)?;
     }
     Ok(report.is_complete
         && report.bad.is_empty()
@@ -59,7 +58,22 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
         && (report.slow.is_empty() || args.allow_slow_links))
 }
 
+/// What the sweep missed is kept from the baseline that was read and the one that is replaced.
+fn save_baseline(sweep: &Sweep<'_>, read: Option<&Baseline>, path: &OutputFile) -> Result<()> {
+    if sweep.readings().is_empty() {
+        warn("no port answered, so no baseline was saved");
+        return Ok(());
+    }
+    let replaced = path.existing().and_then(|path| Baseline::read(path).ok());
+    let mut earlier: Vec<_> = read.into_iter().chain(&replaced).collect();
+    earlier.sort_by_key(|baseline| Reverse(baseline.taken()));
+    let mut baseline = Baseline::new(sweep);
+    earlier.into_iter().for_each(|earlier| baseline.fill_from(earlier));
+    path.write(|file| write!(file, "{baseline}"))
+}
+
 struct Report<'a, 't> {
+    topology: &'t Topology,
     criteria: &'a Criteria,
     readings: &'a [Reading<'t>],
     bad: Vec<&'a Reading<'t>>,
@@ -76,6 +90,7 @@ struct Report<'a, 't> {
 impl<'a, 't> Report<'a, 't> {
     fn new(topology: &'t Topology, sweep: &'a Sweep<'t>, criteria: &'a Criteria) -> Self {
         let mut report = Self {
+            topology,
             criteria,
             readings: sweep.readings(),
             bad: Vec::new(),
@@ -99,8 +114,6 @@ impl<'a, 't> Report<'a, 't> {
                     let rates = (link.rate.to_string(), link.expected.to_string());
                     *report.limited.entry(rates).or_default() += 1;
                 }
-                // A file's rates are not those of now.
-                SlowCause::Unknown => {}
                 _ => report.slow.push(link),
             }
         }
@@ -119,7 +132,7 @@ impl<'a, 't> Report<'a, 't> {
         self.readings.iter().filter(|reading| !reading.has_baseline()).count()
     }
 
-    fn to_json(&self) -> Value {
+    fn publish(&self, out: &Output) -> Result<()> {
         let bad_port = |reading: &&Reading<'_>| bad_port_json(reading, &self.criteria.thresholds);
         let rising_port = |reading: &&Reading<'_>| {
             let counters = json!({ "counters": counts_json(reading, self.risen(reading)) });
@@ -136,18 +149,23 @@ impl<'a, 't> Report<'a, 't> {
                 "ports_missing": self.not_in_baseline(),
             })
         });
-        json!({
+        let object = json!({
             "ports_checked": self.readings.len(),
             "complete": self.is_complete,
             "query_failures": self.failures.len(),
-            "bad_ports": self.bad.iter().map(bad_port).collect::<Value>(),
-            "rising_ports": self.rising.iter().map(rising_port).collect::<Value>(),
-            "slow_links": self.slow.iter().map(slow_link_json).collect::<Value>(),
             "limited_links": self.limited.values().sum::<usize>(),
-            "inactive_links": self.inactive.iter().map(inactive_link).collect::<Value>(),
-            "failures": self.failures.iter().map(failure_json).collect::<Value>(),
             "baseline": baseline,
-        })
+            "warnings": self.topology.warnings(),
+            "skipped_lines": self.topology.skipped_lines(),
+        });
+        let lists = [
+            List::new("bad_ports", self.bad.iter().map(bad_port)),
+            List::new("rising_ports", self.rising.iter().map(rising_port)),
+            List::new("slow_links", self.slow.iter().map(slow_link_json)),
+            List::new("inactive_links", self.inactive.iter().map(inactive_link)),
+            List::new("failures", self.failures.iter().map(failure_json)),
+        ];
+        out.report_with_lists(&object, &lists, self)
     }
 
     fn write_counters(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -214,6 +232,9 @@ impl Display for Report<'_, '_> {
                     count(missing, "port", "ports")
                 )?;
             }
+        }
+        if !self.is_complete {
+            writeln!(f, "The check is incomplete.")?;
         }
         writeln!(
             f,

@@ -1,6 +1,7 @@
 //! The flags that the fabric commands share: where their facts come from.
 
 use std::{
+    env,
     io::{self, IsTerminal},
     path::PathBuf,
     time::Duration,
@@ -8,20 +9,25 @@ use std::{
 
 use eagerlink::{
     Result,
-    fabric::{Baseline, Client, Port, Sweep, Tables, Thresholds, Topology},
+    fabric::{Baseline, Client, NodeNames, Port, Sweep, Tables, Thresholds, Topology},
     units::{Lid, parse_duration},
 };
 
 use crate::common::{progress, usage, warn};
 
+const M_KEY_VARIABLE: &str = "EAGERLINK_M_KEY";
+
 /// The live subnet, or a file in place of discovery.
 #[derive(Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct SubnetArgs {
-    /// Read the nodes and links from ibnetdiscover's output, with or without -p, or from
-    /// opensm-subnet.lst
+    /// Read the nodes and links from ibnetdiscover's output, with or without -p, from
+    /// iblinkinfo's, or from opensm-subnet.lst
     #[arg(long, value_name = "FILE")]
     pub topology: Option<PathBuf>,
+    /// Call nodes by the names in this file of node GUIDs and names, as infiniband-diags does
+    #[arg(long, value_name = "FILE")]
+    node_name_map: Option<PathBuf>,
     /// The adapter to ask through, such as mlx5_0[:PORT] [default: the first active port]
     #[arg(long, value_name = "NAME", help_heading = "Queries")]
     device: Option<String>,
@@ -37,7 +43,8 @@ pub struct SubnetArgs {
     /// How often an unanswered query is sent again [default: 11]
     #[arg(long, value_name = "N", help_heading = "Queries")]
     retries: Option<u8>,
-    /// The subnet's management key, if it protects reads
+    /// The subnet's management key, if it protects reads; other users can read a command line
+    /// [default: EAGERLINK_M_KEY, or else 0]
     #[arg(long, value_name = "KEY", value_parser = parse_key, help_heading = "Queries")]
     m_key: Option<u64>,
 }
@@ -52,7 +59,7 @@ impl SubnetArgs {
         builder = window.into_iter().fold(builder, |builder, window| builder.window(window));
         builder = self.timeout.into_iter().fold(builder, |builder, time| builder.timeout(time));
         builder = self.retries.into_iter().fold(builder, |builder, count| builder.retries(count));
-        builder = self.m_key.into_iter().fold(builder, |builder, key| builder.m_key(key));
+        builder = self.m_key()?.into_iter().fold(builder, |builder, key| builder.m_key(key));
         if io::stderr().is_terminal() {
             let (mut stage, mut bar) = ("", None);
             builder = builder.on_progress(move |now| {
@@ -69,13 +76,47 @@ impl SubnetArgs {
         builder.open()
     }
 
+    fn m_key(&self) -> Result<Option<u64>> {
+        let variable = env::var_os(M_KEY_VARIABLE).filter(|key| !key.is_empty());
+        let Some(key) = variable.filter(|_| self.m_key.is_none()) else { return Ok(self.m_key) };
+        // The error leaves out the value, which may be nearly the secret.
+        parse_key(key.to_string_lossy().trim()).map(Some).map_err(|_| {
+            usage(format!(
+                "{M_KEY_VARIABLE} must be a 64-bit number, in decimal or in hex after 0x"
+            ))
+        })
+    }
+
     /// The topology, and the client if it was discovered.
     pub fn load(&self) -> Result<(Topology, Option<Client>)> {
-        if let Some(path) = &self.topology {
-            return Ok((Topology::read(path)?, None));
-        }
+        let names = self.names()?;
+        let (mut topology, client) = match &self.topology {
+            Some(path) => (Topology::read(path)?, None),
+            None => {
+                let mut client = self.client()?;
+                (client.discover()?, Some(client))
+            }
+        };
+        topology.rename(&names);
+        Ok((topology, client))
+    }
+
+    /// The live subnet, held against the file if there is one.
+    pub fn load_live(&self) -> Result<(Topology, Client)> {
+        let names = self.names()?;
+        let mut saved = self.topology.as_ref().map(Topology::read).transpose()?;
+        saved.iter_mut().for_each(|saved| saved.rename(&names));
         let mut client = self.client()?;
-        Ok((client.discover()?, Some(client)))
+        let mut topology = match &saved {
+            Some(saved) => client.verify(saved)?,
+            None => client.discover()?,
+        };
+        topology.rename(&names);
+        Ok((topology, client))
+    }
+
+    pub fn names(&self) -> Result<NodeNames> {
+        self.node_name_map.as_ref().map_or_else(|| Ok(NodeNames::default()), NodeNames::read)
     }
 }
 
@@ -90,9 +131,9 @@ fn parse_key(text: &str) -> Result<u64, std::num::ParseIntError> {
 #[command(about = None, long_about = None)]
 pub struct TableArgs {
     /// Read the forwarding tables from opensm.fdbs, opensm-lfts.dump, or the output of dump_fts or
-    /// ibroute; may be repeated
-    #[arg(long, value_name = "FILE")]
-    tables: Vec<PathBuf>,
+    /// ibroute: one file or several, or a folder of them
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    pub tables: Vec<PathBuf>,
 }
 
 impl TableArgs {

@@ -3,6 +3,7 @@
 mod describe;
 mod discover;
 mod drawing;
+mod ends;
 mod errors;
 mod flags;
 mod output;
@@ -10,9 +11,9 @@ mod ports;
 mod routes;
 mod trace;
 
-use eagerlink::Result;
+use eagerlink::{Result, params};
 
-use crate::common::{Outcome, Output};
+use crate::common::{Outcome, Output, warn};
 
 /// Find the cable, port or route at fault in an InfiniBand subnet, live or from files
 #[derive(Debug, clap::Args)]
@@ -31,6 +32,7 @@ enum Command {
 }
 
 pub fn run(args: Args, out: &Output) -> Result<Outcome> {
+    params::unknown_variables().iter().for_each(warn);
     let is_fine = match args.command {
         Command::Discover(args) => discover::run(&args, out),
         Command::Ports(args) => ports::run(&args, out),

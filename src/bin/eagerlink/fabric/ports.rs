@@ -29,11 +29,13 @@ pub struct Args {
 
 pub fn run(args: &Args, out: &Output) -> Result<bool> {
     let is_live = args.subnet.topology.is_none();
-    let topology = match (&args.subnet.topology, args.lid) {
+    let names = args.subnet.names()?;
+    let mut topology = match (&args.subnet.topology, args.lid) {
         (Some(file), _) => Topology::read(file)?,
         (None, Some(lid)) => args.subnet.client()?.inspect_lid(lid)?,
         (None, None) => args.subnet.client()?.inspect_path(&args.path)?,
     };
+    topology.rename(&names);
     let node = match args.lid {
         _ if is_live => follow(&topology, &DirectedPath::default())?,
         Some(lid) => {
@@ -61,6 +63,8 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
     let json = json!({
         "node": joined(node_json(node), json!({ "lid": lid.map(Lid::get) })),
         "ports": node.ports().map(port_details_json).collect::<Value>(),
+        "complete": node.is_complete(),
+        "skipped_lines": topology.skipped_lines(),
         "query_failures": topology.failures().len(),
         "failures": topology.failures().map(|failure| failure_json(&failure)).collect::<Value>(),
     });
@@ -69,7 +73,7 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
         &json,
         format_args!("{kind} {}, GUID {guid}, LID {lid}\n\n{table}", printable(node)),
     )?;
-    Ok(topology.failures().len() == 0)
+    Ok(node.is_complete())
 }
 
 fn follow<'t>(topology: &'t Topology, path: &DirectedPath) -> Result<Node<'t>> {

@@ -14,10 +14,10 @@ use serde_json::{Value, json};
 use super::{
     describe::{count, failure_json, joined, link_json, or_dash, outcome, place, port_json},
     flags::{SubnetArgs, TableArgs},
-    output::warn_about,
+    output::{warn_about, warn_about_tables},
     trace,
 };
-use crate::common::{Output, OutputFile, Table, printable, usage, warn};
+use crate::common::{List, Output, OutputFile, Table, printable, usage, warn};
 
 /// How many examples of each fault, and how many of the busiest links, are printed for people.
 const SHOWN: usize = 5;
@@ -30,7 +30,7 @@ pub struct Args {
     /// List the load of every link, not only of the busiest
     #[arg(long)]
     links: bool,
-    /// Report routes that are longer than minimal, but do not fail for them
+    /// Report routes between hosts that are longer than minimal, but do not fail for them
     #[arg(long)]
     allow_detours: bool,
     /// Write the tables as opensm.fdbs, with true hop counts [default: to standard output]
@@ -45,7 +45,7 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
     let tables = args.tables.load(&topology, client.as_mut(), None)?;
     let is_live = client.take().is_some();
     warn_about(&topology);
-    tables.failures().iter().for_each(warn);
+    warn_about_tables(&tables);
     let without_lid = topology.ports().filter(|port| port.lid().is_none()).count();
     if without_lid == topology.ports().count() && !is_live {
         return Err(usage("the topology has no LIDs: it was made before a subnet manager ran"));
@@ -57,27 +57,25 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
 
     let report = tables.check();
     if let Some(path) = &args.fdbs {
-        let mut text = Vec::new();
-        tables.write_fdbs(&mut text)?;
-        path.write(|file| file.write_all(&text))?;
+        let fdbs = tables.fdbs()?;
+        path.write(|file| write!(file, "{fdbs}"))?;
     }
     let is_complete = topology.is_complete() && report.unchecked == 0 && without_lid == 0;
     if out.is_json() {
-        out.report(&to_json(&topology, &tables, &report, is_complete), "")?;
+        report_json(&topology, &tables, &report, is_complete, out)?;
     } else if !args.fdbs.as_ref().is_some_and(OutputFile::is_stdout) {
         out.text(Text { tables: &tables, report: &report, all_links: args.links, is_complete })?;
     }
-    Ok(is_complete
-        && report.loops + report.unreachable == 0
-        && (report.longer_than_minimal == 0 || args.allow_detours))
+    Ok(is_complete && report.broken() == 0 && (report.detours() == 0 || args.allow_detours))
 }
 
-fn to_json(
+fn report_json(
     topology: &Topology,
     tables: &Tables<'_>,
     report: &RouteReport<'_>,
     complete: bool,
-) -> Value {
+    out: &Output,
+) -> Result<()> {
     let load = |load: &LinkLoad<'_>| {
         joined(link_json(load.port), json!({ "host_pairs": load.host_pairs, "lids": load.lids }))
     };
@@ -85,23 +83,29 @@ fn to_json(
         topology.failures().chain(tables.failures().to_vec()).collect();
     let missing = tables.missing().filter_map(|switch| switch.port(0));
     let by_hops = report.host_pairs_by_hops.iter().map(|(hops, &pairs)| (hops.to_string(), pairs));
-    let mut object = json!({
+    let object = json!({
         "routes": report.routes,
         "loops": report.loops,
         "unreachable": report.unreachable,
         "longer_than_minimal": report.longer_than_minimal,
         "missing_between_spines": report.missing_between_spines,
+        "unused_missing": report.unused_missing,
+        "unused_detours": report.unused_detours,
         "unchecked": report.unchecked,
         "complete": complete,
         "broken_host_pairs": report.broken_host_pairs,
         "host_pairs_by_hops": by_hops.collect::<Value>(),
         "switches_without_table": missing.map(port_json).collect::<Value>(),
+        "warnings": topology.warnings().iter().chain(tables.warnings()).collect::<Vec<_>>(),
+        "skipped_lines": topology.skipped_lines() + tables.skipped_lines(),
         "query_failures": failures.len(),
-        "failures": failures.iter().map(failure_json).collect::<Value>(),
     });
-    object["examples"] = report.examples.iter().map(|route| trace::to_json(route, None)).collect();
-    object["links"] = report.loads.iter().map(load).collect();
-    object
+    let lists = [
+        List::new("failures", failures.iter().map(failure_json)),
+        List::new("examples", report.examples.iter().map(|route| trace::to_json(route, None))),
+        List::new("links", report.loads.iter().map(load)),
+    ];
+    out.report_with_lists(&object, &lists, "")
 }
 
 struct Text<'a, 't> {
@@ -118,9 +122,11 @@ impl Text<'_, '_> {
         for (name, number) in [
             ("all", report.routes),
             ("loops", report.loops),
-            ("unreachable", report.unreachable),
-            ("longer than minimal", report.longer_than_minimal),
+            ("unreachable", report.unreachable - report.unused_missing),
+            ("longer than minimal", report.detours()),
             ("missing between spines (normal)", report.missing_between_spines),
+            ("missing, and needed by no host (normal)", report.unused_missing),
+            ("longer, and not between hosts (normal)", report.unused_detours),
             ("not checked", report.unchecked),
         ] {
             table.row([name, &number.to_string()]);

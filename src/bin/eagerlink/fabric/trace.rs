@@ -7,7 +7,7 @@ use std::{
 
 use eagerlink::{
     Result,
-    fabric::{Counter, Outcome, Port, Reading, Sweep, Thresholds, Trace},
+    fabric::{Counter, Failure, Outcome, Port, Reading, Sweep, Thresholds, Trace},
     units::Lid,
 };
 use serde_json::{Value, json};
@@ -17,22 +17,17 @@ use super::{
         bad_port_json, blocked_port, counts_json, counts_text, failure_json, guid, joined, nonzero,
         or_dash, or_null, outcome, place, port_json,
     },
-    flags::{CounterArgs, SubnetArgs, TableArgs},
-    output::warn_about,
+    ends::Ends,
+    flags::{CounterArgs, SubnetArgs},
+    output::{warn_about, warn_about_tables},
 };
-use crate::common::{Output, Table, printable, warn};
+use crate::common::{Output, Table, printable};
 
 /// Follow a packet from one LID to another and back, with the error counters of each hop
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The LID of the sender
-    #[arg(value_name = "FROM_LID")]
-    from: Lid,
-    /// The LID that it sends to
-    #[arg(value_name = "TO_LID")]
-    to: Lid,
     #[command(flatten)]
-    tables: TableArgs,
+    ends: Ends,
     #[command(flatten)]
     counters: CounterArgs,
     #[command(flatten)]
@@ -42,34 +37,42 @@ pub struct Args {
 pub fn run(args: &Args, out: &Output) -> Result<bool> {
     let criteria = args.counters.load()?;
     let (topology, mut client) = args.subnet.load()?;
-    let tables = args.tables.load(&topology, client.as_mut(), Some(&[args.from, args.to]))?;
-    let forward = tables.trace(args.from, args.to)?;
+    let Ends { from, to, ref tables } = args.ends;
+    let tables = tables.load(&topology, client.as_mut(), Some(&[from, to]))?;
+    let there = tables.trace_planes(from, to)?;
     // Acknowledgements take the way back, and losing them exceeds the retry count just the same.
-    let back = forward.destination().map(|_| tables.trace(args.to, args.from)).transpose()?;
-    let mut seen = HashSet::new();
-    let ports =
-        [&forward].into_iter().chain(&back).flat_map(ports_of).filter(|&port| seen.insert(port));
+    let back = there[0].destination().map_or(Ok(Vec::new()), |_| tables.trace_planes(to, from))?;
+    let traces = || there.iter().chain(&back);
+    let mut on_the_way = HashSet::new();
+    let ports: Vec<_> =
+        traces().flat_map(ports_of).filter(|&port| on_the_way.insert(port)).collect();
     let sweep = client.map(|mut client| criteria.sweep(&mut client, ports)).transpose()?;
     warn_about(&topology);
     if sweep.is_none() {
         args.counters.warn_if_given("a trace with --topology reads no counters");
     }
-    tables.failures().iter().for_each(warn);
+    warn_about_tables(&tables);
 
     let counters = sweep.as_ref().map(|sweep| Counters { sweep, thresholds: &criteria.thresholds });
-    let failures = sweep.as_ref().map_or(&[][..], Sweep::failures);
+    let is_on_the_way = |it: &Failure<'_>| it.port().is_some_and(|port| on_the_way.contains(&port));
+    let mut failures: Vec<_> = topology.failures().filter(is_on_the_way).collect();
+    failures.extend(sweep.iter().flat_map(Sweep::failures).cloned());
+    let is_followed = traces().all(|trace| trace.outcome() != Outcome::Unknown);
+    let other_planes = there.iter().skip(1).chain(back.iter().skip(1));
     let bad: Vec<(_, Vec<_>)> = counters.iter().flat_map(Counters::bad).collect();
     let bad_port = |(reading, _): &(&Reading<'_>, _)| bad_port_json(reading, &criteria.thresholds);
     let more = json!({
-        "reverse": back.as_ref().map(|back| to_json(back, counters)),
+        "reverse": back.first().map(|back| to_json(back, counters)),
+        "other_planes": other_planes.map(|trace| to_json(trace, counters)).collect::<Value>(),
         "bad_ports": bad.iter().map(bad_port).collect::<Value>(),
-        "complete": topology.is_complete() && tables.failures().is_empty() && failures.is_empty(),
+        "complete": topology.is_complete() && tables.failures().is_empty() && failures.is_empty() && is_followed,
+        "skipped_lines": topology.skipped_lines() + tables.skipped_lines(),
         "query_failures": failures.len(),
         "failures": failures.iter().map(failure_json).collect::<Value>(),
     });
 
-    let mut text = Text { trace: &forward, counters }.to_string();
-    text.extend(back.iter().map(|trace| format!("\n{}", Text { trace, counters })));
+    let texts: Vec<_> = traces().map(|trace| Text { trace, counters }.to_string()).collect();
+    let mut text = texts.join("\n");
     let suspects = bad.iter().map(|(reading, exceeded)| {
         let (port, counts) = (reading.port(), counts_text(reading, exceeded.iter().copied()));
         let peer = port.peer().map_or("nothing".to_owned(), place);
@@ -77,12 +80,10 @@ pub fn run(args: &Args, out: &Output) -> Result<bool> {
     });
     let unchecked = failures.iter().map(|failure| format!("Not checked: {failure}"));
     text.extend(suspects.chain(unchecked).map(|line| format!("\n{}", printable(line))));
-    out.report(&joined(to_json(&forward, counters), more), text)?;
+    out.report(&joined(to_json(&there[0], counters), more), text)?;
 
-    // One switch's table is enough for one direction, and need not cover the other.
-    let returns =
-        back.is_none_or(|back| matches!(back.outcome(), Outcome::Delivered | Outcome::Unknown));
-    Ok(forward.outcome() == Outcome::Delivered && returns && bad.is_empty() && failures.is_empty())
+    let arrives = traces().all(|trace| trace.outcome() == Outcome::Delivered);
+    Ok(arrives && topology.is_consistent() && bad.is_empty() && failures.is_empty())
 }
 
 /// Both ends of each link crossed, and the port at which the route is blocked.

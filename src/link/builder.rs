@@ -91,8 +91,9 @@ impl LinkBuilder {
         Self { idle_timeout, ..self }
     }
 
-    /// Attaches to a multicast group, for [`Link::try_multicast`]. The fabric must route the group
-    /// already: the link does not join it at the subnet manager or by IGMP.
+    /// Joins a multicast group, for [`Link::try_multicast`]: an IP multicast address or an MGID.
+    /// `lid` may be 0. It serves on InfiniBand where rdma_cm cannot be used; the link then only
+    /// attaches to the group, which the fabric must route already.
     pub fn multicast_group(self, group: Gid, lid: Lid) -> Self {
         Self { group: Some(PortAddress::new(lid, group)), ..self }
     }

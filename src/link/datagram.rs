@@ -1,170 +1,151 @@
 //! The UD queue pair: handshakes, multicast, and peers without a connected mode.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    sync::Arc,
-};
+use std::{collections::HashMap, iter, mem};
 
 use super::{
-    Counters, LinkAddress, Mode,
-    port::{Pool, Port, Purpose, Queue, Receiver, Ticket},
+    Counters, Link, LinkAddress,
+    port::{Port, Ticket},
     wire::{ConnectionId, Control, Datagram},
 };
 use crate::{
-    Result,
+    ErrorKind, Result,
     units::Mtu,
     verbs::{
-        PortAddress,
-        raw::{AddressHandle, GRH_BYTES, Transition, Wc, status},
+        BufferPool, Completion, Destination, LinkLayer, PortAddress, QpAddress, QueuePair, Request,
+        Status, Ud,
     },
 };
 
-pub(super) const SENDS: u32 = 32;
-pub(super) const RECEIVES: u32 = 96;
+const SENDS: u32 = 32;
+const RECEIVES: u32 = 96;
 /// Send buffers that data leaves to handshakes.
 const KEPT_FOR_CONTROL: usize = 8;
-const CACHED_HANDLES: usize = 1024;
-
-struct Sending {
-    _handle: Arc<dyn AddressHandle>,
-    is_data: bool,
-}
+const CACHED_DESTINATIONS: usize = 1024;
+/// Any value without the top bit, which is privileged.
+const QKEY: u32 = 0x4c49_4e4b;
 
 pub(super) struct Datagrams {
-    queue: Queue,
-    send_pool: Pool,
-    recv_pool: Pool,
+    queue: QueuePair<Ud>,
+    send_pool: BufferPool,
+    receive_pool: BufferPool,
     pub address: LinkAddress,
-    epoch: u64,
-    free: Vec<u16>,
-    sending: HashMap<u16, Sending>,
-    handles: HashMap<PortAddress, Arc<dyn AddressHandle>>,
-    /// Buffers that were filled, with their lengths.
-    arrived: VecDeque<(u16, usize)>,
+    pub group: Option<Destination>,
+    destinations: HashMap<LinkAddress, Destination>,
+    arrived: Vec<Vec<u8>>,
     pub failed: bool,
 }
 
 impl Datagrams {
     pub fn new(port: &mut Port) -> Result<Self> {
-        let send_pool = port.pool(SENDS, port.device.mtu().bytes() as usize)?;
-        let recv_pool = port.pool(RECEIVES, GRH_BYTES + Mtu::MAX.bytes() as usize)?;
-        let queue = port.queue(Mode::Ud, SENDS, RECEIVES, None)?;
-        let (device, mode) = (&port.device, port.settings.mode);
+        let mut queue = port.build::<Ud>((SENDS, RECEIVES), |it| it.qkey(QKEY))?.activate()?;
+        let device = &port.device;
         let mut datagrams = Self {
-            address: LinkAddress::new(device.address(), queue.number(), mode, device.mtu()),
+            address: LinkAddress::new(
+                device.address(),
+                queue.number(),
+                port.settings.mode,
+                device.mtu(),
+            ),
+            group: port.settings.group.map(|group| join(&mut queue, group, port)).transpose()?,
             queue,
-            send_pool,
-            recv_pool,
-            epoch: 0,
-            free: Vec::new(),
-            sending: HashMap::new(),
-            handles: HashMap::new(),
-            arrived: VecDeque::new(),
+            send_pool: device.buffer_pool(SENDS as usize, device.mtu().bytes() as usize)?,
+            receive_pool: device.buffer_pool(RECEIVES as usize, Mtu::MAX.bytes() as usize)?,
+            destinations: HashMap::new(),
+            arrived: Vec::new(),
             failed: false,
         };
-        datagrams.start(port)?;
-        if let Some(group) = port.settings.group {
-            datagrams.queue.attach_multicast(group.gid(), group.lid())?;
-        }
+        datagrams.fill()?;
         Ok(datagrams)
     }
 
-    fn start(&mut self, port: &mut Port) -> Result<()> {
-        self.epoch = port.new_epoch();
-        self.free = self.send_pool.indices().collect();
-        self.recv_pool.indices().try_for_each(|buffer| self.post(buffer))?;
-        self.queue.modify(&Transition::Rtr(None))?;
-        self.queue.modify(&Transition::Rts { psn: 0, retry: port.retry, max_rd_atomic: 0 })
-    }
-
-    /// Resets a failed queue pair, which keeps its number and so the link's address. Soft-RoCE
-    /// fails it for as little as a send while the port is down.
-    pub fn restart(&mut self, port: &mut Port, counters: &mut Counters) -> Result<()> {
-        self.queue.modify(&Transition::Reset)?;
-        counters.flushed += self.sending.drain().filter(|(_, sent)| sent.is_data).count() as u64;
-        self.arrived.clear();
-        port.init(&self.queue)?;
-        self.start(port)?;
-        self.failed = false;
-        Ok(())
-    }
-
-    fn post(&mut self, buffer: u16) -> Result<()> {
-        let ticket = Ticket { purpose: Purpose::DatagramRecv, epoch: self.epoch, buffer };
-        self.recv_pool.receive(Receiver::Own(&self.queue), ticket)
+    fn fill(&mut self) -> Result<()> {
+        let mut idle = iter::from_fn(|| self.receive_pool.take());
+        Ok(idle.try_for_each(|buffer| self.queue.receive(Ticket::DatagramReceive.id(), buffer))?)
     }
 
     pub fn has_room_for_data(&self) -> bool {
-        self.free.len() > KEPT_FOR_CONTROL
+        self.send_pool.available() > KEPT_FOR_CONTROL
     }
 
     /// Best effort: whoever needs an answer asks again.
-    pub fn control(&mut self, port: &Port, to: &LinkAddress, id: ConnectionId, control: Control) {
-        if !self.send(port, to.port(), to.qp, &Datagram::Control(id, control)) {
+    pub fn control(&mut self, to: &LinkAddress, id: ConnectionId, control: Control) {
+        if !self.send(Some(to), &Datagram::Control(id, control)) {
             tracing::debug!(%to, ?control, "a link could not send a control message");
         }
     }
 
-    /// Returns whether it was posted.
-    pub fn send(&mut self, port: &Port, to: PortAddress, qp: u32, datagram: &Datagram<'_>) -> bool {
-        let (Some(handle), Some(&buffer)) = (self.handle(port, to), self.free.last()) else {
+    /// Sends to a peer, or else to the group. Returns whether it was posted.
+    pub fn send(&mut self, to: Option<&LinkAddress>, datagram: &Datagram<'_>) -> bool {
+        let destination = to.map_or(self.group.clone(), |to| self.destination(to));
+        let (Some(destination), Some(mut buffer)) = (destination, self.send_pool.take()) else {
             return false;
         };
-        let bytes = datagram.encode(&self.address);
-        self.send_pool.write(buffer, &bytes);
-        let ticket = Ticket { purpose: Purpose::DatagramSend, epoch: self.epoch, buffer };
-        if self.send_pool.send(&self.queue, ticket, bytes.len(), Some((&*handle, qp))).is_err() {
-            self.failed = true;
-            return false;
-        }
-        self.free.pop();
-        let is_data = !matches!(datagram, Datagram::Control(..));
-        self.sending.insert(buffer, Sending { _handle: handle, is_data });
-        true
+        let ticket = Ticket::DatagramSend { is_data: !matches!(datagram, Datagram::Control(..)) };
+        let posted = buffer.extend_from_slice(&datagram.encode(&self.address)).and_then(|()| {
+            Ok(self.queue.post(Request::send_to(buffer, &destination).id(ticket.id()))?)
+        });
+        self.failed |= posted.is_err();
+        posted.is_ok()
     }
 
-    fn handle(&mut self, port: &Port, to: PortAddress) -> Option<Arc<dyn AddressHandle>> {
-        if !self.handles.contains_key(&to) {
-            if self.handles.len() == CACHED_HANDLES {
-                self.handles.clear();
+    fn destination(&mut self, to: &LinkAddress) -> Option<Destination> {
+        if !self.destinations.contains_key(to) {
+            if self.destinations.len() == CACHED_DESTINATIONS {
+                self.destinations.clear();
             }
-            let made = port.device.domain().clone().create_ah(&port.device.path_to(&to));
-            let handle = made.inspect_err(|error| tracing::debug!(%to, %error, "no route")).ok()?;
-            self.handles.insert(to, handle);
+            let made = QpAddress::new(to.port(), to.qp, 0)
+                .and_then(|address| self.queue.destination(&address.with_qkey(QKEY)));
+            let made = made.inspect_err(|error| tracing::debug!(%to, %error, "no route")).ok()?;
+            self.destinations.insert(*to, made);
         }
-        self.handles.get(&to).cloned()
+        self.destinations.get(to).cloned()
     }
 
-    pub fn complete(&mut self, ticket: Ticket, completion: &Wc, counters: &mut Counters) {
-        if ticket.epoch != self.epoch {
-            return;
-        }
-        self.failed |= completion.status != status::SUCCESS;
-        if ticket.purpose == Purpose::DatagramRecv {
-            if completion.status == status::SUCCESS {
-                self.arrived.push_back((ticket.buffer, completion.byte_len as usize));
+    /// A datagram is copied out, so that a slow application does not hold up handshakes.
+    pub fn complete(&mut self, completion: &Completion, counters: &mut Counters) {
+        let status = completion.status();
+        self.failed |= status != Status::Success;
+        match (Ticket::of(completion), status) {
+            (Ticket::DatagramReceive, Status::Success) => {
+                self.arrived.extend(completion.buffer().map(|bytes| bytes.to_vec()));
             }
-        } else if let Some(sent) = self.sending.remove(&ticket.buffer) {
-            self.free.push(ticket.buffer);
-            *match completion.status {
-                status::SUCCESS => &mut counters.completed,
-                status::FLUSHED => &mut counters.flushed,
-                _ => &mut counters.other_errors,
-            } += u64::from(sent.is_data);
+            (Ticket::DatagramSend { is_data: true }, Status::Success) => counters.completed += 1,
+            (Ticket::DatagramSend { is_data: true }, Status::Flushed) => counters.flushed += 1,
+            (Ticket::DatagramSend { is_data: true }, _) => counters.other_errors += 1,
+            _ => {}
         }
     }
 
-    /// The datagrams that have arrived. Their buffers are posted again at once, so that a slow
-    /// application does not hold up handshakes.
+    /// The datagrams that have arrived. Their buffers are posted again.
     pub fn take_arrived(&mut self) -> Vec<Vec<u8>> {
-        let mut datagrams = Vec::new();
-        while let Some((buffer, len)) = self.arrived.pop_front() {
-            let mut bytes = Vec::new();
-            self.recv_pool.read(buffer, len, &mut bytes);
-            bytes.drain(..GRH_BYTES.min(bytes.len()));
-            datagrams.push(bytes);
-            self.failed |= self.post(buffer).is_err();
+        self.failed = self.failed || self.fill().is_err();
+        mem::take(&mut self.arrived)
+    }
+}
+
+fn join(queue: &mut QueuePair<Ud>, group: PortAddress, port: &Port) -> Result<Destination> {
+    let addressable = group.lid().get() != 0 || port.device.link_layer() != LinkLayer::InfiniBand;
+    match queue.join_multicast(group.gid(), port.settings.connect_timeout) {
+        Err(error) if error.kind() == ErrorKind::Unavailable && addressable => {
+            tracing::warn!(%error, "a link hears its group only if the fabric routes that already");
+            queue.attach_multicast(group.gid(), group.lid())?;
+            queue.multicast_destination(group.gid(), group.lid())
         }
-        datagrams
+        joined => joined,
+    }
+}
+
+impl Link {
+    /// Resets the failed queue pair, which keeps its number and so the link's address. Soft-RoCE
+    /// fails it for as little as a send while the port is down.
+    pub(super) fn restart_datagrams(&mut self) -> Result<()> {
+        // With requests in flight there may be room for new queues only after their flushes.
+        let first_try = self.datagrams.queue.reset_in_place();
+        self.drain()?;
+        first_try.or_else(|_| self.datagrams.queue.reset_in_place())?;
+        self.datagrams.fill()?;
+        self.datagrams.queue.reactivate()?;
+        self.datagrams.failed = false;
+        Ok(())
     }
 }

@@ -1,16 +1,19 @@
 //! Connections that this link receives on.
 
-use std::collections::{BTreeMap, HashMap, btree_map::Entry};
+use std::{
+    collections::{BTreeMap, HashMap, btree_map::Entry},
+    time::Duration,
+};
 
 use super::{
     Arrival, Link, LinkAddress, Mode,
-    port::{Queue, Ticket},
+    port::Queue,
     ring::Ring,
     wire::{ConnectionId, Control, Offer},
 };
 use crate::{
     Error, ErrorKind, Result,
-    verbs::raw::{NEVER, Time, Transition, Wc, status},
+    verbs::{Completion, Status},
 };
 
 /// Whose a ring is; `None` is the shared one. A peer that reconnects gets its old ring back, so
@@ -22,7 +25,7 @@ struct Connection {
     id: ConnectionId,
     offer: Offer,
     ring: Owner,
-    used_at: Time,
+    used_at: Duration,
 }
 
 #[derive(Default)]
@@ -39,23 +42,10 @@ impl Inbound {
         self.connections.keys().copied().collect()
     }
 
-    /// Copies a packet out of its ring, which frees the buffer for the next.
-    pub fn take(&mut self, owner: Owner, buffer: u16, len: usize, into: &mut Vec<u8>) {
-        let Some(ring) = self.rings.get_mut(&owner) else { return };
-        let connection = owner.and_then(|peer| self.connections.get(&peer));
-        let own = connection.filter(|it| it.ring == owner).map(|it| &it.queue);
-        if let Err(error) = ring.take(buffer, len, into, own) {
-            tracing::warn!(%error, "a link could not post a receive");
-            self.broken.extend(owner);
-        }
-        self.release(owner);
-    }
-
     /// Frees a peer's ring once it has neither a connection nor packets.
     fn release(&mut self, owner: Owner) {
         let connected = |peer| self.connections.get(&peer).is_some_and(|it| it.ring == owner);
-        if !owner.is_none_or(connected) && !self.rings.get(&owner).is_some_and(Ring::holds_packets)
-        {
+        if !owner.is_none_or(connected) && self.rings.get(&owner).is_some_and(|it| it.held == 0) {
             self.rings.remove(&owner);
         }
     }
@@ -66,6 +56,20 @@ impl Inbound {
 }
 
 impl Link {
+    /// Posts a buffer again whose packet the application has taken.
+    pub(super) fn refill(&mut self, owner: Owner) {
+        let Inbound { connections, rings, broken, .. } = &mut self.inbound;
+        let Some(ring) = rings.get_mut(&owner) else { return };
+        let connection = owner.and_then(|peer| connections.get_mut(&peer));
+        let own = connection.filter(|it| it.ring == owner).map(|it| &mut it.queue);
+        ring.held -= 1;
+        if let Err(error) = ring.fill(&mut self.port, own) {
+            tracing::warn!(%error, "a link could not post a receive");
+            broken.extend(owner);
+        }
+        self.inbound.release(owner);
+    }
+
     pub(super) fn on_request(
         &mut self,
         peer: &LinkAddress,
@@ -74,7 +78,7 @@ impl Link {
     ) -> Result<()> {
         if let Some(old) = self.inbound.connections.get(peer) {
             if old.id == id {
-                self.datagrams.control(&self.port, peer, id, Control::Accept(old.offer));
+                self.datagrams.control(peer, id, Control::Accept(old.offer));
             }
             if old.id.incarnation == id.incarnation && old.id.serial >= id.serial {
                 return Ok(());
@@ -90,7 +94,7 @@ impl Link {
             self.inbound.release(Some(*peer));
             Control::Refuse
         });
-        self.datagrams.control(&self.port, peer, id, answer);
+        self.datagrams.control(peer, id, answer);
         Ok(())
     }
 
@@ -100,7 +104,7 @@ impl Link {
         if mode == Mode::Ud || port.settings.mode == Mode::Ud {
             return Err(Error::new(ErrorKind::Rejected, "one end has no connected mode"));
         }
-        let shared = mode == Mode::Rc && port.device.attributes().max_srq_wr >= depth;
+        let shared = mode == Mode::Rc && port.device.capabilities().max_shared_queue_depth >= depth;
         let owner = (!shared).then_some(*peer);
         let private_rings = rings.len() - usize::from(rings.contains_key(&None));
         let ring = match rings.entry(owner) {
@@ -111,22 +115,14 @@ impl Link {
             Entry::Vacant(place) => place.insert(Ring::new(port)?),
         };
         if shared && ring.srq.is_none() {
-            ring.srq = Some(port.device.domain().clone().create_srq(depth, 1)?);
+            ring.srq = Some(port.device.shared_receive_queue(depth, 1)?);
         }
-        let queue = port.queue(mode, 1, if shared { 0 } else { depth }, ring.srq.as_ref())?;
-        let epoch = port.new_epoch();
-        let offer = port.offer(&queue, epoch);
-        let ready =
-            ring.fill(Some(&queue)).and_then(|()| port.connect(&queue, offer, peer, theirs));
-        if let Err(error) = ready {
-            drop(queue);
-            if !shared {
-                ring.reclaim(port);
-            }
-            return Err(error);
-        }
+        let mut queue = port.queue(mode, (1, depth), ring.srq.as_ref())?;
+        let offer = port.offer(&queue);
+        ring.fill(port, Some(&mut queue))?;
+        let queue = queue.connect(peer, theirs)?;
         self.counters.accepted += 1;
-        self.inbound.by_queue_pair.insert(queue.number(), *peer);
+        self.inbound.by_queue_pair.insert(offer.qp, *peer);
         let connection = Connection { queue, id, offer, ring: owner, used_at: port.device.now() };
         self.next_timer = self.next_timer.min(self.idle_at(&connection));
         self.inbound.connections.insert(*peer, connection);
@@ -144,88 +140,84 @@ impl Link {
         match notice {
             Control::SenderClosed if known => self.remove_inbound(peer)?,
             Control::Probe if !known => {
-                self.datagrams.control(&self.port, peer, id, Control::ReceiverClosed);
+                self.datagrams.control(peer, id, Control::ReceiverClosed);
             }
             _ => {}
         }
         Ok(())
     }
 
-    pub(super) fn on_receive_completion(&mut self, ticket: Ticket, completion: &Wc, now: Time) {
+    pub(super) fn on_receive_completion(&mut self, place: u64, completion: Completion) {
         let Inbound { connections, rings, by_queue_pair, broken } = &mut self.inbound;
-        let peer = by_queue_pair.get(&completion.qp_num).copied();
-        let connection = peer.and_then(|peer| connections.get_mut(&peer));
-        let owner = connection.as_ref().and_then(|it| it.ring);
-        let Some(ring) = rings.get_mut(&owner).filter(|ring| ring.epoch == ticket.epoch) else {
+        let peer = by_queue_pair.get(&completion.qp_number()).copied();
+        let shared = rings.get_mut(&None).is_some_and(|ring| ring.complete(place));
+        let whole = completion.status() == Status::Success;
+        if let Some((from, packet)) = peer.zip(completion.into_buffer()).filter(|_| whole) {
+            let owner = (!shared).then_some(from);
+            if let Some(connection) = connections.get_mut(&from) {
+                connection.used_at = self.port.device.now();
+            }
+            if let Some(ring) = rings.get_mut(&owner) {
+                ring.held += 1;
+                self.arrivals.push_back((from, Arrival::InRing(owner, packet)));
+            }
             return;
-        };
-        match peer.zip(connection).filter(|_| completion.status == status::SUCCESS) {
-            Some((from, connection)) => {
-                connection.used_at = now;
-                ring.complete(ticket.buffer, true);
-                let (buffer, len) = (ticket.buffer, completion.byte_len as usize);
-                self.arrivals.push_back((from, Arrival::InRing { owner, buffer, len }));
-            }
-            None => {
-                ring.complete(ticket.buffer, false);
-                broken.extend(peer.filter(|peer| !broken.contains(peer)));
-                if let Err(error) = ring.fill(None) {
-                    tracing::warn!(%error, "a link could not post a receive");
-                }
-            }
+        }
+        broken.extend(peer.filter(|peer| !broken.contains(peer)));
+        if let Some(ring) = rings.get_mut(&None).filter(|_| shared)
+            && let Err(error) = ring.fill(&mut self.port, None::<&mut Queue>)
+        {
+            tracing::warn!(%error, "a link could not post a receive");
         }
     }
 
     /// Tells the sender, so that it does not find out by losing packets.
     pub(super) fn close_inbound(&mut self, peer: &LinkAddress) -> Result<()> {
         if let Some(connection) = self.inbound.connections.get(peer) {
-            self.datagrams.control(&self.port, peer, connection.id, Control::ReceiverClosed);
+            self.datagrams.control(peer, connection.id, Control::ReceiverClosed);
         }
         self.remove_inbound(peer)
     }
 
     fn remove_inbound(&mut self, peer: &LinkAddress) -> Result<()> {
-        // Destroying a queue pair may discard its completions, and with them acknowledged packets.
+        // Closing a queue pair may discard its completions, and with them acknowledged packets.
         self.drain()?;
-        if self
-            .inbound
-            .connections
-            .get(peer)
-            .is_some_and(|it| it.queue.modify(&Transition::Error).is_ok())
-        {
+        if self.inbound.connections.get_mut(peer).is_some_and(|it| it.queue.fail().is_ok()) {
             self.drain()?;
         }
-        let Some(Connection { queue, ring: owner, .. }) = self.inbound.connections.remove(peer)
+        let Some(Connection { queue, offer, ring: owner, .. }) =
+            self.inbound.connections.remove(peer)
         else {
             return Ok(());
         };
-        self.inbound.by_queue_pair.remove(&queue.number());
+        queue.close();
+        self.drain()?;
+        self.inbound.by_queue_pair.remove(&offer.qp);
         self.inbound.broken.retain(|broken| broken != peer);
-        drop(queue);
         let others = if owner.is_none() { self.inbound.sharing() } else { Vec::new() };
         let Some(ring) = self.inbound.rings.get_mut(&owner) else { return Ok(()) };
         if others.is_empty() {
-            ring.reclaim(&mut self.port);
+            ring.reclaim();
             self.inbound.release(owner);
-        } else if ring.is_starved(others.len()) {
+        } else if ring.is_starved(others.len(), self.port.settings.recv_depth) {
             // The buffers come back when the last of these is closed.
             self.inbound.broken.extend(others);
         }
         Ok(())
     }
 
-    fn idle_at(&self, connection: &Connection) -> Time {
+    fn idle_at(&self, connection: &Connection) -> Duration {
         connection.used_at.saturating_add(self.port.settings.idle_timeout.saturating_mul(2))
     }
 
     /// Reaps idle connections. Returns when to do so next.
-    pub(super) fn tend_inbound(&mut self, now: Time) -> Result<Time> {
+    pub(super) fn tend_inbound(&mut self, now: Duration) -> Result<Duration> {
         let times = self.inbound.connections.iter().map(|(peer, it)| (*peer, self.idle_at(it)));
         let (idle, busy): (Vec<_>, Vec<_>) = times.partition(|&(_, at)| at <= now);
         for (peer, _) in idle {
             self.counters.reaped += 1;
             self.close_inbound(&peer)?;
         }
-        Ok(busy.into_iter().map(|(_, at)| at).min().unwrap_or(NEVER))
+        Ok(busy.into_iter().map(|(_, at)| at).min().unwrap_or(Duration::MAX))
     }
 }

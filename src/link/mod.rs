@@ -19,7 +19,7 @@ mod ring;
 mod tests;
 mod wire;
 
-use std::{collections::VecDeque, fmt, os::fd::BorrowedFd, sync::Arc, time::Duration};
+use std::{collections::VecDeque, fmt, os::fd::BorrowedFd, time::Duration};
 
 pub use address::{LinkAddress, Mode};
 pub use builder::LinkBuilder;
@@ -28,15 +28,12 @@ pub use counters::Counters;
 use crate::{
     Error, Result,
     units::Mtu,
-    verbs::{
-        Device, PortAddress,
-        raw::{MULTICAST_QPN, NEVER, Time, Waiter, Wc},
-    },
+    verbs::{Buffer, CompletionChannel, Device, Status},
 };
 use datagram::Datagrams;
 use inbound::Inbound;
 use outbound::Outbound;
-use port::{Port, Purpose, Ticket};
+use port::{Port, Ticket};
 use wire::{Control, Datagram};
 
 /// The longest packet of a link, as in IPoIB connected mode.
@@ -47,7 +44,7 @@ const DATAGRAM_BACKLOG: usize = 256;
 
 /// A packet that waits for the application.
 enum Arrival {
-    InRing { owner: inbound::Owner, buffer: u16, len: usize },
+    InRing(inbound::Owner, Buffer),
     Datagram(Vec<u8>),
 }
 
@@ -77,10 +74,10 @@ pub struct Link {
     arrivals: VecDeque<(LinkAddress, Arrival)>,
     waiting_datagrams: usize,
     counters: Counters,
-    next_timer: Time,
+    errors: Vec<(Status, u64)>,
+    next_timer: Duration,
     /// Something has happened since the last wait.
     news: bool,
-    waiter: Option<Arc<dyn Waiter>>,
     port: Port,
 }
 
@@ -90,14 +87,8 @@ impl Link {
         LinkBuilder::default()
     }
 
-    fn new(device: &Device, mut settings: LinkBuilder) -> Result<Self> {
-        // Every buffer needs a completion entry, so the device's limit on those caps the rings.
-        let fixed =
-            datagram::SENDS + datagram::RECEIVES + settings.send_depth + settings.recv_depth;
-        let spare = device.attributes().max_cqe.saturating_sub(fixed);
-        settings.max_connections = settings.max_connections.min(spare / settings.recv_depth);
-        let completions = fixed + settings.max_connections * settings.recv_depth;
-        let mut port = Port::new(device, settings, completions)?;
+    fn new(device: &Device, settings: LinkBuilder) -> Result<Self> {
+        let mut port = Port::new(device, settings)?;
         Ok(Self {
             outbound: Outbound::new(&port)?,
             inbound: Inbound::default(),
@@ -105,9 +96,9 @@ impl Link {
             arrivals: VecDeque::new(),
             waiting_datagrams: 0,
             counters: Counters::default(),
-            next_timer: NEVER,
+            errors: Vec::new(),
+            next_timer: Duration::MAX,
             news: false,
-            waiter: None,
             port,
         })
     }
@@ -120,6 +111,17 @@ impl Link {
     /// The counters, as of the last call that made progress.
     pub fn counters(&self) -> Counters {
         self.counters
+    }
+
+    /// Each status that sends have failed with, and how often. Packets that were only queued behind
+    /// such a send are not among them.
+    pub fn send_errors(&self) -> &[(Status, u64)] {
+        &self.errors
+    }
+
+    /// Whether packets for `peer` wait for a connection that has been asked for.
+    pub fn is_connecting(&self, peer: &LinkAddress) -> bool {
+        self.outbound.is_asking(peer)
     }
 
     /// The longest packet for `peer`. Until a connection is made it is this end's limit, which
@@ -141,16 +143,16 @@ impl Link {
     pub fn try_send(&mut self, to: &LinkAddress, packet: &[u8]) -> Result<bool> {
         check_length(packet, self.mtu_to(to), to)?;
         if !self.is_connected_mode(to) {
-            return self.send_datagram(to.port(), to.qp, &Datagram::Data(packet));
+            return self.send_datagram(Some(to), &Datagram::Data(packet));
         }
-        if !self.outbound.has_room(to) {
+        let mut buffer = self.outbound.buffer_for(to);
+        if buffer.is_none() {
             self.progress()?;
+            buffer = self.outbound.buffer_for(to);
         }
-        let room = self.outbound.has_room(to);
-        if room {
-            self.send_connected(to, packet)?;
-        }
-        Ok(room)
+        let Some(mut buffer) = buffer else { return Ok(false) };
+        buffer.extend_from_slice(packet)?;
+        self.send_connected(to, buffer).map(|()| true)
     }
 
     /// As [`Link::try_send`], in one datagram to the other members of the
@@ -160,7 +162,7 @@ impl Link {
             Error::invalid("this link has no multicast group; give its builder one")
         })?;
         check_length(packet, self.datagram_mtu(Mtu::MAX), &group)?;
-        self.send_datagram(group, MULTICAST_QPN, &Datagram::Multicast(packet))
+        self.send_datagram(None, &Datagram::Multicast(packet))
     }
 
     /// Puts the next packet into `packet` and returns its sender, or returns `None` at once.
@@ -172,7 +174,11 @@ impl Link {
         }
         let Some((from, arrival)) = self.arrivals.pop_front() else { return Ok(None) };
         match arrival {
-            Arrival::InRing { owner, buffer, len } => self.inbound.take(owner, buffer, len, packet),
+            Arrival::InRing(owner, buffer) => {
+                buffer[..].clone_into(packet);
+                drop(buffer);
+                self.refill(owner);
+            }
             Arrival::Datagram(bytes) => {
                 self.waiting_datagrams -= 1;
                 *packet = bytes;
@@ -196,7 +202,7 @@ impl Link {
             self.on_datagram(&bytes)?;
         }
         if self.datagrams.failed {
-            self.datagrams.restart(&mut self.port, &mut self.counters)?;
+            self.restart_datagrams()?;
         }
         while let Some(peer) = self.inbound.broken.pop() {
             self.close_inbound(&peer)?;
@@ -225,15 +231,10 @@ impl Link {
         for link in links.iter_mut() {
             timeout = timeout.min(link.prepare_to_wait()?);
         }
-        let channels: Vec<_> = links.iter().map(|link| link.port.channel.clone()).collect();
-        let Some(first) = links.first_mut().filter(|_| !timeout.is_zero()) else { return Ok(()) };
-        let clock = first.port.device.scheduler();
-        let waiter = match (&first.waiter, channels.len()) {
-            (Some(waiter), 1) => waiter.clone(),
-            (None, 1) => first.waiter.insert(clock.waiter(&channels, &[])?).clone(),
-            _ => clock.waiter(&channels, &[])?,
-        };
-        waiter.wait(clock.now().saturating_add(timeout));
+        if !timeout.is_zero() {
+            let mut channels: Vec<_> = links.iter_mut().map(|it| &mut it.port.channel).collect();
+            CompletionChannel::wait_any(&mut channels, timeout)?;
+        }
         Ok(())
     }
 
@@ -241,8 +242,7 @@ impl Link {
     /// [`Link::event_fd`]. That is zero if something has happened since the previous call.
     pub fn prepare_to_wait(&mut self) -> Result<Duration> {
         if !self.news {
-            while self.port.channel.next_event().is_some() {}
-            self.port.cq.arm(false)?;
+            self.port.arm()?;
         }
         self.progress()?;
         Ok(match std::mem::take(&mut self.news) {
@@ -253,7 +253,7 @@ impl Link {
 
     /// Becomes readable when the link has work, after [`Link::prepare_to_wait`].
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
-        self.port.channel.fd()
+        self.port.channel.event_fd()
     }
 
     fn is_connected_mode(&self, peer: &LinkAddress) -> bool {
@@ -265,37 +265,42 @@ impl Link {
         self.port.settings.mtu.min(on_the_wire - wire::HEADER_BYTES)
     }
 
-    fn send_datagram(&mut self, to: PortAddress, qp: u32, datagram: &Datagram<'_>) -> Result<bool> {
+    fn send_datagram(&mut self, to: Option<&LinkAddress>, datagram: &Datagram<'_>) -> Result<bool> {
         if !self.datagrams.has_room_for_data() {
             self.progress()?;
         }
         let room = self.datagrams.has_room_for_data();
         if room {
             self.counters.sent += 1;
-            let posted = self.datagrams.send(&self.port, to, qp, datagram);
+            let posted = self.datagrams.send(to, datagram);
             self.counters.unreachable += u64::from(!posted);
         }
         Ok(room)
     }
 
-    /// Empties the completion queue. It only takes note, so any handler may call it.
+    /// Empties the completion queues. It only takes note, so any handler may call it.
     fn drain(&mut self) -> Result<()> {
-        let mut batch = [Wc::default(); 16];
-        loop {
-            let completions = self.port.poll(&mut batch)?;
-            if completions.is_empty() {
-                return Ok(());
-            }
+        while let Some(completion) = self.port.poll()? {
             self.news = true;
-            let now = self.port.device.now();
-            for completion in completions {
-                let ticket = Ticket::of(completion);
-                match ticket.purpose {
-                    Purpose::Send => self.on_send_completion(ticket, completion, now),
-                    Purpose::Recv => self.on_receive_completion(ticket, completion, now),
-                    _ => self.datagrams.complete(ticket, completion, &mut self.counters),
+            match (Ticket::of(&completion), completion.status()) {
+                (Ticket::Send(serial), status) => self.on_send_completion(serial, status),
+                (Ticket::Receive(place), _) => self.on_receive_completion(place, completion),
+                (ticket, status) => {
+                    self.datagrams.complete(&completion, &mut self.counters);
+                    let failed = !matches!(status, Status::Success | Status::Flushed);
+                    if failed && ticket == (Ticket::DatagramSend { is_data: true }) {
+                        self.note_error(status);
+                    }
                 }
             }
+        }
+        Ok(())
+    }
+
+    fn note_error(&mut self, status: Status) {
+        match self.errors.iter_mut().find(|(known, _)| *known == status) {
+            Some((_, count)) => *count += 1,
+            None => self.errors.push((status, 1)),
         }
     }
 
@@ -328,9 +333,10 @@ impl Link {
 
 fn check_length(packet: &[u8], mtu: usize, to: &dyn fmt::Display) -> Result<()> {
     match packet.len() {
-        len if len > mtu => {
-            Err(Error::invalid(format!("cannot send {len} bytes to {to}: the MTU is {mtu}")))
-        }
+        len if len > mtu => Err(Error::invalid(format!(
+            "cannot send {len} bytes to {to}: the MTU is {mtu}; that takes a connected mode, with an \
+                 `mtu` of {len} at both ends"
+        ))),
         _ => Ok(()),
     }
 }

@@ -62,7 +62,7 @@ fn messages_about_connections_that_do_not_exist_disturb_none_that_does() {
     for control in
         [accept, Control::Refuse, Control::SenderClosed, Control::ReceiverClosed, Control::Probe]
     {
-        peer.datagrams.control(&peer.port, &to, id, control);
+        peer.datagrams.control(&to, id, control);
     }
     settle(&fabric, [&mut hub, &mut peer]);
     peer.try_send(&to, b"after").unwrap();

@@ -70,6 +70,22 @@ pub(crate) struct PortAttributes {
     pub grh_required: bool,
 }
 
+/// What a port has counted of loss and recovery, for all its users. A count is `None` where the
+/// device does not keep it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortCounters {
+    /// Packets sent again on `sim`; times that a sender went back on Soft-RoCE; adaptive
+    /// retransmissions on mlx5 RoCE.
+    pub retransmissions: Option<u64>,
+    /// Sequence NAKs and RNR NAKs that it received.
+    pub naks: Option<u64>,
+    /// Times that an acknowledgement was overdue.
+    pub timeouts: Option<u64>,
+    /// Overruns of the port's own receive buffer.
+    pub overflows: Option<u64>,
+}
+
 /// The protocol that a GID stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

@@ -88,6 +88,9 @@ pub(crate) trait Context: Any + Send + Sync {
     fn has_windows(&self) -> bool {
         false
     }
+    fn counters(&self, _port: u8) -> attributes::PortCounters {
+        attributes::PortCounters::default()
+    }
     /// The node's GUID; 0 on a device that has none.
     fn guid(&self) -> u64 {
         0

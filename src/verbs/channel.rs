@@ -5,7 +5,7 @@ use std::{
     fmt, mem,
     os::fd::BorrowedFd,
     slice,
-    sync::Arc,
+    sync::{Arc, Weak},
     time::Duration,
 };
 
@@ -79,6 +79,22 @@ impl CompletionChannel {
         wait_for(&self.device, &*self.events.waiter, timeout, || self.next_event())
     }
 
+    /// As [`CompletionChannel::wait_event`], for several channels that one thread serves. It also
+    /// gives the channel's place among them. They are all on one simulated fabric, or all on other
+    /// devices.
+    pub fn wait_any(channels: &mut [&mut Self], timeout: Duration) -> Result<Option<(usize, u64)>> {
+        let first = match channels {
+            [] => return Ok(None),
+            [only] => return Ok(only.wait_event(timeout).map(|queue| (0, queue))),
+            [first, ..] => first.device.clone(),
+        };
+        let sources: Vec<_> = channels.iter().map(|it| it.events.channel.clone()).collect();
+        let waiter = first.scheduler().waiter(&sources, &[])?;
+        channels.iter().for_each(|it| it.events.state.lock().guest = Some(Arc::downgrade(&waiter)));
+        let next = || (0..).zip(&*channels).find_map(|(at, it)| Some((at, it.next_event()?)));
+        Ok(wait_for(&first, &*waiter, timeout, next))
+    }
+
     /// A descriptor for `poll` or `epoll` that is readable while
     /// [`CompletionChannel::next_event`] has something. Do not read from it.
     pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
@@ -106,6 +122,8 @@ struct State {
     raised: VecDeque<u64>,
     /// The waiter may still hold a wake of ours.
     woken: bool,
+    /// Who sleeps on this channel among others.
+    guest: Option<Weak<dyn Waiter>>,
 }
 
 impl ChannelEvents {
@@ -122,6 +140,7 @@ impl ChannelEvents {
             state.raised.push_back(queue);
             state.woken = true;
             self.waiter.wake();
+            state.guest.iter().filter_map(Weak::upgrade).for_each(|guest| guest.wake());
         }
     }
 

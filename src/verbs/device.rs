@@ -17,7 +17,7 @@ use super::{
     probe,
     raw::{
         Context, DeviceAttributes, Domain, GidEntry, GidKind, GlobalRoute, LinkLayer, Path,
-        PortAttributes, QpKind, QueuePair, Scheduler,
+        PortAttributes, PortCounters, QpKind, QueuePair, Scheduler,
     },
 };
 use crate::{
@@ -195,6 +195,12 @@ impl Device {
     pub fn gids(&self) -> Result<Vec<(u32, Gid, GidKind)>> {
         let table = self.context().gids(self.port_number())?;
         Ok(table.into_iter().map(|entry| (entry.index, entry.gid, entry.kind)).collect())
+    }
+
+    /// The port's counts of retransmissions, NAKs, timeouts and overflows. Linux keeps an adapter's
+    /// for 10 ms between readings.
+    pub fn port_counters(&self) -> PortCounters {
+        self.context().counters(self.port_number())
     }
 
     /// The adapter's node GUID; 0 on `shm`.

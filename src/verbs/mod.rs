@@ -56,7 +56,7 @@ mod queue_pair;
 pub(crate) mod raw;
 mod work;
 
-pub use crate::provider::attributes::{Event, GidKind, LinkLayer, QpState};
+pub use crate::provider::attributes::{Event, GidKind, LinkLayer, PortCounters, QpState};
 pub use address::PortAddress;
 pub use capabilities::Capabilities;
 pub use channel::CompletionChannel;

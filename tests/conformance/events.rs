@@ -130,3 +130,16 @@ pub fn a_peers_access_violation_raises_an_event(rig: &Rig) {
     let violation = Event::QpAccessViolation(pair.b.qp.number());
     while rig.b.wait_event(DEADLINE).unwrap().expect("no such event") != violation {}
 }
+
+pub fn one_thread_waits_for_several_channels(rig: &Rig) {
+    let [mut quiet, mut busy] = [&rig.a, &rig.b].map(|device| device.completion_channel().unwrap());
+    let cq = busy.completion_queue(256).unwrap();
+    let mut qp = rig.b.queue_pair::<Rc>().build(&cq).unwrap();
+    assert_eq!(cq.available(), 128);
+    qp.receive(0, ()).unwrap();
+    cq.arm().unwrap();
+    let mut wait = |time| CompletionChannel::wait_any(&mut [&mut quiet, &mut busy], time).unwrap();
+    assert_eq!(wait(A_WHILE), None);
+    qp.fail().unwrap();
+    assert_eq!(wait(DEADLINE), Some((1, cq.id())));
+}

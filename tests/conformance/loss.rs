@@ -33,3 +33,15 @@ pub fn retry_cnt_0_fails_under_loss_where_6_survives(rig: &Rig) {
     assert_eq!(first_failure(rig, 0), Some(Status::RetryExceeded));
     assert_eq!(first_failure(rig, 6), None);
 }
+
+pub fn a_port_counts_its_retransmissions_and_naks(rig: &Rig) {
+    let before = rig.a.port_counters();
+    retry_cnt_0_fails_under_loss_where_6_survives(rig);
+    rig.a.sleep(crate::rig::A_WHILE);
+    let after = rig.a.port_counters();
+    assert!(
+        after.retransmissions > before.retransmissions && after.naks > before.naks,
+        "{after:?}"
+    );
+    assert_eq!(after.timeouts.is_none(), rig.is_soft_roce());
+}

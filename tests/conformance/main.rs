@@ -131,6 +131,7 @@ macro_rules! suite {
             },
             events::{
                 an_armed_queue_raises_one_event_that_names_it,
+                one_thread_waits_for_several_channels,
                 a_solicited_arming_ignores_other_messages,
                 a_channels_descriptor_works_with_poll,
                 the_flushes_of_a_dropped_or_reset_queue_pair_raise_an_event,
@@ -196,6 +197,7 @@ macro_rules! lossy_suite {
         tests!($run, $(#[$mark])?, [
             loss::{
                 retry_cnt_0_fails_under_loss_where_6_survives,
+                a_port_counts_its_retransmissions_and_naks,
             },
         ]);
     };

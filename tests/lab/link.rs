@@ -3,7 +3,11 @@
 mod rxe {
     use std::time::Duration;
 
-    use eagerlink::{link::Link, units::Retry, verbs::Device};
+    use eagerlink::{
+        link::Link,
+        units::{Lid, Retry},
+        verbs::Device,
+    };
 
     use crate::support::{Loss, eventually};
 
@@ -17,6 +21,22 @@ mod rxe {
             links[from].counters().in_flight() == 0
         });
         links[from].counters().completed > before
+    }
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn a_link_joins_its_multicast_group() {
+        let builder = Link::builder().multicast_group("239.1.2.8".parse().unwrap(), Lid::new(0));
+        let open = |name| builder.open(&Device::open(name).unwrap()).unwrap();
+        let mut links = ["rxe0", "rxe1"].map(open);
+        for (from, to) in [(0, 1), (1, 0)] {
+            assert!(links[from].try_multicast(b"who has").unwrap());
+            let (sender, mut packet) = (links[from].address(), Vec::new());
+            eventually("the multicast", || {
+                links[to].try_recv(&mut packet).unwrap() == Some(sender)
+            });
+            assert_eq!(packet, b"who has");
+        }
     }
 
     #[test]

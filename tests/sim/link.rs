@@ -83,6 +83,16 @@ fn multicast_reaches_the_other_members() {
 }
 
 #[test]
+fn a_link_takes_more_peers_than_its_first_completion_queue_holds() {
+    let (fabric, mut all) = links("", [(); 60].map(|()| Link::builder().mtu(64).send_depth(64)));
+    let spokes = Vec::from_iter(all[1..].iter().map(Link::address));
+    spokes.iter().for_each(|to| assert!(all[0].try_send(to, b"hello").unwrap()));
+    run(&fabric, all.each_mut(), MOMENT);
+    assert_eq!(all[0].counters().completed, 59);
+    assert!(all[1..].iter_mut().all(|link| received(link).len() == 1));
+}
+
+#[test]
 fn connections_are_capped_only_without_a_shared_receive_queue() {
     for (options, accepted) in [("srq=yes", 3), ("srq=no", 2)] {
         let (fabric, mut all) =
@@ -125,6 +135,7 @@ fn a_send_error_is_counted_and_the_link_reconnects() {
     }
     let it = a.counters();
     assert_eq!([it.completed, it.retry_exceeded, it.flushed, it.reconnects], [2, 1, 4, 1]);
+    assert_eq!(a.send_errors(), [(eagerlink::verbs::Status::RetryExceeded, 1)]);
     assert_eq!(received(&mut b).len(), 2);
 }
 
@@ -134,6 +145,7 @@ fn a_dead_peer_holds_three_packets_and_then_loses_them() {
     let nobody = dead.address();
     drop(dead);
     assert_eq!([(); 4].map(|()| a.try_send(&nobody, b"x").unwrap()), [true, true, true, false]);
+    assert!(a.is_connecting(&nobody) && !a.is_connecting(&b.address()));
     assert!(a.try_send(&b.address(), b"x").unwrap());
     run(&fabric, [&mut a, &mut b], Duration::from_secs(6));
     assert_eq!(

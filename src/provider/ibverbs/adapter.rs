@@ -30,7 +30,7 @@ use crate::{
     Error, ErrorKind, Result,
     provider::{
         Channel, CompletionQueue, Context, Domain, Join, Membership,
-        attributes::{DeviceAttributes, Event, GidEntry, PortAttributes},
+        attributes::{DeviceAttributes, Event, GidEntry, PortAttributes, PortCounters},
         process::StdioGuard,
         real_time::RealTime,
         schedule::Scheduler,
@@ -252,6 +252,10 @@ impl Context for Adapter {
 
     fn has_windows(&self) -> bool {
         self.window_ops.is_some()
+    }
+
+    fn counters(&self, port: u8) -> PortCounters {
+        self.port_counters(port)
     }
 
     fn guid(&self) -> u64 {

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    provider::attributes::{GidEntry, GidKind, LinkLayer, PortAttributes, PortState},
+    provider::attributes::{GidEntry, GidKind, LinkLayer, PortAttributes, PortCounters, PortState},
     sys::c,
     units::Lid,
 };
@@ -64,6 +64,26 @@ impl Adapter {
                 })
         };
         (0..self.query_port(port)?.pkey_tbl_len).map(read).collect()
+    }
+
+    /// Each driver names its own. These are Soft-RoCE's and mlx5's.
+    pub fn port_counters(&self, port: u8) -> PortCounters {
+        let read = |folder: &str, name: &str| -> Option<u64> {
+            let file = self.sysfs.join(format!("ports/{port}/{folder}/{name}"));
+            fs::read_to_string(file).ok()?.trim().parse().ok()
+        };
+        let sum = |names: &[&str]| {
+            names.iter().filter_map(|name| read("hw_counters", name)).reduce(u64::wrapping_add)
+        };
+        // On Ethernet these are not kept, and read as 0.
+        let infiniband = self.query_port(port).is_ok_and(|it| !is_ethernet(&it));
+        PortCounters {
+            retransmissions: sum(&["completer_retry_err"])
+                .or_else(|| sum(&["roce_adp_retrans"]).filter(|_| !infiniband)),
+            naks: sum(&["rcvd_seq_err", "rcvd_rnr_err", "packet_seq_err", "rnr_nak_retry_err"]),
+            timeouts: sum(&["local_ack_timeout_err"]),
+            overflows: read("counters", "excessive_buffer_overrun_errors").filter(|_| infiniband),
+        }
     }
 
     fn query_port(&self, port: u8) -> Result<c::ibv_port_attr> {

@@ -180,6 +180,16 @@ impl Context for SimContext {
         true
     }
 
+    fn counters(&self, _port: u8) -> PortCounters {
+        let tally = self.fabric.with(|world| world.adapters[self.lid].tally);
+        PortCounters {
+            retransmissions: Some(tally.retransmitted),
+            naks: Some(tally.naks_received),
+            timeouts: Some(tally.ack_timeouts),
+            overflows: Some(tally.overflowed),
+        }
+    }
+
     fn guid(&self) -> u64 {
         guid(self.lid)
     }

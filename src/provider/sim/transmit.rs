@@ -63,7 +63,9 @@ impl World {
         let max_message = self.adapters[qp.lid].options.max_message.into();
         match build(id, qp, &turn, self.memory.seen_by(qp), max_message) {
             Ok(packet) => {
-                self.counters.retransmitted += u64::from(qp.requester.transmitted(self.agenda.now));
+                let again = u64::from(qp.requester.transmitted(self.agenda.now));
+                self.counters.retransmitted += again;
+                self.adapters[qp.lid].tally.retransmitted += again;
                 if qp.setup.kind != QpKind::Rc {
                     qp.requester.assume_delivered();
                 }
@@ -109,6 +111,8 @@ impl World {
 
     pub fn receive_response(&mut self, id: Id, packet: &Packet, response: Response) {
         let qp = &mut self.qps[id];
+        let nak = matches!(response, Response::SequenceNak | Response::RnrNak(_));
+        self.adapters[qp.lid].tally.naks_received += u64::from(nak);
         let (memory, mtu) = (self.memory.seen_by(qp), qp.mtu());
         qp.requester.on_response(self.agenda.now, packet.psn, response, |turn| {
             let offset = turn.index * mtu;
@@ -127,7 +131,9 @@ impl World {
     pub fn qp_timer(&mut self, id: Id) {
         if let Some(qp) = self.qps.get_mut(id) {
             qp.timer.fired(self.agenda.now);
-            self.counters.ack_timeouts += u64::from(qp.requester.on_timer(self.agenda.now));
+            let overdue = u64::from(qp.requester.on_timer(self.agenda.now));
+            self.counters.ack_timeouts += overdue;
+            self.adapters[qp.lid].tally.ack_timeouts += overdue;
             self.settle(id);
         }
     }

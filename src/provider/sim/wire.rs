@@ -135,6 +135,7 @@ impl World {
         let idle = inbox.packets.is_empty();
         if !idle && inbox.bytes + bytes > adapter.options.rx_buffer {
             self.counters.overflowed += 1;
+            adapter.tally.overflowed += 1;
             return;
         }
         inbox.bytes += bytes;

@@ -43,6 +43,16 @@ pub(super) struct Adapter {
     pub transmit_scheduled: bool,
     pub link_free_at: Nanos,
     pub inbox: Inbox,
+    pub tally: Tally,
+}
+
+/// An adapter's own share of what the fabric counts.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub retransmitted: u64,
+    pub naks_received: u64,
+    pub ack_timeouts: u64,
+    pub overflowed: u64,
 }
 
 /// Adapters by LID, from 1.
@@ -131,6 +141,7 @@ impl World {
             transmit_scheduled: false,
             link_free_at: 0,
             inbox: Inbox::default(),
+            tally: Tally::default(),
         });
         Ok(Lid::new(slot as u16 + 1))
     }

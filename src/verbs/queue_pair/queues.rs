@@ -11,7 +11,7 @@ use crate::{
     Error, Result,
     verbs::{
         CompletionQueue, Device,
-        raw::{self, QpCapacity, QpKind, QpSpec, Transition},
+        raw::{self, QpCapacity, QpKind, QpSpec, QpState, Transition},
         work::{Ledger, Limits, Position, ReceiveQueue, Ring, SendQueue},
     },
 };
@@ -162,8 +162,12 @@ impl Drop for Queues {
         let mut hardware = self.take_hardware();
         hardware.close_windows();
         // Destroying it now could erase completions of receives that it took from a shared queue,
-        // whose slots would then never be free again.
-        if hardware.shared.is_some() && hardware.raw().modify(&Transition::Error).is_ok() {
+        // whose slots would then never be free again. One that has yet to receive took none.
+        let may_have_taken = || !matches!(hardware.raw().state(), Ok(QpState::Init));
+        if hardware.shared.is_some()
+            && may_have_taken()
+            && hardware.raw().modify(&Transition::Error).is_ok()
+        {
             hardware.receive_cq.clone().linger(hardware);
         }
     }

@@ -110,6 +110,11 @@ impl CompletionQueue {
         self.ledger.capacity
     }
 
+    /// The entries that no queue pair has reserved.
+    pub fn available(&self) -> u32 {
+        self.ledger.available()
+    }
+
     /// The next completion, if there is one. It does not block, and allocates only to report a
     /// failure.
     ///

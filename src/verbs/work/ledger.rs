@@ -159,6 +159,10 @@ impl Ledger {
         Ok(())
     }
 
+    pub(super) fn available(&self) -> u32 {
+        self.capacity - self.accounts.lock().reserved
+    }
+
     /// Undoes one [`Ledger::admit`], once no completion of that user can be polled any more. The
     /// caller's reference keeps the ring's buffers from being dropped under the lock.
     pub fn release(&self, ring: &Arc<Ring>) {

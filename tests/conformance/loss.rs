@@ -5,7 +5,7 @@ use eagerlink::{
     verbs::{Inline, Rc, Request, Status},
 };
 
-use crate::rig::Rig;
+use crate::rig::{A_WHILE, Rig};
 
 /// At 5% loss, the chance that none of these is lost is below one in a million.
 const MESSAGES: u16 = 300;
@@ -35,13 +35,18 @@ pub fn retry_cnt_0_fails_under_loss_where_6_survives(rig: &Rig) {
 }
 
 pub fn a_port_counts_its_retransmissions_and_naks(rig: &Rig) {
-    let before = rig.a.port_counters();
-    retry_cnt_0_fails_under_loss_where_6_survives(rig);
-    rig.a.sleep(crate::rig::A_WHILE);
-    let after = rig.a.port_counters();
-    assert!(
-        after.retransmissions > before.retransmissions && after.naks > before.naks,
-        "{after:?}"
-    );
-    assert_eq!(after.timeouts.is_none(), rig.is_soft_roce());
+    let read = || {
+        rig.a.sleep(A_WHILE);
+        rig.a.port_counters()
+    };
+    let before = read();
+    assert_eq!(first_failure(rig, 6), None);
+    let lossy = read();
+    assert!(lossy.retransmissions > before.retransmissions, "{lossy:?}");
+    assert!(lossy.timeouts > before.timeouts || rig.is_soft_roce(), "{lossy:?}");
+
+    let mut pair = rig.pair::<Rc>();
+    pair.a.qp.post(Request::send(())).unwrap();
+    pair.assert_quiet(A_WHILE);
+    assert!(read().naks > lossy.naks);
 }

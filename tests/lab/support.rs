@@ -107,7 +107,11 @@ pub struct Loss;
 
 impl Loss {
     pub fn percent(percent: u32) -> Self {
-        run("tc", &format!("qdisc add dev veth0 root netem loss {percent}%"));
+        Self::by(&format!("netem loss {percent}%"))
+    }
+
+    pub fn by(discipline: &str) -> Self {
+        run("tc", &format!("qdisc add dev veth0 root {discipline}"));
         Self
     }
 }

@@ -24,16 +24,36 @@ pub struct Devices<'a> {
     pub params: Params,
 }
 
+/// `name`, with another seed if it is a simulated device.
+fn reseeded(name: &str, seed: Option<u64>) -> String {
+    match (seed, name) {
+        (Some(seed), "sim") => format!("sim:seed={seed}"),
+        (Some(seed), _) if name.starts_with("sim:") => format!("{name},seed={seed}"),
+        _ => name.into(),
+    }
+}
+
 impl Devices<'_> {
     pub fn here(&self) -> Result<Device> {
-        self.open(self.flags.device.as_deref())
+        self.here_with_seed(None)
+    }
+
+    pub fn here_with_seed(&self, seed: Option<u64>) -> Result<Device> {
+        self.open(self.flags.device.as_deref(), seed)
     }
 
     /// Both ends of a local run.
     pub fn pair(&self) -> Result<(Device, Device)> {
-        let here = self.here()?;
-        let there =
-            self.open(self.flags.peer_device.as_deref().or(self.flags.device.as_deref()))?;
+        self.pair_with_seed(None)
+    }
+
+    /// The other end of a local run. Each opening of `sim` is another adapter.
+    pub fn there(&self, seed: Option<u64>) -> Result<Device> {
+        self.open(self.flags.peer_device.as_deref().or(self.flags.device.as_deref()), seed)
+    }
+
+    pub fn pair_with_seed(&self, seed: Option<u64>) -> Result<(Device, Device)> {
+        let (here, there) = (self.here_with_seed(seed)?, self.there(seed)?);
         if here.provider() != there.provider() {
             let message = format!("{} cannot reach {}", here.name(), there.name());
             return Err(usage(message));
@@ -61,11 +81,11 @@ impl Devices<'_> {
         Ok(device)
     }
 
-    fn open(&self, name: Option<&str>) -> Result<Device> {
+    fn open(&self, name: Option<&str>, seed: Option<u64>) -> Result<Device> {
         let options = device_options(&self.params, self.flags.gid_index);
         let variable = env::var_os("EAGERLINK_DEVICE").filter(|name| !name.is_empty());
         match name.or(variable.as_deref().map(|name| name.to_string_lossy()).as_deref()) {
-            Some(name) => options.open(name),
+            Some(name) => options.open(&reseeded(name, seed)),
             None => options.open_adapter()?.map_or_else(|| options.open("shm"), Ok),
         }
     }

@@ -1,6 +1,7 @@
 //! `eagerlink lab`.
 
 mod ends;
+mod evidence;
 mod ip;
 mod order;
 mod record;

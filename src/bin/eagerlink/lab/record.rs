@@ -16,6 +16,7 @@ pub fn describe(device: &Device) -> Value {
         "vendor_id": device.vendor_id(),
         "vendor_part_id": device.vendor_part_id(),
         "firmware": device.firmware(),
+        "link": format!("{:?}", device.link_layer()),
         "mtu": device.mtu().bytes(),
         "kernel": kernel.trim(),
         "arch": env::consts::ARCH,

@@ -1,10 +1,11 @@
-//! Keeps each end told of the other's address, so that either can be restarted.
+//! Keeps every node told of all the others, so that any can join, leave or be restarted.
 //!
-//! The TCP connection stays open as a sign of life. While it does, the listener turns other
-//! callers away; once it closes, the connecting end calls again.
+//! Each caller's TCP connection stays open as a sign of life, and the listener sends the whole list
+//! of members down it whenever that changes. A caller that loses the listener keeps its last list,
+//! and calls again.
 
 use std::{
-    sync::mpsc::{self, Receiver},
+    sync::mpsc::{self, Receiver, RecvTimeoutError, Sender},
     thread,
     time::{Duration, SystemTime},
 };
@@ -20,93 +21,156 @@ use crate::{
 
 const COMMAND: &str = "lab ip";
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
-/// For the news of a peer's end to arrive, if its successor is already calling.
-const GRACE: Duration = Duration::from_millis(200);
+/// How often the listener looks for callers that have gone.
+const GLANCE: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy)]
-pub struct End {
+#[derive(Clone, Copy, PartialEq)]
+pub struct Member {
     pub address: LinkAddress,
     pub mtu: usize,
+    /// A restarted node may get its old address again.
+    started: u64,
 }
+
+impl Member {
+    pub fn new(address: LinkAddress, mtu: usize) -> Self {
+        let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+        Self { address, mtu, started }
+    }
+}
+
+fn to_json(members: &[Member]) -> Value {
+    let one = |it: &Member| json!({ "address": it.address.to_bytes(), "mtu": it.mtu, "started": it.started });
+    json!({ "nodes": members.iter().map(one).collect::<Vec<_>>() })
+}
+
+fn from_json(said: &Value) -> Result<Vec<Member>> {
+    let one = |said: &Value| {
+        let mtu = Some(number(said, "mtu")?).filter(|&mtu| mtu >= LEAST_MTU);
+        Ok(Member {
+            address: LinkAddress::from_bytes(&bytes(said, "address")?)?,
+            mtu: mtu.ok_or_else(|| garbled("mtu"))?,
+            started: number(said, "started")?,
+        })
+    };
+    let nodes = said["nodes"].as_array().filter(|nodes| !nodes.is_empty());
+    nodes.ok_or_else(|| garbled("nodes"))?.iter().map(one).collect()
+}
+
+type News = Sender<Result<Vec<Member>>>;
 
 pub enum Rendezvous {
     Listen(Listener),
     Connect(String),
-}
-
-/// Another end, and the connection that shows it to be alive.
-struct Met {
-    said: Value,
-    end: End,
-    dialogue: Dialogue,
+    /// All the nodes are in this process.
+    Nowhere,
 }
 
 impl Rendezvous {
     pub fn new(hosts: &HostArgs) -> Result<Self> {
-        match &hosts.listen {
-            Some(address) => Listener::bind(address, COMMAND).map(Self::Listen),
-            None => Ok(Self::Connect(hosts.connect.clone().unwrap_or_default())),
+        match (&hosts.listen, &hosts.connect) {
+            (Some(address), _) => Listener::bind(address, COMMAND).map(Self::Listen),
+            (_, Some(address)) => Ok(Self::Connect(address.clone())),
+            _ => Ok(Self::Nowhere),
         }
     }
 
-    /// Yields the other end whenever it is a new one. Only failing to reach it the first time is
-    /// an error.
-    pub fn start(mut self, own: End) -> Result<Receiver<Result<End>>> {
-        let (found, peers) = mpsc::channel();
-        // A restarted end may get its old address again.
-        let started = format!("{:?}", SystemTime::now());
-        let own = json!({ "address": own.address.to_bytes(), "mtu": own.mtu, "started": started });
-        let watch = move || {
-            let mut peer: Option<Met> = None;
-            loop {
-                let outcome = match &mut self {
-                    Self::Listen(listener) => accept(listener, &own, peer.as_ref()),
-                    Self::Connect(address) => call(address, &own, peer.as_ref()),
-                };
-                let news = match outcome {
-                    Ok(met) => {
-                        let is_new = peer.as_ref().is_none_or(|old| old.said != met.said);
-                        let end = peer.insert(met).end;
-                        is_new.then_some(Ok(end))
+    /// Yields the members, `own` included, whenever they change. A listener admits up to `most`.
+    /// Only failing to reach the listener the first time is an error.
+    pub fn start(self, own: Vec<Member>, most: usize) -> Result<Receiver<Result<Vec<Member>>>> {
+        let (news, lists) = mpsc::channel();
+        let _ = news.send(Ok(own.clone()));
+        match self {
+            Self::Nowhere => {}
+            Self::Connect(address) => spawn(move || keep_calling(&address, &own, &news))?,
+            Self::Listen(mut listener) => {
+                let (arrive, callers) = mpsc::channel();
+                spawn(move || {
+                    loop {
+                        match listener
+                            .accept(from_json)
+                            .and_then(|(it, line)| Ok((it, line.open()?)))
+                        {
+                            Ok(caller) => drop(arrive.send(caller)),
+                            Err(_) => thread::sleep(RETRY_PAUSE),
+                        }
                     }
-                    Err(error) if peer.is_none() && matches!(self, Self::Connect(_)) => {
-                        return drop(found.send(Err(error)));
-                    }
-                    Err(_) => {
-                        thread::sleep(RETRY_PAUSE);
-                        None
-                    }
-                };
-                if news.is_some_and(|news| found.send(news).is_err()) {
-                    return;
-                }
+                })?;
+                spawn(move || keep_the_list(&own, most, &callers, &news))?;
             }
+        }
+        Ok(lists)
+    }
+}
+
+fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
+    thread::Builder::new().spawn(work).map(drop).map_err(failed("start a thread"))
+}
+
+type Caller = (Vec<Member>, Dialogue);
+
+fn keep_the_list(own: &[Member], most: usize, arrivals: &Receiver<Caller>, news: &News) {
+    let mut callers: Vec<Caller> = Vec::new();
+    let all = |callers: &[Caller]| -> Vec<Member> {
+        own.iter().chain(callers.iter().flat_map(|(members, _)| members)).copied().collect()
+    };
+    loop {
+        let arrival = match arrivals.recv_timeout(GLANCE) {
+            Err(RecvTimeoutError::Disconnected) => return,
+            arrival => arrival.ok(),
         };
-        thread::Builder::new().spawn(watch).map_err(failed("start a thread"))?;
-        Ok(peers)
+        if arrival.as_ref().is_some_and(|(new, _)| all(&callers).len() + new.len() > most) {
+            // The news of a node's end may be just behind the call of its successor.
+            thread::sleep(2 * GLANCE);
+        }
+        let before = callers.len();
+        let same = |old: &[Member]| arrival.as_ref().is_some_and(|(new, _)| new == old);
+        callers
+            .retain(|(old, dialogue)| !same(old) && dialogue.hear_within(Duration::ZERO).is_ok());
+        let mut changed = callers.len() != before;
+        match arrival {
+            Some((new, dialogue)) if all(&callers).len() + new.len() > most => {
+                let message =
+                    format!("it has its {most} living nodes; raise its --nodes, or stop one");
+                dialogue.fail(&Error::new(ErrorKind::Rejected, message));
+            }
+            Some(caller) => {
+                callers.push(caller);
+                changed = true;
+            }
+            None => {}
+        }
+        if changed {
+            let members = all(&callers);
+            // One that cannot be told has gone, which the next round finds.
+            callers.iter().for_each(|(_, dialogue)| drop(dialogue.say(&to_json(&members))));
+            if news.send(Ok(members)).is_err() {
+                return;
+            }
+        }
     }
 }
 
-fn accept(listener: &mut Listener, own: &Value, peer: Option<&Met>) -> Result<Met> {
-    let ((said, end), line) = listener.accept(|said| Ok((said.clone(), end_of(said)?)))?;
-    let dialogue = line.open()?;
-    if peer.is_some_and(|peer| peer.said != said && peer.dialogue.hear_within(GRACE).is_ok()) {
-        let message = "its tunnel has a living peer; stop that one, or use another port";
-        return dialogue.share(Err(Error::new(ErrorKind::Rejected, message)));
+fn keep_calling(address: &str, own: &[Member], news: &News) {
+    let mut admitted = false;
+    loop {
+        let ended = Dialogue::connect(address, COMMAND, &to_json(own)).and_then(|dialogue| {
+            let mut said = Some(dialogue.hear(PATIENCE)?);
+            admitted = true;
+            while said
+                .as_ref()
+                .map(from_json)
+                .transpose()?
+                .is_none_or(|it| news.send(Ok(it)).is_ok())
+            {
+                said = dialogue.hear_within(PATIENCE)?;
+            }
+            Ok(())
+        });
+        match ended {
+            Err(_) if admitted => thread::sleep(RETRY_PAUSE),
+            Err(error) => return drop(news.send(Err(error))),
+            Ok(()) => return,
+        }
     }
-    dialogue.say(own)?;
-    Ok(Met { said, end, dialogue })
-}
-
-fn call(address: &str, own: &Value, peer: Option<&Met>) -> Result<Met> {
-    while peer.is_some_and(|peer| peer.dialogue.hear_within(PATIENCE).is_ok()) {}
-    let dialogue = Dialogue::connect(address, COMMAND, own)?;
-    let said = dialogue.hear(PATIENCE)?;
-    Ok(Met { end: end_of(&said)?, said, dialogue })
-}
-
-fn end_of(said: &Value) -> Result<End> {
-    let mtu = Some(number(said, "mtu")?).filter(|&mtu| mtu >= LEAST_MTU);
-    let address = LinkAddress::from_bytes(&bytes(said, "address")?)?;
-    Ok(End { address, mtu: mtu.ok_or_else(|| garbled("mtu"))? })
 }

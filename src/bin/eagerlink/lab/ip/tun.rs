@@ -6,7 +6,7 @@ use std::{
     io::{self, Read, Write},
     mem,
     os::{
-        fd::{AsRawFd, BorrowedFd, RawFd},
+        fd::{AsFd, AsRawFd, BorrowedFd},
         unix::{fs::OpenOptionsExt, net::UnixDatagram},
     },
     time::Duration,
@@ -87,14 +87,12 @@ impl Tun {
         (&self.file).write(packet).is_ok()
     }
 
-    /// Sleeps until `other` is readable, or this device is and `for_packets` is set.
-    pub fn wait(&self, for_packets: bool, other: BorrowedFd<'_>, timeout: Duration) {
-        let entry = |fd: RawFd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
-        let own = if for_packets { self.file.as_raw_fd() } else { -1 };
-        let mut entries = [own, other.as_raw_fd()].map(entry);
-        let millis = timeout.as_micros().div_ceil(1000).try_into().unwrap_or(libc::c_int::MAX);
-        // SAFETY: the pointer is to two local entries. A failure is an early return, which is fine.
-        unsafe { libc::poll(entries.as_mut_ptr(), 2, millis) };
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
     }
 
     fn request(&self) -> libc::ifreq {
@@ -107,6 +105,16 @@ impl Tun {
         }
         request
     }
+}
+
+/// Sleeps until one of `fds` is readable.
+pub fn wait(fds: &[BorrowedFd<'_>], timeout: Duration) {
+    let entry =
+        |fd: &BorrowedFd<'_>| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+    let mut entries: Vec<_> = fds.iter().map(entry).collect();
+    let millis = timeout.as_micros().div_ceil(1000).try_into().unwrap_or(libc::c_int::MAX);
+    // SAFETY: the pointer is to this many entries. A failure is an early return, which is fine.
+    unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as libc::nfds_t, millis) };
 }
 
 fn check(result: libc::c_int) -> io::Result<()> {

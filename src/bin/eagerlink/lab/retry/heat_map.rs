@@ -1,4 +1,4 @@
-//! The delivered share of each setting, as SVG.
+//! The packets delivered and the sends that failed with each setting, as SVG.
 
 use std::time::Duration;
 
@@ -13,13 +13,17 @@ use super::{
     Sweep,
     conclusion::Conclusion,
     report::{self, rate, time},
-    trial::Row,
+    row::Row,
 };
 use crate::{common::printable, lab::record::setup_text};
 
-const CELL: (i32, i32) = (190, 68);
-/// Where the first cell is.
-const GRID: (i32, i32) = (220, 120);
+const CELL: (i32, i32) = (200, 88);
+/// Where a panel's first cell is, from its corner.
+const GRID: (i32, i32) = (220, 56);
+/// The height of the title.
+const TITLE: i32 = 64;
+/// The width of one entry of the legend.
+const KEY: i32 = 110;
 const MARGIN: i32 = 20;
 const LINE: i32 = 19;
 const LEAST_WIDTH: i32 = 820;
@@ -59,48 +63,62 @@ fn axis(rows: &[Row], settings: [usize; 2]) -> (Vec<Label>, Vec<i32>) {
     (labels, places)
 }
 
-pub fn draw(sweep: &Sweep, conclusion: &Conclusion) -> Result<String> {
+/// One panel for each load. Without a `conclusion` it has no captions.
+pub fn draw(sweep: &Sweep, conclusion: Option<&Conclusion>) -> Result<String> {
+    let settings = sweep.by_load().next().unwrap_or_default();
     // Counts go down and timers across, unless that would leave a single column.
-    let timers_vary = axis(&sweep.rows, [2, 3]).0.len() > 1;
-    let (rows, ys) = axis(&sweep.rows, if timers_vary { [0, 1] } else { [0, 2] });
-    let (columns, xs) = axis(&sweep.rows, if timers_vary { [2, 3] } else { [1, 3] });
-    let width = LEAST_WIDTH.max(GRID.0 + columns.len() as i32 * CELL.0 + MARGIN);
+    let timers_vary = axis(settings, [2, 3]).0.len() > 1;
+    let (rows, ys) = axis(settings, if timers_vary { [0, 1] } else { [0, 2] });
+    let (columns, xs) = axis(settings, if timers_vary { [2, 3] } else { [1, 3] });
+    let least_width = if conclusion.is_some() { LEAST_WIDTH } else { GRID.0 + 4 * KEY };
+    let width = least_width.max(GRID.0 + columns.len() as i32 * CELL.0 + MARGIN);
     let letters = ((width - 2 * MARGIN) / CHARACTER) as usize;
-    let verdict: Vec<_> = conclusion.sentences.iter().flat_map(|it| wrap(it, letters)).collect();
-    let record: Vec<_> =
-        setup_text(&sweep.setup).lines().flat_map(|it| wrap(it, letters)).collect();
-    let legend = GRID.1 + rows.len() as i32 * CELL.1 + MARGIN;
+    let wrapped = |lines: Option<Vec<String>>| -> Vec<_> {
+        lines.iter().flatten().flat_map(|line| wrap(line, letters)).collect()
+    };
+    let one_load = settings.len() == sweep.rows.len();
+    let load = wrapped(conclusion.filter(|_| one_load).map(|_| vec![report::load(&settings[0])]));
+    let verdict = wrapped(conclusion.map(|it| it.sentences(sweep)));
+    let record =
+        wrapped(conclusion.map(|_| setup_text(&sweep.setup).lines().map(Into::into).collect()));
+    let top = conclusion.map_or(0, |_| TITLE + (load.len() as i32 - 1) * LINE);
+    let panel = GRID.1 + rows.len() as i32 * CELL.1;
+    let legend = top + sweep.by_load().count() as i32 * panel + MARGIN;
     let notes = legend + 2 * MARGIN;
-    let height = notes + (verdict.len() + record.len() + 1) as i32 * LINE + MARGIN;
+    let height = match conclusion {
+        Some(_) => notes + (verdict.len() + record.len() + 1) as i32 * LINE + MARGIN,
+        None => legend + MARGIN,
+    };
 
     let paint = |canvas: Canvas<'_>| -> Drawn {
         canvas.fill(&WHITE)?;
-        write(
-            &canvas,
-            &["Packets delivered, by retry setting".into()],
-            (MARGIN, 26),
-            24,
-            HPos::Left,
-        )?;
-        write(&canvas, &[report::load(sweep)], (MARGIN, 52), 16, HPos::Left)?;
-        for (x, label) in (0..).zip(&columns) {
-            let at = (GRID.0 + x * CELL.0 + CELL.0 / 2, GRID.1 - 2 * LINE + 4);
-            write(&canvas, label, at, 15, HPos::Center)?;
-        }
-        for (y, label) in (0..).zip(&rows) {
-            let at = (GRID.0 - 12, GRID.1 + y * CELL.1 + (CELL.1 - LINE) / 2);
-            write(&canvas, label, at, 15, HPos::Right)?;
-        }
-        for ((row, x), y) in sweep.rows.iter().zip(&xs).zip(&ys) {
-            cell(&canvas, row, sweep.load.messages, (GRID.0 + x * CELL.0, GRID.1 + y * CELL.1))?;
+        let title =
+            conclusion.map(|_| "Packets delivered and sends failed, by retry setting".into());
+        write(&canvas, title.as_slice(), (MARGIN, 26), 24, HPos::Left)?;
+        write(&canvas, &load, (MARGIN, 52), 16, HPos::Left)?;
+        for (corner, results) in (top..).step_by(panel as usize).zip(sweep.by_load()) {
+            let (name, first) = (report::varied(sweep, &results[0].load), corner + GRID.1);
+            let name = wrap(&name, ((GRID.0 - MARGIN) / CHARACTER) as usize);
+            write(&canvas, &name, (MARGIN, first - 2 * LINE + 4), 17, HPos::Left)?;
+            for (x, label) in (0..).zip(&columns) {
+                let at = (GRID.0 + x * CELL.0 + CELL.0 / 2, first - 2 * LINE + 4);
+                write(&canvas, label, at, 15, HPos::Center)?;
+            }
+            for (y, label) in (0..).zip(&rows) {
+                let at = (GRID.0 - 12, first + y * CELL.1 + (CELL.1 - LINE) / 2);
+                write(&canvas, label, at, 15, HPos::Right)?;
+            }
+            for ((row, x), y) in results.iter().zip(&xs).zip(&ys) {
+                cell(&canvas, row, (GRID.0 + x * CELL.0, first + y * CELL.1))?;
+            }
         }
         let key = [
             (CLEAN, "no errors"),
-            (shade(1.0), "few lost"),
-            (shade(0.5), "half lost"),
-            (shade(0.0), "all lost"),
+            (shade(1.0), "few failed"),
+            (shade(0.5), "half failed"),
+            (shade(0.0), "all failed"),
         ];
-        for (x, (colour, meaning)) in (GRID.0..).step_by(110).zip(key) {
+        for (x, (colour, meaning)) in (GRID.0..).step_by(KEY as usize).zip(key) {
             canvas
                 .draw(&Rectangle::new([(x, legend - 7), (x + 14, legend + 7)], colour.filled()))?;
             write(&canvas, &[meaning.into()], (x + 20, legend), 15, HPos::Left)?;
@@ -123,26 +141,40 @@ pub fn draw(sweep: &Sweep, conclusion: &Conclusion) -> Result<String> {
     Ok(svg)
 }
 
-fn cell(canvas: &Canvas<'_>, row: &Row, messages: u64, (x, y): (i32, i32)) -> Drawn {
-    let share = row.tally.delivered as f64 / messages as f64;
-    let colour = if row.is_clean() { CLEAN } else { shade(share) };
+/// A send can fail and still be delivered, so the colour follows those that succeeded.
+fn cell(canvas: &Canvas<'_>, row: &Row, (x, y): (i32, i32)) -> Drawn {
+    let (total, planned) = (&row.total, row.planned() as f64);
+    let succeeded = total.link.completed.min(total.delivered) as f64 / planned;
+    let colour = if row.is_clean() { CLEAN } else { shade(succeeded) };
     canvas.draw(&Rectangle::new([(x, y), (x + CELL.0 - 3, y + CELL.1 - 3)], colour.filled()))?;
-    // Rounded down, so that one lost packet never shows as 100%.
-    let percent =
-        format!("{:.1}%", (row.tally.delivered as f64 * 1e3 / messages as f64).floor() / 10.0);
-    let middle = x + CELL.0 / 2;
-    write(canvas, &[percent], (middle, y + 15), 21, HPos::Center)?;
-    let detail = match row.latency_ns {
-        _ if row.abandoned => "abandoned".into(),
-        Some([_, p99, _]) if row.is_clean() => format!("p99 {}", time(Duration::from_nanos(p99))),
-        _ => format!("{} reconnects", row.link.reconnects),
+    // Each is rounded to the bad side, so that one packet never vanishes in the rounding.
+    let delivered = (total.delivered as f64 * 1e3 / planned).floor() / 10.0;
+    let failed = match total.link.failed() {
+        0 => "no send failed".into(),
+        failed => {
+            let share = (failed as f64 * 1e3 / total.link.sent as f64).ceil() / 10.0;
+            format!("{share:.1}% of sends failed")
+        }
     };
-    write(canvas, &[rate(row.bytes_per_s), detail], (middle, y + 35), 15, HPos::Center)
+    let middle = x + CELL.0 / 2;
+    write(
+        canvas,
+        &[format!("{delivered:.1}% delivered"), failed],
+        (middle, y + 14),
+        18,
+        HPos::Center,
+    )?;
+    let detail = match total.latency_ns {
+        _ if total.abandoned => "abandoned".into(),
+        Some([_, p99, _]) if row.is_clean() => format!("p99 {}", time(Duration::from_nanos(p99))),
+        _ => format!("{} reconnects", total.link.reconnects),
+    };
+    write(canvas, &[rate(row.bytes_per_s()), detail], (middle, y + 54), 15, HPos::Center)
 }
 
-fn shade(delivered: f64) -> RGBColor {
+fn shade(succeeded: f64) -> RGBColor {
     let mix = |none: u8, all: u8| {
-        (f64::from(none) + (f64::from(all) - f64::from(none)) * delivered) as u8
+        (f64::from(none) + (f64::from(all) - f64::from(none)) * succeeded) as u8
     };
     RGBColor(mix(ALL_LOST.0, FEW_LOST.0), mix(ALL_LOST.1, FEW_LOST.1), mix(ALL_LOST.2, FEW_LOST.2))
 }

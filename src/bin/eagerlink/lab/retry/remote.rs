@@ -1,6 +1,6 @@
 //! A sweep between two processes. The connecting end sends, and leads the dialogue.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
 use eagerlink::{
     Result,
@@ -11,8 +11,9 @@ use eagerlink::{
 use serde_json::{Value, json};
 
 use super::{
-    Args, COMMAND,
-    trial::{Load, Receiver, Row, SEQUENCE_BYTES, Sender, Tally},
+    Args, COMMAND, MAX_DEPTH, MAX_SENDERS,
+    row::{Latencies, Load, Run, Tally},
+    trial::{Receiver, SEQUENCE_BYTES, Senders},
 };
 use crate::{
     common::{
@@ -29,14 +30,25 @@ fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
-/// Proposes the load to the receiver, takes over its own flags, and also returns its description.
-pub fn agree(address: &str, load: &mut Load) -> Result<(Dialogue, Value)> {
-    let proposal = json!({ "size": load.size, "depth": load.depth, "delay_ns": nanos(load.delay) });
-    let dialogue = Dialogue::connect(address, COMMAND, &proposal)?;
+/// What the receiver says of itself. Its own flags win over the sender's.
+pub struct Terms {
+    pub end: Value,
+    pub depth: Option<u32>,
+    pub delays: Vec<Duration>,
+}
+
+pub fn agree(address: &str) -> Result<(Dialogue, Terms)> {
+    let dialogue = Dialogue::connect(address, COMMAND, &json!({}))?;
     let answer = dialogue.hear(PATIENCE)?;
-    load.depth = number::<u16>(&answer, "depth")?.into();
-    load.delay = Duration::from_nanos(number(&answer, "delay_ns")?);
-    Ok((dialogue, answer["end"].clone()))
+    let delays: Vec<u64> =
+        serde_json::from_value(answer["delays_ns"].clone()).map_err(|_| garbled("delays_ns"))?;
+    let depth = (!answer["depth"].is_null()).then(|| within(&answer, "depth", 1..=MAX_DEPTH));
+    let terms = Terms {
+        end: answer["end"].clone(),
+        depth: depth.transpose()?,
+        delays: delays.into_iter().map(Duration::from_nanos).collect(),
+    };
+    Ok((dialogue, terms))
 }
 
 pub fn trial(
@@ -45,58 +57,71 @@ pub fn trial(
     retry: Retry,
     load: Load,
     progress: &dyn Fn(u64),
-) -> Result<Row> {
-    let mut sender = Sender::new(device, retry, load)?;
-    let answer = dialogue.ask(&json!({ "min_rnr_timer": retry.min_rnr_timer.get() }))?;
+) -> Result<(Run, Latencies)> {
+    let answer = dialogue.ask(&json!({
+        "min_rnr_timer": retry.min_rnr_timer.get(),
+        "senders": load.senders,
+        "size": load.size,
+        "depth": load.depth,
+        "delay_ns": nanos(load.delay),
+    }))?;
     let to = LinkAddress::from_bytes(&bytes(&answer, "address")?)?;
-    while let Some(sleep) = sender.step(&to, progress)? {
-        sender.link.wait(sleep.min(GLANCE))?;
+    let mut senders = Senders::new(vec![device.clone()], retry, load, None)?;
+    while let Some(sleep) = senders.step(&to, progress)? {
+        senders.wait(None, sleep.min(GLANCE))?;
         dialogue.hear_within(Duration::ZERO)?;
     }
-    dialogue.say(&json!({ "acknowledged": sender.link.counters().completed }))?;
-    let answer = dialogue.hear(PATIENCE + load.delay * load.depth)?;
-    Ok(sender.row(Tally {
+    dialogue.say(&json!({ "acknowledged": senders.acknowledged() }))?;
+    let backlog = load.delay.saturating_mul(load.depth * load.senders);
+    let answer = dialogue.hear(PATIENCE.saturating_add(backlog))?;
+    Ok(senders.finish(Tally {
         delivered: number(&answer, "delivered")?,
         corrupt: number(&answer, "corrupt")?,
         elapsed: Duration::from_nanos(number(&answer, "elapsed_ns")?),
+        overflows: answer["overflows"].as_u64(),
     }))
 }
 
 /// Receives for one sweep.
 pub fn serve(args: &Args, device: &Device, address: &str, out: &Output) -> Result<Outcome> {
-    let (load, line) = Listener::bind(address, COMMAND)?.accept(|it| proposed_load(args, it))?;
+    let ((), line) = Listener::bind(address, COMMAND)?.accept(|_| Ok(()))?;
     let dialogue = line.open()?;
-    let delivered = dialogue.share(receive_all(load, device, &dialogue))?;
+    let delivered = dialogue.share(receive_all(args, device, &dialogue))?;
     let text = format!("Received {delivered} packets. The connecting end has the results.");
     out.report(&json!({ "delivered": delivered }), text)?;
     Ok(Outcome::Fine)
 }
 
-fn proposed_load(args: &Args, proposal: &Value) -> Result<Load> {
-    let load = Load {
-        size: number(proposal, "size")?,
-        depth: args.receiver_depth.unwrap_or(number(proposal, "depth")?),
-        delay: args.receiver_delay.unwrap_or(Duration::from_nanos(number(proposal, "delay_ns")?)),
-        messages: args.messages,
-        window: args.window,
-        patience: args.patience,
-    };
-    if !(SEQUENCE_BYTES..=MAX_MTU).contains(&load.size) {
-        return Err(garbled("size"));
-    }
-    Ok(load)
+fn within<T: TryFrom<u64> + PartialOrd>(
+    said: &Value,
+    key: &str,
+    range: RangeInclusive<T>,
+) -> Result<T> {
+    Some(number(said, key)?).filter(|it| range.contains(it)).ok_or_else(|| garbled(key))
 }
 
-fn receive_all(load: Load, device: &Device, dialogue: &Dialogue) -> Result<u64> {
-    let end = record::describe(device);
-    dialogue.say(&json!({ "depth": load.depth, "delay_ns": nanos(load.delay), "end": end }))?;
+fn receive_all(args: &Args, device: &Device, dialogue: &Dialogue) -> Result<u64> {
+    dialogue.say(&json!({
+        "end": record::describe(device),
+        "depth": args.receiver_depth,
+        "delays_ns": args.receiver_delay.iter().copied().map(nanos).collect::<Vec<_>>(),
+    }))?;
     let mut delivered = 0;
     loop {
-        let setting = dialogue.hear(PATIENCE)?;
-        if setting.is_null() {
+        let asked = dialogue.hear(PATIENCE)?;
+        if asked.is_null() {
             return Ok(delivered);
         }
-        let timer = RnrTimer::new(number(&setting, "min_rnr_timer")?)?;
+        let load = Load {
+            senders: within(&asked, "senders", 1..=MAX_SENDERS)?,
+            size: within(&asked, "size", SEQUENCE_BYTES..=MAX_MTU)?,
+            depth: within(&asked, "depth", 1..=MAX_DEPTH)?,
+            delay: Duration::from_nanos(number(&asked, "delay_ns")?),
+            messages: args.messages,
+            window: 1,
+            patience: args.patience,
+        };
+        let timer = RnrTimer::new(number(&asked, "min_rnr_timer")?)?;
         let mut receiver = Receiver::new(device, device.retry().with_min_rnr_timer(timer), load)?;
         dialogue.say(&json!({ "address": receiver.link.address().to_bytes() }))?;
         let end = loop {
@@ -112,6 +137,7 @@ fn receive_all(load: Load, device: &Device, dialogue: &Dialogue) -> Result<u64> 
             "delivered": tally.delivered,
             "corrupt": tally.corrupt,
             "elapsed_ns": nanos(tally.elapsed),
+            "overflows": tally.overflows,
         }))?;
     }
 }

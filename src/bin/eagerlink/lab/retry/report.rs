@@ -4,56 +4,104 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Sweep, conclusion::Conclusion, trial::Row};
+use super::{
+    Sweep,
+    conclusion::Conclusion,
+    row::{Load, Row, Run},
+};
 use crate::{
     common::{Table, csv_row},
-    lab::record::setup_text,
+    lab::{
+        evidence::{Counts, accumulate},
+        record::setup_text,
+    },
 };
 
-fn fields(row: &Row) -> Value {
-    let latency = |index: usize| row.latency_ns.map(|quantiles| quantiles[index]);
+fn measured(run: &Run, load: &Load) -> Value {
+    let latency = |index: usize| run.latency_ns.map(|quantiles| quantiles[index]);
+    let mut fields = json!({
+        "sent": run.link.sent,
+        "delivered": run.delivered,
+        "lost": run.lost(),
+        "corrupt": run.corrupt,
+        "acknowledged": run.link.completed,
+        "retry_exceeded": run.link.retry_exceeded,
+        "rnr_retry_exceeded": run.link.rnr_retry_exceeded,
+        "other_errors": run.link.other_errors,
+        "flushed": run.link.flushed,
+        "unreachable": run.link.unreachable,
+        "reconnects": run.link.reconnects,
+        "abandoned": run.abandoned,
+        "bytes_per_s": run.bytes_per_s(load.size).round(),
+        "p50_ns": latency(0),
+        "p99_ns": latency(1),
+        "max_ns": latency(2),
+        "failed": run.link.failed(),
+        "errors": run.errors,
+    });
+    accumulate(&mut fields, &run.counts.fields().into());
+    fields
+}
+
+fn load_fields(load: &Load) -> Value {
     json!({
+        "senders": load.senders,
+        "size": load.size,
+        "window": load.window,
+        "receiver_delay_ns": load.delay.as_nanos() as u64,
+    })
+}
+
+/// A row's settings and load, with the figures of `run`.
+fn fields(row: &Row, run: &Run) -> Value {
+    let mut fields = json!({
         "retry_cnt": row.retry.retry_cnt.get(),
         "rnr_retry": row.retry.rnr_retry.get(),
         "ack_timeout": row.retry.ack_timeout.get(),
         "min_rnr_timer": row.retry.min_rnr_timer.get(),
-        "sent": row.link.sent,
-        "delivered": row.tally.delivered,
-        "lost": row.lost(),
-        "corrupt": row.tally.corrupt,
-        "acknowledged": row.link.completed,
-        "retry_exceeded": row.link.retry_exceeded,
-        "rnr_retry_exceeded": row.link.rnr_retry_exceeded,
-        "other_errors": row.link.other_errors,
-        "flushed": row.link.flushed,
-        "unreachable": row.link.unreachable,
-        "reconnects": row.link.reconnects,
-        "abandoned": row.abandoned,
-        "bytes_per_s": row.bytes_per_s.round(),
-        "p50_ns": latency(0),
-        "p99_ns": latency(1),
-        "max_ns": latency(2),
-    })
+    });
+    accumulate(&mut fields, &measured(run, &row.load));
+    accumulate(&mut fields, &load_fields(&row.load));
+    fields
 }
 
 pub fn json(sweep: &Sweep, conclusion: &Conclusion) -> Value {
+    let result = |row: &Row| {
+        let run = |run: &Run| {
+            let mut fields = json!({ "seed": run.seed });
+            accumulate(&mut fields, &measured(run, &row.load));
+            fields
+        };
+        let mut result = fields(row, &row.total);
+        result["runs"] = row.runs.iter().map(run).collect();
+        result
+    };
+    let verdicts = sweep.by_load().zip(&conclusion.verdicts).map(|(rows, verdict)| {
+        let mut fields = load_fields(&rows[0].load);
+        fields["cured_by"] = json!(verdict.cured_by);
+        fields["not_cured_by"] = json!(verdict.not_cured_by);
+        fields["conclusion"] = verdict.sentences.join(" ").into();
+        fields
+    });
     json!({
         "device": sweep.setup["sender"]["device"],
         "simulated": !sweep.setup["seed"].is_null(),
         "setup": sweep.setup,
-        "messages": sweep.load.messages,
-        "size": sweep.load.size,
-        "window": sweep.load.window,
-        "receiver_delay_ns": sweep.load.delay.as_nanos() as u64,
-        "receiver_depth": sweep.load.depth,
-        "results": sweep.rows.iter().map(fields).collect::<Vec<_>>(),
-        "cured_by": conclusion.cured_by,
-        "not_cured_by": conclusion.not_cured_by,
-        "conclusion": conclusion.sentences.join(" "),
+        "messages": sweep.rows[0].load.messages,
+        "size": sweep.fixed(|load| load.size),
+        "window": sweep.fixed(|load| load.window),
+        "receiver_delay_ns": sweep.fixed(|load| load.delay.as_nanos() as u64),
+        "receiver_depth": sweep.rows[0].load.depth,
+        "repeat": sweep.rows[0].runs.len(),
+        "results": sweep.rows.iter().map(result).collect::<Vec<_>>(),
+        "loads": verdicts.collect::<Vec<_>>(),
+        "cured_by": conclusion.cured_by(),
+        "not_cured_by": conclusion.not_cured_by(),
+        "conclusion": conclusion.sentences(sweep).join(" "),
     })
 }
 
-/// Every line carries the setup, so that the files of several runs can be joined.
+/// One line for each run. Every line carries the setup, so that several files can be joined.
 pub fn csv(sweep: &Sweep) -> String {
     let cells = |value: &Value, prefix: &str| -> Vec<(String, String)> {
         let entries = value.as_object().into_iter().flatten().filter(|(_, it)| !it.is_object());
@@ -64,53 +112,110 @@ pub fn csv(sweep: &Sweep) -> String {
         };
         entries.map(|(key, it)| (format!("{prefix}{key}"), text(it))).collect()
     };
-    let setup = &sweep.setup;
-    let ends = [cells(&setup["sender"], "sender_"), cells(&setup["receiver"], "receiver_")];
-    let setup = [ends.concat(), cells(setup, "")].concat();
-    let line = |row: &Row| [cells(&fields(row), ""), setup.clone()].concat().into_iter();
-    let headings = csv_row(line(&Row::default()).map(|(heading, _)| heading));
-    let lines = sweep.rows.iter().map(|row| csv_row(line(row).map(|(_, cell)| cell)));
+    let ends = ["sender", "receiver"].map(|end| cells(&sweep.setup[end], &format!("{end}_")));
+    let line = |row: &Row, (run, number): (&Run, u32)| {
+        let (mut fields, mut setup) = (fields(row, run), sweep.setup.clone());
+        (fields["errors"], fields["run"]) = (errors(run).into(), number.into());
+        setup["seed"] = run.seed.into();
+        [cells(&fields, ""), ends.concat(), cells(&setup, "")].concat()
+    };
+    let lines: Vec<_> = sweep
+        .rows
+        .iter()
+        .flat_map(|row| row.runs.iter().zip(1..).map(|run| line(row, run)))
+        .collect();
+    let headings = csv_row(lines[0].iter().map(|(heading, _)| heading));
+    let lines = lines.iter().map(|line| csv_row(line.iter().map(|(_, cell)| cell)));
     std::iter::once(headings).chain(lines).collect::<Vec<_>>().join("\n")
 }
 
 pub fn text(sweep: &Sweep, conclusion: &Conclusion) -> String {
-    let counts = [
-        ("retry_cnt", "retry_cnt"),
-        ("rnr_retry", "rnr_retry"),
-        ("ack_timeout", "ack_timeout"),
-        ("rnr_timer", "min_rnr_timer"),
-        ("sent", "sent"),
-        ("delivered", "delivered"),
-        ("retry_exc", "retry_exceeded"),
-        ("rnr_exc", "rnr_retry_exceeded"),
-        ("flushed", "flushed"),
-    ];
-    let headings = counts.iter().map(|(heading, _)| *heading);
-    let mut table = Table::new(headings.chain(["other", "reconnects", "goodput", "p99", ""]));
-    for row in &sweep.rows {
-        let fields = fields(row);
-        table.row(counts.iter().map(|(_, key)| fields[key].to_string()).chain([
-            (row.link.other_errors + row.link.unreachable).to_string(),
-            row.link.reconnects.to_string(),
-            rate(row.bytes_per_s),
-            row.latency_ns.map_or("-".into(), |[_, p99, _]| time(Duration::from_nanos(p99))),
-            if row.abandoned { "abandoned" } else { "" }.into(),
-        ]));
+    let mut text = setup_text(&sweep.setup);
+    for (rows, verdict) in sweep.by_load().zip(&conclusion.verdicts) {
+        let sentences = verdict.sentences.join("\n");
+        text += &format!("\n{}\n\n{}\n{sentences}\n", load(&rows[0]), table(rows));
     }
-    let sentences = conclusion.sentences.join("\n");
-    format!("{}\n{}\n\n{table}\n{sentences}", setup_text(&sweep.setup), load(sweep))
+    conclusion.notes.iter().fold(text, |text, note| text + note + "\n")
 }
 
-pub fn load(sweep: &Sweep) -> String {
-    let load = &sweep.load;
-    let speed = match load.delay {
+/// It leaves out the counts that the device does not keep, and the spread of a single run.
+fn table(rows: &[Row]) -> Table {
+    let cells = |row: &Row| {
+        let (total, all) = (&row.total, fields(row, &row.total));
+        let count = |(heading, key): (&'static str, &str)| (heading, all[key].to_string());
+        let mut cells = Vec::from(
+            [
+                ("retry_cnt", "retry_cnt"),
+                ("rnr_retry", "rnr_retry"),
+                ("ack_timeout", "ack_timeout"),
+                ("rnr_timer", "min_rnr_timer"),
+                ("sent", "sent"),
+                ("delivered", "delivered"),
+                ("failed", "failed"),
+            ]
+            .map(count),
+        );
+        cells.push(("goodput", rate(row.bytes_per_s())));
+        if row.runs.len() > 1 {
+            let speeds = row.runs.iter().map(|run| run.bytes_per_s(row.load.size) as u64);
+            cells.push(("goodput of a run", spread(speeds, |it| rate(it as f64))));
+            cells.push((
+                "lost in a run",
+                spread(row.runs.iter().map(Run::lost), |it| it.to_string()),
+            ));
+        }
+        let p99 = total.latency_ns.map(|[_, p99, _]| time(Duration::from_nanos(p99)));
+        cells.push(("p99", p99.unwrap_or("-".into())));
+        let kept =
+            Counts::KEYS.into_iter().filter(|key| rows[0].total.counts.fields()[*key].is_u64());
+        cells.extend(kept.map(|key| count((key, key))));
+        let abandoned = if total.abandoned { " abandoned" } else { "" };
+        cells.push(("errors", (errors(total) + abandoned).trim().into()));
+        cells
+    };
+    let mut table = Table::new(cells(&rows[0]).into_iter().map(|(heading, _)| heading));
+    rows.iter().for_each(|row| table.row(cells(row).into_iter().map(|(_, cell)| cell)));
+    table
+}
+
+fn spread(values: impl Iterator<Item = u64> + Clone, show: impl Fn(u64) -> String) -> String {
+    let [least, most] = [values.clone().min(), values.max()].map(|it| show(it.unwrap_or(0)));
+    if least == most { least } else { format!("{least} to {most}") }
+}
+
+fn errors(run: &Run) -> String {
+    let each = run.errors.iter().map(|(status, count)| format!("{status}:{count}"));
+    each.collect::<Vec<_>>().join(" ")
+}
+
+/// A row's load in words.
+pub fn load(row: &Row) -> String {
+    let Load { senders, messages, size, window, delay, depth, .. } = row.load;
+    let speed = match delay {
         Duration::ZERO => "never pauses".into(),
         delay => format!("takes {} a packet", time(delay)),
     };
+    let senders = if senders == 1 { String::new() } else { format!("{senders} senders, each of ") };
+    let runs = match row.runs.len() {
+        1 => String::new(),
+        runs => format!(" Counts are the sums of {runs} runs."),
+    };
     format!(
-        "{} packets of {} bytes, {} in flight; the receiver has {} buffers and {speed}.",
-        load.messages, load.size, load.window, load.depth
+        "{senders}{messages} packets of {size} bytes, {window} in flight; the receiver has {depth} \
+         buffers and {speed}.{runs}"
     )
+}
+
+/// The parts of `load` that the sweep varies, in words; empty if it varies none.
+pub fn varied(sweep: &Sweep, load: &Load) -> String {
+    let noun = if load.senders == 1 { "sender" } else { "senders" };
+    let parts = [
+        sweep.fixed(|it| it.senders).is_none().then(|| format!("{} {noun}", load.senders)),
+        sweep.fixed(|it| it.size).is_none().then(|| format!("{} bytes", load.size)),
+        sweep.fixed(|it| it.window).is_none().then(|| format!("window {}", load.window)),
+        sweep.fixed(|it| it.delay).is_none().then(|| format!("delay {}", time(load.delay))),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 pub fn rate(bytes_per_s: f64) -> String {

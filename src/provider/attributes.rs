@@ -136,6 +136,7 @@ impl Access {
     pub const REMOTE_ATOMIC: Self = Self(1 << 3);
     /// Memory windows may be bound to the region.
     pub const WINDOWS: Self = Self(1 << 4);
+    pub const ON_DEMAND: Self = Self(1 << 6);
     pub const RELAXED_ORDERING: Self = Self(1 << 20);
 
     pub fn contains(self, other: Self) -> bool {

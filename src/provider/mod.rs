@@ -63,6 +63,14 @@ pub(crate) trait Context: Any + Send + Sync {
     fn pkeys(&self, port: u8) -> Result<Vec<u16>>;
     fn create_domain(self: Arc<Self>) -> Result<Arc<dyn Domain>>;
     fn create_channel(self: Arc<Self>) -> Result<Arc<dyn Channel>>;
+    /// The interrupts that completion channels can be spread over.
+    fn completion_vectors(&self) -> u32 {
+        1
+    }
+    /// A channel whose queues use this vector, which is below [`Context::completion_vectors`].
+    fn create_channel_on(self: Arc<Self>, _vector: u32) -> Result<Arc<dyn Channel>> {
+        self.create_channel()
+    }
     /// Holds at least `entries`, or fails.
     fn create_cq(
         self: Arc<Self>,

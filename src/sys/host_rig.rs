@@ -48,7 +48,7 @@ fn structures_have_the_layout_of_the_c_headers() {
         ibv_ah_attr: grh dlid sl src_path_bits static_rate is_global port_num;
         ibv_async_event: element event_type;
         ibv_comp_channel: fd;
-        ibv_context: device ops async_fd;
+        ibv_context: device ops async_fd num_comp_vectors;
         ibv_context_ops: alloc_mw dealloc_mw poll_cq req_notify_cq post_srq_recv post_send post_recv;
         ibv_cq: cq_context cqe;
         ibv_device: transport_type name dev_name ibdev_path;

@@ -12,6 +12,8 @@ pub struct Capabilities {
     pub max_segments: u32,
     /// Entries in one completion queue.
     pub max_completions: u32,
+    /// Interrupts that completion channels can be spread over; at least 1.
+    pub completion_vectors: u32,
     /// Requests in one shared receive queue; 0 if the device has none.
     pub max_shared_queue_depth: u32,
     /// Reads and atomics under way on one queue pair.

@@ -16,13 +16,24 @@ use super::{
     events::wait_for,
     raw::{Channel, Waiter},
 };
-use crate::Result;
+use crate::{Error, Result};
 
 impl Device {
     /// A channel on which completion queues can raise events.
     #[doc(alias = "ibv_create_comp_channel")]
     pub fn completion_channel(&self) -> Result<CompletionChannel> {
-        let channel = self.context().clone().create_channel()?;
+        self.completion_channel_on(0)
+    }
+
+    /// A channel whose queues interrupt through `vector`, to spread interrupts over processors. It
+    /// is below [`completion_vectors`](super::Capabilities::completion_vectors).
+    pub fn completion_channel_on(&self, vector: u32) -> Result<CompletionChannel> {
+        let (name, last) = (self.name(), self.context().completion_vectors() - 1);
+        if vector > last {
+            let message = format!("a completion `vector` on {name} is 0 to {last}, not {vector}");
+            return Err(Error::invalid(message));
+        }
+        let channel = self.context().clone().create_channel_on(vector)?;
         let waiter = self.scheduler().waiter(slice::from_ref(&channel), &[])?;
         let events = Arc::new(ChannelEvents { channel, waiter, state: Mutex::default() });
         Ok(CompletionChannel { device: self.clone(), events })

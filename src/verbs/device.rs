@@ -236,6 +236,7 @@ impl Device {
             max_queue_depth: device.max_qp_wr,
             max_segments: device.max_sge,
             max_completions: device.max_cqe,
+            completion_vectors: self.context().completion_vectors(),
             max_shared_queue_depth: device.max_srq_wr,
             max_outstanding_reads: device.max_rd_atomic,
             max_message: self.port.attributes.max_message as usize,

@@ -132,7 +132,11 @@ pub fn a_peers_access_violation_raises_an_event(rig: &Rig) {
 }
 
 pub fn one_thread_waits_for_several_channels(rig: &Rig) {
-    let [mut quiet, mut busy] = [&rig.a, &rig.b].map(|device| device.completion_channel().unwrap());
+    let [mut quiet, mut busy] = [&rig.a, &rig.b].map(|device| {
+        let vectors = device.capabilities().completion_vectors;
+        assert_fails(device.completion_channel_on(vectors), ErrorKind::InvalidInput, &["vector"]);
+        device.completion_channel_on(vectors - 1).unwrap()
+    });
     let cq = busy.completion_queue(256).unwrap();
     let mut qp = rig.b.queue_pair::<Rc>().build(&cq).unwrap();
     assert_eq!(cq.available(), 128);

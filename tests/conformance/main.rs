@@ -82,6 +82,7 @@ macro_rules! suite {
             },
             memory::{
                 slices_of_any_plain_data_are_sent_and_filled,
+                memory_on_demand_works_or_is_refused_by_name,
                 a_read_only_file_mapping_is_sent_and_read,
                 one_buffer_goes_to_many_peers_and_lives_until_the_last_has_it,
                 a_shared_buffer_is_let_go_however_its_request_ends,

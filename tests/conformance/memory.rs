@@ -4,7 +4,7 @@
 use std::{io::Write, os::fd::AsRawFd, ptr, slice, sync::Arc, thread};
 
 use eagerlink::{
-    ErrorKind::InvalidInput,
+    ErrorKind::{Exhausted, InvalidInput, Unsupported},
     verbs::{Device, Inline, Rc, RemoteAccess, Request, Status},
 };
 
@@ -27,6 +27,23 @@ pub fn slices_of_any_plain_data_are_sent_and_filled(rig: &Rig) {
     let exposed = rig.b.memory().expose_slice(vec![7_u64, 8], RemoteAccess::NONE).unwrap();
     exposed.store_u64(8, exposed.load_u64(0).unwrap() * 2).unwrap();
     assert_eq!(exposed.into_owner::<Vec<u64>>().unwrap(), [7, 14]);
+}
+
+pub fn memory_on_demand_works_or_is_refused_by_name(rig: &Rig) {
+    let mut pair = rig.pair::<Rc>();
+    match rig.b.memory().on_demand().buffer(8) {
+        Ok(buffer) => pair.b.qp.receive(0, buffer).unwrap(),
+        refused => return assert_fails(refused, Unsupported, &["`on_demand`"]),
+    }
+    pair.a.qp.post(Request::send(Inline(b"paged"))).unwrap();
+    assert_eq!(pair.received(), b"paged");
+}
+
+#[test]
+fn memory_on_demand_is_not_locked() {
+    let device = Device::open("sim:locked_memory=4K").unwrap();
+    assert_fails(device.buffer(8192), Exhausted, &["`locked_memory`", "to 8192"]);
+    device.memory().on_demand().buffer(8192).unwrap();
 }
 
 pub fn a_read_only_file_mapping_is_sent_and_read(rig: &Rig) {

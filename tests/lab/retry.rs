@@ -277,7 +277,7 @@ mod rxe {
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
     fn a_full_queueing_discipline_fails_sends_with_a_status_that_is_named() {
-        let _shaped = Loss::by("tbf rate 1mbit burst 4k limit 8k");
+        let _shaped = Loss::by("tbf rate 2mbit burst 16k limit 20k");
         let report = sweep(&format!("{DEVICES} --retry-cnt 6 --rnr-retry 7 --messages 32"));
         assert!(count(&rows(&report)[0]["errors"], "WR_FLUSH_ERR") > 0, "{report}");
         let conclusion = report["conclusion"].as_str().unwrap();

@@ -226,7 +226,16 @@ impl Context for Adapter {
     }
 
     fn create_channel(self: Arc<Self>) -> Result<Arc<dyn Channel>> {
-        Ok(Arc::new(CompChannel::new(&self)?))
+        self.create_channel_on(0)
+    }
+
+    fn completion_vectors(&self) -> u32 {
+        // SAFETY: the context is open, and the field is fixed.
+        count(unsafe { (*self.raw()).num_comp_vectors }).max(1)
+    }
+
+    fn create_channel_on(self: Arc<Self>, vector: u32) -> Result<Arc<dyn Channel>> {
+        Ok(Arc::new(CompChannel::new(&self, vector)?))
     }
 
     fn create_cq(

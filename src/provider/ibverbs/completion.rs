@@ -13,10 +13,11 @@ use crate::{
     sys::c,
 };
 
-pub(super) struct CompChannel(Handle<c::ibv_comp_channel>);
+/// With the completion vector of its queues.
+pub(super) struct CompChannel(Handle<c::ibv_comp_channel>, u32);
 
 impl CompChannel {
-    pub fn new(adapter: &Arc<Adapter>) -> Result<Self> {
+    pub fn new(adapter: &Arc<Adapter>, vector: u32) -> Result<Self> {
         adapter.check_process()?;
         let (verbs, _stdio) = (adapter.verbs, StdioGuard::new());
         // SAFETY: the context is open, and the result is a new channel or null.
@@ -24,9 +25,10 @@ impl CompChannel {
             let raw = (verbs.ibv_create_comp_channel)(adapter.raw());
             Handle::new(adapter, "completion channel", raw, verbs.ibv_destroy_comp_channel)
         };
-        let channel = Self(handle.map_err(|cause| {
+        let handle = handle.map_err(|cause| {
             Error::os(format_args!("create a completion channel on {adapter}"), cause)
-        })?);
+        })?;
+        let channel = Self(handle, vector);
         set_nonblocking(channel.raw_fd())?;
         Ok(channel)
     }
@@ -84,11 +86,12 @@ impl Cq {
             })
             .transpose()?;
         let raw_channel = channel.as_ref().map_or(ptr::null_mut(), |channel| channel.0.raw());
+        let vector = channel.as_ref().map_or(0, |channel| channel.1 as i32);
         let (verbs, id) = (adapter.verbs, new_id());
         let (size, context) = (entries.max(1) as i32, ptr::without_provenance_mut(id));
         // SAFETY: the context and the channel are alive, and the result is a new queue or null.
         let handle = unsafe {
-            let raw = (verbs.ibv_create_cq)(adapter.raw(), size, context, raw_channel, 0);
+            let raw = (verbs.ibv_create_cq)(adapter.raw(), size, context, raw_channel, vector);
             Handle::new(adapter, "completion queue", raw, verbs.ibv_destroy_cq)
         };
         let handle = handle.map_err(|cause| explain::allocation(&action, cause))?;

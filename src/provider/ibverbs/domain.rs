@@ -82,7 +82,7 @@ impl Domain for Pd {
             };
             Handle::new(adapter, "memory region", raw, verbs.ibv_dereg_mr)
         };
-        let handle = handle.map_err(|cause| explain::register(adapter, span.len, cause))?;
+        let handle = handle.map_err(|cause| explain::register(adapter, span.len, access, cause))?;
         // SAFETY: the region is alive, and its keys are fixed.
         let (lkey, rkey) = unsafe { ((*handle.raw()).lkey, (*handle.raw()).rkey) };
         Ok(Box::new(Mr { handle, lkey, rkey, _domain: self }))

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    provider::attributes::{LinkLayer, Path, PortState, QpCapacity, QpKind, Transition},
+    provider::attributes::{Access, LinkLayer, Path, PortState, QpCapacity, QpKind, Transition},
     units::Quoted,
 };
 
@@ -79,8 +79,13 @@ fn pinning(action: &str, bytes: Option<u64>, cause: io::Error) -> Error {
     Error::new(ErrorKind::Exhausted, format!("cannot {action}: {reason}"))
 }
 
-pub(super) fn register(adapter: &Adapter, len: usize, cause: io::Error) -> Error {
+pub(super) fn register(adapter: &Adapter, len: usize, access: Access, cause: io::Error) -> Error {
     let action = format!("register {} on {adapter}", size(len as u64));
+    let refused = matches!(cause.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP));
+    if refused && access.contains(Access::ON_DEMAND) {
+        let message = format!("cannot {action}: it has no on-demand paging; leave out `on_demand`");
+        return Error::new(ErrorKind::Unsupported, message);
+    }
     let largest = adapter.limits.max_mr_size;
     let reason = match cause.raw_os_error() {
         _ if len == 0 => "a region cannot be empty".into(),

@@ -62,6 +62,7 @@ same_values! {
     wc_opcode::BIND => IBV_WC_BIND_MW,
     wc_opcode::INVALIDATE => IBV_WC_LOCAL_INV,
     status::WINDOW_BIND => IBV_WC_MW_BIND_ERR,
+    Access::ON_DEMAND.0 => IBV_ACCESS_ON_DEMAND,
     Access::WINDOWS.0 => IBV_ACCESS_MW_BIND,
     send_flag::FENCE => IBV_SEND_FENCE,
     send_flag::SIGNALED => IBV_SEND_SIGNALED,

@@ -254,7 +254,10 @@ impl Domain for SimDomain {
             let reason = "remote writes and atomics need local write access too";
             return Err(device.refuse(ErrorKind::InvalidInput, action, reason));
         }
-        let locked = (span.start as u64 % PAGE + span.len as u64).next_multiple_of(PAGE);
+        let locked = match access.contains(Access::ON_DEMAND) {
+            true => 0,
+            false => (span.start as u64 % PAGE + span.len as u64).next_multiple_of(PAGE),
+        };
         let id = device.fabric.with(|world| {
             let (limit, used) =
                 (device.options.locked_memory, world.adapters[device.lid].locked_bytes);

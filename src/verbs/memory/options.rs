@@ -72,6 +72,13 @@ impl MemoryOptions<'_> {
         Self { access: self.access | Access::RELAXED_ORDERING, ..self }
     }
 
+    /// Pins nothing: the adapter faults pages in as it needs them, so the memory does not count
+    /// against the locked-memory limit. Registering is [`Unsupported`](crate::ErrorKind::Unsupported)
+    /// on an adapter without on-demand paging.
+    pub fn on_demand(self) -> Self {
+        Self { access: self.access | Access::ON_DEMAND, ..self }
+    }
+
     /// Allocates from the kernel's reserve of 2 MiB pages, and fails if that is too small.
     pub fn huge_pages(self) -> Self {
         Self { huge_pages: true, ..self }
@@ -160,7 +167,8 @@ impl MemoryOptions<'_> {
     }
 
     fn exposed_access(&self, remote: RemoteAccess) -> Access {
-        match self.device.context().has_windows() {
+        // Not every driver binds windows to memory that is paged on demand.
+        match self.device.context().has_windows() && !self.access.contains(Access::ON_DEMAND) {
             true => self.access(remote) | Access::WINDOWS,
             false => self.access(remote),
         }

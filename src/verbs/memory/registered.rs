@@ -93,7 +93,7 @@ impl Registered {
         let (len, start, access) = match bytes_of(unsafe { place.as_mut() }) {
             Loan::Writable(bytes) => (bytes.len(), bytes.as_mut_ptr(), access),
             Loan::ReadOnly(bytes) => {
-                let reading = Access::REMOTE_READ | Access::RELAXED_ORDERING;
+                let reading = Access::REMOTE_READ | Access::RELAXED_ORDERING | Access::ON_DEMAND;
                 (bytes.len(), bytes.as_ptr().cast_mut(), Access(access.0 & reading.0))
             }
         };

@@ -15,7 +15,7 @@ use crate::{
     verbs::{
         Buffers, ExposedMemory, PostError, RemoteAccess, RemoteMemory,
         memory::{Registered, within},
-        raw::{Bind, Window},
+        raw::{Access, Bind, Window},
         work::Ring,
     },
 };
@@ -91,6 +91,10 @@ impl<K: Connected> QueuePair<K, Rts> {
                 "cannot make a window on {self:?}: the memory is of another device or protection \
                  domain"
             )));
+        }
+        if !memory.0.access.contains(Access::WINDOWS) {
+            let message = format!("cannot make a window on {self:?}: the memory is `on_demand`");
+            return Err(Error::new(ErrorKind::Unsupported, message));
         }
         let window = Mutex::new(Some(device.domain().clone().create_window()?));
         let binding = Arc::new(Binding { window, memory: memory.0.clone() });

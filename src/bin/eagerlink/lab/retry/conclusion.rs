@@ -94,7 +94,7 @@ pub fn draw(sweep: &Sweep) -> Conclusion {
         (
             sender["vendor_id"] == SOFT_ROCE && sweep.rows.iter().any(refused),
             "Soft-RoCE stops a queue pair, whatever its retry settings, when its own host refuses a \
-             packet, as a full `tc tbf` queue does. Raise that queue's limit, or use netem.",
+             packet, as a full `tc tbf` queue does. Raise its limit and burst, or use netem.",
         ),
         (
             is_mlx5_roce(sender),

@@ -4,7 +4,7 @@
 pub use crate::{
     exchange::fuzz as greeting,
     link::fuzz::link_handshake,
-    transport::fuzz::{handshake, wire},
+    transport::testing::{handshake, wire},
 };
 
 /// The bytes from here up make the choices that may break a protocol.

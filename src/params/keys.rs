@@ -92,15 +92,17 @@ keys! {
     Device ignore_device: bool = "0",
         "Leaves the device out when one is chosen automatically.";
     Tuning eager_rdma_num: Slots = "32",
-        "Slots in an eager ring.";
+        "How many packets of 8 KiB an eager ring holds. Shorter ones take less room.";
     Tuning max_eager_rdma: Count<1024> = "8",
         "Rings that an endpoint grants on a device.";
     Tuning eager_rdma_threshold: Count<65535> = "16",
         "Messages from a peer before it gets a ring.";
     Tuning max_connections: Count<65535> = "32",
         "Reliable connections on a device before further peers stay on datagrams.";
+    Tuning rendezvous_threshold: Size = "64k",
+        "The size up to which a standard send needs no matching receive.";
     Tuning register_threshold: Option<Size> = "256k",
-        "The size from which unregistered memory is registered for one transfer, not pipelined.";
+        "The size from which unregistered memory is always registered for one transfer, not pipelined.";
     Tuning max_unexpected: Size = "64m",
         "A cap on the payload held for messages that no receive has matched yet.";
     Tuning peer_timeout: Wait<1> = "30s",

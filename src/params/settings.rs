@@ -71,7 +71,7 @@ impl Settings {
         self.values.ignore_device.value
     }
 
-    /// Slots in an eager ring: a power of two from 8 to 128.
+    /// The longest packets that an eager ring holds: a power of two from 8 to 128.
     pub(crate) fn eager_rdma_num(&self) -> usize {
         self.values.eager_rdma_num.value.0
     }
@@ -89,6 +89,11 @@ impl Settings {
     /// Reliable connections on this device before further peers stay on datagrams.
     pub(crate) fn max_connections(&self) -> usize {
         self.values.max_connections.value.0
+    }
+
+    /// The size up to which a standard send needs no matching receive.
+    pub(crate) fn rendezvous_threshold(&self) -> usize {
+        self.values.rendezvous_threshold.value.0
     }
 
     /// The size from which unregistered memory is registered for one transfer instead of

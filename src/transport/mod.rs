@@ -1,48 +1,37 @@
 //! Tagged messages over verbs. `docs/architecture.md` follows a message through these files.
+//!
+//! Imports run down this list, and the last few may be used by all.
 
-mod address;
-mod budget;
-mod buffer;
-mod config;
-mod connection;
+mod api;
+
+mod worker;
+
+mod proto;
+
 mod control;
-mod counters;
-mod credits;
-mod directory;
-mod endpoint;
-mod engine;
-mod fault;
-mod fork;
-#[cfg(any(fuzzing, test))]
-pub(crate) mod fuzz;
-mod jitter;
-mod lists;
-mod matching;
-mod message;
-mod operation;
+
 mod peer;
-mod pinned;
+
+mod lane;
+
 mod rail;
-mod receives;
-mod reliable;
-mod ring;
-mod send_buffers;
-mod send_queue;
-mod shared;
-mod slab;
-mod window;
+
+mod matching;
+
+mod op;
+
+mod memory;
+
 mod wire;
-mod work_id;
-mod work_requests;
+
+#[cfg(any(fuzzing, test))]
+pub(crate) mod testing;
 
 pub use self::{
-    address::Address,
-    buffer::{Buffer, Registration},
-    config::{Config, Transport},
-    counters::{Counters, Path, Traffic},
-    endpoint::{Endpoint, PeerInfo},
-    message::{Envelope, Match, PeerId, Status},
-    operation::{Claim, Completion, Request},
-    shared::SharedEndpoint,
-    window::{RemoteWindow, Window},
+    api::{Config, Endpoint, PeerInfo, SharedEndpoint, Transport},
+    lane::Path,
+    memory::{Buffer, Registration, RemoteWindow, Window},
+    op::{Claim, Completion, Request},
+    peer::{Counters, Traffic},
+    wire::{Address, Envelope, Match, PeerId, Status},
 };

@@ -43,7 +43,7 @@ fn shm_keeps_its_own_tuning_under_a_default_section() {
     let params = with_files(&[&default_section("mtu = 1024\nmax_inline_data = 128")]).load();
     let shm = params.unwrap().settings(0x73686d, 0);
     assert_eq!((shm.mtu(), number(&shm, "max_inline_data")), (Some(Mtu::MAX), Some(16384)));
-    assert_eq!(transport(&shm), [32, 32, 16, 256, u64::MAX, 64 << 20]);
+    assert_eq!(transport(&shm), [32, 32, 16, 256, 8 << 10, 64 << 20]);
 }
 
 #[test]

@@ -159,7 +159,7 @@ fn two_ends_that_removed_each_other_can_meet_again() {
 
 #[test]
 fn a_wildcard_receive_that_loses_its_sender_says_whose_message_it_was() {
-    let mut pair = Pair::on("shm", &[]);
+    let mut pair = Pair::on("shm", &[("register_threshold", "never")]);
     pair.deliver(7, &[1; 100_000]);
     let recv = pair.b.start_recv(Match::any(), vec![0; 100_000]);
     pair.b.remove_peer(pair.to_a).unwrap();

@@ -95,7 +95,7 @@ fn a_send_that_timed_out_is_not_delivered_and_the_peer_goes_on() {
     Pair::each(&[], |mut pair| {
         pair.transfer(0, 8);
         let error =
-            pair.a.send_with(Envelope::new(pair.to_b, 1), &[1; 20_000], Some(MOMENT)).unwrap_err();
+            pair.a.send_with(Envelope::new(pair.to_b, 1), &[1; 100_000], Some(MOMENT)).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::TimedOut);
         pair.transfer(2, 20_000);
         assert_eq!(pair.b.probe(Match::any()).unwrap(), None);

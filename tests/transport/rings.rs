@@ -8,7 +8,7 @@ use crate::support::{PATIENCE, Pair, Random, eventually, open, params, scale};
 
 /// Mostly the bytes that a flag can be, and different from message to message.
 fn fill_with_false_flags(bytes: &mut [u8], number: u64) {
-    bytes.fill([1, 2, 0, 1, 2, 0xff, 3][number as usize % 7]);
+    bytes.fill([0xb5, 0xd9, 0, 0xb5, 0xd9, 0xff, 1][number as usize % 7]);
     let stamped = bytes.len().min(8);
     bytes[..stamped].copy_from_slice(&number.to_le_bytes()[..stamped]);
 }
@@ -169,7 +169,7 @@ fn every_send_that_completed_arrives_although_its_sender_makes_no_further_call()
 }
 
 #[test]
-fn packets_left_behind_by_a_direct_receive_keep_their_order_for_every_kind_of_receive() {
+fn packets_left_in_a_ring_keep_their_order_for_every_kind_of_receive() {
     let mut pair = Pair::on("shm", &[("max_eager_rdma", "0")]);
     pair.transfer(0, 8);
     (0..6).for_each(|tag| pair.a.send(pair.to_b, tag, &[tag as u8]).unwrap());

@@ -51,8 +51,10 @@ fn a_send_that_timed_out_is_never_read_from_the_reused_buffer() {
         assert_eq!(error.kind(), ErrorKind::TimedOut);
         buffer.fill(0x55);
         let mut got = vec![0; 100_000];
-        assert_eq!(pair.b.recv(Match::any(), &mut got).unwrap_err().kind(), ErrorKind::PeerFailed);
+        let error = pair.b.recv_timeout(Match::any(), &mut got, MOMENT).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::TimedOut);
         assert!(!got.contains(&0x55));
+        pair.transfer(2, 100_000);
     }
 }
 
@@ -156,7 +158,7 @@ fn an_endpoint_dropped_in_mid_transfer_frees_nothing_that_is_still_written() {
 
 #[test]
 fn buffers_and_windows_outlive_their_endpoint_and_serve_another() {
-    Pair::each(&[], |mut pair| {
+    Pair::each(&[("register_threshold", "never")], |mut pair| {
         let device = pair.a.devices().next().unwrap().name().to_owned();
         let mut maker = open(&device, &[]);
         let (mut buffer, mut window) =
@@ -294,8 +296,9 @@ fn a_late_read_of_a_dropped_window_fails_and_sees_no_new_one() {
         drop(window);
         let mut successor = pair.b.create_window(4096).unwrap();
         successor.write(0, &[7; 64]).unwrap();
-        assert_eq!(pair.a.get(&remote, 0, &mut got).unwrap_err().kind(), ErrorKind::PeerFailed);
+        assert_eq!(pair.a.get(&remote, 0, &mut got).unwrap_err().kind(), ErrorKind::InvalidInput);
         assert_eq!(got, [0; 64]);
+        pair.transfer(1, 8);
     });
 }
 

@@ -1,12 +1,12 @@
 //! The control packets of a peer that a fuzzer drives.
 
-use super::packet::{Body, Hello, Ids, MAX_LEN, Offer, Packet, Purpose, UNKNOWN};
+use super::packet::{Body, Counts, Hello, Ids, MAX_LEN, Offer, Packet, Purpose, UNKNOWN};
 use crate::{
     fuzz::Choices,
     transport::{
-        address::{Address, Door},
-        credits::FIRST_WINDOW,
-        message::PeerId,
+        lane::FIRST_WINDOW,
+        peer::Process,
+        wire::{Address, Contact, PeerId},
     },
     units::Mtu,
     verbs::Device,
@@ -42,9 +42,11 @@ pub(in crate::transport) struct Caller {
 impl Caller {
     /// `ud` takes both control packets and fragments.
     pub fn new(device: &Device, ud: u32, rc: Option<u32>, endpoint: Address) -> Self {
-        let network = Some(Door { port: device.address(), qpn: ud });
+        let network = Some(Contact { port: device.address(), qpn: ud });
         let hello = Hello {
             purpose: Purpose::Messages,
+            generation: 0,
+            process: Process::this(),
             mtu: device.mtu(),
             datagram_qpn: ud,
             offer: rc.map(|qpn| Offer { qpn, psn: 0, credits: FIRST_WINDOW, max_rd_atomic: 4 }),
@@ -61,7 +63,7 @@ impl Caller {
     }
 
     /// The queue pair to which control packets go.
-    pub fn door(&self) -> u32 {
+    pub fn contact(&self) -> u32 {
         self.endpoint.network.unwrap().qpn
     }
 
@@ -100,7 +102,7 @@ impl Caller {
                 let mine = Hello { ready: true, established: theirs.ready, ..self.hello };
                 (!theirs.established).then_some(Body::Hello(mine))
             }
-            Body::Probe => Some(Body::Alive),
+            Body::Probe | Body::Drain => Some(Body::Alive),
             Body::Goodbye(_) => Some(Body::GoodbyeSeen),
             _ => None,
         };
@@ -116,7 +118,10 @@ impl Caller {
             12 => Body::Alive,
             13 => Body::GoodbyeSeen,
             14 => Body::Goodbye(None),
-            _ => Body::Goodbye(Some(choices.number(0))),
+            _ if choices.flip() => Body::Drain,
+            _ => {
+                Body::Goodbye(Some(Counts { sent: choices.number(0), received: choices.number(0) }))
+            }
         };
         let mut packet = self.packet(body);
         // Far apart, as real keys are. Close ones can give two of its links one token, and their
@@ -130,7 +135,7 @@ impl Caller {
         let mut bytes = packet.encode();
         choices.damage(&mut bytes);
         check_decoder(&bytes);
-        let lid = |address: &Address| address.network.map(|door| door.port.lid());
+        let lid = |address: &Address| address.network.map(|contact| contact.port.lid());
         let from = Packet::decode(&bytes).map(|packet| lid(&packet.from));
         others.iter().all(|other| Some(lid(other)) != from).then_some(bytes)
     }
@@ -143,7 +148,14 @@ impl Caller {
             max_rd_atomic: choices.number(offer.max_rd_atomic.into()) as u8,
         });
         Hello {
-            purpose: choices.pick(&[Purpose::Messages, Purpose::Messages, Purpose::Windows]),
+            purpose: choices.pick(&[
+                Purpose::Messages,
+                Purpose::Messages,
+                Purpose::Access,
+                Purpose::Target,
+            ]),
+            generation: choices.number(0) as u32,
+            process: self.hello.process,
             mtu: choices.pick(&[self.hello.mtu, self.hello.mtu, Mtu::MIN]),
             datagram_qpn: choices.number(self.hello.datagram_qpn.into()) as u32,
             offer,

@@ -4,140 +4,160 @@
 //! hearing its hello. So it does not matter who starts, or whether both do. Nobody sends data
 //! before the other end is ready, which keeps `retry_cnt` 0 working.
 
+use std::sync::Arc;
+
 use super::{
     Notice,
     packet::{Hello, Offer, Purpose},
 };
 use crate::{
     Error, Result,
+    params::GateDecision,
     transport::{
-        connection::Connection,
-        credits::BASE_WINDOW,
-        message::PeerId,
-        peer::{DatagramLink, Link},
-        rail::Port,
-        reliable::Reliable,
-        send_queue::{Destination, SendQueue},
+        lane::{BASE_WINDOW, Lane, RcLane, UdLane},
+        peer::Process,
+        rail::{Destination, Port, SendQueue},
+        wire::PeerId,
     },
     units::Retry,
     verbs::{
         PortAddress,
-        raw::{RemoteQp, Transition},
+        raw::{QueuePair, RemoteQp, Transition},
     },
 };
-
-/// Reads and atomics in flight on one connection, if both devices allow as many.
-const MAX_RD_ATOMIC: u8 = 4;
 
 pub(super) struct Handshake {
     pub rail: usize,
     pub hello: Hello,
-    /// Ours until it is handed to the endpoint's owner.
-    queue: Option<Pending>,
+    /// The peer's hello, while the device is not ready to act on it.
+    pub deferred: Option<Hello>,
+    queue: Option<End>,
 }
 
-enum Pending {
-    Messages(Box<Connection>),
-    Windows(SendQueue),
+/// Ours until it is handed to the worker. A target stays here, since its owner need not make calls.
+enum End {
+    Messages(Box<RcLane>),
+    Access(Box<SendQueue>),
+    Target(Box<dyn QueuePair>),
 }
 
 /// What connecting needs to know of the peer.
 pub(super) struct Remote<'a> {
     pub port: PortAddress,
-    pub door: &'a Destination,
+    pub contact: &'a Destination,
     pub retry: Retry,
     pub token: u64,
     /// Our slot there.
     pub slot: u32,
 }
 
+impl End {
+    fn qp(&self) -> &dyn QueuePair {
+        match self {
+            Self::Messages(lane) => lane.queue().qp(),
+            Self::Access(queue) => queue.qp(),
+            Self::Target(qp) => &**qp,
+        }
+    }
+}
+
 impl Handshake {
     pub fn start(
         port: &Port,
-        rail: usize,
         peer: PeerId,
-        purpose: Purpose,
-        want_rc: bool,
+        (purpose, generation): (Purpose, u32),
+        process: Process,
+        wants_rc: bool,
     ) -> Result<Self> {
         let queue = match purpose {
-            Purpose::Windows => Some(Pending::Windows(port.lane_queue(peer.slot())?)),
+            Purpose::Access => Some(End::Access(Box::new(port.access_queue(peer.slot())?))),
+            Purpose::Target => Some(End::Target(port.target_queue_pair()?)),
             Purpose::Messages => {
-                port.connections.lease(1).filter(|_| want_rc).and_then(|under_cap| {
-                    let made = Connection::new(port, peer.slot(), under_cap);
+                port.connections.lease(1).filter(|_| wants_rc).and_then(|under_cap| {
                     let warn =
                         |error: &Error| tracing::warn!(%peer, %error, "no RC connection; using UD");
-                    made.inspect_err(warn).ok().map(Pending::Messages)
+                    RcLane::new(port, peer.slot(), under_cap)
+                        .inspect_err(warn)
+                        .ok()
+                        .map(End::Messages)
                 })
             }
         };
-        let offer = queue.as_ref().map(|pending| {
-            let (qpn, credits) = match pending {
-                Pending::Messages(connection) => {
-                    (connection.queue.number, connection.credits.window)
-                }
-                Pending::Windows(queue) => (queue.number, BASE_WINDOW),
-            };
+        let offer = queue.as_ref().map(|end| {
+            let credits = if let End::Messages(lane) = end { lane.window() } else { BASE_WINDOW };
             // Stray packets of an earlier user of this queue-pair number must not fit.
-            let psn = (peer.to_bits().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32;
-            let max_rd_atomic = port.device.attributes().max_rd_atomic.min(MAX_RD_ATOMIC);
-            Offer { qpn, psn, credits, max_rd_atomic }
+            let seed = peer.to_bits().wrapping_add(u64::from(generation) << 24);
+            let psn = (seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32;
+            let max_rd_atomic = port.device.attributes().max_rd_atomic;
+            Offer { qpn: end.qp().number(), psn, credits, max_rd_atomic }
         });
-        let (mtu, datagram_qpn) = (port.device.mtu(), port.datagram_qpn);
-        let hello = Hello { purpose, mtu, datagram_qpn, offer, ready: false, established: false };
-        Ok(Self { rail, hello, queue })
+        let (mtu, datagram_qpn, ready, established) =
+            (port.device.mtu(), port.datagram_qpn, false, false);
+        let hello =
+            Hello { purpose, generation, process, mtu, datagram_qpn, offer, ready, established };
+        Ok(Self { rail: port.rail, hello, deferred: None, queue })
     }
 
-    /// Acts on the peer's hello, and passes what the owner must know to `tell`.
+    /// The peer's queue pair that must be resolved before its hello is heard.
+    pub fn needs(&self, theirs: &Hello) -> Option<u32> {
+        let offer = theirs.offer.filter(|_| self.hello.offer.is_some());
+        (!self.hello.ready).then(|| offer.map_or(theirs.datagram_qpn, |offer| offer.qpn))
+    }
+
+    /// Acts on the peer's hello, and passes what the worker must know to `tell`. `gates` has each
+    /// decision that was made so far.
     pub fn hear(
         &mut self,
         port: &Port,
         theirs: &Hello,
         remote: &Remote<'_>,
+        gates: &mut Vec<Arc<GateDecision>>,
         mut tell: impl FnMut(Notice),
     ) -> Result<()> {
         if !self.hello.ready {
-            // The owner gets a link before the peer hears that it may send.
-            self.connect(port, theirs, remote)?.into_iter().for_each(&mut tell);
+            // The worker gets a lane before the peer hears that it may send.
+            if let Some(lane) = self.connect(port, theirs, remote)? {
+                let gate = lane.as_rc().map(|lane| port.device.gate_for(lane.queue().qp()));
+                let gate = gate.map(|gate| match gates.iter().find(|known| ***known == gate) {
+                    Some(known) => known.clone(),
+                    None => gates.push_mut(Arc::new(gate)).clone(),
+                });
+                tell(Notice::Linked { lane, gate, process: theirs.process });
+            }
             self.hello.ready = true;
         }
         if theirs.ready && !self.hello.established {
             self.hello.established = true;
-            tell(match self.queue.take() {
-                Some(Pending::Windows(queue)) => {
-                    Notice::Lane { rail: self.rail, queue: Box::new(queue) }
-                }
-                _ => Notice::Ready,
-            });
+            match self.queue.take_if(|end| !matches!(end, End::Target(_))) {
+                Some(End::Access(queue)) => tell(Notice::Access { rail: self.rail, queue }),
+                _ if self.hello.purpose == Purpose::Messages => tell(Notice::Ready),
+                _ => {}
+            }
         }
         Ok(())
     }
 
+    /// Returns the lane, if the connection is for messages.
     fn connect(
         &mut self,
         port: &Port,
         theirs: &Hello,
         remote: &Remote<'_>,
-    ) -> Result<Option<Notice>> {
+    ) -> Result<Option<Lane>> {
         let mtu = self.hello.mtu.min(theirs.mtu);
-        let remote_slot = remote.slot;
-        let (Some(pending), Some(mine), Some(offer)) =
+        let (Some(end), Some(mine), Some(offer)) =
             (self.queue.take(), self.hello.offer, theirs.offer)
         else {
-            if self.hello.purpose == Purpose::Windows {
+            if self.hello.purpose != Purpose::Messages {
                 return Err(Error::invalid("it asked for window access without a queue pair"));
             }
             self.hello.offer = None;
-            let to = Destination { qpn: theirs.datagram_qpn, ..remote.door.clone() };
-            let reliable = Reliable::new(remote.token, mtu.bytes() as usize, remote_slot);
-            let link = Link::Ud(Box::new(DatagramLink { reliable, to, remote_slot }));
-            return Ok(Some(Notice::Linked { link, gate: None }));
-        };
-        let qp = match &pending {
-            Pending::Messages(connection) => &connection.queue.qp,
-            Pending::Windows(queue) => &queue.qp,
+            let to = Destination { qpn: theirs.datagram_qpn, ..remote.contact.clone() };
+            let lane = UdLane::new(port.rail, to, remote.slot, remote.token, mtu.bytes() as usize);
+            return Ok(Some(Lane::Ud(lane)));
         };
         let max_rd_atomic = mine.max_rd_atomic.min(offer.max_rd_atomic);
-        qp.modify(&Transition::Rtr(Some(RemoteQp {
+        end.qp().modify(&Transition::Rtr(Some(RemoteQp {
             path: port.device.path_to(&remote.port),
             mtu,
             number: offer.qpn,
@@ -145,14 +165,12 @@ impl Handshake {
             max_dest_rd_atomic: max_rd_atomic,
             min_rnr_timer: remote.retry.min_rnr_timer,
         })))?;
-        qp.modify(&Transition::Rts { psn: mine.psn, retry: remote.retry, max_rd_atomic })?;
-        let Pending::Messages(mut connection) = pending else {
-            self.queue = Some(pending);
+        end.qp().modify(&Transition::Rts { psn: mine.psn, retry: remote.retry, max_rd_atomic })?;
+        let End::Messages(mut lane) = end else {
+            self.queue = Some(end);
             return Ok(None);
         };
-        let gate = port.device.gate_for(&*connection.queue.qp);
-        (connection.credits.channel, connection.remote_slot) = (offer.credits, remote_slot);
-        connection.may_have_ring = gate.is_open();
-        Ok(Some(Notice::Linked { link: Link::Rc(connection), gate: Some(gate) }))
+        lane.open(offer.credits, remote.slot).map_err(Error::invalid)?;
+        Ok(Some(Lane::Rc(lane)))
     }
 }

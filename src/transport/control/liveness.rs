@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{transport::jitter::Jitter, verbs::raw::Time};
+use crate::{transport::lane::Jitter, verbs::raw::Time};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(4);
 

@@ -1,8 +1,9 @@
 //! The control task: handshakes, liveness probes and goodbyes, off the data path.
 //!
 //! It runs on a sleeping thread, or on the virtual clock, so an endpoint whose owner is computing
-//! still answers. The owner and the task share only two queues and the directory.
+//! still answers. The worker and the task share only two queues and the directory.
 
+mod assist;
 #[cfg(any(fuzzing, test))]
 pub(super) mod fuzz;
 mod handshake;
@@ -14,130 +15,178 @@ mod socket;
 use std::{
     any::Any,
     sync::{
-        Arc,
-        atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering},
+        Arc, OnceLock, Weak,
+        atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, Ordering},
     },
 };
 
 use crossbeam_queue::SegQueue;
-pub(super) use packet::Purpose;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
+pub(super) use self::{assist::Assistant, packet::Counts};
 use self::{sessions::Sessions, socket::Socket};
 use super::{
-    address::Address,
-    directory::Directory,
-    fault::Fault,
-    message::PeerId,
-    peer::Link,
-    rail::{MAX_RAILS, Rail},
-    send_queue::SendQueue,
+    lane::Lane,
+    memory::MAX_RAILS,
+    peer::{Directory, Fault, Process},
+    rail::{Rail, SendQueue},
+    wire::{Address, PeerId},
 };
 use crate::{
-    Result,
+    Error, Result,
     params::GateDecision,
     verbs::raw::{Scheduler, Task, Time, Waiter},
 };
 
-/// From the owner to the task.
+/// From the worker to the task.
 pub(super) enum Command {
-    Connect {
-        rail: usize,
-        purpose: Purpose,
-    },
-    /// Says goodbye, with the count of messages received if the parting is in good order.
-    Leave {
-        received: Option<u64>,
-    },
+    Connect,
+    /// Asks for a queue pair to the peer's windows on this rail, in place of any earlier one.
+    Access(usize),
+    /// Messages wait for the connection or the ring, and the owner may not call again.
+    Assist,
+    /// Asks the peer to take in what was sent, even if its owner is computing.
+    Drain,
+    /// Says goodbye, with counts if the parting is in good order.
+    Leave(Option<Counts>),
 }
 
-/// From the task to the owner.
+/// From the task to the worker.
 pub(super) enum Notice {
     /// Packets may arrive from now on.
     Linked {
-        link: Link,
-        gate: Option<GateDecision>,
+        lane: Lane,
+        gate: Option<Arc<GateDecision>>,
+        process: Process,
     },
     /// Packets may be sent from now on.
     Ready,
-    Lane {
+    Access {
         rail: usize,
         queue: Box<SendQueue>,
     },
-    /// Why a lane is not there yet. The task keeps trying.
-    LaneDelayed(crate::Error),
+    /// Why that queue pair is not there yet. The task keeps trying.
+    AccessDelayed {
+        rail: usize,
+        error: Error,
+    },
     Lost(Fault),
 }
 
-pub(super) struct Shared {
-    pub directory: Mutex<Directory>,
+pub(super) struct Control {
+    has_notices: AtomicBool,
+    notices: SegQueue<(PeerId, Notice)>,
     commands: SegQueue<(PeerId, Address, Command)>,
-    pub notices: SegQueue<(PeerId, Notice)>,
+    directory: Mutex<Directory>,
+    address: Address,
     /// Goodbyes that are still under way.
     leaving: AtomicUsize,
-    pub rejected_packets: AtomicU64,
+    rejected_packets: AtomicU64,
     /// On each rail, the last failed queue pair to have let go of the shared receive queue.
-    pub last_flushed: [AtomicU32; MAX_RAILS],
-    pub owner: Arc<dyn Waiter>,
+    last_flushed: [AtomicU32; MAX_RAILS],
+    owner: Arc<dyn Waiter>,
+    task: Arc<dyn Waiter>,
+    assistant: OnceLock<Weak<dyn Assistant>>,
 }
 
-/// The owner's handle. Dropping it stops the task.
-pub(super) struct Control {
-    _running: Box<dyn Any + Send + Sync>,
-    pub shared: Arc<Shared>,
-    pub address: Address,
-    task: Arc<dyn Waiter>,
-}
+/// Dropping it stops the task.
+pub(super) type Running = Box<dyn Any + Send + Sync>;
 
 impl Control {
-    pub fn start(rails: &[Rail], scheduler: &dyn Scheduler, key: u64, salt: u32) -> Result<Self> {
+    pub fn start(
+        rails: &[Rail],
+        scheduler: &dyn Scheduler,
+        key: u64,
+        salt: u32,
+    ) -> Result<(Arc<Self>, Running)> {
         let sockets: Vec<_> =
-            rails.iter().map(|rail| Socket::open(rail.port.clone())).collect::<Result<_>>()?;
+            rails.iter().map(|rail| Socket::open(rail.port().clone())).collect::<Result<_>>()?;
         let mut address = Address { key, host_id: 0, local: None, network: None };
         for socket in &sockets {
             match socket.port.device.attributes().host_id {
-                Some(id) => (address.host_id, address.local) = (id, Some(socket.door())),
-                None => address.network = Some(socket.door()),
+                Some(id) => (address.host_id, address.local) = (id, Some(socket.contact())),
+                None => address.network = Some(socket.contact()),
             }
         }
-        let channels: Vec<_> = rails.iter().map(|rail| rail.channel.clone()).collect();
-        let shared = Arc::new(Shared {
-            directory: Mutex::new(Directory::new(salt)),
-            commands: SegQueue::new(),
+        let owner_channels: Vec<_> = rails.iter().map(|rail| rail.channel().clone()).collect();
+        let channels: Vec<_> = sockets.iter().map(|socket| socket.channel.clone()).collect();
+        let devices: Vec<_> = rails.iter().map(|rail| rail.device().context().clone()).collect();
+        let control = Arc::new(Self {
+            has_notices: AtomicBool::new(false),
             notices: SegQueue::new(),
+            commands: SegQueue::new(),
+            directory: Mutex::new(Directory::new(salt)),
+            address,
             leaving: AtomicUsize::new(0),
             rejected_packets: AtomicU64::new(0),
             last_flushed: Default::default(),
-            owner: scheduler.waiter(&channels, &[])?,
+            owner: scheduler.waiter(&owner_channels, &[])?,
+            task: scheduler.waiter(&channels, &devices)?,
+            assistant: OnceLock::new(),
         });
-        let channels: Vec<_> = sockets.iter().map(|socket| socket.channel.clone()).collect();
-        let devices: Vec<_> = rails.iter().map(|rail| rail.device().context().clone()).collect();
-        let task = scheduler.waiter(&channels, &devices)?;
-        let sessions = Mutex::new(Sessions::new(address, sockets, shared.clone()));
-        Ok(Self {
-            _running: scheduler.spawn(task.clone(), Arc::new(sessions))?,
-            shared,
-            address,
-            task,
-        })
+        let sessions = Arc::new(Mutex::new(Sessions::new(sockets, control.clone())));
+        let running = scheduler.spawn(control.task.clone(), sessions)?;
+        Ok((control, running))
     }
 
-    pub fn command(&self, peer: PeerId, address: Address, command: Command) {
-        if let Command::Leave { .. } = command {
-            self.shared.leaving.fetch_add(1, Ordering::AcqRel);
+    pub fn set_assistant(&self, assistant: Weak<dyn Assistant>) {
+        self.assistant.get_or_init(|| assistant);
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    pub fn directory(&self) -> MutexGuard<'_, Directory> {
+        self.directory.lock()
+    }
+
+    /// What the endpoint's owner sleeps on.
+    pub fn owner(&self) -> &Arc<dyn Waiter> {
+        &self.owner
+    }
+
+    pub fn command(&self, peer: PeerId, address: &Address, command: Command) {
+        if let Command::Leave(_) = command {
+            self.leaving.fetch_add(1, Ordering::AcqRel);
         }
-        self.shared.commands.push((peer, address, command));
+        self.commands.push((peer, *address, command));
         self.task.wake();
     }
 
-    pub fn is_leaving(&self) -> bool {
-        self.shared.leaving.load(Ordering::Acquire) != 0
+    #[inline(always)]
+    pub fn has_notices(&self) -> bool {
+        self.has_notices.load(Ordering::Relaxed)
     }
-}
 
-impl Shared {
+    pub fn next_notice(&self) -> Option<(PeerId, Notice)> {
+        // Cleared before the queue is seen empty, so a notice that comes later sets it again.
+        self.notices.pop().or_else(|| {
+            self.has_notices.swap(false, Ordering::SeqCst);
+            self.notices.pop()
+        })
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.leaving.load(Ordering::Acquire) != 0
+    }
+
+    /// Whether this queue pair is the last to have let go of its rail's shared receive queue.
+    pub fn has_flushed(&self, rail: usize, qpn: u32) -> bool {
+        self.last_flushed[rail].load(Ordering::Acquire) == qpn
+    }
+
+    pub fn rejected_packets(&self) -> u64 {
+        self.rejected_packets.load(Ordering::Relaxed)
+    }
+
+    pub fn count_rejected(&self) {
+        self.rejected_packets.fetch_add(1, Ordering::Relaxed);
+    }
+
     fn tell(&self, peer: PeerId, notice: Notice) {
         self.notices.push((peer, notice));
+        self.has_notices.store(true, Ordering::SeqCst);
         self.owner.wake();
     }
 

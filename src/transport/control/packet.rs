@@ -2,9 +2,9 @@
 
 use crate::{
     transport::{
-        address::Address,
-        credits::{BASE_WINDOW, MAX_WINDOW},
-        wire::{Reader, WIRE_VERSION},
+        lane::{BASE_WINDOW, MAX_WINDOW},
+        peer::Process,
+        wire::{Address, Reader, WIRE_VERSION},
     },
     units::Mtu,
 };
@@ -15,13 +15,29 @@ const MAGIC: [u8; 3] = *b"egl";
 const MAX_24_BITS: u32 = 0xff_ffff;
 
 /// No packet is longer.
-pub(super) const MAX_LEN: usize = 128;
+pub(super) const MAX_LEN: usize = 160;
 
-/// What a connection is for. Window access gets its own where messages do not take RC on that device.
+/// What one end of a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::transport) enum Purpose {
     Messages = 0,
-    Windows = 1,
+    /// Access to the other end's windows.
+    Access = 1,
+    /// The other end of that, which posts nothing.
+    Target = 2,
+}
+
+impl Purpose {
+    pub(super) fn opposite(self) -> Self {
+        [Self::Messages, Self::Target, Self::Access][self as usize]
+    }
+}
+
+/// What an end that closes says of its messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::transport) struct Counts {
+    pub sent: u64,
+    pub received: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +51,9 @@ pub(super) struct Offer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Hello {
     pub purpose: Purpose,
+    /// Counts the connections that have been made for this purpose. A later one replaces an earlier.
+    pub generation: u32,
+    pub process: Process,
     pub mtu: Mtu,
     pub datagram_qpn: u32,
     /// The connection is RC if both ends offer it.
@@ -50,9 +69,11 @@ pub(super) enum Body {
     Hello(Hello),
     Probe,
     Alive,
-    /// With the number of messages received, if the sender closed in good order.
-    Goodbye(Option<u64>),
+    /// With counts if the sender closed in good order.
+    Goodbye(Option<Counts>),
     GoodbyeSeen,
+    /// The sender is about to leave, and waits for us to take in what it has sent.
+    Drain,
 }
 
 pub(super) const UNKNOWN: u64 = u64::MAX;
@@ -84,7 +105,10 @@ impl Packet {
             Body::Hello(hello) => {
                 let bits = u8::from(hello.ready) | u8::from(hello.established) << 1;
                 bytes.extend([0, hello.purpose as u8, bits, hello.mtu.code() as u8]);
-                bytes.extend(hello.datagram_qpn.to_le_bytes());
+                bytes.extend(
+                    [hello.datagram_qpn, hello.generation].map(u32::to_le_bytes).as_flattened(),
+                );
+                hello.process.encode(&mut bytes);
                 if let Some(offer) = hello.offer {
                     bytes
                         .extend(offer.qpn.to_le_bytes().into_iter().chain(offer.psn.to_le_bytes()));
@@ -94,9 +118,9 @@ impl Packet {
             Body::Probe => bytes.push(1),
             Body::Alive => bytes.push(2),
             Body::Goodbye(None) => bytes.push(3),
-            Body::Goodbye(Some(received)) => {
-                bytes.extend([4].into_iter().chain(received.to_le_bytes()))
-            }
+            Body::Goodbye(Some(Counts { sent, received })) => bytes
+                .extend([4].iter().chain([sent, received].map(u64::to_le_bytes).as_flattened())),
+            Body::Drain => bytes.push(6),
             Body::GoodbyeSeen => bytes.push(5),
         }
         bytes
@@ -115,8 +139,9 @@ impl Packet {
             1 => Body::Probe,
             2 => Body::Alive,
             3 => Body::Goodbye(None),
-            4 => Body::Goodbye(Some(reader.u64()?)),
+            4 => Body::Goodbye(Some(Counts { sent: reader.u64()?, received: reader.u64()? })),
             5 => Body::GoodbyeSeen,
+            6 => Body::Drain,
             _ => return None,
         };
         reader.0.is_empty().then_some(Self { key, from, ids, body })
@@ -126,8 +151,10 @@ impl Packet {
 impl Hello {
     fn decode(reader: &mut Reader<'_>) -> Option<Self> {
         let [purpose, bits, mtu] = reader.array()?;
-        let purpose = *[Purpose::Messages, Purpose::Windows].get(usize::from(purpose))?;
+        let purpose =
+            *[Purpose::Messages, Purpose::Access, Purpose::Target].get(usize::from(purpose))?;
         let (mtu, datagram_qpn) = (Mtu::from_code(mtu.into())?, reader.u32()?);
+        let (generation, process) = (reader.u32()?, Process::decode(reader)?);
         let mut offer = None;
         if !reader.0.is_empty() {
             let (qpn, psn, [credits, max_rd_atomic]) =
@@ -138,7 +165,8 @@ impl Hello {
             offer = Some(Offer { qpn, psn, credits, max_rd_atomic });
         }
         let (ready, established) = (bits & 1 != 0, bits & 2 != 0);
-        let hello = Self { purpose, mtu, datagram_qpn, offer, ready, established };
+        let hello =
+            Self { purpose, generation, process, mtu, datagram_qpn, offer, ready, established };
         (bits < 4 && datagram_qpn <= MAX_24_BITS).then_some(hello)
     }
 }
@@ -148,8 +176,9 @@ mod tests {
     use super::*;
 
     fn decodes(qpn: u32, psn: u32, datagram_qpn: u32, bits: u8) -> bool {
-        let numbers = [datagram_qpn, qpn, psn].map(u32::to_le_bytes);
-        let bytes = [&[0, bits, 1], numbers.as_flattened(), &[BASE_WINDOW, 1]].concat();
+        let [datagram_qpn, qpn, psn] = [datagram_qpn, qpn, psn].map(u32::to_le_bytes);
+        let bytes =
+            [&[0, bits, 1][..], &datagram_qpn, &[0; 9], &qpn, &psn, &[BASE_WINDOW, 1]].concat();
         Hello::decode(&mut Reader(&bytes)).is_some()
     }
 

@@ -1,23 +1,29 @@
 //! What the control task does for each peer, from first hello to goodbye.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet},
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    sync::{Arc, atomic::Ordering},
+    mem,
+    sync::{Arc, Weak, atomic::Ordering},
     time::Duration,
 };
 
 use super::{
-    Command, Notice, Shared,
+    Command, Control, Notice,
+    assist::Assist,
     handshake::{Handshake, Remote},
     liveness::Liveness,
-    packet::{Body, Hello, Ids, Packet, Purpose, UNKNOWN},
+    packet::{Body, Counts, Hello, Ids, Packet, Purpose, UNKNOWN},
     socket::Socket,
 };
 use crate::{
     Error, ErrorKind, Result,
+    params::GateDecision,
     transport::{
-        address::Address, fault::Fault, message::PeerId, rail::MAX_RAILS, send_queue::Destination,
+        memory::MAX_RAILS,
+        peer::{Fault, Process},
+        rail::Destination,
+        wire::{Address, PeerId},
     },
     verbs::raw::{Event, NEVER, Time},
 };
@@ -30,12 +36,16 @@ const TIMER_SLICE: Duration = Duration::from_millis(10);
 const DATAGRAMS_PER_RUN: usize = 1024;
 
 pub(super) struct Sessions {
-    address: Address,
-    /// By the peer's key.
-    sessions: HashMap<u64, Session>,
+    /// By the peer's key, as are the two sets.
+    sessions: BTreeMap<u64, Box<Session>>,
     timers: BTreeSet<(Time, PeerId, u64)>,
+    /// Those that wait for the device to resolve something.
+    unresolved: BTreeSet<(PeerId, u64)>,
     sockets: Vec<Socket>,
-    shared: Arc<Shared>,
+    control: Arc<Control>,
+    assist: Assist,
+    process: Process,
+    gates: Vec<Arc<GateDecision>>,
     now: Time,
 }
 
@@ -46,10 +56,12 @@ struct Session {
     remote_id: u64,
     /// Carries probes and goodbyes.
     rail: usize,
-    doors: [Option<Destination>; MAX_RAILS],
+    contacts: [Option<Destination>; MAX_RAILS],
     handshakes: Vec<Handshake>,
-    /// Rails on which the owner wants a lane that could not be started yet.
-    wanted_lanes: [bool; MAX_RAILS],
+    /// Rails on which the worker wants window access that could not be started yet.
+    wants_access: [bool; MAX_RAILS],
+    generation: u32,
+    wants_assist: bool,
     liveness: Liveness,
     /// Why the last packet could not be sent.
     obstacle: Option<Error>,
@@ -59,26 +71,22 @@ struct Session {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Live,
-    Leaving(Option<u64>),
-    /// Remembered while the owner lists the peer, so that a late hello does not start it anew.
+    /// The peer is asked to take in our last messages.
+    Draining,
+    Leaving(Option<Counts>),
     Over,
 }
 
 impl Sessions {
-    pub fn new(address: Address, sockets: Vec<Socket>, shared: Arc<Shared>) -> Self {
-        Self {
-            address,
-            sessions: HashMap::new(),
-            timers: BTreeSet::new(),
-            sockets,
-            shared,
-            now: Time::ZERO,
-        }
+    pub fn new(sockets: Vec<Socket>, control: Arc<Control>) -> Self {
+        let (sessions, timers, unresolved, gates) = Default::default();
+        let (assist, process, now) = (Assist::new(), Process::this(), Time::ZERO);
+        Self { sessions, timers, unresolved, sockets, control, assist, process, gates, now }
     }
 
     pub fn run(&mut self, now: Time) -> Time {
         self.now = now;
-        while let Some((id, address, command)) = self.shared.commands.pop() {
+        while let Some((id, address, command)) = self.control.commands.pop() {
             self.obey(id, address, command);
         }
         let mut drained = true;
@@ -90,13 +98,23 @@ impl Sessions {
             drained &= (0..DATAGRAMS_PER_RUN).any(|_| !self.receive(rail));
             events.into_iter().for_each(|event| self.on_event(rail, event));
         }
+        for (_, key) in mem::take(&mut self.unresolved) {
+            self.with(key, Self::resume);
+        }
+        if self.assist.due <= now {
+            match self.control.assistant.get().and_then(Weak::upgrade) {
+                Some(assistant) => self.assist.run(now, self.control.has_notices(), &*assistant),
+                None => self.assist = Assist::new(),
+            }
+        }
         while let Some(&(_, _, key)) = self.timers.first().filter(|(due, ..)| *due <= now) {
             self.with(key, Self::on_timer);
             if self.sockets[0].port.device.now() > now + TIMER_SLICE {
                 return now;
             }
         }
-        if drained { self.timers.first().map_or(NEVER, |(due, ..)| *due) } else { now }
+        let next = self.timers.first().map_or(NEVER, |(due, ..)| *due).min(self.assist.due);
+        if drained { next } else { now }
     }
 
     /// Runs `act` on a session, if there is one, and then files it under its new timer.
@@ -106,149 +124,193 @@ impl Sessions {
         act(self, &mut session);
         if session.state != State::Over {
             self.timers.insert((session.liveness.due, session.id, key));
-        } else if self.shared.directory.lock().get(session.id).is_err() {
-            return;
+            self.sessions.insert(key, session);
         }
-        self.sessions.insert(key, session);
     }
 
     /// Starts a session with `id`, in place of any with an earlier holder of the address.
     fn open(&mut self, id: PeerId, address: Address) {
-        if self.sessions.get(&address.key).is_some_and(|session| session.id == id) {
+        if self.sessions.get(&address.key).is_some_and(|session| session.id == id)
+            || self.control.directory().get(id).map_or(true, |listing| listing.is_over)
+        {
             return;
         }
         self.with(address.key, Self::end);
         let Some(rail) = self.rail_to(&address) else { return };
         let timeout = self.sockets[rail].port.device.settings().peer_timeout();
-        let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one((
-            self.address.network,
-            self.address.local,
-            id.slot(),
-        )) as u32;
+        let Address { network, local, .. } = self.control.address;
+        let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one((network, local, id.slot()));
         let session = Session {
             id,
             address,
             remote_id: UNKNOWN,
             rail,
-            doors: Default::default(),
+            contacts: Default::default(),
             handshakes: Vec::new(),
-            wanted_lanes: Default::default(),
-            liveness: Liveness::new(timeout, seed, self.now),
+            wants_access: Default::default(),
+            generation: 0,
+            wants_assist: false,
+            liveness: Liveness::new(timeout, seed as u32, self.now),
             obstacle: None,
             state: State::Live,
         };
-        self.sessions.insert(address.key, session);
+        self.sessions.insert(address.key, Box::new(session));
     }
 
     fn rail_to(&self, address: &Address) -> Option<usize> {
-        self.sockets.iter().position(|socket| address.door(&socket.port.device).is_some())
+        self.sockets.iter().position(|socket| address.contact(&socket.port.device).is_some())
     }
 
     fn obey(&mut self, id: PeerId, address: Address, command: Command) {
-        match command {
-            Command::Connect { rail, purpose } => {
-                self.open(id, address);
-                self.with(address.key, |this, session| {
-                    if session.state == State::Live && session.handshake(rail, purpose).is_none() {
-                        this.begin(session, rail, purpose, true);
-                        session.liveness.ask(session.liveness.timeout(), this.now);
-                        this.speak(session);
-                    }
-                });
+        if let Command::Connect | Command::Access(_) = command {
+            self.open(id, address);
+        }
+        let mut owes_word = matches!(command, Command::Leave(_));
+        self.with(address.key, |this, session| {
+            if session.id != id || !session.is_live() {
+                return;
             }
-            Command::Leave { received } => {
-                let mut said = false;
-                self.with(address.key, |this, session| {
-                    said = session.id == id && session.state == State::Live;
-                    if said {
-                        session.state = State::Leaving(received);
-                        session.liveness.ask(GOODBYE_TIMEOUT, this.now);
-                        this.speak(session);
-                    }
-                });
-                if !said {
-                    self.shared.left();
+            let (mut timeout, home) = (session.liveness.timeout(), session.rail);
+            let is_connected =
+                session.handshake(home, Purpose::Messages).map(|it| it.hello.established);
+            match command {
+                Command::Connect if is_connected.is_some() => return,
+                Command::Connect => this.begin(session, home, (Purpose::Messages, 0), true),
+                Command::Access(rail) => this.begin_access(session, rail),
+                Command::Assist if is_connected == Some(true) => {
+                    return this.assist.insist(this.now);
+                }
+                Command::Assist => return session.wants_assist = true,
+                Command::Drain => session.state = State::Draining,
+                Command::Leave(counts) => {
+                    (session.state, timeout, owes_word) =
+                        (State::Leaving(counts), GOODBYE_TIMEOUT, false);
                 }
             }
+            session.liveness.ask(timeout, this.now);
+            this.speak(session);
+        });
+        if owes_word {
+            self.control.left();
         }
     }
 
-    fn begin(&mut self, session: &mut Session, rail: usize, purpose: Purpose, want_rc: bool) {
-        let started =
-            Handshake::start(&self.sockets[rail].port, rail, session.id, purpose, want_rc);
-        if purpose == Purpose::Windows {
-            session.wanted_lanes[rail] = started.is_err();
-        }
-        match started {
+    fn begin_access(&mut self, session: &mut Session, rail: usize) {
+        session.generation += 1;
+        self.begin(session, rail, (Purpose::Access, session.generation), true);
+        session.wants_access[rail] = session.handshake(rail, Purpose::Access).is_none();
+    }
+
+    fn begin(&mut self, session: &mut Session, rail: usize, role: (Purpose, u32), wants_rc: bool) {
+        session.handshakes.retain(|it| (it.rail, it.hello.purpose) != (rail, role.0));
+        match Handshake::start(&self.sockets[rail].port, session.id, role, self.process, wants_rc) {
             Ok(handshake) => session.handshakes.push(handshake),
-            Err(error) => self.shared.tell(session.id, Notice::LaneDelayed(error)),
+            Err(error) if role.0 == Purpose::Access => {
+                self.control.tell(session.id, Notice::AccessDelayed { rail, error });
+            }
+            Err(error) => {
+                tracing::warn!(peer = %session.id, %error, "no queue pair for window access")
+            }
         }
     }
 
     /// Sends whatever the session is waiting for an answer to.
     fn speak(&mut self, session: &mut Session) {
-        if let State::Leaving(received) = session.state {
-            return self.send(session, session.rail, Body::Goodbye(received));
+        if let State::Leaving(counts) = session.state {
+            return self.send(session, session.rail, Body::Goodbye(counts));
         }
         let unfinished = session.handshakes.iter().filter(|handshake| !handshake.hello.established);
-        let hellos: Vec<_> =
-            unfinished.map(|handshake| (handshake.rail, Body::Hello(handshake.hello))).collect();
-        // A peer that has not met us would take a probe for a mistake.
+        let hellos: Vec<_> = unfinished.map(|it| (it.rail, Body::Hello(it.hello))).collect();
+        // A peer that has not met us would take a probe for a mistake. On this host none is needed.
         if hellos.is_empty() && session.remote_id != UNKNOWN {
-            self.send(session, session.rail, Body::Probe);
+            if session.state == State::Draining {
+                self.send(session, session.rail, Body::Drain);
+            } else if !self.sockets[session.rail].port.is_mapped() {
+                self.send(session, session.rail, Body::Probe);
+            }
         }
         hellos.into_iter().for_each(|(rail, hello)| self.send(session, rail, hello));
     }
 
+    /// Goes on with what waited for the device to resolve something.
+    fn resume(&mut self, session: &mut Session) {
+        let was_mute = session.contacts[session.rail].is_none();
+        let deferred =
+            session.handshakes.iter_mut().filter_map(|it| Some((it.rail, it.deferred.take()?)));
+        let deferred: Vec<_> = deferred.collect();
+        if was_mute && deferred.is_empty() {
+            self.speak(session);
+        }
+        deferred.iter().for_each(|(rail, hello)| self.on_hello(session, *rail, hello));
+    }
+
     fn send(&mut self, session: &mut Session, rail: usize, body: Body) {
-        if let Some(to) = self.door(session, rail) {
+        if let Some(to) = self.contact(session, rail) {
             let ids = Ids { sender: session.id.to_bits(), receiver: session.remote_id };
-            self.sockets[rail]
-                .send(to, &Packet { key: session.address.key, from: self.address, ids, body });
+            let (key, from) = (session.address.key, self.control.address);
+            self.sockets[rail].send(to, &Packet { key, from, ids, body });
         }
     }
 
-    fn door(&mut self, session: &mut Session, rail: usize) -> Option<Destination> {
-        if session.doors[rail].is_none() && session.state != State::Over {
-            match self.resolve(rail, &session.address) {
-                Ok(door) => (session.doors[rail], session.obstacle) = (Some(door), None),
+    fn contact(&mut self, session: &mut Session, rail: usize) -> Option<Destination> {
+        if session.contacts[rail].is_none() && session.state != State::Over {
+            let found = self.destination(rail, &session.address);
+            session.obstacle = found.as_ref().err().cloned();
+            match found {
+                Ok(None) => _ = self.unresolved.insert((session.id, session.address.key)),
+                Ok(contact) => session.contacts[rail] = contact,
                 Err(error) if error.kind() == ErrorKind::PeerFailed => {
                     self.lose(session, Fault::Gone)
                 }
-                Err(error) => session.obstacle = Some(error),
+                Err(_) => {}
             }
         }
-        session.doors[rail].clone()
+        session.contacts[rail].clone()
     }
 
-    fn resolve(&mut self, rail: usize, address: &Address) -> Result<Destination> {
+    fn destination(&mut self, rail: usize, address: &Address) -> Result<Option<Destination>> {
         let socket = &mut self.sockets[rail];
-        let door = address.door(&socket.port.device);
-        socket.destination(door.ok_or_else(|| Error::invalid("it has no port on this network"))?)
+        let contact = address.contact(&socket.port.device);
+        socket.destination(contact.ok_or_else(|| Error::invalid("it has no port on this network"))?)
     }
 
     fn lose(&mut self, session: &mut Session, fault: Fault) {
-        if session.state == State::Live {
-            self.shared.tell(session.id, Notice::Lost(fault));
+        // The counts of a peer that leaves at the same time are still of use.
+        if session.is_live() || matches!(fault, Fault::Closed { .. }) {
+            self.control.tell(session.id, Notice::Lost(fault));
+            self.assist.check(self.now);
         }
         self.end(session);
     }
 
     fn end(&mut self, session: &mut Session) {
-        if let State::Leaving(_) = std::mem::replace(&mut session.state, State::Over) {
-            self.shared.left();
+        if let Ok(listing) = self.control.directory().get(session.id) {
+            listing.is_over = true;
         }
-        (session.doors, session.handshakes) = Default::default();
+        if let State::Leaving(_) = mem::replace(&mut session.state, State::Over) {
+            self.control.left();
+        }
+        (session.contacts, session.handshakes) = Default::default();
     }
 
     fn on_timer(&mut self, session: &mut Session) {
         if !session.liveness.try_again(self.now) {
-            let (timeout, cause) = (session.liveness.timeout(), session.obstacle.take());
-            return self.lose(session, Fault::Silent { timeout, cause });
+            let (socket, timeout) = (&self.sockets[session.rail], session.liveness.timeout());
+            let contact = session.address.contact(&socket.port.device);
+            let contact = contact.filter(|_| socket.port.is_mapped() && session.is_live());
+            match (session.obstacle.take(), contact.map(|it| socket.resolve(&it.port, it.qpn))) {
+                (Some(error), _) => return self.lose(session, Fault::Local(error)),
+                (_, None) => return self.lose(session, Fault::Silent(timeout)),
+                (_, Some(Err(error))) if error.kind() == ErrorKind::PeerFailed => {
+                    return self.lose(session, Fault::Gone);
+                }
+                // Its process lives, however long it is paused.
+                _ => session.liveness.heard(self.now, session.is_asking()),
+            }
         }
         for rail in 0..MAX_RAILS {
-            if session.wanted_lanes[rail] && session.state == State::Live {
-                self.begin(session, rail, Purpose::Windows, true);
+            if session.wants_access[rail] && session.is_live() {
+                self.begin_access(session, rail);
             }
         }
         self.speak(session);
@@ -259,23 +321,25 @@ impl Sessions {
         tracing::debug!(device = device.name(), ?event, "asynchronous event");
         let fault = match event {
             Event::LastWqeReached(qpn) => {
-                return self.shared.last_flushed[rail].store(qpn, Ordering::Release);
+                self.control.last_flushed[rail].store(qpn, Ordering::Release);
+                return self.control.owner.wake();
             }
             Event::PeerGone(_) => Fault::Gone,
             Event::DeviceFatal | Event::CqError(_) | Event::SrqError(_) => {
-                Fault::Device(Error::new(ErrorKind::Io, format!("the device reported {event:?}")))
+                Fault::Local(Error::new(ErrorKind::Io, format!("the device reported {event:?}")))
             }
             _ => return,
         };
-        let affected = |session: &&Session| {
-            let door = session.address.door(&device).filter(|_| session.doors[rail].is_some());
-            door.is_some_and(
-                |door| !matches!(event, Event::PeerGone(gid) if gid != door.port.gid()),
-            )
+        let is_affected = |session: &Session| {
+            let contact = session.address.contact(&device);
+            let contact =
+                contact.filter(|_| session.rail == rail || session.contacts[rail].is_some());
+            contact.is_some_and(|it| !matches!(event, Event::PeerGone(gid) if gid != it.port.gid()))
         };
-        let keys: Vec<_> =
-            self.sessions.values().filter(affected).map(|session| session.address.key).collect();
-        for key in keys {
+        let affected = self.sessions.iter().filter(|(_, session)| is_affected(session));
+        let mut keys: Vec<_> = affected.map(|(&key, session)| (session.id, key)).collect();
+        keys.sort_unstable();
+        for (_, key) in keys {
             self.with(key, |this, session| this.lose(session, fault.clone()));
         }
     }
@@ -285,105 +349,158 @@ impl Sessions {
         let Some(packet) = self.sockets[rail].receive() else { return false };
         let Some(Packet { from, ids, body, .. }) = packet.filter(|packet| self.admits(packet))
         else {
-            self.shared.rejected_packets.fetch_add(1, Ordering::Relaxed);
+            self.control.count_rejected();
+            // On this host silence would pass for a pause. The answer does not give our key away.
+            let is_mapped = self.sockets[rail].port.is_mapped();
+            if let Some(packet @ Packet { body: Body::Hello(_), .. }) = packet.filter(|_| is_mapped)
+            {
+                self.answer(rail, &packet, Body::Goodbye(None));
+            }
             return true;
         };
         if matches!(body, Body::Hello(Hello { ready: false, .. })) && self.rail_to(&from).is_some()
         {
-            let listed = self.shared.directory.lock().add(&from, None);
+            let listed = self.control.directory().add(&from).map(|(id, _)| id);
             listed.into_iter().for_each(|id| self.open(id, from));
         }
-        let mut live = false;
+        let mut is_live = false;
         self.with(from.key, |this, session| {
-            let meant_for_it = match (ids.receiver, body) {
+            is_live = match (ids.receiver, body) {
                 (UNKNOWN, Body::Hello(_)) => true,
                 (UNKNOWN, _) => ids.sender == session.remote_id,
                 (receiver, _) => receiver == session.id.to_bits(),
             };
-            live = meant_for_it && session.state != State::Over;
-            if live {
+            if is_live {
                 this.on_packet(session, rail, ids.sender, body);
             }
         });
         let answer = match body {
             Body::Goodbye(_) => Body::GoodbyeSeen,
-            Body::Hello(_) | Body::Probe if !live => Body::Goodbye(None),
+            Body::Hello(_) | Body::Probe | Body::Drain if !is_live => Body::Goodbye(None),
             _ => return true,
         };
-        if let Ok(to) = self.resolve(rail, &from) {
-            let ids = Ids { sender: ids.receiver, receiver: ids.sender };
-            self.sockets[rail]
-                .send(to, &Packet { key: from.key, from: self.address, ids, body: answer });
-        }
+        self.answer(rail, &Packet { key: self.control.address.key, from, ids, body }, answer);
         true
+    }
+
+    /// Answers outside any session, in the name that `packet` called us by.
+    fn answer(&mut self, rail: usize, packet: &Packet, body: Body) {
+        if let Ok(Some(to)) = self.destination(rail, &packet.from) {
+            let ids = Ids { sender: packet.ids.receiver, receiver: packet.ids.sender };
+            let from = Address { key: packet.key, ..self.control.address };
+            self.sockets[rail].send(to, &Packet { key: packet.from.key, from, ids, body });
+        }
     }
 
     /// An endpoint shakes hands with itself only for its own windows. Any other use of its key as
     /// the sender's would stand in the way of its messages to itself.
     fn admits(&self, Packet { key, from, body, .. }: &Packet) -> bool {
         let for_messages = matches!(body, Body::Hello(Hello { purpose: Purpose::Messages, .. }));
-        *key == self.address.key && (from.key != *key || (*from == self.address && !for_messages))
+        let own = self.control.address;
+        *key == own.key && (from.key != *key || (*from == own && !for_messages))
     }
 
     fn on_packet(&mut self, session: &mut Session, rail: usize, sender: u64, body: Body) {
-        match (session.state, body) {
-            (_, Body::Goodbye(Some(received))) => self.lose(session, Fault::Closed { received }),
-            (_, Body::Goodbye(None)) => self.lose(session, Fault::Aborted),
-            (State::Leaving(_), Body::GoodbyeSeen) => self.end(session),
-            (State::Live, Body::Hello(_)) if ![UNKNOWN, sender].contains(&session.remote_id) => {
-                self.lose(session, Fault::Aborted)
+        match body {
+            Body::Goodbye(Some(Counts { sent, received })) => {
+                self.lose(session, Fault::Closed { sent, received });
             }
-            (State::Live, Body::Hello(hello)) => {
+            Body::Goodbye(None) => self.lose(session, Fault::Aborted),
+            Body::GoodbyeSeen if !session.is_live() => self.end(session),
+            _ if !session.is_live() => {}
+            Body::Hello(_) if ![UNKNOWN, sender].contains(&session.remote_id) => {
+                self.lose(session, Fault::Aborted);
+            }
+            Body::Hello(hello) => {
                 session.remote_id = sender;
                 self.on_hello(session, rail, &hello);
             }
-            (State::Live, Body::Probe) => self.send(session, rail, Body::Alive),
-            _ => {}
+            Body::Probe => self.send(session, rail, Body::Alive),
+            Body::Drain => {
+                self.assist.insist(self.now);
+                self.send(session, rail, Body::Alive);
+            }
+            Body::Alive | Body::GoodbyeSeen => {}
         }
-        if session.state == State::Live {
-            let unfinished =
-                session.handshakes.iter().any(|handshake| !handshake.hello.established);
-            session.liveness.heard(self.now, unfinished || session.wanted_lanes.contains(&true));
+        if session.is_live() {
+            session.liveness.heard(self.now, session.is_asking());
         }
     }
 
     fn on_hello(&mut self, session: &mut Session, rail: usize, theirs: &Hello) {
-        if theirs.purpose == Purpose::Messages && rail != session.rail {
+        let (id, address, purpose) = (session.id, session.address, theirs.purpose.opposite());
+        if !session.is_live() {
+            return;
+        }
+        if purpose == Purpose::Messages && rail != session.rail {
             return self.lose(session, Fault::Violation("a hello on the wrong device"));
         }
-        let Some(door) = self.door(session, rail) else { return };
-        if session.handshake(rail, theirs.purpose).is_none() {
-            self.begin(session, rail, theirs.purpose, theirs.offer.is_some());
+        let known = session.handshake(rail, purpose).map(|handshake| handshake.hello.generation);
+        let is_new =
+            known.is_none_or(|known| purpose == Purpose::Target && theirs.generation > known);
+        if is_new && purpose != Purpose::Access {
+            self.begin(session, rail, (purpose, theirs.generation), theirs.offer.is_some());
             session.liveness.ask(session.liveness.timeout(), self.now);
         }
-        let (id, address, port) = (session.id, session.address, &self.sockets[rail].port);
-        let token = address.key ^ self.address.key ^ id.to_bits().wrapping_add(session.remote_id);
-        let slot = PeerId::from_bits(session.remote_id).slot();
-        let (Some(handshake), Some(there)) =
-            (session.handshake(rail, theirs.purpose), address.door(&port.device))
+        let contact = self.contact(session, rail);
+        let token =
+            address.key ^ self.control.address.key ^ id.to_bits().wrapping_add(session.remote_id);
+        let (slot, socket) = (PeerId::from_bits(session.remote_id).slot(), &self.sockets[rail]);
+        let handshake =
+            session.handshake(rail, purpose).filter(|it| it.hello.generation == theirs.generation);
+        let (Some(handshake), Some(there)) = (handshake, address.contact(&socket.port.device))
         else {
-            return;
+            return self.send(session, rail, Body::Alive);
         };
-        let retry = self.shared.directory.lock().get(id).ok().and_then(|listing| listing.retry);
-        let retry = retry.unwrap_or(port.device.retry());
-        let remote = Remote { port: there.port, door: &door, retry, token, slot };
-        let heard = handshake.hear(port, theirs, &remote, |notice| self.shared.tell(id, notice));
+        // After an error the peer says hello again, or is found to be gone.
+        let resolved =
+            handshake.needs(theirs).map_or(Ok(true), |qpn| socket.resolve(&there.port, qpn));
+        let (Some(contact), Ok(true)) = (contact, &resolved) else {
+            if resolved.is_ok() {
+                handshake.deferred = Some(*theirs);
+                self.unresolved.insert((id, address.key));
+            }
+            let shortage = resolved.err().filter(|error| error.kind() != ErrorKind::PeerFailed);
+            return session.obstacle = shortage.or(session.obstacle.take());
+        };
+        let retry = self.control.directory().get(id).ok().and_then(|listing| listing.retry);
+        let retry = retry.unwrap_or(socket.port.device.retry());
+        let remote = Remote { port: there.port, contact: &contact, retry, token, slot };
+        let tell = |notice| self.control.tell(id, notice);
+        let heard = handshake.hear(&socket.port, theirs, &remote, &mut self.gates, tell);
         let mine = handshake.hello;
+        session.obstacle = None;
+        if mine.established && purpose == Purpose::Messages && mem::take(&mut session.wants_assist)
+        {
+            self.assist.check(self.now);
+        }
         match heard {
             Ok(()) if theirs.established => {}
             Ok(()) => self.send(session, rail, Body::Hello(mine)),
             Err(error) => {
                 self.send(session, rail, Body::Goodbye(None));
-                self.lose(session, Fault::Device(error));
+                self.lose(session, Fault::Local(error));
             }
+        }
+        if session.is_live() {
+            session.liveness.heard(self.now, session.is_asking());
         }
     }
 }
 
 impl Session {
+    fn is_live(&self) -> bool {
+        matches!(self.state, State::Live | State::Draining)
+    }
+
+    /// Whether an answer is missing that is worth asking for again soon.
+    fn is_asking(&self) -> bool {
+        self.state == State::Draining
+            || self.wants_access.contains(&true)
+            || self.handshakes.iter().any(|handshake| !handshake.hello.established)
+    }
+
     fn handshake(&mut self, rail: usize, purpose: Purpose) -> Option<&mut Handshake> {
-        self.handshakes
-            .iter_mut()
-            .find(|handshake| (handshake.rail, handshake.hello.purpose) == (rail, purpose))
+        self.handshakes.iter_mut().find(|it| (it.rail, it.hello.purpose) == (rail, purpose))
     }
 }

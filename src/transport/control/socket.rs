@@ -10,12 +10,11 @@ use super::packet::{MAX_LEN, Packet};
 use crate::{
     Error, Result,
     transport::{
-        address::Door,
-        rail::{Port, datagram_queue},
-        receives::{Receives, RecvBuffer},
-        send_buffers::SendBuffers,
-        send_queue::{Destination, SendQueue},
-        work_id::Queue,
+        rail::{
+            Destination, Port, Queue, Receives, RecvBuffer, SendBuffers, SendQueue, Size,
+            datagram_queue,
+        },
+        wire::Contact,
     },
     verbs::{
         PortAddress,
@@ -45,7 +44,10 @@ impl Socket {
         let channel = context.clone().create_channel()?;
         let cq = context.clone().create_cq((RECEIVES + SENDS) as u32, Some(&channel))?;
         let (queue, receives) = datagram_queue(&port.device, &cq, RECEIVES, GRH_BYTES + MAX_LEN)?;
-        let buffers = SendBuffers::new(port.device.domain(), MAX_LEN, SENDS)?;
+        let buffers = SendBuffers::new(
+            port.device.domain(),
+            &[Size { room: MAX_LEN, chunk: SENDS, limit: SENDS }],
+        )?;
         Ok(Self {
             queue,
             receives,
@@ -58,24 +60,35 @@ impl Socket {
         })
     }
 
-    pub fn door(&self) -> Door {
-        Door { port: self.port.device.address(), qpn: self.queue.number }
+    pub fn contact(&self) -> Contact {
+        Contact { port: self.port.device.address(), qpn: self.queue.number() }
     }
 
+    /// Whether the queue pair with this number at that port can be reached without waiting for its
+    /// process. If not, the task is woken when it can.
+    pub fn resolve(&self, port: &PortAddress, qpn: u32) -> Result<bool> {
+        self.port.device.context().resolve(&self.port.device.path_to(port), qpn)
+    }
+
+    /// `None` as long as the contact is not resolved.
+    ///
     /// On RoCE this blocks until the host is resolved, which takes long for one that is down. So a
     /// failure stands, for every endpoint at that port, for several times as long as it took.
-    pub fn destination(&mut self, door: Door) -> Result<Destination> {
+    pub fn destination(&mut self, contact: Contact) -> Result<Option<Destination>> {
+        if !self.resolve(&contact.port, contact.qpn)? {
+            return Ok(None);
+        }
         let (device, start) = (&self.port.device, self.port.device.now());
         self.unresolved.retain(|_, (until, _)| *until > start);
-        if let Some((_, error)) = self.unresolved.get(&door.port) {
+        if let Some((_, error)) = self.unresolved.get(&contact.port) {
             return Err(error.clone());
         }
-        let handle = device.domain().clone().create_ah(&device.path_to(&door.port));
+        let handle = device.domain().clone().create_ah(&device.path_to(&contact.port));
         let handle = handle.inspect_err(|error| {
             let until = start + (device.now() - start) * 8;
-            self.unresolved.insert(door.port, (until, error.clone()));
+            self.unresolved.insert(contact.port, (until, error.clone()));
         })?;
-        Ok(Destination { handle, qpn: door.qpn })
+        Ok(Some(Destination { handle, qpn: contact.qpn }))
     }
 
     pub fn send(&mut self, to: Destination, packet: &Packet) {
@@ -87,8 +100,7 @@ impl Socket {
 
     fn flush(&mut self) {
         while let Some((to, bytes)) = self.outbox.front() {
-            // A refused datagram is a lost one, and is sent again like any other.
-            if let Ok(false) = self.queue.send_datagram(&mut self.buffers, to, 0, &[bytes]) {
+            if !self.queue.send_datagram(&mut self.buffers, to, 0, &[bytes]) {
                 return;
             }
             self.outbox.pop_front();

@@ -1,20 +1,37 @@
 //! Tag matching by MPI's rules, in constant time however many receives or messages wait.
 //!
-//! Receives that care about the same tag bits, and agree on whether they name a peer, form a
-//! class. Within a class a match is an equality, so a hash finds it. MPI libraries use a handful
-//! of classes; past [`MAX_CLASSES`] the search is linear and the result the same.
+//! The first in line is tried first, since it nearly always fits. Behind it, receives that care about
+//! the same tag bits, and agree on whether they name a peer, form a class. Within a class a match is
+//! an equality, so a hash finds it. MPI libraries use a handful of classes; past [`MAX_CLASSES`] the
+//! search is linear and the result the same.
 
+mod lists;
 mod posted;
+mod queue;
+mod slab;
 mod unexpected;
 
-pub(super) use posted::Posted;
-pub(super) use unexpected::{Arrival, Body, Unexpected};
-
+use self::lists::Lists;
+pub use self::{
+    posted::Posted,
+    queue::MessageQueue,
+    slab::Slab,
+    unexpected::{ANNOUNCEMENT_COST, Arrival, Body, Unexpected},
+};
 use super::{
-    lists::Lists,
-    message::{Match, PeerId},
+    op::Operations,
+    wire::{Match, PeerId},
 };
 
+/// Where receives and messages meet.
+pub struct Matching {
+    pub ops: Operations,
+    pub posted: Posted,
+    pub unexpected: Unexpected,
+}
+
+/// Up to this many entries are searched without a table.
+const SHORT_QUEUE: usize = 8;
 const MAX_CLASSES: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,12 +62,12 @@ struct Table {
 impl Table {
     /// Sparse enough for `entries`, so that most searches meet an empty list.
     fn new(class: Class, entries: usize) -> Self {
-        let lists = (entries * 8).next_power_of_two().max(256);
+        let lists = (entries * 4).next_power_of_two().max(256);
         Self { class, lists: Lists::new(lists), shift: 64 - lists.ilog2() }
     }
 
     fn is_crowded(&self, entries: usize) -> bool {
-        entries * 4 > self.lists.count()
+        entries * 2 > self.lists.count()
     }
 
     #[inline]
@@ -81,52 +98,56 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::transport::message::Status;
+    use crate::transport::op::{Loan, OpId};
 
     fn any_match() -> impl Strategy<Value = Match> {
         // Sixteen masks, directed or not, are more classes than there are tables.
-        (0..4u32, 0..16u64, 0..16u64).prop_map(|(peer, tag, mask)| {
+        (0..4u64, 0..16u64, 0..16u64).prop_map(|(peer, tag, mask)| {
             let source =
-                if peer == 3 { Match::any() } else { Match::peer(PeerId::from_bits(peer.into())) };
+                if peer == 3 { Match::any() } else { Match::peer(PeerId::from_bits(peer)) };
             source.masked_tag(tag, mask | !0xf)
         })
     }
 
+    fn steps() -> impl Strategy<Value = Vec<(Match, u64, u64, u8)>> {
+        prop::collection::vec((any_match(), 0..3u64, 0..16u64, 0..6u8), 0..400)
+    }
+
     proptest! {
         #[test]
-        fn a_message_takes_the_earliest_posted_receive(
-            steps in prop::collection::vec((any_match(), 0..3u32, 0..16u64, 0..4u8), 0..400),
-        ) {
-            let (mut posted, mut reference) = (Posted::default(), Vec::<(u32, Match)>::new());
-            for (request, (wanted, peer, tag, action)) in (0..).zip(steps) {
-                let peer = PeerId::from_bits(peer.into());
-                if action > 0 {
-                    posted.insert(request, wanted);
-                    reference.push((request, wanted));
-                    continue;
+        fn a_message_takes_the_earliest_receive_also_if_that_was_put_back(steps in steps()) {
+            let (mut ops, mut posted) = (Operations::new(0), Posted::default());
+            let (mut reference, mut matched) = (Vec::<(OpId, Match)>::new(), Vec::new());
+            for (wanted, peer, tag, action) in steps {
+                let peer = PeerId::from_bits(peer);
+                if action > 2 {
+                    reference.push((ops.post(&wanted, Loan::owned(Vec::new().into())), wanted));
+                } else if action > 0 {
+                    let expected = reference.iter().position(|(_, it)| it.accepts(peer, tag));
+                    let expected = expected.map(|at| reference.remove(at));
+                    prop_assert_eq!(posted.take(&mut ops, peer, tag), expected.map(|it| it.0));
+                    matched.extend(expected);
+                } else if let Some((id, wanted)) = matched.pop() {
+                    posted.put_back(&mut ops, id, &wanted);
+                    reference.push((id, wanted));
+                    reference.sort_by_key(|&(id, _)| ops[id].serial());
                 }
-                let expected = reference.iter().position(|(_, wanted)| wanted.accepts(peer, tag));
-                let expected = expected.map(|at| reference.remove(at).0);
-                prop_assert_eq!(posted.find(peer, tag), expected);
-                expected.into_iter().for_each(|request| posted.remove(request));
             }
         }
 
         #[test]
-        fn a_receive_takes_the_earliest_message(
-            steps in prop::collection::vec((any_match(), 0..3u32, 0..16u64, 0..4u8), 0..400),
-        ) {
-            let (mut unexpected, mut reference) = (Unexpected::new(0), Vec::<Status>::new());
-            for (len, (wanted, peer, tag, action)) in steps.into_iter().enumerate() {
-                if action > 0 {
-                    let status = Status { peer: PeerId::from_bits(peer.into()), tag, data: None, len };
-                    unexpected.push(Arrival { status, body: Body::Eager(Vec::new()) });
-                    reference.push(status);
+        fn a_receive_takes_the_earliest_message(steps in steps()) {
+            let (mut queue, mut reference) = (MessageQueue::new(0), Vec::new());
+            for (number, (wanted, peer, tag, action)) in steps.into_iter().enumerate() {
+                let peer = PeerId::from_bits(peer);
+                if action > 1 {
+                    queue.push(peer, tag, number);
+                    reference.push((peer, tag, number));
                     continue;
                 }
-                let expected = reference.iter().position(|s| wanted.accepts(s.peer, s.tag));
-                let found = unexpected.find(&wanted).map(|entry| unexpected.take(entry).status);
-                prop_assert_eq!(found, expected.map(|at| reference.remove(at)));
+                let expected = reference.iter().position(|it| wanted.accepts(it.0, it.1));
+                let found = queue.find(&wanted).map(|entry| queue.remove(entry));
+                prop_assert_eq!(found, expected.map(|at| reference.remove(at).2));
             }
         }
     }

@@ -1,15 +1,22 @@
 //! Receives that wait for a message.
+//!
+//! They stand in one line. Only those that a message has passed are hashed, each once, so all that
+//! are hashed are older than all that are not.
 
-use super::{Class, MAX_CLASSES, Table};
-use crate::transport::message::{Match, PeerId};
+use std::iter;
+
+use super::{Class, MAX_CLASSES, SHORT_QUEUE, Table};
+use crate::transport::{
+    op::{OpId, Operations, State},
+    wire::{Match, PeerId},
+};
 
 #[derive(Default)]
-pub(in crate::transport) struct Posted {
+pub struct Posted {
+    indexed: usize,
     groups: Vec<Group>,
-    /// By request index.
-    entries: Vec<Entry>,
-    next_stamp: u64,
-    len: usize,
+    /// By the operation's index.
+    group_of: Vec<u8>,
 }
 
 struct Group {
@@ -17,98 +24,141 @@ struct Group {
     len: usize,
 }
 
-#[derive(Clone, Copy)]
-struct Entry {
-    wanted: Match,
-    /// Decides between groups: the receive that was posted first wins.
-    stamp: u64,
-    group: usize,
-}
-
 impl Posted {
-    #[inline]
-    pub fn insert(&mut self, request: u32, wanted: Match) {
-        let class = Class::of(&wanted);
-        let known = self.groups.iter().position(|group| group.table.class == class);
-        let group = known.unwrap_or_else(|| self.new_group(class));
-        let entry = Entry { wanted, stamp: self.next_stamp, group };
-        match self.entries.get_mut(request as usize) {
-            Some(known) => *known = entry,
-            None => self.entries.resize(request as usize + 1, entry),
-        }
-        self.next_stamp += 1;
-        self.len += 1;
-        let group = &mut self.groups[group];
-        group.table.insert(wanted.peer, wanted.tag, request);
-        group.len += 1;
-        if group.table.is_crowded(group.len) {
-            group.enlarge(&self.entries);
-        }
-    }
-
-    #[cold]
-    fn new_group(&mut self, class: Class) -> usize {
-        if self.groups.len() < MAX_CLASSES {
-            return self.add_group(class);
-        }
-        if let Some(empty) = self.groups[..MAX_CLASSES].iter().position(|group| group.len == 0) {
-            self.groups[empty].table.class = class;
-            return empty;
-        }
-        if self.groups.len() == MAX_CLASSES { self.add_group(Class::LINEAR) } else { MAX_CLASSES }
-    }
-
-    fn add_group(&mut self, class: Class) -> usize {
-        self.groups.push(Group { table: Table::new(class, 0), len: 0 });
-        self.groups.len() - 1
-    }
-
     #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
+    pub fn is_empty(&self, ops: &Operations) -> bool {
+        ops.next_posted(None).is_none() && self.indexed == 0
+    }
+
+    /// Matches a message with the earliest receive that takes it.
+    #[inline(always)]
+    pub fn take(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
+        if self.indexed == 0 {
+            let first = ops.next_posted(None)?;
+            if ops[first].wanted().accepts(peer, tag) {
+                ops.unpost(first, State::Fetching);
+                return Some(first);
+            }
+        }
+        self.take_later(ops, peer, tag)
+    }
+
+    #[inline(never)]
+    fn take_later(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
+        self.find(ops, peer, tag).inspect(|&id| self.remove(ops, id))
     }
 
     /// The earliest receive that takes this message.
-    #[inline(always)]
-    pub fn find(&self, peer: PeerId, tag: u64) -> Option<u32> {
-        if self.len == 0 { None } else { self.search(peer, tag) }
-    }
-
-    fn search(&self, peer: PeerId, tag: u64) -> Option<u32> {
-        let (mut best, mut best_stamp) = (None, u64::MAX);
-        for group in self.groups.iter().filter(|group| group.len != 0) {
-            for request in group.table.candidates(peer, tag) {
-                let entry = &self.entries[request as usize];
-                if entry.wanted.accepts(peer, tag) {
-                    if entry.stamp < best_stamp {
-                        (best, best_stamp) = (Some(request), entry.stamp);
-                    }
-                    break;
-                }
-            }
+    pub fn find(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
+        let fits = |ops: &Operations, id: OpId| ops[id].wanted().accepts(peer, tag);
+        let earliest = |group: &Group| {
+            group.table.candidates(peer, tag).map(|at| ops.by_index(at)).find(|&id| fits(ops, id))
+        };
+        let hashed = self.groups.iter().filter(|group| group.len != 0).filter_map(earliest);
+        if let Some(id) = hashed.min_by_key(|&id| ops[id].serial()) {
+            return Some(id);
         }
-        best
+        let (mut passed, mut next) = (0, ops.next_posted(None));
+        while let Some(id) = next.filter(|&id| !fits(ops, id)) {
+            (passed, next) = (passed + 1, ops.next_posted(Some(id)));
+        }
+        if passed > SHORT_QUEUE {
+            self.index_while(ops, |_, id| Some(id) != next);
+        }
+        next
     }
 
-    #[inline]
-    pub fn remove(&mut self, request: u32) {
-        let Entry { wanted, group, .. } = &self.entries[request as usize];
-        let group = &mut self.groups[*group];
-        group.table.remove(wanted.peer, wanted.tag, request);
+    /// Takes a receive out of matching.
+    pub fn remove(&mut self, ops: &mut Operations, id: OpId) {
+        if ops[id].state() == State::Posted {
+            return ops.unpost(id, State::Fetching);
+        }
+        let wanted = ops[id].wanted();
+        let group = &mut self.groups[usize::from(self.group_of[id.index() as usize])];
+        group.table.remove(wanted.peer, wanted.tag, id.index());
         group.len -= 1;
-        self.len -= 1;
+        self.indexed -= 1;
+        ops[id].enter(State::Fetching, wanted.mask);
+    }
+
+    /// Gives a receive whose message was withdrawn its old place.
+    pub fn put_back(&mut self, ops: &mut Operations, id: OpId, wanted: &Match) {
+        let serial = ops[id].serial();
+        self.index_while(ops, |ops, other| ops[other].serial() < serial);
+        ops.rewind(id, wanted);
+        let at = self.group_for(Class::of(wanted));
+        let table = &self.groups[at].table;
+        let is_behind = |&other: &u32| {
+            let other = &ops[ops.by_index(other)];
+            other.serial() > serial && (at == MAX_CLASSES || other.wanted() == *wanted)
+        };
+        let behind = table.candidates(wanted.peer, wanted.tag).find(is_behind);
+        self.index(ops, id, at, behind);
+    }
+
+    /// Every posted receive, in no order.
+    pub fn iter<'a>(&'a self, ops: &'a Operations) -> impl Iterator<Item = OpId> {
+        let lists = self.groups.iter().filter(|group| group.len != 0).map(|it| &it.table.lists);
+        let hashed = lists.flat_map(|lists| (0..lists.count()).flat_map(|list| lists.iter(list)));
+        let line = iter::successors(ops.next_posted(None), |&id| ops.next_posted(Some(id)));
+        hashed.map(|at| ops.by_index(at)).chain(line)
+    }
+
+    /// Gives back the memory of a burst that is over.
+    pub fn trim(&mut self) {
+        if self.indexed == 0 && self.group_of.len() > 4096 {
+            *self = Self::default();
+        }
+    }
+
+    fn index_while(&mut self, ops: &mut Operations, holds: impl Fn(&Operations, OpId) -> bool) {
+        while let Some(id) = ops.next_posted(None).filter(|&id| holds(ops, id)) {
+            ops.unpost(id, State::Indexed);
+            let at = self.group_for(Class::of(&ops[id].wanted()));
+            self.index(ops, id, at, None);
+        }
+    }
+
+    fn index(&mut self, ops: &Operations, id: OpId, at: usize, before: Option<u32>) {
+        let (wanted, index, group) = (ops[id].wanted(), id.index(), &mut self.groups[at]);
+        self.group_of.resize(self.group_of.len().max(index as usize + 1), 0);
+        self.group_of[index as usize] = at as u8;
+        group.table.lists.insert(group.table.list_of(wanted.peer, wanted.tag), index, before);
+        group.len += 1;
+        self.indexed += 1;
+        if group.table.is_crowded(group.len) {
+            group.enlarge(ops);
+        }
+    }
+
+    fn group_for(&mut self, class: Class) -> usize {
+        let hashed = &mut self.groups[..];
+        let count = hashed.len().min(MAX_CLASSES);
+        if let Some(known) = hashed[..count].iter().position(|group| group.table.class == class) {
+            return known;
+        }
+        if count == MAX_CLASSES
+            && let Some(empty) = hashed[..count].iter().position(|group| group.len == 0)
+        {
+            hashed[empty].table.class = class;
+            return empty;
+        }
+        if self.groups.len() <= MAX_CLASSES {
+            let class = if count == MAX_CLASSES { Class::LINEAR } else { class };
+            self.groups.push(Group { table: Table::new(class, 0), len: 0 });
+        }
+        self.groups.len() - 1
     }
 }
 
 impl Group {
     /// Equal keys share a list, so moving list by list keeps their order.
     #[cold]
-    fn enlarge(&mut self, entries: &[Entry]) {
-        let mut larger = Table::new(self.table.class, self.len);
-        let old = &self.table.lists;
-        for request in (0..old.count()).flat_map(|list| old.iter(list)) {
-            let wanted = &entries[request as usize].wanted;
-            larger.insert(wanted.peer, wanted.tag, request);
+    fn enlarge(&mut self, ops: &Operations) {
+        let (mut larger, old) = (Table::new(self.table.class, self.len), &self.table.lists);
+        for at in (0..old.count()).flat_map(|list| old.iter(list)) {
+            let wanted = ops[ops.by_index(at)].wanted();
+            larger.insert(wanted.peer, wanted.tag, at);
         }
         self.table = larger;
     }

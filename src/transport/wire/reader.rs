@@ -1,7 +1,7 @@
 //! Reading fields without indexing.
 
 /// Takes little-endian fields off the front of untrusted bytes.
-pub(in crate::transport) struct Reader<'a>(pub &'a [u8]);
+pub struct Reader<'a>(pub &'a [u8]);
 
 impl Reader<'_> {
     pub fn array<const N: usize>(&mut self) -> Option<[u8; N]> {

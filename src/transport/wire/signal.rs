@@ -1,113 +1,196 @@
-//! The packets by which the two ends run rendezvous, rings and credits: four words each.
-
-use super::Reader;
+//! What the protocols say to each other: four fields, the last with the signal's number on top.
 
 /// Memory that the peer may read or write.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(in crate::transport) struct RemoteMemory {
+pub struct RemoteMemory {
     pub addr: u64,
     pub rkey: u32,
 }
 
-/// The start of a rendezvous.
+/// How a long message moves between processes of one host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::transport) struct Announcement {
-    pub send: u64,
+pub enum Way {
+    /// Two copies at once, through the lane.
+    Pipeline = 0,
+    /// One copy by the receiver.
+    Read = 1,
+}
+
+/// Stands in for a message in matching. Its packet has the tag, the side data and perhaps the first
+/// bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Announcement {
+    /// The sender's number for the message, which no other on the lane has.
+    pub serial: u64,
     pub len: u64,
     /// Where the receiver may read the message. Without it, it must pull.
     pub source: Option<RemoteMemory>,
+    pub terms: Terms,
 }
 
-/// A packet of the protocol's own. `send` and `recv` name requests of the two ends.
+/// What the sender of an announcement will do, and what it waits for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Terms(pub u8);
+
+impl Terms {
+    /// All bytes follow without a pull.
+    pub const PUSHED: Self = Self(1);
+    /// The send completes with its last packet, so its bytes come only once.
+    pub const COMMITS: Self = Self(1 << 1);
+    /// The receiver is to take the bytes even if no receive matches.
+    pub const BUFFERED: Self = Self(1 << 2);
+    /// It is not done until a receive has it.
+    pub const SYNCHRONOUS: Self = Self(1 << 3);
+    /// The source stays registered, which makes reading it the best way on any device.
+    pub const REGISTERED: Self = Self(1 << 4);
+    /// It answers a [`Signal::Find`], out of order, and counts only if the verdict takes it.
+    pub const FOUND: Self = Self(1 << 5);
+
+    pub fn has(self, term: Self) -> bool {
+        self.0 & term.0 != 0
+    }
+
+    #[must_use]
+    pub fn and(self, term: Self, holds: bool) -> Self {
+        Self(self.0 | (term.0 * u8::from(holds)))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::transport) enum Signal {
-    /// Stands in for a message in matching, with its tag and side data.
-    Announce(Announcement),
-    /// Asks for the first `len` bytes as [`DATA`](super::kind::DATA).
-    Pull {
-        send: u64,
-        recv: u64,
-        len: u64,
+pub enum Signal {
+    /// Carries only its word's credits and throttle.
+    Nudge,
+    /// The lane's last packet, with the count of messages that its sender has received.
+    Goodbye {
+        received: u64,
     },
-    /// The receiver has read all that it wants.
+
+    Announce(Announcement),
+    /// Asks for this range of a message, in place of any that was asked for before.
+    Pull {
+        serial: u64,
+        from: u64,
+        to: u64,
+    },
+    /// The receiver has all that it wants, by the way that it chose if it had a choice.
     Done {
-        send: u64,
+        serial: u64,
+        way: Option<Way>,
     },
     /// The sender gave up an announced message.
     Withdraw {
-        send: u64,
+        serial: u64,
     },
+    /// The way that messages of a size class are to take in both directions.
+    Prefer {
+        class: u64,
+        way: Way,
+    },
+
+    /// Asks for the first message that is held back and fits.
+    Find {
+        tag: u64,
+        mask: u64,
+    },
+    NotFound,
+    Verdict {
+        taken: bool,
+    },
+    /// Another message is held back since the last [`Signal::NotFound`].
+    More,
+
+    /// A suspended ring. `patience` packets go by the channel before each later resumption.
     RingOffer {
         ring: RemoteMemory,
-        slots: u64,
+        cells: u64,
+        patience: u64,
     },
-    RingDecline,
-    RingSuspend,
-    /// Follows the sender's last ring packet.
-    RingSuspended,
+    /// Precedes the writer's next ring packet.
     RingResume,
-    /// A suspended ring is gone.
+    RingSuspend,
+    /// The writer's last ring packet.
+    RingSuspended,
     RingRevoke,
+    /// The writer will not use the ring again.
+    RingReleased,
     /// Asks an idle sender for its spare channel credits.
     Shrink,
     Release {
         credits: u64,
     },
-    /// Carries only its header's bits.
-    Nudge,
 }
 
 impl Signal {
-    pub const LEN: usize = 32;
-
+    /// Whether a send or a receive may be waiting for it.
     pub fn concerns_a_message(&self) -> bool {
-        matches!(self, Self::Pull { .. } | Self::Done { .. } | Self::Withdraw { .. })
+        matches!(
+            self,
+            Self::Pull { .. }
+                | Self::Done { .. }
+                | Self::Withdraw { .. }
+                | Self::Verdict { taken: true }
+        )
     }
 
-    pub fn encode(self) -> (u8, [u8; Self::LEN]) {
-        let (kind, words) = match self {
-            Self::Announce(Announcement { send, len, source }) => {
-                let key = source.map_or(0, |source| 1 << 32 | u64::from(source.rkey));
-                (3, [send, len, source.map_or(0, |source| source.addr), key])
+    pub fn encode(&self) -> [u64; 4] {
+        let (number, [a, b, c, d]): (u64, _) = match *self {
+            Self::Nudge => (0, [0; 4]),
+            Self::Goodbye { received } => (1, [received, 0, 0, 0]),
+            Self::Announce(Announcement { serial, len, source, terms }) => {
+                let RemoteMemory { addr, rkey } = source.unwrap_or_default();
+                let bits = u64::from(source.is_some()) << 40 | u64::from(terms.0) << 32;
+                (2, [serial, len, addr, bits | u64::from(rkey)])
             }
-            Self::Pull { send, recv, len } => (4, [send, recv, len, 0]),
-            Self::Done { send } => (5, [send, 0, 0, 0]),
-            Self::Withdraw { send } => (6, [send, 0, 0, 0]),
-            Self::RingOffer { ring, slots } => (7, [ring.addr, ring.rkey.into(), slots, 0]),
-            Self::RingDecline => (8, [0; 4]),
-            Self::RingSuspend => (9, [0; 4]),
-            Self::RingSuspended => (10, [0; 4]),
-            Self::RingResume => (11, [0; 4]),
-            Self::RingRevoke => (12, [0; 4]),
-            Self::Shrink => (13, [0; 4]),
-            Self::Release { credits } => (14, [credits, 0, 0, 0]),
-            Self::Nudge => (15, [0; 4]),
+            Self::Pull { serial, from, to } => (3, [serial, from, to, 0]),
+            Self::Done { serial, way } => (4, [serial, way.map_or(2, |way| way as u64), 0, 0]),
+            Self::Withdraw { serial } => (5, [serial, 0, 0, 0]),
+            Self::Prefer { class, way } => (6, [class, way as u64, 0, 0]),
+            Self::Find { tag, mask } => (7, [tag, mask, 0, 0]),
+            Self::NotFound => (8, [0; 4]),
+            Self::Verdict { taken } => (9, [taken.into(), 0, 0, 0]),
+            Self::More => (10, [0; 4]),
+            Self::RingOffer { ring, cells, patience } => {
+                (11, [cells, patience, ring.addr, ring.rkey.into()])
+            }
+            Self::RingResume => (12, [0; 4]),
+            Self::RingSuspend => (13, [0; 4]),
+            Self::RingSuspended => (14, [0; 4]),
+            Self::RingRevoke => (15, [0; 4]),
+            Self::RingReleased => (16, [0; 4]),
+            Self::Shrink => (17, [0; 4]),
+            Self::Release { credits } => (18, [credits, 0, 0, 0]),
         };
-        let mut body = [0; Self::LEN];
-        body.copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
-        (kind, body)
+        [a, b, c, number << 56 | d]
     }
 
-    pub(super) fn decode(kind: u8, body: &[u8]) -> Option<Self> {
-        let mut reader = Reader(body);
-        let [a, b, c, d] = [reader.u64()?, reader.u64()?, reader.u64()?, reader.u64()?];
-        Some(match kind {
-            3 => {
-                let source = (d >> 32 != 0).then_some(RemoteMemory { addr: c, rkey: d as u32 });
-                Self::Announce(Announcement { send: a, len: b, source })
-            }
-            4 => Self::Pull { send: a, recv: b, len: c },
-            5 => Self::Done { send: a },
-            6 => Self::Withdraw { send: a },
-            7 => Self::RingOffer { ring: RemoteMemory { addr: a, rkey: b as u32 }, slots: c },
-            8 => Self::RingDecline,
-            9 => Self::RingSuspend,
-            10 => Self::RingSuspended,
-            11 => Self::RingResume,
-            12 => Self::RingRevoke,
-            13 => Self::Shrink,
-            14 => Self::Release { credits: a },
-            15 => Self::Nudge,
+    pub fn decode([a, b, c, d]: [u64; 4]) -> Option<Self> {
+        let memory = RemoteMemory { addr: c, rkey: d as u32 };
+        let way = [Way::Pipeline, Way::Read].into_iter().find(|&way| way as u64 == b);
+        Some(match d >> 56 {
+            0 => Self::Nudge,
+            1 => Self::Goodbye { received: a },
+            2 => Self::Announce(Announcement {
+                serial: a,
+                len: b,
+                source: (d >> 40 & 1 != 0).then_some(memory),
+                terms: Terms((d >> 32) as u8),
+            }),
+            3 => Self::Pull { serial: a, from: b, to: c },
+            4 => Self::Done { serial: a, way },
+            5 => Self::Withdraw { serial: a },
+            6 => Self::Prefer { class: a, way: way? },
+            7 => Self::Find { tag: a, mask: b },
+            8 => Self::NotFound,
+            9 => Self::Verdict { taken: a != 0 },
+            10 => Self::More,
+            11 => Self::RingOffer { ring: memory, cells: a, patience: b },
+            12 => Self::RingResume,
+            13 => Self::RingSuspend,
+            14 => Self::RingSuspended,
+            15 => Self::RingRevoke,
+            16 => Self::RingReleased,
+            17 => Self::Shrink,
+            18 => Self::Release { credits: a },
             _ => return None,
         })
     }

@@ -80,17 +80,11 @@ unsafe extern "C" fn poll_and_read(handle: *mut fid_cq, entries: *mut u8, count:
             #[inline(always)]
             |state, slot| {
                 let queue = &mut state.targets.queues[slot];
-                let (entry_size, empty) = (queue.entry_size, queue.is_empty());
+                let empty = queue.is_empty();
                 if count > 0 && queue.rests() {
                     return AGAIN;
                 }
-                if count > 0
-                    && empty
-                    && let Some(entry) = state.receive_directly(slot)
-                {
-                    write_entry(entry, entries, entry_size);
-                    return 1;
-                }
+
                 should_yield = (empty || count == 0) && state.poll();
                 take(&mut state.targets.queues[slot], entries, count)
             },

@@ -12,7 +12,7 @@ pub struct CompletionQueue {
     pub entry_size: usize,
     /// What `err_data` points to, for a reader who brings no buffer.
     pub error_text: Box<[u8; MAX_ERROR_TEXT]>,
-    pub(super) just_emptied: bool,
+    just_emptied: bool,
 }
 
 pub struct Event {

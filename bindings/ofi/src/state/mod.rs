@@ -14,10 +14,7 @@ pub use completions::{CompletionQueue, Event};
 pub use port::{Binding, Port, Transfer};
 use slots::Slots;
 
-use crate::{
-    errno::{Errno, Result, require},
-    sys::fi_cq_tagged_entry,
-};
+use crate::errno::{Errno, Result, require};
 
 /// Polls that find nothing before the first yield, about 20 µs, and between later ones.
 const SPINS_BEFORE_YIELD: u32 = 512;
@@ -38,16 +35,6 @@ pub struct Targets {
 }
 
 impl State {
-    /// The shortcut of a read from an empty `queue`, for a domain whose one endpoint waits for one
-    /// message.
-    #[inline(always)]
-    pub fn receive_directly(&mut self, queue: usize) -> Option<fi_cq_tagged_entry> {
-        let entry = self.ports.sole()?.receive_held(queue)?;
-        self.targets.queues[queue].just_emptied = true;
-        self.idle_polls = 0;
-        Some(entry)
-    }
-
     /// Gives each endpoint a turn. Returns whether the caller, who is spinning, should yield: the
     /// rank that it waits for may need this core.
     pub fn poll(&mut self) -> bool {

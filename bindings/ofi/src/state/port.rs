@@ -6,7 +6,7 @@ use eagerlink::{
     Address, Completion, Config, Endpoint, ErrorKind, PeerId, Request, params::Params,
 };
 
-use super::{Event, Targets, receive::HeldReceive};
+use super::{Event, Targets};
 use crate::{
     errno::{Errno, Result, require},
     offer::{Attributes, MAX_MESSAGE, UNTAGGED, within},
@@ -31,8 +31,7 @@ pub struct Port {
     /// By the request's index.
     pending: Vec<Option<Pending>>,
     /// How many of those there are.
-    pub(super) under_way: usize,
-    pub(super) held: Option<HeldReceive>,
+    under_way: usize,
 }
 
 /// Where one direction's completions go.
@@ -92,7 +91,6 @@ impl Port {
             peers: Vec::new(),
             pending: Vec::new(),
             under_way: 0,
-            held: None,
         })
     }
 
@@ -202,7 +200,7 @@ impl Port {
     /// Cancels one operation that was posted with `context`, unless it is too late for all.
     pub fn cancel(&mut self, context: *mut c_void, targets: &mut Targets) -> Result {
         require(!context.is_null(), Errno::INVALID)?;
-        self.post_held();
+
         let mut named = self.pending.iter().flatten().filter(|it| it.receipt.context == context);
         if named.any(|pending| self.endpoint.cancel(pending.request)) {
             self.collect(targets);
@@ -212,7 +210,6 @@ impl Port {
 
     /// Returns whether anything happened.
     pub(super) fn progress(&mut self, targets: &mut Targets) -> bool {
-        self.post_held();
         self.collect(targets) || {
             let worked = self.endpoint.progress();
             self.collect(targets) || worked

@@ -1,6 +1,6 @@
 //! Receives, peeks and claims.
 
-use std::{ptr, slice};
+use std::ptr;
 
 use eagerlink::{Claim, Match};
 
@@ -14,16 +14,6 @@ use crate::{
 const FLAGS: u64 = FI_COMPLETION | FI_MORE;
 const PROBE_FLAGS: u64 = FI_PEEK | FI_CLAIM | FI_DISCARD;
 
-/// The newest receive, kept back until the next poll.
-///
-/// `MPI_Recv` posts a receive and polls at once. Its message can then be copied from the ring with
-/// no request, no matching table and no completion inside the transport.
-pub(super) struct HeldReceive {
-    wanted: Match,
-    buffer: *mut u8,
-    receipt: Receipt,
-}
-
 impl Port {
     /// # Safety
     /// The transfer's buffer is writable, and left alone until the receive completes. With
@@ -36,44 +26,11 @@ impl Port {
         }
         let receipt = self.admit(&transfer, FI_RECV, flags)?;
         let wanted = self.wanted(&transfer, targets)?;
-        self.post_held();
-        self.held = Some(HeldReceive { wanted, buffer: transfer.buffer, receipt });
-        Ok(())
-    }
-
-    /// Ends the held receive straight from its peer's ring, if that is all there is to wait for and
-    /// `queue` is to hear of it.
-    #[inline(always)]
-    pub(super) fn receive_held(&mut self, queue: usize) -> Option<fi_cq_tagged_entry> {
-        let HeldReceive { wanted, buffer, receipt } = self.held.as_ref()?;
-        if self.under_way > 0 || receipt.queue != queue || !receipt.report_success {
-            return None;
-        }
-        let buffer = match receipt.room {
-            0 => &mut [],
-            // SAFETY: the buffer was admitted, and is the receive's alone until it completes.
-            room => unsafe { slice::from_raw_parts_mut(*buffer, room) },
-        };
-        let status = self.endpoint.try_recv_fast(*wanted, buffer)?;
-        let event = Event::new(receipt.context, receipt.flags).describing(&status);
-        self.held = None;
-        Some(event.entry)
-    }
-
-    /// Comes before anything that could tell that the newest receive is not posted yet.
-    #[inline(always)]
-    pub(super) fn post_held(&mut self) {
-        if self.held.is_some() {
-            self.post();
-        }
-    }
-
-    #[inline(never)]
-    fn post(&mut self) {
-        let Some(HeldReceive { wanted, buffer, receipt }) = self.held.take() else { return };
-        // SAFETY: the buffer is the receive's alone until it completes.
-        let request = unsafe { self.endpoint.start_recv_raw(wanted, buffer, receipt.room) };
+        // SAFETY: the caller's contract.
+        let request =
+            unsafe { self.endpoint.start_recv_raw(wanted, transfer.buffer, transfer.len) };
         self.track(request, receipt);
+        Ok(())
     }
 
     #[inline(always)]
@@ -104,7 +61,7 @@ impl Port {
             (transfer.buffer, transfer.len) = (ptr::null_mut(), 0);
         }
         let receipt = self.admit(&transfer, FI_RECV, flags)?;
-        self.post_held();
+
         // Between a peek and its receive, the context is the provider's to keep the claim in.
         let kept_claim = transfer.context.cast::<u64>();
 

@@ -37,12 +37,6 @@ impl<T> Slots<T> {
         self.entries.get(slot)?.as_ref()
     }
 
-    /// The entry, if there has never been more than one at a time.
-    #[inline]
-    pub fn sole(&mut self) -> Option<&mut T> {
-        if let [entry] = &mut self.entries[..] { entry.as_mut() } else { None }
-    }
-
     #[inline]
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
         self.entries.iter_mut().flatten()

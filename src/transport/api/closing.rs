@@ -1,0 +1,112 @@
+//! Leaving peers, one or all: waiting for each step of [`close`](crate::transport::proto::close).
+
+use std::time::Duration;
+
+use super::wait::Waits;
+use crate::{
+    Error, ErrorKind, Result,
+    transport::{control::Command, proto::Remote, wire::PeerId, worker::Worker},
+};
+
+/// A peer that is making calls has answered by then.
+const ANSWER_WAIT: Duration = Duration::from_millis(2);
+/// Longer than the control task repeats a goodbye, and than a queue pair may take to stop.
+const GOODBYE_WAIT: Duration = Duration::from_millis(500);
+
+/// Leaves every peer. With `cancel`, operations that have not completed end with that error.
+pub(super) fn close(
+    waiter: &mut impl Waits,
+    timeout: Duration,
+    cancel: Option<&Error>,
+) -> Result<()> {
+    let peers: Vec<_> = waiter.with(|worker| {
+        worker.take_notices();
+        worker.remotes().map(|remote| remote.peer.id()).collect()
+    });
+    let is_late = leave(waiter, &peers, timeout, cancel);
+    let all = waiter.worker().control().directory().ids();
+    report(&waiter.worker(), &all, is_late.then_some(timeout))
+}
+
+pub(super) fn remove_peer(waiter: &mut impl Waits, peer: PeerId, linger: Duration) -> Result<()> {
+    waiter.worker().take_notices();
+    waiter.worker().control().directory().get(peer)?.is_known = true;
+    let is_live = waiter.worker().remote(peer).is_some_and(|remote| remote.peer.fault().is_none());
+    let error = Error::new(ErrorKind::Cancelled, format!("{peer} was removed")).about_peer(peer);
+    waiter.worker().cancel_receives(|wanted| wanted.peer == peer, &error);
+    let is_late = leave(waiter, &[peer], linger, Some(&error));
+    let outcome = report(&waiter.worker(), &[peer], is_late.then_some(linger));
+    waiter.worker().forget(peer)?;
+    // The operations of a peer that was lost before have reported that.
+    outcome.or_else(|error| if is_live { Err(error) } else { Ok(()) })
+}
+
+/// Returns whether the time ran out before all had been confirmed.
+fn leave(
+    waiter: &mut impl Waits,
+    peers: &[PeerId],
+    timeout: Duration,
+    cancel: Option<&Error>,
+) -> bool {
+    waiter.with(|worker| peers.iter().for_each(|&peer| worker.leave(peer, cancel)));
+    let is_settled = |remote: Option<&Remote>| remote.is_none_or(Remote::is_settled);
+    let mut left = wait_for_each(waiter, peers, timeout.min(ANSWER_WAIT), is_settled);
+    if timeout > ANSWER_WAIT {
+        waiter.with(|worker| {
+            let unsettled =
+                left.iter().filter_map(|&id| worker.remote(id)).filter(|it| !it.is_settled());
+            for Remote { peer, .. } in unsettled {
+                worker.control().command(peer.id(), peer.address(), Command::Drain);
+            }
+        });
+        left = wait_for_each(waiter, left, timeout - ANSWER_WAIT, is_settled);
+    }
+    // They hear the goodbye before their queue pairs stop answering, so that they do not take the one
+    // for a failure.
+    waiter.with(|worker| peers.iter().for_each(|&peer| worker.say_goodbye(peer)));
+    waiter.wait_for(Some(GOODBYE_WAIT), |worker| (!worker.control().is_leaving()).then_some(()));
+    waiter.with(|worker| peers.iter().for_each(|&peer| worker.dismiss(peer)));
+    wait_for_each(waiter, peers, Duration::MAX, |remote| remote.is_none());
+    // A peer that had left first is owed our counts.
+    waiter.wait_for(Some(GOODBYE_WAIT), |worker| (!worker.control().is_leaving()).then_some(()));
+    !left.is_empty()
+}
+
+/// Returns the peers from the first on for which `holds` did not come true in time.
+fn wait_for_each<'a>(
+    waiter: &mut impl Waits,
+    mut peers: &'a [PeerId],
+    timeout: Duration,
+    holds: impl Fn(Option<&Remote>) -> bool,
+) -> &'a [PeerId] {
+    waiter.wait_for(Some(timeout), |worker| {
+        peers = &peers[peers.iter().take_while(|&&peer| holds(worker.remote(peer))).count()..];
+        peers.is_empty().then_some(())
+    });
+    peers
+}
+
+/// Names the peers that may have missed something.
+fn report(worker: &Worker, peers: &[PeerId], timed_out: Option<Duration>) -> Result<()> {
+    let mut directory = worker.control().directory();
+    let mut short = peers.iter().filter_map(|&peer| {
+        let listing = directory
+            .get(peer)
+            .ok()
+            .filter(|it| it.departure.as_ref().is_some_and(|it| it.is_short))?;
+        Some((peer, worker.failure(peer, listing)?))
+    });
+    let Some((first, failure)) = short.next() else { return Ok(()) };
+    let others = match short.count() {
+        0 => String::new(),
+        more => format!(" and {more} more peers"),
+    };
+    let (kind, why) = match timed_out {
+        Some(timeout) if failure.kind() == ErrorKind::Cancelled => {
+            (ErrorKind::TimedOut, format!("not acknowledged within {timeout:?}; {failure}"))
+        }
+        _ => (failure.kind(), failure.to_string()),
+    };
+    let message = format!("messages to {first}{others} may not have arrived: {why}");
+    Err(Error::new(kind, message).about_peer(first))
+}

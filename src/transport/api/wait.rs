@@ -1,0 +1,155 @@
+//! Waiting for something to happen: spin, then yield, then sleep.
+
+use std::{ops::DerefMut, thread, time::Duration};
+
+use super::config::Pace;
+use crate::{
+    transport::worker::Worker,
+    verbs::raw::{NEVER, Scheduler, Time},
+};
+
+/// While spinning, one turn in this many reads the clock.
+const TURNS_PER_CLOCK: u32 = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Step {
+    Spin,
+    Yield,
+    /// Until then at the latest.
+    Sleep(Time),
+    GiveUp,
+}
+
+/// Decides what a blocking call does after each round of turns.
+struct Patience {
+    timeout: Option<Duration>,
+    deadline: Option<Time>,
+    idle_since: Option<Time>,
+}
+
+impl Patience {
+    #[inline(never)]
+    fn next(&mut self, has_worked: bool, clock: &dyn Scheduler, pace: Pace) -> Step {
+        let now = clock.now();
+        let deadline =
+            *self.deadline.get_or_insert(self.timeout.map_or(NEVER, |it| now.saturating_add(it)));
+        self.idle_since.take_if(|_| has_worked);
+        let idle = now.saturating_sub(*self.idle_since.get_or_insert(now));
+        if now >= deadline {
+            Step::GiveUp
+        } else if idle >= pace.sleep_after {
+            Step::Sleep(deadline)
+        } else if idle < pace.yield_after {
+            Step::Spin
+        } else if clock.is_virtual() {
+            Step::Sleep(deadline)
+        } else {
+            Step::Yield
+        }
+    }
+}
+
+/// Whoever can block on a worker: its one owner, or one of the threads that share it.
+pub(super) trait Waits {
+    fn worker(&mut self) -> impl DerefMut<Target = Worker>;
+
+    fn pace(&self) -> Pace;
+
+    /// Sleeps until `deadline` at the latest. Returns whether something happened instead.
+    fn sleep(&mut self, deadline: Time) -> bool;
+
+    /// Calls `idle`, during which others may have the worker.
+    #[inline(always)]
+    fn pause(&mut self, idle: impl FnOnce()) {
+        idle();
+    }
+
+    /// Wakes whoever else waits on the worker, since it has changed.
+    #[inline(always)]
+    fn rouse_others(&self) {}
+
+    #[inline(always)]
+    fn with<T>(&mut self, act: impl FnOnce(&mut Worker) -> T) -> T {
+        self.rouse_others();
+        act(&mut self.worker())
+    }
+
+    /// Turns the worker until `ready` gives something, or the time is up.
+    #[inline(always)]
+    fn wait_for<T>(
+        &mut self,
+        timeout: Option<Duration>,
+        mut ready: impl FnMut(&mut Worker) -> Option<T>,
+    ) -> Option<T> {
+        if let Some(found) = ready(&mut self.worker()) {
+            return Some(found);
+        }
+        let has_worked = self.turn();
+        let found = ready(&mut self.worker());
+        found.or_else(|| self.keep_waiting(timeout, has_worked, ready))
+    }
+
+    #[inline(always)]
+    fn turn(&mut self) -> bool {
+        let has_worked = self.worker().progress();
+        if has_worked {
+            self.rouse_others();
+        }
+        has_worked
+    }
+
+    #[inline(never)]
+    fn keep_waiting<T>(
+        &mut self,
+        timeout: Option<Duration>,
+        mut has_worked: bool,
+        mut ready: impl FnMut(&mut Worker) -> Option<T>,
+    ) -> Option<T> {
+        let mut patience = Patience { timeout, deadline: None, idle_since: None };
+        let mut step = if timeout == Some(Duration::ZERO) { Step::GiveUp } else { Step::Spin };
+        loop {
+            match step {
+                Step::GiveUp => return None,
+                Step::Spin => {}
+                Step::Yield => self.pause(thread::yield_now),
+                Step::Sleep(deadline) => has_worked = self.sleep(deadline),
+            }
+            for _ in 0..if step == Step::Spin { TURNS_PER_CLOCK } else { 1 } {
+                self.pause(|| ());
+                has_worked |= self.turn();
+                if let Some(found) = ready(&mut self.worker()) {
+                    return Some(found);
+                }
+            }
+            let pace = self.pace();
+            step = patience.next(std::mem::take(&mut has_worked), self.worker().scheduler(), pace);
+        }
+    }
+}
+
+/// How the one thread that has a worker waits.
+#[derive(Clone, Copy)]
+pub(super) struct Habits {
+    pub pace: Pace,
+    /// Another thread sleeps on the same waiter, and may take a wake that was meant for this one.
+    pub shares_waiter: bool,
+}
+
+/// A worker for the length of one call.
+pub(super) struct Alone<'a, W>(pub W, pub &'a Habits);
+
+impl<W: DerefMut<Target = Worker>> Waits for Alone<'_, W> {
+    #[inline(always)]
+    fn worker(&mut self) -> impl DerefMut<Target = Worker> {
+        &mut *self.0
+    }
+
+    fn pace(&self) -> Pace {
+        self.1.pace
+    }
+
+    fn sleep(&mut self, deadline: Time) -> bool {
+        let until = self.0.prepare_to_sleep(self.1.shares_waiter);
+        until.map(|until| self.0.control().owner().wait(until.min(deadline))).is_none()
+    }
+}

@@ -1,0 +1,584 @@
+//! The RC connection to one peer: packets go into its ring, or by send and receive, in one order.
+#![allow(unsafe_code)]
+
+use std::{collections::VecDeque, sync::Arc};
+
+use super::{
+    Doorbell, Path,
+    credits::{
+        ALL_RESERVES, BASE_WINDOW, CHANNEL_RESERVE, Credits, FIRST_WINDOW, MAX_WINDOW,
+        READER_RESERVE, WRITER_RESERVE,
+    },
+    ring::{self, Reader, Writer, cells_of},
+};
+use crate::{
+    Error, Result,
+    transport::{
+        rail::{
+            Lease, OWN_RECEIVES, Port, RECEIVES_FOR_EACH, Rail, Receives, RecvBuffer, SPARE_WINDOW,
+            SendQueue, Target,
+        },
+        wire::{
+            Flag, Incoming, Kind, Outgoing, PACKET_ROOM, RemoteMemory, Signal, Throttle, Violation,
+            Word,
+        },
+    },
+    verbs::raw::{Access, Block, Mapped, Pages, RdmaTarget},
+};
+
+/// The most receives that a peer can have filled and we have not yet processed.
+const MOST_EARLY: usize = MAX_WINDOW as usize + ALL_RESERVES;
+const _: () = assert!(BASE_WINDOW as usize + ALL_RESERVES == RECEIVES_FOR_EACH);
+
+/// How the next packet goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Route {
+    /// The processor stores it in the peer's ring.
+    Store,
+    /// The device writes it there.
+    Write,
+    Channel,
+}
+
+/// A ring that the peer has offered.
+struct Offered {
+    memory: RemoteMemory,
+    cells: u32,
+    len: usize,
+    /// While it is suspended: the packets until it is resumed, and how many that starts at.
+    resume_in: u64,
+    patience: u64,
+    /// On a device that maps, once that is done.
+    mapped: Option<Mapped>,
+}
+
+/// Our ring. Its key covers it alone, and dies before the memory does.
+struct Granted {
+    reader: Reader,
+    is_written: bool,
+    _memory: (Block, Lease),
+}
+
+/// The queue pair is dropped before any memory.
+pub struct RcLane {
+    queue: SendQueue,
+    route: Route,
+    writer: Writer,
+    credits: Credits,
+    next_sequence: u16,
+    /// The sequence number of the next packet to process, whichever path it comes by.
+    expected: u16,
+    stores: u64,
+    granted: Option<Granted>,
+    /// Channel packets, with their lengths, that wait for their turn.
+    early: VecDeque<(RecvBuffer, u32)>,
+    /// Channel packets that are still to come before the peer has earned a ring.
+    until_ring: usize,
+    offered: Option<Offered>,
+    receives: Arc<Receives>,
+    /// Our slot at the peer, by which it finds this lane.
+    remote_slot: u32,
+    rail: usize,
+    maps: bool,
+    /// A receive could not be posted again.
+    mishap: Option<Error>,
+    backing: Lease,
+    /// Whether `backing` has the reserve of a ring's writer, and of a reader.
+    reserves: [bool; 2],
+    spare_window: Lease,
+    _under_cap: Lease,
+}
+
+impl RcLane {
+    /// A connection in INIT, with receives posted for its first credits.
+    pub fn new(port: &Port, peer: u32, under_cap: Lease) -> Result<Box<Self>> {
+        let (queue, receives) = port.message_queue(peer)?;
+        let (mut window, mut spare_window) = (BASE_WINDOW, port.spare_window.empty_lease());
+        let bonus = usize::from(FIRST_WINDOW - BASE_WINDOW);
+        if !receives.is_shared() {
+            window = (OWN_RECEIVES - ALL_RESERVES) as u8;
+        } else if port.spare_window.left() > SPARE_WINDOW / 2 && spare_window.grow(bonus) {
+            window = FIRST_WINDOW;
+        }
+        let mut backing = receives.empty_lease();
+        receives.back(&mut backing, usize::from(window) + CHANNEL_RESERVE)?;
+        Ok(Box::new(Self {
+            route: Route::Channel,
+            writer: Writer::none(),
+            credits: Credits::new(window),
+            next_sequence: 0,
+            expected: 0,
+            stores: 0,
+            granted: None,
+            early: VecDeque::with_capacity(MOST_EARLY + 1),
+            until_ring: usize::MAX,
+            queue,
+            offered: None,
+            receives,
+            remote_slot: 0,
+            rail: port.rail,
+            maps: port.is_mapped(),
+            mishap: None,
+            backing,
+            reserves: [false; 2],
+            spare_window,
+            _under_cap: under_cap,
+        }))
+    }
+
+    /// Takes what the handshake has settled.
+    pub fn open(&mut self, credits: u8, remote_slot: u32) -> Result<(), Violation> {
+        self.remote_slot = remote_slot;
+        self.credits.regain(credits)
+    }
+
+    pub fn queue(&self) -> &SendQueue {
+        &self.queue
+    }
+
+    pub fn queue_mut(&mut self) -> &mut SendQueue {
+        &mut self.queue
+    }
+
+    /// Numbers a packet and loads it with the credits that are owed.
+    #[inline(always)]
+    fn stamp(&mut self, packet: &Outgoing<'_>, flag: Flag) -> Word {
+        let sequence = self.next_sequence;
+        self.next_sequence = sequence.wrapping_add(1);
+        packet.word().stamped(sequence, self.credits.take_news(), flag)
+    }
+
+    /// # Safety
+    /// As for [`Lane::send`](super::Lane::send).
+    #[inline(always)]
+    pub(super) unsafe fn send(
+        &mut self,
+        rails: &mut [Rail],
+        packet: Outgoing<'_>,
+        doorbell: Doorbell,
+    ) -> Option<Path> {
+        if self.route != Route::Store {
+            // SAFETY: the caller's contract.
+            return unsafe { self.post(&mut rails[self.rail], packet, doorbell) };
+        }
+        self.store(&packet)
+    }
+
+    #[inline(always)]
+    fn store(&mut self, packet: &Outgoing<'_>) -> Option<Path> {
+        if !self.writer.has_room_for(cells_of(packet.wire_len())) {
+            return None;
+        }
+        let word = self.stamp(packet, self.writer.flag());
+        // SAFETY: this route is taken only while `offered` holds a mapping of the whole ring.
+        unsafe { self.writer.store(packet, word) };
+        self.stores += 1;
+        Some(Path::EagerRdma)
+    }
+
+    /// # Safety
+    /// As for [`Lane::send`](super::Lane::send).
+    #[inline(never)]
+    unsafe fn post(
+        &mut self,
+        rail: &mut Rail,
+        packet: Outgoing<'_>,
+        doorbell: Doorbell,
+    ) -> Option<Path> {
+        if self.route == Route::Channel && self.offered.is_some() {
+            self.resume_if_busy(rail, 1);
+            if self.route == Route::Store {
+                return self.store(&packet);
+            }
+        }
+        let (len, by_ring) = (packet.wire_len(), self.route == Route::Write);
+        let has_credit = if by_ring {
+            self.writer.has_room_for(cells_of(len))
+        } else {
+            self.credits.channel() != 0
+        };
+        if !has_credit || !self.queue.has_room_for(1) {
+            return None;
+        }
+        let mut buffer = None;
+        if !self.queue.takes_inline(len) {
+            buffer = Some(rail.take_buffer(len, self.queue.holding())?);
+        }
+        let (word, target, path) = match &self.offered {
+            Some(Offered { memory: RemoteMemory { rkey, .. }, .. }) if by_ring => {
+                let (rkey, word) = (*rkey, self.stamp(&packet, self.writer.flag()));
+                let target = RdmaTarget { remote_addr: self.writer.claim(len), rkey };
+                (word, Target::Ring(target), Path::EagerRdma)
+            }
+            _ => {
+                self.credits.spend();
+                (self.stamp(&packet, Flag::NONE), Target::Channel(self.remote_slot), Path::SendRecv)
+            }
+        };
+        // SAFETY: the doorbell follows here, or by the caller's contract.
+        unsafe { self.queue.stage(&packet, word, target, buffer) };
+        (doorbell == Doorbell::Later || self.queue.ring_doorbell()).then_some(path)
+    }
+
+    /// Sends a signal for which the peer has set a receive aside. Returns whether there was room.
+    pub fn send_reserved(&mut self, rail: &mut Rail, signal: Signal) -> bool {
+        let (packet, mut buffer) = (Outgoing::reserved(&signal), None);
+        if !self.queue.has_room_for(1) {
+            return false;
+        }
+        if !self.queue.takes_inline(packet.wire_len()) {
+            buffer = rail.take_buffer(packet.wire_len(), 0);
+            if buffer.is_none() {
+                return false;
+            }
+        }
+        let word = self.stamp(&packet, Flag::NONE);
+        // SAFETY: there is no payload.
+        unsafe { self.queue.stage(&packet, word, Target::Channel(self.remote_slot), buffer) };
+        self.queue.ring_doorbell();
+        true
+    }
+
+    /// Whether that many of the longest packets can go at once.
+    pub(super) fn has_room_for(&mut self, rail: &mut Rail, packets: usize) -> bool {
+        if self.route == Route::Channel {
+            self.resume_if_busy(rail, packets);
+        }
+        let has_credits = match self.route {
+            Route::Channel => packets <= self.credits.channel().into(),
+            _ => u32::try_from(packets.saturating_mul(cells_of(PACKET_ROOM) as usize))
+                .is_ok_and(|cells| self.writer.has_room_for(cells)),
+        };
+        let queue = &self.queue;
+        has_credits
+            && (self.route == Route::Store
+                || queue.has_room_for(packets)
+                    && (queue.takes_inline(PACKET_ROOM)
+                        || rail.buffers().has(
+                            packets,
+                            PACKET_ROOM,
+                            queue.holding().max(packets / 2),
+                        )))
+    }
+
+    /// Posts what is staged, and the credits that are due. Returns false if some are left.
+    pub(super) fn flush(&mut self, rail: &mut Rail) -> bool {
+        self.queue.ring_doorbell();
+        if self.route == Route::Channel {
+            self.resume_if_busy(rail, 0);
+        }
+        if self.credits.channel_is_due() {
+            self.widen();
+        }
+        !self.credits.is_due() || self.send_reserved(rail, Signal::Nudge)
+    }
+
+    /// Why the lane cannot go on, if the fault is at this end.
+    pub(super) fn mishap(&self) -> Option<Error> {
+        self.queue.refusal().or_else(|| self.mishap.clone())
+    }
+
+    pub(super) fn set_throttle(&mut self, throttle: Throttle) {
+        self.credits.set_throttle(throttle);
+    }
+
+    /// Queues a channel packet for its turn. Returns false if the peer had no credit for it.
+    ///
+    /// # Safety
+    /// A completion of this lane's queue pair has just given `buffer` back.
+    #[inline(always)]
+    pub unsafe fn arrive(&mut self, buffer: RecvBuffer, len: u32) -> bool {
+        self.early.push_back((buffer, len));
+        self.early.len() <= MOST_EARLY
+    }
+
+    /// # Safety
+    /// As for [`Lane::peek`](super::Lane::peek).
+    #[inline(always)]
+    pub(super) unsafe fn peek<'a>(&self) -> Result<Option<(Incoming<'a>, Path)>, Violation> {
+        let mut ring_waits = false;
+        if let Some(Granted { reader, .. }) = &self.granted
+            && let Some(packet) = reader.peek()
+        {
+            let packet = packet?;
+            match packet.word.sequence().wrapping_sub(self.expected) as usize {
+                0 => return Ok(Some((packet, Path::EagerRdma))),
+                1..=MOST_EARLY => ring_waits = true,
+                _ => return Err("a ring packet out of sequence"),
+            }
+        }
+        let Some(&(buffer, len)) = self.early.front() else { return Ok(None) };
+        // SAFETY: the buffer is posted again only when the packet is consumed.
+        let bytes = unsafe { self.receives.bytes(buffer) };
+        let packet = Incoming::parse(&bytes[..bytes.len().min(len as usize)])?;
+        match packet.word.sequence().wrapping_sub(self.expected) as i16 {
+            0 => Ok(Some((packet, Path::SendRecv))),
+            // The packets in between are on their way into the ring.
+            1.. if !ring_waits && self.ring_is_written() => Ok(None),
+            _ => Err("a packet out of sequence"),
+        }
+    }
+
+    /// # Safety
+    /// As for [`Lane::consume`](super::Lane::consume).
+    #[inline(always)]
+    pub(super) unsafe fn consume(
+        &mut self,
+        rails: &mut [Rail],
+        packet: &Incoming<'_>,
+        path: Path,
+    ) -> Result<bool, Violation> {
+        self.expected = self.expected.wrapping_add(1);
+        let due = match &mut self.granted {
+            Some(Granted { reader, .. }) if path == Path::EagerRdma => {
+                self.credits.free_cells(reader.advance(packet))?
+            }
+            _ => self.repost(&mut rails[self.rail], packet.word.kind() != Kind::Reserved)?,
+        };
+        if packet.word.has_credits() {
+            self.writer.regain(packet.word.ring_credits())?;
+            if packet.word.channel_credits() != 0 {
+                self.credits.regain(packet.word.channel_credits())?;
+            }
+        }
+        Ok(due)
+    }
+
+    #[inline(always)]
+    fn repost(&mut self, rail: &mut Rail, took_credit: bool) -> Result<bool, Violation> {
+        let Some((buffer, _)) = self.early.pop_front() else { return Ok(false) };
+        // SAFETY: the buffer came from this lane's completion, and its packet has been handled.
+        let posted = unsafe {
+            if self.receives.is_shared() {
+                rail.repost_shared(buffer)
+            } else {
+                self.receives.post(&[buffer])
+            }
+        };
+        if let Err(error) = posted {
+            self.mishap = Some(error);
+            return Ok(true);
+        }
+        if took_credit {
+            self.credits.free_receive()?;
+            self.until_ring = self.until_ring.saturating_sub(1);
+        }
+        Ok(self.credits.channel_is_due() || self.until_ring == 0)
+    }
+
+    #[inline(always)]
+    pub(super) fn look_ahead(&self) {
+        self.granted.iter().for_each(|granted| granted.reader.look_ahead());
+    }
+
+    /// Whether a packet may turn up without a completion to say so.
+    #[inline(always)]
+    pub(super) fn needs_polling(&self) -> bool {
+        self.ring_is_written() || !self.early.is_empty()
+    }
+
+    /// A count that changes with every packet that is processed.
+    pub fn traffic(&self) -> u16 {
+        self.expected
+    }
+
+    pub fn stores(&self) -> u64 {
+        self.stores
+    }
+
+    pub fn has_carried_packets(&self) -> bool {
+        self.expected != 0 || self.offered.is_some() || self.queue.has_worked()
+    }
+
+    /// Whether stores may have gone into the ring of a process that was dead by then.
+    pub fn has_unread_stores(&self) -> bool {
+        self.maps && !self.writer.is_confirmed()
+    }
+
+    /// Whether a receive may lie half filled at this end after the queue pair has stopped.
+    pub fn shares_receives(&self) -> bool {
+        self.receives.is_shared()
+    }
+
+    /// Destroys the queue pair, then frees what it used. Returns false if it could not.
+    pub(super) fn destroy(self, rail: &mut Rail) -> bool {
+        let Self { queue, early, receives, .. } = self;
+        let destroyed = queue.destroy(rail.buffers());
+        for (buffer, _) in early.into_iter().filter(|_| receives.is_shared()) {
+            // SAFETY: the buffer came from the shared queue, and its packet is given up.
+            if let Err(error) = unsafe { rail.repost_shared(buffer) } {
+                tracing::warn!(%error, "lost shared receives");
+            }
+        }
+        destroyed
+    }
+}
+
+/// The channel's window.
+impl RcLane {
+    pub fn window(&self) -> u8 {
+        self.credits.window()
+    }
+
+    /// Doubles the window of a peer that sends more than it receives.
+    fn widen(&mut self) {
+        let more = self.window().min(MAX_WINDOW - self.window());
+        if more != 0 && self.receives.is_shared() && self.spare_window.grow(more.into()) {
+            match self.receives.back(&mut self.backing, more.into()) {
+                Ok(()) => self.credits.widen(more),
+                Err(_) => self.spare_window.shrink(more.into()),
+            }
+        }
+    }
+
+    /// Whether it has receives that another peer could use.
+    pub fn is_wide(&self) -> bool {
+        self.window() > BASE_WINDOW && self.receives.is_shared()
+    }
+
+    pub fn surrender_credits(&mut self) -> u8 {
+        self.credits.surrender()
+    }
+
+    /// Frees the receives behind credits that the peer gave up.
+    pub fn narrow(&mut self, credits: u64) -> Result<(), Violation> {
+        let freed = self.credits.narrow(credits)?.into();
+        self.backing.shrink(freed);
+        self.spare_window.shrink(freed);
+        Ok(())
+    }
+
+    fn reserve(&mut self, role: usize) -> Result<()> {
+        if !self.reserves[role] {
+            self.receives.back(&mut self.backing, [WRITER_RESERVE, READER_RESERVE][role])?;
+            self.reserves[role] = true;
+        }
+        Ok(())
+    }
+}
+
+/// The peer's ring.
+impl RcLane {
+    /// Takes an offer, if there are receives for the ring's credits to come back to.
+    pub fn adopt_ring(
+        &mut self,
+        memory: RemoteMemory,
+        cells: u64,
+        patience: u64,
+    ) -> Result<bool, Violation> {
+        let (cells, len) = Writer::check(cells)?;
+        if self.offered.is_some() {
+            return Err("a second ring");
+        }
+        if self.reserve(0).is_ok() {
+            self.offered =
+                Some(Offered { memory, cells, len, resume_in: 0, patience, mapped: None });
+            self.writer = if self.maps { Writer::none() } else { Writer::new(memory.addr, cells) };
+        }
+        Ok(self.offered.is_some())
+    }
+
+    /// Goes back to the ring once enough packets have taken the channel, or `packets` more cannot.
+    fn resume_if_busy(&mut self, rail: &mut Rail, packets: usize) {
+        let Some(offered) = &mut self.offered else { return };
+        if offered.resume_in != 0 && packets <= self.credits.channel().into() {
+            offered.resume_in -= u64::from(packets != 0);
+            return;
+        }
+        if self.maps && offered.mapped.is_none() {
+            let RemoteMemory { addr, rkey } = offered.memory;
+            let mapped = self.queue.qp().map_for_writes(RdmaTarget { remote_addr: addr, rkey });
+            let Some(mapped) = mapped.filter(|mapped| {
+                mapped.covers(addr, offered.len as u64)
+                    && mapped.locate(addr).cast::<u64>().is_aligned()
+            }) else {
+                return;
+            };
+            self.writer =
+                Writer::new(mapped.locate(addr).expose_provenance() as u64, offered.cells);
+            offered.mapped = Some(mapped);
+        }
+        if self.send_reserved(rail, Signal::RingResume) {
+            self.route = if self.maps { Route::Store } else { Route::Write };
+        }
+    }
+
+    /// Whether the peer's ring will serve once the device has mapped it.
+    pub fn awaits_mapping(&self) -> bool {
+        self.maps && self.offered.as_ref().is_some_and(|offered| offered.mapped.is_none())
+    }
+
+    pub fn sends_by_ring(&self) -> bool {
+        self.route != Route::Channel
+    }
+
+    pub fn suspend_writing(&mut self) {
+        self.route = Route::Channel;
+        self.offered.iter_mut().for_each(|offered| offered.resume_in = offered.patience);
+    }
+
+    /// Returns whether there was one.
+    pub fn release_ring(&mut self) -> bool {
+        (self.route, self.writer) = (Route::Channel, Writer::none());
+        self.offered.take().is_some()
+    }
+}
+
+/// Our ring.
+impl RcLane {
+    /// Lets the peer earn a ring with at most that many more channel packets.
+    pub fn offer_ring_after(&mut self, packets: usize) {
+        self.until_ring = self.until_ring.min(packets.max(1));
+    }
+
+    /// Whether it has just done so.
+    pub fn take_earned_ring(&mut self) -> bool {
+        let has_earned = self.until_ring == 0;
+        self.until_ring = if has_earned { usize::MAX } else { self.until_ring };
+        has_earned && self.granted.is_none()
+    }
+
+    /// Makes a suspended ring, and returns its offer.
+    pub fn create_ring(&mut self, port: &Port, under_cap: Lease) -> Result<Signal> {
+        self.reserve(1)?;
+        let settings = port.device.settings();
+        let (cells, len) = ring::dimensions(settings.eager_rdma_num());
+        let pages = if self.maps { Pages::shareable(len) } else { Pages::private(len) }?;
+        // Never with relaxed ordering, which would let the flag overtake the payload.
+        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
+        let block = Block::new(port.device.domain(), pages, len, access)?;
+        let ring = RemoteMemory { addr: block.start() as u64, rkey: block.rkey };
+        // SAFETY: the block is new, and stays with the reader.
+        let reader = unsafe { Reader::new(block.start(), cells) };
+        self.granted = Some(Granted { reader, is_written: false, _memory: (block, under_cap) });
+        self.credits.set_ring(Some(cells));
+        let patience = settings.eager_rdma_threshold() as u64;
+        Ok(Signal::RingOffer { ring, cells: cells.into(), patience })
+    }
+
+    pub fn ring_cells(&self) -> usize {
+        self.granted.as_ref().map_or(0, |granted| granted.reader.cells() as usize)
+    }
+
+    pub fn has_ring(&self) -> bool {
+        self.granted.is_some()
+    }
+
+    #[inline(always)]
+    pub fn ring_is_written(&self) -> bool {
+        self.granted.as_ref().is_some_and(|granted| granted.is_written)
+    }
+
+    pub fn set_ring_written(&mut self, is_written: bool) -> Result<(), Violation> {
+        self.granted.as_mut().ok_or("news of a ring that it does not have")?.is_written =
+            is_written;
+        Ok(())
+    }
+
+    /// # Safety
+    /// No packet from [`Lane::peek`](super::Lane::peek) is in use.
+    pub unsafe fn free_ring(&mut self) {
+        self.granted = None;
+        self.credits.set_ring(None);
+    }
+}

@@ -1,0 +1,128 @@
+//! Memory that is registered with an endpoint's devices, and finding it again by address.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::BTreeMap,
+    mem,
+    sync::{Arc, Weak},
+};
+
+use super::Origin;
+use crate::{
+    Result,
+    verbs::{
+        Device,
+        raw::{Access, Pages, Region, Span},
+    },
+};
+
+/// An endpoint has a device for its own host, one for the network, or both.
+pub const MAX_RAILS: usize = 2;
+
+pub struct Pinned {
+    start: usize,
+    len: usize,
+    regions: [Option<Box<dyn Region>>; MAX_RAILS],
+    /// `None` for the caller's memory.
+    pages: Option<Pages>,
+    /// A forked child shares the pages with its parent, or lacks them.
+    pub origin: Origin,
+}
+
+impl Pinned {
+    /// New zeroed memory, registered with each device for what `access` gives it.
+    pub fn allocate<'a>(
+        devices: impl Iterator<Item = &'a Device> + Clone,
+        len: usize,
+        access: impl Fn(&Device) -> Access,
+    ) -> Result<Self> {
+        let on_shm = devices.clone().any(|device| device.attributes().host_id.is_some());
+        let pages = if on_shm { Pages::shareable(len) } else { Pages::private(len) }?;
+        let mut pinned = Self::borrowed(pages.start(), len);
+        pinned.pages = Some(pages);
+        for (rail, device) in devices.enumerate() {
+            // SAFETY: the pages are ours, and `drop` frees them only after deregistering.
+            unsafe { pinned.register(rail, device, access(device)) }?;
+        }
+        Ok(pinned)
+    }
+
+    /// The caller's memory, not registered anywhere yet.
+    pub fn borrowed(start: *mut u8, len: usize) -> Self {
+        let (start, origin) = (start.expose_provenance(), Origin::this_process());
+        Self { start, len, regions: Default::default(), pages: None, origin }
+    }
+
+    /// # Safety
+    /// As for [`Domain::register`](crate::verbs::raw::Domain::register), until `self` is dropped.
+    pub unsafe fn register(&mut self, rail: usize, device: &Device, access: Access) -> Result<()> {
+        let file = self.pages.as_ref().and_then(Pages::file);
+        let span = Span { start: self.start(), len: self.len.max(1), file };
+        // SAFETY: the caller's contract.
+        self.regions[rail] = Some(unsafe { device.domain().clone().register(span, access) }?);
+        Ok(())
+    }
+
+    #[inline]
+    pub fn start(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.start)
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn region(&self, rail: usize) -> Option<&dyn Region> {
+        self.regions[rail].as_deref()
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        if self.origin.is_inherited() {
+            // Under libibverbs' fork protection the range is a hole, where anything may lie by now.
+            mem::forget(self.pages.take());
+        }
+        let regions = self.regions.iter_mut().filter_map(Option::take);
+        if let Some(error) = regions.filter_map(|region| region.deregister().err()).last() {
+            // First, because a subscriber may panic.
+            mem::forget(self.pages.take());
+            tracing::warn!(%error, "leaking memory that cannot be deregistered");
+        }
+    }
+}
+
+/// Buffers that the endpoint allocated or was told to register. Nothing else is ever found by its
+/// address, so there is no cache to go stale.
+#[derive(Default)]
+pub struct Registry {
+    by_start: BTreeMap<usize, Weak<Pinned>>,
+    sweep_at: usize,
+}
+
+impl Registry {
+    pub fn insert(&mut self, pinned: &Arc<Pinned>) {
+        if self.by_start.len() >= self.sweep_at {
+            self.by_start.retain(|_, pinned| pinned.strong_count() > 0);
+            self.sweep_at = 2 * self.by_start.len() + 16;
+        }
+        self.by_start.insert(pinned.start, Arc::downgrade(pinned));
+    }
+
+    /// The registration on `rail` that covers this range.
+    pub fn find(&self, rail: usize, start: *const u8, len: usize) -> Option<Arc<Pinned>> {
+        let start = start as usize;
+        let nearest =
+            self.by_start.range(..=start).rev().find_map(|(_, pinned)| pinned.upgrade())?;
+        (start + len <= nearest.start + nearest.len && nearest.region(rail).is_some())
+            .then_some(nearest)
+    }
+}
+
+/// For a queue pair that cannot be destroyed while it may write memory that is only borrowed.
+/// Returning would let it write what the caller is about to reuse.
+pub fn device_out_of_control() -> ! {
+    eprintln!("eagerlink: a queue pair that is writing the caller's memory cannot be destroyed");
+    std::process::abort()
+}

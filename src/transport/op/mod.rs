@@ -1,0 +1,169 @@
+//! The record of a send, a receive or a window access that is under way.
+#![allow(unsafe_code)]
+
+mod request;
+mod table;
+
+use std::{ptr, slice};
+
+pub use self::{
+    request::{Claim, Completion, Request},
+    table::{OpId, Operations},
+};
+use super::{
+    memory::Buffer,
+    wire::{Envelope, Match, Status},
+};
+use crate::Error;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// Its completion waits to be taken.
+    Done,
+    /// A receive in the line of posted ones.
+    Posted,
+    /// A posted receive that a message has passed, which is now found by hashing.
+    Indexed,
+    /// A receive that has matched an announcement.
+    Fetching,
+    /// A send in its peer's backlog.
+    Queued,
+    Announced,
+    /// An access to a window.
+    Accessing,
+    Free,
+}
+
+/// Who is told when an operation ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// The holder of its [`Request`], through the queue of completions.
+    Request,
+    /// A blocking call.
+    Call,
+    /// A blocking call with a timeout, which may want its memory back early.
+    TimedCall,
+}
+
+/// The memory of an operation, and whose it is.
+pub struct Loan {
+    start: *mut u8,
+    len: usize,
+    buffer: Option<Buffer>,
+    owner: Owner,
+}
+
+impl Loan {
+    #[inline(always)]
+    pub fn owned(mut buffer: Buffer) -> Self {
+        let (len, owner) = (buffer.len(), Owner::Request);
+        Self { len, start: buffer.start(), buffer: Some(buffer), owner }
+    }
+
+    /// # Safety
+    /// Until the operation is done, the range stays readable and unchanged for a send, or writable
+    /// and left alone for a receive. `start` may be null if `len` is 0.
+    #[inline(always)]
+    pub unsafe fn raw(start: *const u8, len: usize, owner: Owner) -> Self {
+        Self { start: start.cast_mut(), len, buffer: None, owner }
+    }
+
+    /// What a send sends.
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the loan owns the memory, or has it by the contract of `raw`.
+        unsafe { readable(self.start, self.len) }
+    }
+
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffer
+    }
+}
+
+/// # Safety
+/// As for `slice::from_raw_parts`, but `start` may be null if `len` is 0.
+#[inline(always)]
+unsafe fn readable<'a>(start: *const u8, len: usize) -> &'a [u8] {
+    // SAFETY: the caller's contract.
+    unsafe { slice::from_raw_parts(if len == 0 { ptr::dangling() } else { start }, len) }
+}
+
+#[repr(C, align(64))]
+pub struct Op {
+    next: OpId,
+    previous: OpId,
+    /// Counts all operations, so it orders receives and makes old requests stale.
+    serial: u64,
+    state: State,
+    owner: Owner,
+    synchronous: bool,
+    /// What a receive wants until it has matched, and then what it got.
+    pub status: Status,
+    /// A posted receive's mask, a queued send's place in the backlog, or a transfer's serial.
+    detail: u64,
+    start: *mut u8,
+    room: usize,
+    buffer: Option<Buffer>,
+    error: Option<Error>,
+}
+
+// SAFETY: the memory behind `start` is lent to the operation alone, whichever thread drives it.
+unsafe impl Send for Op {}
+
+impl Op {
+    #[inline(always)]
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    pub fn owner(&self) -> Owner {
+        self.owner
+    }
+
+    pub fn serial(&self) -> u64 {
+        self.serial
+    }
+
+    pub fn detail(&self) -> u64 {
+        self.detail
+    }
+
+    /// Moves between the states in which the table has it in no list.
+    pub fn enter(&mut self, state: State, detail: u64) {
+        let is_listed = |state| matches!(state, State::Done | State::Posted | State::Free);
+        assert!(!is_listed(self.state) && !is_listed(state));
+        (self.state, self.detail) = (state, detail);
+    }
+
+    /// The lent memory, which is the caller's again once the operation is done.
+    #[inline(always)]
+    pub fn memory(&self) -> (*mut u8, usize) {
+        (self.start, self.room)
+    }
+
+    /// What a send sends.
+    pub fn bytes(&self) -> &[u8] {
+        assert!(matches!(self.state, State::Queued | State::Announced | State::Accessing));
+        // SAFETY: the memory is on loan until the operation is done, which takes `&mut self`.
+        unsafe { readable(self.start, self.room) }
+    }
+
+    /// Copies as much of `bytes` as fits into a receive.
+    pub fn fill(&mut self, bytes: &[u8]) {
+        assert!(matches!(self.state, State::Fetching));
+        // SAFETY: a receive's memory is writable until it is done, and nothing else refers to it.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.start, bytes.len().min(self.room)) };
+    }
+
+    /// Of a send.
+    pub fn envelope(&self) -> Envelope {
+        let Status { peer, tag, data, .. } = self.status;
+        Envelope { peer, tag, data, synchronous: self.synchronous }
+    }
+
+    /// Of a posted receive.
+    #[inline(always)]
+    pub fn wanted(&self) -> Match {
+        Match { peer: self.status.peer, tag: self.status.tag, mask: self.detail }
+    }
+}

@@ -1,0 +1,228 @@
+//! One peer that is in use: its life cycle, its lane, and what waits to be sent to it.
+
+mod counters;
+mod directory;
+mod fault;
+mod process;
+
+use std::{collections::VecDeque, sync::Arc};
+
+pub use self::{
+    counters::{Counters, Traffic},
+    directory::{Departure, Directory, Listing},
+    fault::{Ends, Fault},
+    process::Process,
+};
+use super::{
+    lane::Lane,
+    matching::MessageQueue,
+    op::{OpId, Operations, State},
+    wire::{Address, PeerId, SEGMENT, Signal, Throttle, Word},
+};
+use crate::params::GateDecision;
+
+pub enum Life {
+    /// Packets may arrive once there is a lane, but none may be sent.
+    Connecting,
+    Open,
+    /// This end has sent its last packet.
+    Closed,
+    /// It is lost, and its queue pairs are being stopped.
+    Failing(Fault),
+}
+
+pub struct Peer {
+    id: PeerId,
+    /// A message shorter than this can go at once. It is 0 while anything stands in the way.
+    clear_below: usize,
+    /// The throttle of the peer's last packet. No packet is like it before the first.
+    heard: Word,
+    pub lane: Lane,
+    pub counters: Counters,
+    life: Life,
+    /// The longest message that goes in one packet, unannounced.
+    eager_limit: usize,
+    /// A packet other than a message waits for credit or room.
+    is_stalled: bool,
+    signals: VecDeque<Signal>,
+    backlog: MessageQueue<OpId>,
+    rail: usize,
+    address: Address,
+    gate: Option<Arc<GateDecision>>,
+    process: Option<Process>,
+}
+
+const UNHEARD: Word = Word(1);
+
+impl Peer {
+    pub fn new(id: PeerId, address: Address, rail: usize, rendezvous_threshold: usize) -> Self {
+        Self {
+            id,
+            clear_below: 0,
+            heard: UNHEARD,
+            lane: Lane::None,
+            counters: Counters::default(),
+            life: Life::Connecting,
+            eager_limit: rendezvous_threshold.min(SEGMENT),
+            is_stalled: false,
+            signals: VecDeque::with_capacity(4),
+            backlog: MessageQueue::new(0),
+            rail,
+            address,
+            gate: None,
+            process: None,
+        }
+    }
+
+    #[inline(always)]
+    pub fn id(&self) -> PeerId {
+        self.id
+    }
+
+    #[inline(always)]
+    pub fn rail(&self) -> usize {
+        self.rail
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    pub fn gate(&self) -> Option<&Arc<GateDecision>> {
+        self.gate.as_ref()
+    }
+
+    pub fn process(&self) -> Option<Process> {
+        self.process
+    }
+
+    /// Whether a message of this length may go to the lane now, ahead of nothing.
+    #[inline(always)]
+    #[allow(unsafe_code)]
+    pub fn can_send(&self, len: usize) -> bool {
+        // SAFETY: `review` never sets more. Knowing it spares the packet a check.
+        unsafe { std::hint::assert_unchecked(self.clear_below <= SEGMENT + 1) };
+        len < self.clear_below
+    }
+
+    /// Whether a credit or a completion may be what it waits for.
+    #[inline(always)]
+    pub fn is_blocked(&self) -> bool {
+        self.clear_below == 0
+    }
+
+    /// Whether the first message of the backlog goes unannounced, if it has this length.
+    pub fn takes_eagerly(&self, len: usize) -> bool {
+        len <= self.eager_limit && self.throttle() == Throttle::Off
+    }
+
+    fn review(&mut self) {
+        let is_clear = self.is_open()
+            && !self.is_stalled
+            && self.backlog.is_empty()
+            && self.throttle() == Throttle::Off;
+        self.clear_below = if is_clear { self.eager_limit + 1 } else { 0 };
+    }
+
+    pub fn set_stalled(&mut self, is_stalled: bool) {
+        self.is_stalled = is_stalled;
+        self.review();
+    }
+
+    /// Whether this packet is a whole message that says nothing new about its sender.
+    #[inline(always)]
+    pub fn is_routine(&self, word: Word) -> bool {
+        word.is_eager_like(self.heard)
+    }
+
+    /// What the peer is willing to be sent.
+    pub fn throttle(&self) -> Throttle {
+        self.heard.throttle()
+    }
+
+    /// Takes the throttle of a packet. A peer that sends can also receive.
+    pub fn hear(&mut self, throttle: Throttle) {
+        self.heard = Word::default().with_throttle(throttle);
+        self.open();
+    }
+
+    pub fn was_heard(&self) -> bool {
+        self.heard != UNHEARD
+    }
+
+    pub fn life(&self) -> &Life {
+        &self.life
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.life, Life::Open)
+    }
+
+    pub fn fault(&self) -> Option<&Fault> {
+        if let Life::Failing(fault) = &self.life { Some(fault) } else { None }
+    }
+
+    pub fn connect(&mut self, lane: Lane, gate: Option<Arc<GateDecision>>, process: Process) {
+        (self.lane, self.gate, self.process) = (lane, gate, Some(process));
+    }
+
+    pub fn open(&mut self) {
+        if let Life::Connecting = self.life {
+            self.life = Life::Open;
+        }
+        self.review();
+    }
+
+    pub fn close(&mut self) {
+        if self.fault().is_none() {
+            self.life = Life::Closed;
+        }
+        self.review();
+    }
+
+    /// Keeps the first fault, unless this one is its cause.
+    pub fn fail(&mut self, fault: Fault) {
+        if self.fault().is_none_or(|earlier| fault.explains(earlier)) {
+            self.life = Life::Failing(fault);
+        }
+        self.review();
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        self.signals.push_back(signal);
+    }
+
+    pub fn signals(&self) -> &VecDeque<Signal> {
+        &self.signals
+    }
+
+    pub fn pop_signal(&mut self) {
+        self.signals.pop_front();
+        if self.signals.is_empty() {
+            self.signals.shrink_to(256);
+        }
+    }
+
+    pub fn backlog(&self) -> &MessageQueue<OpId> {
+        &self.backlog
+    }
+
+    pub fn enqueue(&mut self, ops: &mut Operations, id: OpId) {
+        let entry = self.backlog.push(self.id, ops[id].status.tag, id);
+        ops[id].enter(State::Queued, entry.into());
+        self.review();
+    }
+
+    pub fn dequeue(&mut self, entry: u32) -> OpId {
+        let id = self.backlog.remove(entry);
+        self.review();
+        id
+    }
+
+    /// Changes the backlog in a way that leaves its length alone, or empties it.
+    pub fn with_backlog<T>(&mut self, act: impl FnOnce(&mut MessageQueue<OpId>) -> T) -> T {
+        let outcome = act(&mut self.backlog);
+        self.review();
+        outcome
+    }
+}

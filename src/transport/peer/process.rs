@@ -1,0 +1,47 @@
+//! A peer as its user would name it.
+
+use std::{fmt, fs, process};
+
+use crate::transport::wire::Reader;
+
+const LONGEST_NAME: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process {
+    id: u32,
+    /// Printable ASCII, then zeros.
+    host: [u8; LONGEST_NAME],
+}
+
+impl Process {
+    pub fn this() -> Self {
+        let name = fs::read("/proc/sys/kernel/hostname").unwrap_or_default();
+        let mut host = [0; LONGEST_NAME];
+        let printable = name.into_iter().filter(u8::is_ascii_graphic);
+        host.iter_mut().zip(printable).for_each(|(to, byte)| *to = byte);
+        Self { id: process::id(), host }
+    }
+
+    fn host(&self) -> &[u8] {
+        self.host.split(|&byte| byte == 0).next().unwrap_or_default()
+    }
+
+    pub fn encode(&self, bytes: &mut Vec<u8>) {
+        bytes.extend(self.id.to_le_bytes().into_iter().chain([self.host().len() as u8]));
+        bytes.extend(self.host());
+    }
+
+    pub fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+        let (id, len, mut host) = (reader.u32()?, reader.u8()?.into(), [0; LONGEST_NAME]);
+        let name =
+            reader.0.split_off(..len).filter(|name| name.iter().all(u8::is_ascii_graphic))?;
+        host.get_mut(..len)?.copy_from_slice(name);
+        Some(Self { id, host })
+    }
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "process {} on {}", self.id, String::from_utf8_lossy(self.host()))
+    }
+}

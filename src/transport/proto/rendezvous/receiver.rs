@@ -1,0 +1,670 @@
+//! The receiving half: matching an announcement, and fetching its bytes.
+//!
+//! The bytes go straight into the receive. They go into a copy of ours if there is no receive and
+//! the sender needs none, or if the receive has timed out: the next one then finds the message in
+//! its old place, and whole.
+#![allow(unsafe_code)]
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem, ptr,
+    sync::Arc,
+};
+
+use super::{Chooser, Watch};
+use crate::{
+    Error, ErrorKind,
+    transport::{
+        lane::Path,
+        matching::{Body, Matching},
+        memory::{Pinned, Registry, device_out_of_control},
+        op::{OpId, Owner, State},
+        peer::{Fault, Peer},
+        rail::Rail,
+        wire::{
+            Announcement, Incoming, Match, RemoteMemory, SEGMENT, Signal, Status, Terms, Throttle,
+            Way,
+        },
+    },
+    verbs::raw::{Access, NEVER, RdmaTarget, SendWr, Sge, Time, opcode, send_flag},
+};
+
+/// What the processor reads in one turn: at most, and before it lets the sender hear of it.
+const LONGEST_COPY: usize = 4 << 20;
+const ENOUGH_COPIED: usize = 128 << 10;
+/// The longest read of an adapter. Each ends in a completion, which shows that the transfer is alive.
+const LONGEST_READ: usize = 16 << 20;
+/// What is under way for a receive with a timeout, which must wait for it before it returns.
+const TIMED_READ: usize = 256 << 10;
+const TIMED_READS: usize = 4;
+/// Beyond two readable messages, more are started only while fewer bytes than this are under way.
+const UNDER_WAY: usize = 512 << 10;
+
+#[derive(Default)]
+pub struct Receiver {
+    next_serial: u64,
+    fetches: BTreeMap<u64, Fetch>,
+    /// Readable messages that have somewhere to go: those that wait, and those under way.
+    ready: VecDeque<u64>,
+    started: Vec<u64>,
+    /// An adapter's reads: the position in the send queue, the message and the length.
+    reads: VecDeque<(u32, u64, usize)>,
+    /// Messages whose senders need no receive, and how many of them were there at the last tick.
+    unmatched: VecDeque<u64>,
+    ripe: usize,
+    /// How many have a receive.
+    matched: usize,
+    watch: Watch,
+}
+
+struct Fetch {
+    status: Status,
+    terms: Terms,
+    source: Option<RemoteMemory>,
+    stage: Stage,
+    way: Option<Way>,
+    /// The bytes that have come, those that reads were posted for, and those that are needed.
+    moved: usize,
+    requested: usize,
+    wanted: usize,
+    /// The receive, and what it asked for unless it was for a claim.
+    receive: Option<(OpId, Option<Match>)>,
+    /// Its place among the unexpected messages, which it keeps while its receive may time out.
+    entry: Option<u32>,
+    /// Covers the destination, and so is dropped before it.
+    pinned: Option<Arc<Pinned>>,
+    copy: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// Nothing is asked for.
+    Announced,
+    Ready,
+    Pulling,
+    /// With the local key.
+    Reading(u32),
+    /// Its receive has timed out, and waits for the reads that are posted.
+    Pausing,
+}
+
+impl Receiver {
+    /// How many announced messages it holds.
+    pub fn len(&self) -> usize {
+        self.fetches.len()
+    }
+
+    /// Whether no receive is in mid-transfer.
+    pub fn is_idle(&self) -> bool {
+        self.matched == 0
+    }
+
+    /// Takes an announcement, with the receive that has matched it if there is one.
+    pub fn on_announce(
+        &mut self,
+        peer: &mut Peer,
+        matching: &mut Matching,
+        packet: &Incoming<'_>,
+        announcement: Announcement,
+        path: Path,
+        receive: Option<OpId>,
+    ) {
+        let Announcement { serial, len, source, terms } = announcement;
+        let (len, is_pushed) =
+            (usize::try_from(len).unwrap_or(usize::MAX), terms.has(Terms::PUSHED));
+        self.next_serial = serial.saturating_add(1);
+        let is_eager = is_pushed && terms.has(Terms::COMMITS);
+        peer.counters.count_received(if is_eager { path } else { Path::Rendezvous }, len);
+        let status = Status { peer: peer.id(), tag: packet.tag, data: packet.data(), len };
+        let is_hidden = receive.is_some_and(|id| matching.ops[id].owner() == Owner::TimedCall);
+        let entry = (receive.is_none() || is_hidden)
+            .then(|| matching.unexpected.push(status, Body::Announced { serial, kept: 0 }));
+        let fetch = Fetch {
+            status,
+            terms,
+            source: source.filter(|_| peer.lane.as_rc().is_some() && !is_pushed),
+            stage: if is_pushed { Stage::Pulling } else { Stage::Announced },
+            way: (is_eager && len > SEGMENT).then_some(Way::Pipeline),
+            moved: 0,
+            requested: 0,
+            wanted: len,
+            receive: None,
+            entry,
+            pinned: None,
+            copy: None,
+        };
+        self.fetches.insert(serial, fetch);
+        match receive {
+            Some(id) => self.attach(peer, matching, serial, id, false),
+            None if terms.has(Terms::BUFFERED) && !is_pushed => self.unmatched.push_back(serial),
+            None => {}
+        }
+    }
+
+    /// Whether an announcement can be true.
+    pub fn is_plausible(&self, announcement: &Announcement) -> bool {
+        let Announcement { serial, len, terms, .. } = *announcement;
+        // No lane has credits for more at once.
+        (self.next_serial..u64::MAX).contains(&serial)
+            && (!terms.has(Terms::PUSHED) || len <= 256 * SEGMENT as u64)
+    }
+
+    pub fn knows(&self, serial: u64) -> bool {
+        self.fetches.contains_key(&serial)
+    }
+
+    /// Gives a message that it [knows](Receiver::knows) to a receive.
+    pub fn attach(
+        &mut self,
+        peer: &mut Peer,
+        matching: &mut Matching,
+        serial: u64,
+        id: OpId,
+        is_claimed: bool,
+    ) {
+        let Some(fetch) = self.fetches.get_mut(&serial) else { return };
+        let (op, Status { tag, len, .. }) = (&mut matching.ops[id], fetch.status);
+        let (room, is_timed) = (op.memory().1, op.owner() == Owner::TimedCall);
+        fetch.receive = Some((id, (!is_claimed).then(|| op.wanted())));
+        op.status = fetch.status;
+        op.enter(State::Fetching, serial);
+        self.matched += 1;
+        match fetch.entry {
+            Some(entry) if is_timed => {
+                let rival = matching.posted.find(&mut matching.ops, peer.id(), tag);
+                matching.unexpected.lend(entry, rival.map(|id| (id, matching.ops[id].serial())));
+                // What does not fit this receive may be wanted by the next.
+                if room < len && fetch.comes_once() {
+                    fetch.keep(matching, serial);
+                }
+            }
+            _ => fetch
+                .entry
+                .take()
+                .into_iter()
+                .for_each(|entry| _ = matching.unexpected.remove(entry)),
+        }
+        if fetch.copy.is_none() {
+            fetch.wanted = len.min(room);
+        }
+        self.begin(peer, serial);
+    }
+
+    /// Asks for the bytes of a message that now has somewhere to go.
+    fn begin(&mut self, peer: &mut Peer, serial: u64) {
+        let fetch = self.fetches.get_mut(&serial).filter(|fetch| fetch.stage == Stage::Announced);
+        match fetch {
+            Some(fetch @ Fetch { source: Some(_), .. }) => {
+                fetch.stage = Stage::Ready;
+                self.ready.push_back(serial);
+            }
+            // Even nothing is pulled, so that a message that was withdrawn is never received.
+            Some(fetch) => fetch.pull(peer, serial),
+            None => {}
+        }
+    }
+
+    /// Takes the bytes of a packet, which belong at `offset` of a message. Returns whether it is
+    /// whole. Those of a pull that was replaced are dropped.
+    pub fn on_piece(
+        &mut self,
+        matching: &mut Matching,
+        serial: u64,
+        offset: u64,
+        packet: &Incoming<'_>,
+    ) -> Result<bool, Fault> {
+        let Some(fetch) = self.fetches.get_mut(&serial) else { return Ok(false) };
+        let end =
+            offset.checked_add(packet.len() as u64).filter(|&end| end <= fetch.status.len as u64);
+        let (offset, end) = (offset as usize, end.ok_or("more data than it announced")? as usize);
+        if offset > fetch.moved || fetch.requested > fetch.moved {
+            return Ok(false);
+        }
+        if fetch.receive.is_none() && fetch.copy.is_none() {
+            if !fetch.comes_once() {
+                return Ok(false);
+            }
+            if !fetch.keep(matching, serial) {
+                return Err(Fault::out_of_memory(fetch.status.len));
+            }
+        }
+        let offset = offset.min(fetch.wanted);
+        // SAFETY: the destination has `wanted` bytes, and no device is writing them.
+        unsafe { packet.copy_to(fetch.destination(matching).add(offset), fetch.wanted - offset) };
+        fetch.moved = fetch.moved.max(end.min(fetch.wanted));
+        if fetch.stage == Stage::Announced {
+            fetch.stage = Stage::Pulling;
+        }
+        self.watch.note_movement();
+        Ok(fetch.moved == fetch.wanted)
+    }
+
+    /// Ends the transfer of a message whose bytes have all come.
+    pub fn complete(
+        &mut self,
+        peer: &mut Peer,
+        rail: &Rail,
+        matching: &mut Matching,
+        chooser: &mut Chooser,
+        serial: u64,
+    ) {
+        let Some(fetch) = self.remove(serial) else { return };
+        let Fetch { status, terms, way, moved, receive, entry, pinned, mut copy, .. } = fetch;
+        drop(pinned);
+        // SAFETY: the copy has room for the message, of which that much was written.
+        copy.iter_mut().for_each(|copy| unsafe { copy.set_len(moved) });
+        let is_awaited = !terms.has(Terms::COMMITS);
+        let is_deferred = is_awaited && terms.has(Terms::SYNCHRONOUS) && receive.is_none();
+        if is_awaited && !is_deferred {
+            peer.signal(Signal::Done { serial, way });
+        }
+        match (receive, entry) {
+            (Some((id, _)), _) => {
+                if let Some(copy) = copy {
+                    matching.ops[id].fill(&copy);
+                    matching.unexpected.recycle(copy);
+                }
+                entry.into_iter().for_each(|entry| _ = matching.unexpected.remove(entry));
+                matching.ops.finish_receive(id, status);
+            }
+            (None, Some(entry)) => {
+                let body = Body::Whole(copy.unwrap_or_default(), is_deferred.then_some(serial));
+                matching.unexpected.replace(entry, body);
+            }
+            (None, None) => {}
+        }
+        let way = way.filter(|_| rail.port().is_mapped());
+        if let Some(signal) =
+            way.and_then(|way| chooser.record(status.len, way, || rail.device().now()))
+        {
+            peer.signal(signal);
+        }
+    }
+
+    fn remove(&mut self, serial: u64) -> Option<Fetch> {
+        let fetch = self.fetches.remove(&serial)?;
+        self.matched -= usize::from(fetch.receive.is_some());
+        self.started.retain(|&started| started != serial);
+        self.watch.note_movement();
+        Some(fetch)
+    }
+
+    /// Forgets a message that its sender gave up. Returns the receive that had matched it, which
+    /// wants another.
+    pub fn on_withdraw(
+        &mut self,
+        matching: &mut Matching,
+        serial: u64,
+    ) -> Result<Option<(OpId, Match)>, Fault> {
+        if self.fetches.get(&serial).is_some_and(|fetch| fetch.source.is_some()) {
+            return Err("the withdrawal of a message that it let us read".into());
+        }
+        let Some(Fetch { status, entry, receive, .. }) = self.remove(serial) else {
+            return Ok(None);
+        };
+        // A claimed one stays, and fails when it is received.
+        if let Some(entry) =
+            entry.filter(|&it| receive.is_some() || !matching.unexpected.is_claimed(it))
+        {
+            matching.unexpected.remove(entry);
+        }
+        if let Some((id, None)) = receive {
+            matching.ops.fail(id, withdrawn(status));
+        }
+        Ok(receive.and_then(|(id, wanted)| Some((id, wanted?))))
+    }
+
+    /// Starts and advances transfers. Returns whether it could go on at once.
+    pub fn advance(
+        &mut self,
+        peer: &mut Peer,
+        rail: &Rail,
+        matching: &mut Matching,
+        registry: &Registry,
+        chooser: &mut Chooser,
+    ) -> bool {
+        while let Some(lane) = peer.lane.as_rc()
+            && let Some((_, serial, len)) =
+                self.reads.pop_front_if(|it| lane.queue().has_succeeded(it.0))
+        {
+            self.on_read(peer, rail, matching, chooser, serial, len);
+        }
+        let mut copied = 0;
+        while copied < ENOUGH_COPIED {
+            self.start_ready(peer, rail, matching, registry, chooser);
+            let can_read =
+                |serial: &&u64| self.fetches[*serial].next_read(matching, rail).is_some();
+            let Some(&serial) = self.started.iter().find(can_read) else { return false };
+            match self.read(peer, rail, matching, serial) {
+                Some(len) if rail.port().is_mapped() => {
+                    copied += len.max(SEGMENT);
+                    self.on_read(peer, rail, matching, chooser, serial, len);
+                }
+                Some(_) => {}
+                None if rail.port().is_mapped() => {}
+                None => return false,
+            }
+        }
+        !self.started.is_empty() || !self.ready.is_empty()
+    }
+
+    fn start_ready(
+        &mut self,
+        peer: &mut Peer,
+        rail: &Rail,
+        matching: &mut Matching,
+        registry: &Registry,
+        chooser: &Chooser,
+    ) {
+        while let Some(&serial) = self.ready.front() {
+            let left = |serial| self.fetches[serial].wanted - self.fetches[serial].moved;
+            if self.started.len() >= 2
+                && self.started.iter().map(left).fold(0, usize::saturating_add) >= UNDER_WAY
+                || self.started.len() == UNDER_WAY / SEGMENT
+            {
+                return;
+            }
+            self.ready.pop_front();
+            let fetch = self.fetches.get_mut(&serial).filter(|fetch| fetch.stage == Stage::Ready);
+            let Some(fetch) = fetch else { continue };
+            if rail.port().is_mapped() && !fetch.terms.has(Terms::REGISTERED) {
+                fetch.way = Some(chooser.way(fetch.status.len));
+            }
+            let threshold = rail.device().settings().register_threshold();
+            if fetch.way == Some(Way::Pipeline)
+                || !fetch.start_reading(matching, rail, registry, threshold)
+            {
+                fetch.pull(peer, serial);
+            }
+            self.started.push(serial);
+            self.watch.note_movement();
+        }
+    }
+
+    /// Reads the next part of a message, or posts its read. Returns its length.
+    fn read(
+        &mut self,
+        peer: &mut Peer,
+        rail: &Rail,
+        matching: &Matching,
+        serial: u64,
+    ) -> Option<usize> {
+        let fetch = self.fetches.get_mut(&serial)?;
+        let (from, len, lkey) = fetch.next_read(matching, rail)?;
+        let offset = fetch.requested.max(fetch.moved);
+        let to = fetch.destination(matching).wrapping_add(offset);
+        let queue = peer.lane.rc().map(|lane| lane.queue_mut());
+        if rail.port().is_mapped() {
+            // SAFETY: the range lies within the destination.
+            if len != 0 && !queue.is_some_and(|queue| unsafe { queue.qp().read_now(from, to, len) })
+            {
+                fetch.pull(peer, serial);
+                return None;
+            }
+            return Some(len);
+        }
+        let queue = queue.filter(|queue| queue.has_room_for(1))?;
+        let mut wr = SendWr::new(opcode::READ);
+        wr.target.rdma = from;
+        let local = Sge { addr: to.expose_provenance() as u64, length: len as u32, lkey };
+        // SAFETY: the destination stays until its reads are complete or the queue pair is destroyed.
+        unsafe { queue.post_one(wr, local, send_flag::SIGNALED) };
+        self.reads.push_back((queue.position(), serial, len));
+        fetch.requested = offset + len;
+        Some(len)
+    }
+
+    fn on_read(
+        &mut self,
+        peer: &mut Peer,
+        rail: &Rail,
+        matching: &mut Matching,
+        chooser: &mut Chooser,
+        serial: u64,
+        len: usize,
+    ) {
+        let Some(fetch) = self.fetches.get_mut(&serial) else { return };
+        fetch.moved += len;
+        self.watch.note_movement();
+        if fetch.moved == fetch.wanted {
+            peer.counters.zero_copy_receives += u64::from(fetch.copy.is_none() && len != 0);
+            self.complete(peer, rail, matching, chooser, serial);
+        }
+    }
+
+    pub fn is_timed(&self) -> bool {
+        !self.started.is_empty() || !self.unmatched.is_empty()
+    }
+
+    /// Reads what a computing sender does not give, and takes in what needs no receive. Returns when
+    /// to call again.
+    pub fn tick(
+        &mut self,
+        peer: &mut Peer,
+        rail: &Rail,
+        matching: &mut Matching,
+        registry: &Registry,
+        own_throttle: Throttle,
+        now: Time,
+    ) -> Time {
+        let (has_stalled, mut next) = self.watch.tick(now);
+        for serial in self.started.iter().filter(|_| has_stalled) {
+            if let Some(fetch) =
+                self.fetches.get_mut(serial).filter(|it| it.stage == Stage::Pulling)
+            {
+                fetch.start_reading(matching, rail, registry, 0);
+            }
+        }
+        // A receive is often about to be posted, so each waits for one whole tick.
+        for _ in 0..self.ripe {
+            let Some(serial) = self.unmatched.pop_front() else { break };
+            let room = matching.unexpected.cap().saturating_sub(matching.unexpected.bytes());
+            if let Some(fetch) = self.fetches.get_mut(&serial)
+                && (fetch.stage, own_throttle) == (Stage::Announced, Throttle::Off)
+                && fetch.status.len <= room
+                && fetch.keep(matching, serial)
+            {
+                self.begin(peer, serial);
+            }
+        }
+        self.ripe = self.unmatched.len();
+        if self.ripe != 0 {
+            next = now + super::STALL;
+        }
+        if self.is_timed() { next } else { NEVER }
+    }
+
+    /// Copies nothing more into the receives that are in mid-transfer, which then never end.
+    pub fn stop_fetching(&mut self) {
+        (self.ready, self.started, self.reads) = Default::default();
+        let receiving = self.fetches.values_mut().filter(|fetch| fetch.receive.is_some());
+        receiving.for_each(|fetch| (fetch.stage, fetch.requested) = (Stage::Pausing, usize::MAX));
+    }
+
+    /// How far the message of a receive has come.
+    pub fn moved(&self, serial: u64) -> Option<usize> {
+        self.fetches.get(&serial).map(|fetch| fetch.moved)
+    }
+
+    /// Takes a message away from its receive, which has timed out, and leaves it for the next. Returns
+    /// false if that cannot be done yet.
+    pub fn detach(&mut self, peer: &mut Peer, matching: &mut Matching, serial: u64) -> bool {
+        let Some(fetch) = self.fetches.get_mut(&serial) else { return false };
+        let (Some(entry), Some((id, _))) = (fetch.entry, fetch.receive) else { return false };
+        // Another thread has got a later message, and would get this one out of order.
+        let rival = matching.unexpected.rival(entry);
+        if rival.is_some_and(|(rival, serial)| !matching.ops.is_posted(rival, serial)) {
+            return fetch.go_on(peer, serial);
+        }
+        if fetch.copy.is_none() {
+            if fetch.requested > fetch.moved {
+                fetch.stage = Stage::Pausing;
+                return false;
+            }
+            let (asked, bound) =
+                (fetch.wanted, matching.ops[id].memory().1.max(matching.unexpected.cap()));
+            let is_kept =
+                (fetch.status.len <= bound || fetch.comes_once()) && fetch.keep(matching, serial);
+            if !is_kept && fetch.comes_once() {
+                return fetch.go_on(peer, serial);
+            }
+            if !is_kept {
+                (fetch.moved, fetch.requested, fetch.pinned) = (0, 0, None);
+            }
+            if !is_kept || fetch.stage != Stage::Pulling || asked != fetch.wanted {
+                fetch.stage = Stage::Announced;
+                self.started.retain(|&started| started != serial);
+            }
+        }
+        fetch.receive = None;
+        self.matched -= 1;
+        matching.unexpected.take_back(entry);
+        let Status { peer: from, tag, .. } = fetch.status;
+        if let Some(next) = matching.posted.take(&mut matching.ops, from, tag) {
+            self.attach(peer, matching, serial, next, false);
+        } else if fetch.copy.is_some() {
+            self.begin(peer, serial);
+        }
+        true
+    }
+
+    /// Messages whose sends have completed, and of which only a part has come.
+    pub fn cut_short(&self) -> u64 {
+        let is_cut = |it: &&Fetch| {
+            it.terms.has(Terms::COMMITS) && (it.terms.has(Terms::PUSHED) || it.moved > 0)
+        };
+        self.fetches.values().filter(is_cut).count() as u64
+    }
+
+    /// Ends every receive, once the queue pair is gone or could not be stopped.
+    pub fn fail(&mut self, matching: &mut Matching, error: &Error, is_stopped: bool) {
+        for (serial, fetch) in mem::take(self).fetches {
+            let Fetch { status, receive, entry, pinned, copy, .. } = fetch;
+            drop(pinned);
+            if fetch.requested > fetch.moved && !is_stopped {
+                match (copy, receive) {
+                    (None, Some((id, _))) if !matching.ops.leak_buffer(id) => {
+                        device_out_of_control()
+                    }
+                    (copy, _) => mem::forget(copy),
+                }
+            }
+            match (receive, entry) {
+                (None, Some(entry)) => {
+                    matching.unexpected.replace(entry, Body::Announced { serial, kept: 0 })
+                }
+                (_, entry) => {
+                    entry.into_iter().for_each(|entry| _ = matching.unexpected.remove(entry))
+                }
+            }
+            // A wildcard receive has no other way to tell which peer it lost.
+            receive
+                .into_iter()
+                .for_each(|(id, _)| matching.ops.fail(id, error.about_message(status)));
+        }
+    }
+}
+
+impl Fetch {
+    /// Whether the sender may complete without hearing from us, so that no byte can be asked for again.
+    fn comes_once(&self) -> bool {
+        [Terms::COMMITS, Terms::BUFFERED, Terms::PUSHED].iter().any(|&term| self.terms.has(term))
+    }
+
+    /// Where the bytes go. It has room for `wanted` of them.
+    fn destination(&mut self, matching: &Matching) -> *mut u8 {
+        match (&mut self.copy, self.receive) {
+            (Some(copy), _) => copy.as_mut_ptr(),
+            (None, Some((id, _))) => matching.ops[id].memory().0,
+            (None, None) => unreachable!("a message with nowhere to go is not fetched"),
+        }
+    }
+
+    /// Makes a copy of ours the destination, if there is memory. No read may be under way.
+    fn keep(&mut self, matching: &mut Matching, serial: u64) -> bool {
+        let (len, Some(entry)) = (self.status.len, self.entry) else { return false };
+        if self.copy.is_none() {
+            let Some(mut copy) = matching.unexpected.buffer(len) else { return false };
+            if self.moved != 0 {
+                // SAFETY: that much of the destination is written, and the copy has room for it.
+                unsafe {
+                    ptr::copy_nonoverlapping(
+                        self.destination(matching),
+                        copy.as_mut_ptr(),
+                        self.moved,
+                    )
+                };
+            }
+            (self.pinned, self.copy, self.wanted) = (None, Some(copy), len);
+            matching.unexpected.replace(entry, Body::Announced { serial, kept: len });
+        }
+        true
+    }
+
+    fn pull(&mut self, peer: &mut Peer, serial: u64) {
+        self.stage = Stage::Pulling;
+        peer.signal(Signal::Pull { serial, from: self.moved as u64, to: self.wanted as u64 });
+    }
+
+    /// For a receive that must stay although it has timed out. Returns false.
+    fn go_on(&mut self, peer: &mut Peer, serial: u64) -> bool {
+        if self.stage == Stage::Pausing && self.requested <= self.moved {
+            self.pull(peer, serial);
+        }
+        false
+    }
+
+    /// Returns false if the device cannot reach the destination, which is registered for this
+    /// transfer only if it has at least `threshold` bytes.
+    fn start_reading(
+        &mut self,
+        matching: &Matching,
+        rail: &Rail,
+        registry: &Registry,
+        threshold: usize,
+    ) -> bool {
+        let (device, at) = (rail.device(), rail.port().rail);
+        let (start, len) = (self.destination(matching), self.wanted);
+        let lkey = device.domain().universal_lkey().or_else(|| {
+            self.pinned = registry.find(at, start, len).or_else(|| {
+                let is_worth_it =
+                    len >= threshold.max(1) && device.settings().register_threshold() != usize::MAX;
+                let mut pinned = is_worth_it.then(|| Pinned::borrowed(start, len))?;
+                // SAFETY: this is dropped before the destination is given back.
+                unsafe { pinned.register(at, device, Access::LOCAL_WRITE) }.ok()?;
+                Some(Arc::new(pinned))
+            });
+            Some(self.pinned.as_ref()?.region(at)?.lkey())
+        });
+        let lkey = lkey.filter(|_| self.moved < len || rail.port().is_mapped());
+        lkey.inspect(|&lkey| self.stage = Stage::Reading(lkey)).is_some()
+    }
+
+    /// The source, length and local key of the read that can start now.
+    fn next_read(&self, matching: &Matching, rail: &Rail) -> Option<(RdmaTarget, usize, u32)> {
+        let (Stage::Reading(lkey), Some(RemoteMemory { addr, rkey })) = (self.stage, self.source)
+        else {
+            return None;
+        };
+        let offset = self.requested.max(self.moved);
+        let is_timed =
+            self.receive.is_some_and(|(id, _)| matching.ops[id].owner() == Owner::TimedCall);
+        let longest = match is_timed {
+            _ if rail.port().is_mapped() => LONGEST_COPY,
+            _ if offset == self.wanted => return None,
+            true if offset - self.moved >= TIMED_READS * TIMED_READ => return None,
+            true => TIMED_READ,
+            false => LONGEST_READ,
+        };
+        let len = (self.wanted - offset)
+            .min(longest)
+            .min(rail.device().port_attributes().max_message as usize);
+        Some((RdmaTarget { remote_addr: addr.wrapping_add(offset as u64), rkey }, len, lkey))
+    }
+}
+
+pub fn withdrawn(status: Status) -> Error {
+    let Status { peer, tag, .. } = status;
+    let message = format!("{peer} gave up sending its message with tag {tag:#x}");
+    Error::new(ErrorKind::Cancelled, message).about_message(status)
+}

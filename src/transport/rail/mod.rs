@@ -1,0 +1,217 @@
+//! One device of an endpoint, and the queues and pools that its connections share. Nothing outside
+//! this folder posts or polls.
+#![allow(unsafe_code)]
+
+mod budget;
+mod chain;
+mod port;
+mod receives;
+mod send_buffers;
+mod send_queue;
+mod work_id;
+
+use std::{mem, sync::Arc};
+
+use self::port::{ACCESS_DEPTH, DATAGRAM_DEPTH, MESSAGE_DEPTH};
+pub use self::{
+    budget::{Budget, Lease},
+    port::{OWN_RECEIVES, Port, datagram_queue},
+    receives::{RECEIVE_BATCH, Receives, RecvBuffer},
+    send_buffers::{SendBuffer, SendBuffers, Size},
+    send_queue::{Destination, QKEY, SendQueue, Target, inline},
+    work_id::{MAX_PEERS, Queue, peer_of},
+};
+use super::wire::PACKET_ROOM;
+use crate::{
+    Error, ErrorKind, Result,
+    verbs::{
+        Device,
+        raw::{Channel, GRH_BYTES, Poller, Wc},
+    },
+};
+
+/// Completions taken in one poll.
+pub const POLL_BATCH: usize = 16;
+/// Receives that busy connections share, beyond their base windows.
+pub const SPARE_WINDOW: usize = 96;
+/// The most receives that an idle connection keeps.
+pub const RECEIVES_FOR_EACH: usize = 9;
+/// Completion-queue entries for connections that carry window access.
+const ACCESS_COMPLETIONS: usize = 256 * ACCESS_DEPTH as usize;
+const DATAGRAM_RECEIVES: usize = 128;
+const SEND_BUFFERS: [Size; 2] =
+    [Size { room: 320, chunk: 64, limit: 1024 }, Size { room: PACKET_ROOM, chunk: 16, limit: 128 }];
+
+pub struct Rail {
+    poller: Poller,
+    port: Arc<Port>,
+    channel: Arc<dyn Channel>,
+    datagrams: SendQueue,
+    datagram_receives: Receives,
+    buffers: SendBuffers,
+    /// Shared receives that wait for a full batch. As many extra ones are posted, so no credit
+    /// relies on them.
+    unposted: Vec<RecvBuffer>,
+    /// A packet found no buffer or no UD slot.
+    ran_dry: bool,
+}
+
+impl Rail {
+    pub fn open(device: Device, rail: usize, datagrams_only: bool) -> Result<Self> {
+        let attributes = device.attributes();
+        if attributes.iwarp {
+            let message = format!(
+                "{} is an iWARP device, which has no UD queue pairs; an endpoint needs them to \
+                 connect. Use `verbs::cm` on it, or another device",
+                device.name()
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let connections = if datagrams_only { 0 } else { device.settings().max_connections() };
+        let shared_depth = (connections * RECEIVES_FOR_EACH + SPARE_WINDOW + 2 * RECEIVE_BATCH)
+            .min(attributes.max_srq_wr as usize)
+            .min(attributes.max_cqe as usize / 4);
+        let fixed = shared_depth + DATAGRAM_RECEIVES + DATAGRAM_DEPTH as usize;
+        let entries =
+            fixed + connections * (MESSAGE_DEPTH as usize + OWN_RECEIVES) + ACCESS_COMPLETIONS;
+        let entries = entries.min(attributes.max_cqe as usize).max(fixed);
+
+        let (context, domain) = (device.context(), device.domain());
+        let channel = context.clone().create_channel()?;
+        let cq = context.clone().create_cq(entries as u32, Some(&channel))?;
+        let shared = if connections > 0 && shared_depth >= 2 * RECEIVE_BATCH {
+            let srq = domain.clone().create_srq(shared_depth as u32, 1)?;
+            let receives = Receives::new(
+                domain,
+                srq.poster(),
+                Queue::SharedReceive,
+                shared_depth,
+                PACKET_ROOM,
+            );
+            receives.add(RECEIVE_BATCH)?;
+            Some((srq, Arc::new(receives)))
+        } else {
+            None
+        };
+        let room = GRH_BYTES + device.port_attributes().active_mtu.bytes() as usize;
+        let (datagrams, datagram_receives) = datagram_queue(&device, &cq, DATAGRAM_RECEIVES, room)?;
+        Ok(Self {
+            poller: cq.poller(),
+            channel,
+            buffers: SendBuffers::new(domain, &SEND_BUFFERS)?,
+            unposted: Vec::with_capacity(RECEIVE_BATCH),
+            ran_dry: false,
+            port: Arc::new(Port {
+                rail,
+                datagram_qpn: datagrams.number(),
+                connections: Budget::new(connections),
+                spare_window: Budget::new(SPARE_WINDOW),
+                rings: Budget::new(device.settings().max_eager_rdma()),
+                completions: Budget::new(entries - fixed),
+                cq,
+                shared,
+                device,
+            }),
+            datagrams,
+            datagram_receives,
+        })
+    }
+
+    pub fn port(&self) -> &Arc<Port> {
+        &self.port
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.port.device
+    }
+
+    pub fn channel(&self) -> &Arc<dyn Channel> {
+        &self.channel
+    }
+
+    pub fn datagrams(&self) -> &SendQueue {
+        &self.datagrams
+    }
+
+    pub fn buffers(&mut self) -> &mut SendBuffers {
+        &mut self.buffers
+    }
+
+    /// The number of completions, or a negative one if the queue failed.
+    #[inline(always)]
+    pub fn poll(&mut self, completions: &mut [Wc; POLL_BATCH]) -> i32 {
+        // SAFETY: the port keeps the queue alive, and only this rail polls it.
+        unsafe { self.poller.poll(completions) }
+    }
+
+    /// Asks the channel to report the next completion. Returns whether it will.
+    pub fn arm(&mut self) -> bool {
+        while self.channel.next_event().is_some() {}
+        self.port.cq.arm(false).is_ok()
+    }
+
+    /// A buffer for `len` bytes that `queue` is to send or fetch.
+    pub fn take_buffer(&mut self, len: usize, holding: usize) -> Option<SendBuffer> {
+        let buffer = self.buffers.take(len, holding);
+        self.ran_dry |= buffer.is_none();
+        buffer
+    }
+
+    /// Whether a packet had to wait for something that all peers share, since the last call.
+    pub fn take_ran_dry(&mut self) -> bool {
+        mem::take(&mut self.ran_dry)
+    }
+
+    pub fn has_room_for_datagrams(&mut self, count: usize, len: usize) -> bool {
+        let has_room = self.datagrams.has_room_for(count) && self.buffers.has(count, len, 0);
+        self.ran_dry |= !has_room;
+        has_room
+    }
+
+    /// False is back-pressure.
+    pub fn send_datagram(&mut self, to: &Destination, immediate: u32, parts: &[&[u8]]) -> bool {
+        let sent = self.datagrams.send_datagram(&mut self.buffers, to, immediate, parts);
+        self.ran_dry |= !sent;
+        sent
+    }
+
+    pub fn complete_datagram(&mut self, completion: &Wc) {
+        self.datagrams.complete_datagram(completion, &mut self.buffers);
+    }
+
+    /// Shows `read` the datagram of a completion from this rail's UD receives, then posts its
+    /// buffer again.
+    ///
+    /// # Safety
+    /// The completion is a successful one of that queue, and is used only once.
+    pub unsafe fn read_datagram<T>(
+        &mut self,
+        completion: &Wc,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T> {
+        let buffer = RecvBuffer(completion.wr_id);
+        // SAFETY: the completion gave the buffer back, and it is posted after its last use.
+        unsafe {
+            let bytes = self.datagram_receives.bytes(buffer);
+            let outcome = read(bytes.get(GRH_BYTES..completion.byte_len as usize).unwrap_or(&[]));
+            self.datagram_receives.post(&[buffer]).map(|()| outcome)
+        }
+    }
+
+    /// Posts a buffer of the shared receive queue again, with the next full batch.
+    ///
+    /// # Safety
+    /// As for [`Receives::post`].
+    #[inline(always)]
+    pub unsafe fn repost_shared(&mut self, buffer: RecvBuffer) -> Result<()> {
+        self.unposted.push(buffer);
+        if self.unposted.len() < RECEIVE_BATCH {
+            return Ok(());
+        }
+        let receives = self.port.shared.as_ref().map(|(_, receives)| receives);
+        // SAFETY: the caller's contract held for each buffer of the batch.
+        let posted = receives.map_or(Ok(()), |it| unsafe { it.post(&self.unposted) });
+        self.unposted.clear();
+        posted
+    }
+}

@@ -1,0 +1,153 @@
+//! What the worker and the control task share of a device: the means to make connections.
+
+use std::sync::Arc;
+
+use super::{Budget, Lease, QKEY, Queue, RECEIVE_BATCH, Receives, SendQueue};
+use crate::{
+    Error, ErrorKind, Result,
+    transport::wire::PACKET_ROOM,
+    verbs::{
+        Device,
+        raw::{
+            Access, CompletionQueue, GRH_BYTES, QpCapacity, QpKind, QpSpec, QueuePair,
+            SharedRecvQueue, Transition,
+        },
+    },
+};
+
+/// 128 packets fit behind those that have not asked for a completion yet.
+pub(super) const MESSAGE_DEPTH: u32 = 192;
+pub(super) const ACCESS_DEPTH: u32 = 16;
+pub(super) const DATAGRAM_DEPTH: u32 = 64;
+/// The receive queue of a connection on a device without shared ones.
+pub const OWN_RECEIVES: usize = RECEIVE_BATCH;
+
+pub struct Port {
+    pub device: Device,
+    /// Which of the endpoint's rails it is.
+    pub rail: usize,
+    pub datagram_qpn: u32,
+    /// How many more RC connections may carry messages.
+    pub connections: Budget,
+    /// Receives that busy connections share, beyond their base windows.
+    pub spare_window: Budget,
+    pub rings: Budget,
+    pub(super) completions: Budget,
+    pub(super) cq: Arc<dyn CompletionQueue>,
+    pub(super) shared: Option<(Arc<dyn SharedRecvQueue>, Arc<Receives>)>,
+}
+
+impl Port {
+    /// Whether the processor does the device's work, in memory that the two ends share.
+    pub fn is_mapped(&self) -> bool {
+        self.device.attributes().host_id.is_some()
+    }
+
+    /// An RC queue pair in INIT for messages, and the receives that feed it.
+    pub fn message_queue(&self, peer: u32) -> Result<(SendQueue, Arc<Receives>)> {
+        let inline = self.device.max_inline(QpKind::Rc);
+        let recv_depth = if self.shared.is_some() { 0 } else { OWN_RECEIVES as u32 };
+        let send_depth = MESSAGE_DEPTH.min(self.device.attributes().max_qp_wr);
+        let capacity = QpCapacity { send_depth, recv_depth, send_sge: 2, recv_sge: 1, inline };
+        let srq = self.shared.as_ref().map(|(srq, _)| srq);
+        let queue = self.reliable_queue(Queue::MessageSend.first_send_id(peer), capacity, srq)?;
+        let own = || {
+            let (domain, poster) = (self.device.domain(), queue.qp().recv_poster());
+            Arc::new(Receives::new(domain, poster, Queue::OwnReceive, OWN_RECEIVES, PACKET_ROOM))
+        };
+        let receives = self.shared.as_ref().map_or_else(own, |(_, receives)| receives.clone());
+        Ok((queue, receives))
+    }
+
+    /// An RC queue pair in INIT for access to the peer's windows.
+    pub fn access_queue(&self, peer: u32) -> Result<SendQueue> {
+        let inline = self.device.max_inline(QpKind::Rc);
+        let capacity = QpCapacity {
+            send_depth: ACCESS_DEPTH,
+            recv_depth: 1,
+            send_sge: 1,
+            recv_sge: 1,
+            inline,
+        };
+        self.reliable_queue(Queue::AccessSend.first_send_id(peer), capacity, None)
+    }
+
+    /// Its other end, to which nothing is ever posted.
+    pub fn target_queue_pair(&self) -> Result<Box<dyn QueuePair>> {
+        let capacity =
+            QpCapacity { send_depth: 1, recv_depth: 1, send_sge: 1, recv_sge: 1, inline: 0 };
+        self.reliable_pair(capacity, None)
+    }
+
+    fn reliable_queue(
+        &self,
+        first_id: u64,
+        capacity: QpCapacity,
+        srq: Option<&Arc<dyn SharedRecvQueue>>,
+    ) -> Result<SendQueue> {
+        let completions = self.reserve_completions(capacity.send_depth + capacity.recv_depth)?;
+        let qp = self.reliable_pair(capacity, srq)?;
+        Ok(SendQueue::new(qp, first_id, capacity.send_depth, capacity.inline, Some(completions)))
+    }
+
+    fn reliable_pair(
+        &self,
+        capacity: QpCapacity,
+        srq: Option<&Arc<dyn SharedRecvQueue>>,
+    ) -> Result<Box<dyn QueuePair>> {
+        let mut access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
+        if self.device.attributes().atomics {
+            access = access | Access::REMOTE_ATOMIC;
+        }
+        let spec = QpSpec { kind: QpKind::Rc, send_cq: &self.cq, recv_cq: &self.cq, srq, capacity };
+        initialised(&self.device, &spec, access)
+    }
+
+    fn reserve_completions(&self, entries: u32) -> Result<Lease> {
+        self.completions.lease(entries as usize).ok_or_else(|| {
+            let name = self.device.name();
+            let message = format!(
+                "the completion queue on {name} has no room for another connection; raise max_connections"
+            );
+            Error::new(ErrorKind::Exhausted, message)
+        })
+    }
+}
+
+/// A UD queue pair in RTS, with `depth` receives of `room` bytes posted.
+pub fn datagram_queue(
+    device: &Device,
+    cq: &Arc<dyn CompletionQueue>,
+    depth: usize,
+    room: usize,
+) -> Result<(SendQueue, Receives)> {
+    let capacity = QpCapacity {
+        send_depth: DATAGRAM_DEPTH,
+        recv_depth: depth as u32,
+        send_sge: 1,
+        recv_sge: 2,
+        inline: 0,
+    };
+    let spec = QpSpec { kind: QpKind::Ud, send_cq: cq, recv_cq: cq, srq: None, capacity };
+    let qp = initialised(device, &spec, Access::LOCAL_READ)?;
+    let mut receives =
+        Receives::new(device.domain(), qp.recv_poster(), Queue::DatagramReceive, depth, room);
+    let mtu = device.port_attributes().active_mtu.bytes();
+    if room < GRH_BYTES + mtu as usize {
+        receives = receives.with_overflow(mtu)?;
+    }
+    receives.add(depth)?;
+    qp.modify(&Transition::Rtr(None))?;
+    qp.modify(&Transition::Rts { psn: 0, retry: device.retry(), max_rd_atomic: 0 })?;
+    Ok((
+        SendQueue::new(qp, Queue::DatagramSend.first_send_id(0), DATAGRAM_DEPTH, 0, None),
+        receives,
+    ))
+}
+
+fn initialised(device: &Device, spec: &QpSpec<'_>, access: Access) -> Result<Box<dyn QueuePair>> {
+    let qp = device.domain().clone().create_qp(spec)?;
+    let (port, pkey_index) = (device.port_number(), device.partition().index);
+    qp.modify(&Transition::Init { port, pkey_index, access, qkey: QKEY })?;
+    Ok(qp)
+}

@@ -1,0 +1,65 @@
+use super::{
+    rogue::{Forgery, Route},
+    scene::{MOST_IN_FLIGHT, Scene, Setup},
+};
+use crate::{
+    fuzz::run_scripts,
+    transport::wire::{SEGMENT, Signal},
+};
+
+const RC: Setup = Setup { rogue_wants_rc: true, shared_receives: true, datagrams_only: false };
+const UD: Setup = Setup { rogue_wants_rc: false, ..RC };
+
+#[test]
+fn a_peer_that_breaks_the_protocol_harms_nobody_else() {
+    run_scripts(0..60, 1000, super::wire);
+}
+
+#[test]
+fn forged_control_packets_harm_nobody_else() {
+    run_scripts(0..30, 400, super::handshake);
+}
+
+/// Why the endpoint gives up on a peer that sends `packet` over and over.
+fn failure_by(setup: Setup, hoards_credits: bool, packet: &Forgery) -> String {
+    let mut scene = Scene::new(setup);
+    scene.connect();
+    scene.rogue.hoards_credits = hoards_credits;
+    scene.flood(packet, Route::Ring, 3 * MOST_IN_FLIGHT);
+    let failure = scene.failure().expect("the peer has failed").to_string();
+    scene.finish(false);
+    failure
+}
+
+#[test]
+fn a_peer_that_ignores_a_flood_fails() {
+    for setup in [RC, UD] {
+        let failure = failure_by(setup, false, &Forgery::eager(SEGMENT));
+        assert!(failure.contains("flood"), "{failure}");
+    }
+}
+
+#[test]
+fn a_peer_that_asks_and_takes_no_answers_fails() {
+    for question in [Signal::Shrink, Signal::RingSuspend] {
+        let failure = failure_by(RC, true, &Forgery::signal(question));
+        assert!(failure.contains("answers"), "{failure}");
+    }
+}
+
+#[test]
+fn only_the_endpoint_itself_shakes_hands_in_its_name() {
+    let mut scene = Scene::new(RC);
+    let own = scene.endpoint.address();
+    scene.rogue.caller.address.key = own.key;
+    let hello = scene.rogue.caller.first_hello();
+    scene.rogue.call(&hello);
+    scene.exchange();
+    let endpoint = &mut scene.endpoint;
+    assert_eq!(endpoint.counters().rejected_packets, 1);
+
+    endpoint.add_peer(&own).unwrap();
+    let window = endpoint.create_window(8).unwrap();
+    let remote = endpoint.remote_window(&window.key()).unwrap();
+    assert_eq!([5, 0].map(|by| endpoint.fetch_add(&remote, 0, by).unwrap()), [0, 5]);
+}

@@ -1,0 +1,345 @@
+//! The packets of a lane. All paths carry the same ones, little-endian:
+//!
+//! ```text
+//! | payload | signal (32, optional) | side data (8, optional) | tag (8) | word (8) |
+//! word, in bits: sequence 16 | length 14 | ring credits 15 | channel credits 6 | throttle 2 |
+//!                has side data 1 | kind 2 | ring flag 8
+//! ```
+//!
+//! The header comes last so that the ring's flag is the packet's last byte. An 8-byte message is
+//! 24 bytes, which fits one 64-byte mlx5 work request.
+#![allow(unsafe_code)]
+
+use std::{array, marker::PhantomData};
+
+use super::{SEGMENT, Signal, Violation};
+use crate::verbs::raw::copy;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A whole message.
+    Eager = 0,
+    /// A piece of an announced message. The tag is the message's serial, and the side data the
+    /// piece's offset.
+    Data = 1,
+    Signal = 2,
+    /// A signal that needs no credit, because receives are set aside for it.
+    Reserved = 3,
+}
+
+/// What the sender of a packet is willing to be sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Throttle {
+    #[default]
+    Off = 0,
+    /// Announcements in place of payload.
+    Announce = 1,
+    /// No new message, until a receive asks for it.
+    Hold = 2,
+}
+
+impl Throttle {
+    /// Reads the low two bits.
+    pub fn from_bits(bits: u64) -> Self {
+        [Self::Off, Self::Announce, Self::Hold, Self::Hold][bits as usize & 3]
+    }
+}
+
+/// A packet's last byte, kept in its place in the [`Word`].
+#[derive(Clone, Copy, Debug)]
+pub struct Flag(u64);
+
+impl Flag {
+    /// What a new ring holds, and what packets carry that do not go by ring.
+    pub const NONE: Self = Self(0);
+    /// Both flags are rare in payloads, where a ring's reader must erase them.
+    pub const FIRST: Self = Self(0xb5 << 56);
+
+    /// The flag of the following lap: two take turns.
+    #[inline(always)]
+    pub fn next(self) -> Self {
+        Self(self.0 ^ (0xb5 ^ 0xd9) << 56)
+    }
+
+    #[inline(always)]
+    pub fn byte(self) -> u8 {
+        (self.0 >> 56) as u8
+    }
+}
+
+/// A packet's last eight bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Word(pub u64);
+
+impl Word {
+    pub const RING_CREDIT: u64 = 1 << 30;
+    pub const CHANNEL_CREDIT: u64 = 1 << 45;
+    const CREDITS: u64 = (1 << 51) - Self::RING_CREDIT;
+    const THROTTLE: u64 = 3 << 51;
+    const HAS_DATA: u64 = 1 << 53;
+    const KIND: u64 = 3 << 54;
+
+    #[inline(always)]
+    pub fn new(kind: Kind, len: usize, has_data: bool) -> Self {
+        Self((len as u64) << 16 | (u64::from(has_data) * Self::HAS_DATA) | (kind as u64) << 54)
+    }
+
+    /// Adds what the lane knows. `news` has its credits and its throttle.
+    #[inline(always)]
+    pub fn stamped(self, sequence: u16, news: Self, flag: Flag) -> Self {
+        Self(self.0 | u64::from(sequence) | news.0 | flag.0)
+    }
+
+    #[inline(always)]
+    pub fn sequence(self) -> u16 {
+        self.0 as u16
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        (self.0 >> 16) as usize & 0x3fff
+    }
+
+    #[inline(always)]
+    pub fn has_credits(self) -> bool {
+        self.0 & Self::CREDITS != 0
+    }
+
+    #[inline(always)]
+    pub fn without_credits(self) -> Self {
+        Self(self.0 & !Self::CREDITS)
+    }
+
+    #[inline(always)]
+    pub fn ring_credits(self) -> u32 {
+        (self.0 / Self::RING_CREDIT) as u32 & 0x7fff
+    }
+
+    #[inline(always)]
+    pub fn channel_credits(self) -> u8 {
+        (self.0 / Self::CHANNEL_CREDIT) as u8 & 0x3f
+    }
+
+    pub fn throttle(self) -> Throttle {
+        Throttle::from_bits(self.0 >> 51)
+    }
+
+    pub fn with_throttle(self, throttle: Throttle) -> Self {
+        Self(self.0 & !Self::THROTTLE | (throttle as u64) << 51)
+    }
+
+    #[inline(always)]
+    pub fn kind(self) -> Kind {
+        [Kind::Eager, Kind::Data, Kind::Signal, Kind::Reserved][(self.0 >> 54) as usize & 3]
+    }
+
+    #[inline(always)]
+    pub fn has_data(self) -> bool {
+        self.0 & Self::HAS_DATA != 0
+    }
+
+    /// Whether it is a whole message with the same throttle as `last`.
+    #[inline(always)]
+    pub fn is_eager_like(self, last: Self) -> bool {
+        self.0 & (Self::KIND | Self::THROTTLE) == last.0
+    }
+
+    #[inline(always)]
+    fn has_signal(self) -> bool {
+        self.0 & 1 << 55 != 0
+    }
+
+    /// The bytes that follow the payload. The bits for side data and a signal are worth 8 and 32.
+    #[inline(always)]
+    pub fn header_len(self) -> usize {
+        16 + ((self.0 >> 50) as usize & 0x28)
+    }
+
+    #[inline(always)]
+    pub fn wire_len(self) -> usize {
+        self.len() + self.header_len()
+    }
+}
+
+/// A packet to send.
+#[derive(Clone, Copy)]
+pub struct Outgoing<'a> {
+    kind: Kind,
+    tag: u64,
+    data: Option<u64>,
+    signal: Option<&'a Signal>,
+    payload: &'a [u8],
+}
+
+impl<'a> Outgoing<'a> {
+    #[inline(always)]
+    pub fn eager(tag: u64, data: Option<u64>, payload: &'a [u8]) -> Self {
+        assert!(payload.len() <= SEGMENT);
+        Self { kind: Kind::Eager, tag, data, signal: None, payload }
+    }
+
+    #[inline(always)]
+    pub fn piece(serial: u64, offset: usize, payload: &'a [u8]) -> Self {
+        Self { kind: Kind::Data, ..Self::eager(serial, Some(offset as u64), payload) }
+    }
+
+    pub fn signal(signal: &'a Signal) -> Self {
+        Self::eager(0, None, &[]).with(signal)
+    }
+
+    pub fn with(self, signal: &'a Signal) -> Self {
+        Self { kind: Kind::Signal, signal: Some(signal), ..self }
+    }
+
+    pub fn reserved(signal: &'a Signal) -> Self {
+        Self { kind: Kind::Reserved, ..Self::signal(signal) }
+    }
+
+    #[inline(always)]
+    pub fn payload(&self) -> &'a [u8] {
+        self.payload
+    }
+
+    /// Whether losing it would lose a message.
+    #[inline(always)]
+    pub fn carries_a_message(&self) -> bool {
+        matches!(self.signal, None | Some(Signal::Announce(_)))
+    }
+
+    #[inline(always)]
+    pub fn word(&self) -> Word {
+        Word::new(self.kind, self.payload.len(), self.data.is_some())
+    }
+
+    #[inline(always)]
+    pub fn header_len(&self) -> usize {
+        16 + self.data.map_or(0, |_| 8) + self.signal.map_or(0, |_| 32)
+    }
+
+    #[inline(always)]
+    pub fn wire_len(&self) -> usize {
+        self.payload.len() + self.header_len()
+    }
+
+    /// Gives `store` each field between the payload and the word, with its distance from the
+    /// packet's end in words.
+    #[inline(always)]
+    pub fn fields(&self, mut store: impl FnMut(usize, u64)) {
+        if let Some(signal) = self.signal {
+            let first = self.header_len() / 8;
+            (0..).zip(signal.encode()).for_each(|(at, field)| store(first - at, field));
+        }
+        if let Some(data) = self.data {
+            store(3, data);
+        }
+        store(2, self.tag);
+    }
+}
+
+/// Room for all that follows a payload.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(8))]
+pub struct Header([[u8; 8]; 7]);
+
+impl Header {
+    /// Returns the bytes that go on the wire. They end where the header does.
+    #[inline(always)]
+    pub fn fill(&mut self, packet: &Outgoing<'_>, word: Word) -> &[u8] {
+        packet.fields(|back, field| self.0[7 - back] = field.to_le_bytes());
+        self.0[6] = word.0.to_le_bytes();
+        &self.0.as_flattened()[56 - packet.header_len()..]
+    }
+}
+
+/// A packet that arrived. Its payload stays where the device put it, behind a raw pointer, because
+/// a peer that breaks the protocol can still write there.
+#[derive(Clone, Copy)]
+pub struct Incoming<'a> {
+    pub word: Word,
+    pub tag: u64,
+    end: *const u8,
+    memory: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Incoming<'a> {
+    /// Reads the word and the tag of the packet that ends at `end`, once.
+    ///
+    /// # Safety
+    /// The `room` bytes before `end` stay readable for `'a`.
+    #[inline(always)]
+    pub unsafe fn ending_at(end: *const u8, room: usize) -> Result<Self, Violation> {
+        if room < 16 {
+            return Err("a packet shorter than its header");
+        }
+        // SAFETY: both fields are within `room`.
+        let (word, tag) = unsafe { (Word(field(end.sub(8))), field(end.sub(16))) };
+        if word.len() > SEGMENT || word.wire_len() > room {
+            return Err("a packet longer than its buffer");
+        }
+        Ok(Self { word, tag, end, memory: PhantomData })
+    }
+
+    #[inline(always)]
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, Violation> {
+        // SAFETY: the slice is borrowed for `'a`.
+        unsafe { Self::ending_at(bytes.as_ptr_range().end, bytes.len()) }
+    }
+
+    pub fn with_throttle(self, throttle: Throttle) -> Self {
+        Self { word: self.word.with_throttle(throttle), ..self }
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.word.len()
+    }
+
+    #[inline(always)]
+    pub fn data(&self) -> Option<u64> {
+        // SAFETY: `ending_at` checked that the fields which the word names are readable.
+        self.word.has_data().then(|| unsafe { field(self.end.sub(24)) })
+    }
+
+    /// Copies as much of the payload as fits.
+    ///
+    /// # Safety
+    /// `room` bytes at `to` are writable, and are not the packet's.
+    #[inline(always)]
+    pub unsafe fn copy_to(&self, to: *mut u8, room: usize) {
+        // SAFETY: `ending_at` checked the payload's bounds; the rest is the caller's contract.
+        unsafe { copy(self.end.sub(self.word.wire_len()), to, self.len().min(room)) }
+    }
+
+    /// Returns false if there is no memory for it.
+    #[must_use]
+    pub fn append_to(&self, bytes: &mut Vec<u8>) -> bool {
+        let reserved = bytes.try_reserve_exact(self.len()).is_ok();
+        if reserved {
+            // SAFETY: the spare capacity has room for the payload, which then initialises it.
+            unsafe {
+                self.copy_to(bytes.as_mut_ptr().add(bytes.len()), self.len());
+                bytes.set_len(bytes.len() + self.len());
+            }
+        }
+        reserved
+    }
+
+    pub fn signal(&self) -> Result<Signal, Violation> {
+        // SAFETY: as in `data`, and a signal is the header's first four fields.
+        let fields = self.word.has_signal().then(|| unsafe {
+            array::from_fn(|at| field(self.end.sub(self.word.header_len() - 8 * at)))
+        });
+        fields.and_then(Signal::decode).ok_or("a packet of an unknown kind")
+    }
+}
+
+/// # Safety
+/// Eight bytes at `at` are readable.
+#[inline(always)]
+unsafe fn field(at: *const u8) -> u64 {
+    #[derive(Clone, Copy)]
+    #[repr(C, packed)]
+    struct Unaligned(u64);
+    // SAFETY: the caller's contract.
+    u64::from_le(unsafe { at.cast::<Unaligned>().read_volatile().0 })
+}

@@ -1,0 +1,362 @@
+//! Starting and ending operations. Every call of the API, blocking or not, comes down to these.
+
+use super::{Entry, Worker};
+use crate::{
+    Error, ErrorKind, Result,
+    transport::{
+        control::Command,
+        lane::{Doorbell, Path},
+        matching::{Arrival, Body, Matching},
+        memory::RemoteWindow,
+        op::{Claim, Loan, OpId, State},
+        peer::Fault,
+        proto::{Verb, eager, withdrawn},
+        wire::{Envelope, Match, PeerId, SEGMENT, Signal, Status},
+    },
+    verbs::raw::RdmaTarget,
+};
+
+impl Worker {
+    /// Sends a message of one packet, if nothing stands in its way. Returns whether it has gone.
+    #[inline(always)]
+    pub fn send(&mut self, envelope: &Envelope, bytes: &[u8]) -> bool {
+        let Some(Entry { remote, .. }) = self.peers.get(envelope.peer) else { return false };
+        if envelope.synchronous || !remote.peer.can_send(bytes.len()) {
+            return false;
+        }
+        // SAFETY: the doorbell is rung at once.
+        match unsafe {
+            eager::send(&mut remote.peer, &mut self.rails, envelope, bytes, Doorbell::Now)
+        } {
+            Some(Path::Datagram) => self.peers.tick_soon(envelope.peer.slot()),
+            Some(Path::Loopback) => self.peers.start_polling(envelope.peer.slot()),
+            Some(_) => {}
+            None => return false,
+        }
+        true
+    }
+
+    /// As [`Worker::send`], after a turn that may have cleared the way.
+    #[inline(never)]
+    pub fn send_after_turn(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<bool> {
+        self.connect_if_needed(envelope.peer)?;
+        self.progress();
+        Ok(self.send(&envelope, bytes) || self.connect_if_needed(envelope.peer).map(|_| false)?)
+    }
+
+    #[inline(always)]
+    pub fn start_send(&mut self, envelope: &Envelope, loan: Loan) -> OpId {
+        if self.send(envelope, loan.bytes()) {
+            self.matching.ops.sent(envelope, loan)
+        } else {
+            self.enqueue(*envelope, loan)
+        }
+    }
+
+    /// Starts a send that is long, or cannot go yet.
+    #[inline(never)]
+    pub fn enqueue(&mut self, envelope: Envelope, loan: Loan) -> OpId {
+        // The caller may compute next, so the credits that have come are needed now.
+        if let Some(Entry { remote, .. }) = self.peers.get(envelope.peer) {
+            let (rail, len) = (&mut self.rails[remote.peer.rail()], loan.bytes().len());
+            let is_buffered = len <= rail.device().settings().rendezvous_threshold();
+            let packets = if is_buffered { len.div_ceil(SEGMENT).max(1) } else { 1 };
+            if remote.peer.is_blocked() || !remote.peer.lane.has_room_for(rail, packets) {
+                self.progress();
+            }
+        }
+        if let Err(error) = self.connect_if_needed(envelope.peer) {
+            return self.matching.ops.refuse(loan, error);
+        }
+        let id = self.matching.ops.start(State::Queued, &envelope, loan);
+        if let Some(entry) = self.peers.get(envelope.peer) {
+            entry.remote.enqueue(&mut self.matching.ops, id);
+        }
+        self.advance(envelope.peer.slot(), true);
+        id
+    }
+
+    #[inline(always)]
+    pub fn start_receive(&mut self, wanted: &Match, loan: Loan) -> OpId {
+        let id = self.matching.ops.post(wanted, loan);
+        if self.matching.unexpected.bytes() != 0
+            || wanted.source().is_some_and(|peer| self.peers.get(peer).is_none())
+        {
+            self.match_new(id);
+        }
+        id
+    }
+
+    #[inline(never)]
+    fn match_new(&mut self, id: OpId) {
+        self.match_posted(id);
+        self.run_if_needed();
+    }
+
+    fn run_if_needed(&mut self) {
+        if self.peers.runnable() != 0 {
+            self.run();
+        }
+    }
+
+    /// Gives a receive that was just posted the first unexpected message that it takes.
+    pub(super) fn match_posted(&mut self, id: OpId) {
+        let Matching { ops, unexpected, .. } = &mut self.matching;
+        let wanted = ops[id].wanted();
+        unexpected.note_rival(&wanted, (id, ops[id].serial()));
+        let found = unexpected.find(&wanted);
+        if let Some(outcome) = found.map(Ok).or_else(|| self.ask_for(&wanted).err().map(Err)) {
+            self.matching.posted.remove(&mut self.matching.ops, id);
+            match outcome {
+                Ok(entry) => self.take_unexpected(id, entry, false),
+                Err(error) => self.matching.ops.fail(id, error),
+            }
+        }
+    }
+
+    /// Lets the peers that could send what is wanted know of it, if they need to.
+    fn ask_for(&mut self, wanted: &Match) -> Result<()> {
+        wanted.source().map(|peer| self.connect_if_needed(peer)).transpose()?;
+        for &slot in &self.throttled {
+            if self.peers.at(slot).is_some_and(|it| it.remote.limiter.want(&it.remote.peer, wanted))
+            {
+                self.peers.wake(slot);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn start_claimed(&mut self, claim: Claim, loan: Loan) -> OpId {
+        let Some(entry) = self.matching.unexpected.claimed(claim.0) else {
+            let message = "the claim was received already, or belongs to another endpoint";
+            return self.matching.ops.refuse(loan, Error::invalid(message));
+        };
+        let id = self.matching.ops.start(State::Fetching, &Envelope::new(PeerId::ANY, 0), loan);
+        self.take_unexpected(id, entry, true);
+        self.run_if_needed();
+        id
+    }
+
+    fn take_unexpected(&mut self, id: OpId, entry: u32, is_claimed: bool) {
+        let Arrival { status, ref body } = self.matching.unexpected[entry];
+        let remote = self.peers.get(status.peer).map(|entry| &mut entry.remote);
+        match (body, remote) {
+            (&Body::Announced { serial, .. }, Some(remote)) if remote.receiver.knows(serial) => {
+                remote.receiver.attach(
+                    &mut remote.peer,
+                    &mut self.matching,
+                    serial,
+                    id,
+                    is_claimed,
+                );
+                self.peers.wake(status.peer.slot());
+            }
+            (_, remote) => match self.matching.unexpected.remove(entry).body {
+                Body::Whole(bytes, serial) => {
+                    self.matching.ops[id].fill(&bytes);
+                    self.matching.ops.finish_receive(id, status);
+                    self.matching.unexpected.recycle(bytes);
+                    if let Some((serial, remote)) = serial.zip(remote) {
+                        remote.peer.signal(Signal::Done { serial, way: None });
+                        self.peers.wake(status.peer.slot());
+                    }
+                }
+                Body::Announced { .. } => {
+                    let mut directory = self.control.directory();
+                    let failure = directory
+                        .get(status.peer)
+                        .ok()
+                        .and_then(|it| self.failure(status.peer, it));
+                    let error =
+                        failure.map_or_else(|| withdrawn(status), |it| it.about_message(status));
+                    self.matching.ops.fail(id, error);
+                }
+            },
+        }
+        self.review_throttles(Some(status.peer.slot()));
+    }
+
+    /// Wakes the peers whose throttle may be lifted now that messages of `sender` have gone.
+    pub(super) fn review_throttles(&mut self, sender: Option<u32>) {
+        let is_over = self.matching.unexpected.bytes() <= self.matching.unexpected.cap() / 4;
+        for &slot in
+            self.throttled.iter().filter(|&&slot| is_over || sender.is_none_or(|it| it == slot))
+        {
+            self.peers.wake(slot);
+        }
+    }
+
+    /// The first message that `wanted` would take, after a turn if there was none.
+    pub fn probe(&mut self, wanted: &Match) -> Result<Option<(u32, Status)>> {
+        if self.matching.unexpected.find(wanted).is_none() {
+            self.progress();
+        }
+        if let Some(entry) = self.matching.unexpected.find(wanted) {
+            return Ok(Some((entry, self.matching.unexpected[entry].status)));
+        }
+        for &slot in &self.throttled {
+            let remote = self.peers.at(slot).map(|entry| &mut entry.remote);
+            if let Some(peer) =
+                remote.and_then(|it| it.limiter.hides(&it.peer, wanted).then(|| it.peer.id()))
+            {
+                let message = format!(
+                    "{peer} holds back a message that fits, which no probe can see until earlier ones are \
+                     received; receive it without a probe, or raise max_unexpected"
+                );
+                return Err(Error::new(ErrorKind::Exhausted, message).about_peer(peer));
+            }
+        }
+        self.ask_for(wanted).map(|()| None)
+    }
+
+    /// Whether a message that a probe has found is here whole.
+    pub fn is_whole(&self, entry: u32) -> bool {
+        matches!(self.matching.unexpected[entry].body, Body::Whole(..))
+    }
+
+    pub fn claim(&mut self, entry: u32) -> Claim {
+        Claim(self.matching.unexpected.claim(entry))
+    }
+
+    /// Ends an operation that no peer knows of yet. Returns false if it is too late.
+    pub fn cancel(&mut self, id: OpId, error: impl FnOnce() -> Error) -> bool {
+        let Matching { ops, posted, .. } = &mut self.matching;
+        match (ops[id].state(), self.peers.get(ops[id].status.peer)) {
+            (State::Posted | State::Indexed, _) => posted.remove(ops, id),
+            (State::Queued, Some(entry)) => _ = entry.remote.peer.dequeue(ops[id].detail() as u32),
+            _ => return false,
+        }
+        ops.fail(id, error());
+        true
+    }
+
+    /// How far the transfer of an operation has come, if it has begun.
+    pub fn moved(&self, id: OpId) -> Option<usize> {
+        let op = &self.matching.ops[id];
+        self.peers.find(op.status.peer)?.moved(op)
+    }
+
+    /// Ends a blocking call's operation, at no cost to anything else. Returns false if that cannot
+    /// be done yet.
+    #[cold]
+    pub fn give_up(&mut self, id: OpId, error: impl Fn(State) -> Error) -> bool {
+        let op = &self.matching.ops[id];
+        let (state, peer, serial) = (op.state(), op.status.peer, op.detail());
+        if state == State::Done || self.cancel(id, || error(state)) {
+            return true;
+        }
+        let Some(Entry { remote, .. }) = self.peers.get(peer) else { return false };
+        let is_free = match state {
+            State::Announced => remote.withdraw(serial),
+            State::Fetching => remote.receiver.detach(&mut remote.peer, &mut self.matching, serial),
+            _ => false,
+        };
+        if is_free {
+            self.matching.ops.fail(id, error(state));
+        }
+        self.peers.wake(peer.slot());
+        self.run();
+        is_free
+    }
+
+    /// Ends a blocking call's operation at once, if need be by destroying a queue pair.
+    #[cold]
+    pub fn interrupt(&mut self, id: OpId) {
+        let error = Error::new(ErrorKind::Cancelled, "a blocking call unwound in mid-transfer");
+        let (state, peer) = (self.matching.ops[id].state(), self.matching.ops[id].status.peer);
+        if let (State::Accessing, Some(entry)) = (state, self.peers.get(peer)) {
+            for (at, rail) in self.rails.iter_mut().enumerate() {
+                entry.remote.rma(at).fail(rail, &mut self.matching.ops, &error);
+            }
+        }
+        if !self.give_up(id, |_| error.clone()) && self.matching.ops[id].state() != State::Done {
+            self.fail(peer.slot(), Fault::Interrupted);
+            self.tear_down(peer.slot());
+        }
+    }
+
+    /// Starts an access to the part of a window at `offset` that is as long as the loan.
+    pub fn start_access(
+        &mut self,
+        window: &RemoteWindow,
+        offset: usize,
+        verb: Verb,
+        loan: Loan,
+    ) -> OpId {
+        self.start_access_of(window, offset, loan.bytes().len(), verb, loan)
+    }
+
+    /// Starts a read that follows every earlier put to its memory. Even an empty window has one byte
+    /// registered, which the loan takes.
+    pub fn start_flush(&mut self, window: &RemoteWindow, loan: Loan) -> OpId {
+        self.start_access_of(window, 0, 0, Verb::Get, loan)
+    }
+
+    /// Why a put to this window's owner did not arrive, once.
+    pub fn take_lost_put(&mut self, window: &RemoteWindow) -> Option<Error> {
+        let remote = &mut self.peers.get(window.peer())?.remote;
+        remote.rma(remote.peer.rail()).take_lost_put()
+    }
+
+    fn start_access_of(
+        &mut self,
+        window: &RemoteWindow,
+        offset: usize,
+        len: usize,
+        verb: Verb,
+        loan: Loan,
+    ) -> OpId {
+        let peer = window.peer();
+        let (rail, target) = match self.locate(window, offset, len, verb) {
+            Ok(found) => found,
+            Err(error) => return self.matching.ops.refuse(loan, error),
+        };
+        let id = self.matching.ops.start(State::Accessing, &Envelope::new(peer, 0), loan);
+        if let Some(Entry { remote, .. }) = self.peers.get(peer)
+            && remote.rma(rail).start(
+                &self.rails[rail],
+                &self.matching.ops,
+                &self.registry,
+                (id, verb, target),
+            )
+        {
+            self.control.command(peer, remote.peer.address(), Command::Access(rail));
+        }
+        self.advance(peer.slot(), true);
+        id
+    }
+
+    /// Checks the range, and finds the rail that the access takes.
+    fn locate(
+        &mut self,
+        window: &RemoteWindow,
+        offset: usize,
+        len: usize,
+        verb: Verb,
+    ) -> Result<(usize, RdmaTarget)> {
+        let (id, is_atomic) = (window.peer(), !matches!(verb, Verb::Put | Verb::Get));
+        if is_atomic && !offset.is_multiple_of(8) {
+            return Err(Error::invalid(format!(
+                "an atomic needs an offset that is a multiple of 8, not {offset}"
+            )));
+        }
+        let remote_addr = window.address_of(offset, len)?;
+        let peer = &self.connect_if_needed(id)?.remote.peer;
+        let (home, address) = (peer.rail(), *peer.address());
+        let is_able = |&rail: &usize| {
+            let port = self.rails[rail].port();
+            port.is_mapped() != window.atomics_by_adapter()
+                && port.device.attributes().atomics
+                && address.contact(&port.device).is_some()
+        };
+        let rail = if is_atomic { (0..self.rails.len()).find(is_able) } else { Some(home) };
+        let found =
+            rail.and_then(|rail| Some((rail, window.rkey(!self.rails[rail].port().is_mapped())?)));
+        found.map(|(rail, rkey)| (rail, RdmaTarget { remote_addr, rkey })).ok_or_else(|| {
+            let message = format!(
+                "no device here can do this on the window of {id}: all its atomics must go through one kind of device that has them"
+            );
+            Error::new(ErrorKind::Unsupported, message).about_peer(id)
+        })
+    }
+}

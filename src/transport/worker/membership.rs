@@ -1,0 +1,322 @@
+//! How a peer comes into use, and how it goes: failure belongs to that peer alone.
+
+use std::time::Duration;
+
+use super::{Worker, peers::Entry};
+use crate::{
+    Error, ErrorKind, Result,
+    transport::{
+        control::{Command, Counts, Notice},
+        lane::Lane,
+        matching::Matching,
+        peer::{Counters, Departure, Ends, Fault, Listing, Peer},
+        proto::{Remote, RingGrant, close, close::Close},
+        wire::{Address, Match, PeerId},
+    },
+    verbs::Device,
+};
+
+/// How long a stopped queue pair gets to flush before it is destroyed anyway.
+const FLUSH_LIMIT: Duration = Duration::from_millis(100);
+/// How long to wait for the event that some devices never raise.
+const LAST_RECEIVE_LIMIT: Duration = Duration::from_millis(10);
+/// Polls that empty any completion queue of what was in it when the peer was lost.
+const SALVAGE_POLLS: usize = 4096;
+
+impl Worker {
+    /// The first rail that reaches `address`. `shm` comes first, so both ends choose alike.
+    pub fn rail_to(&self, address: &Address) -> Result<usize> {
+        self.rails.iter().position(|rail| address.contact(rail.device()).is_some()).ok_or_else(
+            || {
+                let why = match (&self.no_adapter, address.network) {
+                    (Some(error), Some(_)) => format!("the adapter here is unusable: {error}"),
+                    (None, Some(_)) => {
+                        "it is reached by an adapter, and this endpoint has none".to_owned()
+                    }
+                    (_, None) => {
+                        "it has only shm, which reaches endpoints on shm of the same host, \
+                              network namespace and user"
+                            .to_owned()
+                    }
+                };
+                Error::new(ErrorKind::Unavailable, format!("cannot reach that address: {why}"))
+            },
+        )
+    }
+
+    /// A peer that is in use.
+    pub fn remote(&self, id: PeerId) -> Option<&Remote> {
+        self.peers.find(id)
+    }
+
+    pub fn remotes(&self) -> impl Iterator<Item = &Remote> {
+        self.peers.iter()
+    }
+
+    /// Starts to connect to a listed peer at its first use. Gives its error if it is lost.
+    pub(super) fn connect_if_needed(&mut self, id: PeerId) -> Result<&mut Entry> {
+        if self.peers.find(id).is_none() {
+            let (own, mut directory) = (self.control.address(), self.control.directory());
+            let listing = directory.get(id)?;
+            if let Some(error) = self.failure(id, listing) {
+                return Err(error);
+            }
+            let (address, rail) = (listing.address, self.rail_to(&listing.address)?);
+            let threshold = self.rails[rail].device().settings().rendezvous_threshold();
+            let mut peer = Peer::new(id, address, rail, threshold);
+            if address == *own {
+                peer.lane = Lane::Loopback(Box::default());
+                peer.open();
+            } else {
+                self.control.command(id, &address, Command::Connect);
+            }
+            self.peers.insert(Remote::new(peer, own.key < address.key));
+        }
+        Ok(self.peers.get(id).expect("a peer in use"))
+    }
+
+    /// Why a listed peer is lost, if it is.
+    pub fn failure(&self, id: PeerId, listing: &Listing) -> Option<Error> {
+        let departure = listing.departure.as_ref()?;
+        departure.error.clone().or_else(|| {
+            let device = self.rails[self.rail_to(&listing.address).ok()?].device();
+            let ends = Ends { process: departure.unpack().1, ..ends(id, listing, device) };
+            Some(Fault::Closed { sent: 0, received: 0 }.error(&ends))
+        })
+    }
+
+    /// Takes what the control task has found out. Returns whether there was anything.
+    #[cold]
+    pub fn take_notices(&mut self) -> bool {
+        let mut any = false;
+        while let Some((id, notice)) = self.control.next_notice() {
+            any = true;
+            let Ok(Entry { remote, .. }) = self.connect_if_needed(id) else { continue };
+            match notice {
+                Notice::Linked { lane, gate, process } => {
+                    let reason = gate.as_ref().map(|gate| gate.reason().to_owned());
+                    remote.peer.connect(lane, gate, process);
+                    self.welcome(id.slot());
+                    tracing::debug!(peer = %id, %process, rc = reason.is_some(), gate = reason, "connected");
+                }
+                Notice::Ready => remote.peer.open(),
+                Notice::Access { rail, queue } => remote.rma(rail).connect(queue),
+                Notice::AccessDelayed { rail, error } => remote.rma(rail).delay(error),
+                Notice::Lost(fault) => remote.peer.fail(fault),
+            }
+            self.peers.wake(id.slot());
+        }
+        any
+    }
+
+    fn welcome(&mut self, slot: u32) {
+        if let Some(Entry { remote: Remote { peer, .. }, .. }) = self.peers.at(slot) {
+            RingGrant::allow(peer, self.rails[peer.rail()].port());
+        }
+    }
+
+    /// Marks a peer as lost. It is torn down when it is next run, while no packet is in use.
+    #[cold]
+    pub(super) fn fail(&mut self, slot: u32, fault: Fault) {
+        if fault.ends_reading() {
+            self.peers.stop_polling(slot);
+        }
+        self.peers.at(slot).into_iter().for_each(|entry| entry.remote.peer.fail(fault.clone()));
+        self.peers.wake(slot);
+    }
+
+    #[cold]
+    pub(super) fn fail_rail(
+        &mut self,
+        rail: usize,
+        error: &Error,
+        is_affected: impl Fn(&Remote) -> bool,
+    ) {
+        for slot in self.peers.slots() {
+            if self.peers.at(slot).is_some_and(|it| it.remote.uses(rail) && is_affected(&it.remote))
+            {
+                self.fail(slot, Fault::Local(error.clone()));
+            }
+        }
+    }
+
+    /// Stops a failed peer's queue pair, and once that has flushed, so that the shared receives that
+    /// it took are back, tears the peer down. Returns whether it has.
+    #[cold]
+    pub(super) fn reap(&mut self, slot: u32) -> bool {
+        let now = self.scheduler.now();
+        self.salvage(slot);
+        let Some(Entry { remote, stopped_at, .. }) = self.peers.at(slot) else { return false };
+        let (is_orderly, rail) =
+            (remote.peer.fault().is_some_and(Fault::is_orderly), remote.peer.rail());
+        if let Some(lane) = remote.peer.lane.rc() {
+            let is_first = stopped_at.is_none();
+            let waited = now.saturating_sub(*stopped_at.get_or_insert(now));
+            if is_first && lane.queue_mut().stop() {
+                return self.reap(slot);
+            }
+            // A peer that died may have left a receive half filled, whose flush the marker does not cover.
+            let has_let_go = is_orderly
+                || !lane.shares_receives()
+                || self.control.has_flushed(rail, lane.queue().number())
+                || waited >= LAST_RECEIVE_LIMIT;
+            if !is_first && waited < FLUSH_LIMIT && !(lane.queue().is_drained() && has_let_go) {
+                self.peers.tick_at(slot, now + LAST_RECEIVE_LIMIT / 20);
+                return false;
+            }
+            self.salvage(slot);
+        }
+        self.tear_down(slot);
+        true
+    }
+
+    /// Takes in what a lost peer had sent, so that it can still be received.
+    fn salvage(&mut self, slot: u32) {
+        (0..SALVAGE_POLLS).any(|_| !self.poll_queues());
+        self.drain_all(slot);
+    }
+
+    /// Destroys a failed peer's queue pairs, ends its operations, and leaves a record of it.
+    #[cold]
+    pub(super) fn tear_down(&mut self, slot: u32) {
+        self.take_notices();
+        self.throttled.retain(|&throttled| throttled != slot);
+        let Some(remote) = self.peers.remove(slot) else { return };
+        let (peer, counters) = (&remote.peer, remote.counters());
+        let (id, address, rail) = (peer.id(), *peer.address(), peer.rail());
+        let seen = peer.fault().cloned().unwrap_or(Fault::Dismissed);
+        let is_short = close::is_short(peer, &seen);
+        let fault = match remote.close {
+            Close::NotAsked => close::verdict(peer, seen.clone(), remote.receiver.cut_short()),
+            _ if seen.is_orderly() && !is_short && remote.has_said_goodbye() => Fault::Dismissed,
+            _ => seen.clone(),
+        };
+        let (sent, received) = close::counts(peer);
+        let counts = seen.is_orderly().then_some(Counts { sent, received });
+        let mut departure = Departure::new(&counters, peer.process());
+        let error = {
+            let (mut directory, lane) = (self.control.directory(), peer.lane.as_rc());
+            let Ok(listing) = directory.get(id) else { return };
+            fault.error(&Ends {
+                process: peer.process(),
+                ever_heard: match (lane, &fault) {
+                    (Some(lane), Fault::Completion { .. }) => lane.has_carried_packets(),
+                    _ => peer.process().is_some() || peer.was_heard(),
+                },
+                has_ring: lane.is_some_and(|lane| lane.has_ring()),
+                ..ends(id, listing, self.rails[rail].device())
+            })
+        };
+        departure.gate = peer.gate().cloned();
+        departure.is_short = remote.destroy(&mut self.rails, &mut self.matching, &error) | is_short;
+        departure.error = Some(error.clone()).filter(|_| !matches!(fault, Fault::Closed { .. }));
+        self.cancel_receives(|wanted| wanted.peer == id, &error);
+        self.departed.add(counters);
+        self.control.command(id, &address, Command::Leave(counts));
+        let mut directory = self.control.directory();
+        match directory.get(id) {
+            Ok(listing) if listing.is_known || received != 0 => listing.departure = Some(departure),
+            // The program has never heard of it, and so would never remove it.
+            _ => _ = directory.remove(id),
+        }
+        drop(directory);
+        match fault.is_orderly() {
+            true => tracing::debug!(%error, "disconnected"),
+            false => tracing::warn!(%error, "lost a peer"),
+        }
+    }
+
+    /// Ends the posted receives that `is_affected` picks.
+    pub fn cancel_receives(&mut self, is_affected: impl Fn(&Match) -> bool, error: &Error) {
+        let Matching { ops, posted, .. } = &mut self.matching;
+        for id in posted.iter(ops).filter(|&id| is_affected(&ops[id].wanted())).collect::<Vec<_>>()
+        {
+            posted.remove(ops, id);
+            ops.fail(id, error.clone());
+        }
+    }
+
+    /// Ends or holds back every operation, so that no later turn reaches memory that was lent.
+    pub fn disown_memory(&mut self, error: &Error) {
+        self.cancel_receives(|_| true, error);
+        for slot in self.peers.slots() {
+            self.peers
+                .at(slot)
+                .into_iter()
+                .for_each(|entry| entry.remote.disown_memory(&mut self.matching, error));
+        }
+    }
+
+    /// Starts to leave a peer. With `cancel`, its sends that have not left end with that error, and
+    /// only what has completed is waited for.
+    pub fn leave(&mut self, id: PeerId, cancel: Option<&Error>) {
+        let Some(Entry { remote, .. }) = self.peers.get(id) else { return };
+        remote.close = if cancel.is_some() { Close::Abandoning } else { Close::Finishing };
+        cancel.inspect(|error| remote.cancel_sends(&mut self.matching.ops, error));
+        self.peers.wake(id.slot());
+    }
+
+    /// Stops sending to a peer, and has the control task say goodbye.
+    pub fn say_goodbye(&mut self, id: PeerId) {
+        if self.peers.find(id).is_some_and(|remote| remote.peer.fault().is_none()) {
+            self.salvage(id.slot());
+        }
+        if let Some(Entry { remote: Remote { peer, .. }, .. }) =
+            self.peers.get(id).filter(|it| it.remote.peer.fault().is_none())
+        {
+            let (sent, received) = close::counts(peer);
+            peer.close();
+            self.control.command(
+                id,
+                peer.address(),
+                Command::Leave(Some(Counts { sent, received })),
+            );
+        }
+    }
+
+    /// Starts to tear down a peer that was told goodbye.
+    pub fn dismiss(&mut self, id: PeerId) {
+        if self.peers.find(id).is_some() {
+            self.fail(id.slot(), Fault::Dismissed);
+        }
+    }
+
+    /// Forgets a peer that is not in use, with its messages that nobody has claimed.
+    pub fn forget(&mut self, id: PeerId) -> Result<Listing> {
+        let listing = self.control.directory().remove(id)?;
+        while let Some(entry) = self.matching.unexpected.find(&Match::peer(id)) {
+            self.matching.unexpected.remove(entry);
+        }
+        self.review_throttles(None);
+        self.control.command(
+            id,
+            &listing.address,
+            Command::Leave(Some(Counts { sent: 0, received: 0 })),
+        );
+        Ok(listing)
+    }
+
+    /// The counts of all peers together.
+    pub fn counters(&self) -> Counters {
+        let mut total = self.departed;
+        self.peers.iter().for_each(|remote| total.add(remote.counters()));
+        for rail in &self.rails {
+            total.work_requests += rail.datagrams().work_requests();
+            total.doorbells += rail.datagrams().doorbells();
+        }
+        total.rejected_packets = self.control.rejected_packets();
+        total
+    }
+}
+
+fn ends<'a>(peer: PeerId, listing: &Listing, device: &'a Device) -> Ends<'a> {
+    Ends {
+        peer,
+        process: None,
+        device,
+        remote: listing.address.contact(device).map_or(device.address(), |contact| contact.port),
+        retry: listing.retry.unwrap_or(device.retry()),
+        ever_heard: true,
+        has_ring: false,
+    }
+}

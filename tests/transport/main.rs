@@ -10,6 +10,7 @@ mod long_messages;
 mod matching;
 mod model;
 mod processes;
+mod progress;
 mod rings;
 mod scale;
 mod scarcity;

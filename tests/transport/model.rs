@@ -1,10 +1,15 @@
 //! Random traffic among several endpoints, compared with a reference matcher.
 
-use std::collections::HashMap;
+use std::{
+    collections::{HashMap, HashSet},
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::Duration,
+};
 
 use eagerlink::{
     Buffer, Completion, Config, Counters, Endpoint, Envelope, ErrorKind, Match, Path, PeerId,
-    Request, Status, Transport, sim::Fabric,
+    Request, Result, Status, Transport, sim::Fabric, verbs::Device,
 };
 
 use crate::support::{
@@ -21,6 +26,12 @@ const TIGHT: Settings = &[
     ("ack_timeout", "8"),
     ("rnr_retry", "0"),
 ];
+
+/// Tags from here up are each a single use's: the number of a message, times this.
+const UNIQUE: u64 = 1 << 8;
+
+/// Short enough for calls to time out often.
+const MOMENT: Duration = Duration::from_micros(200);
 
 struct Message {
     from: usize,
@@ -62,6 +73,10 @@ struct World {
     live: HashMap<(usize, Request), Started>,
     history: Vec<(usize, Request)>,
     random: Random,
+    /// Whether a call may block while a second thread drives the other endpoints.
+    threaded: bool,
+    /// The calls on slices that have moved a message.
+    succeeded: HashSet<&'static str>,
 }
 
 impl World {
@@ -73,8 +88,11 @@ impl World {
             addresses.iter().map(|it| endpoint.add_peer(it).unwrap()).collect()
         };
         let ids = endpoints.iter_mut().map(add_all).collect();
-        let (messages, queries, live, history) = Default::default();
-        Self { endpoints, ids, messages, queries, live, history, random: Random(seed) }
+        // A second thread ties a simulated fabric to real time, so most seeds do without, and repeat.
+        let threaded = !endpoints[0].devices().any(Device::is_simulated) || seed % 3 == 2;
+        let (random, (messages, queries, live, history, succeeded)) =
+            (Random(seed), Default::default());
+        Self { endpoints, ids, messages, queries, live, history, random, threaded, succeeded }
     }
 
     fn length(&mut self) -> usize {
@@ -82,6 +100,7 @@ impl World {
             0 => 0,
             1 => Endpoint::EAGER_LIMIT - 2 + self.random.below(5),
             2 => self.random.below(100_000),
+            3 if self.random.below(4) == 0 => (64 << 10) - 2 + self.random.below(5),
             3..6 => self.random.below(9000),
             _ => self.random.below(300),
         }
@@ -101,16 +120,99 @@ impl World {
         self.history.push((at, request));
     }
 
-    fn send(&mut self, from: usize, to: usize) {
-        let (number, tag, len) = (self.messages.len(), self.random.below(4) as u64, self.length());
+    /// The next message, which counts as sent, and its bytes.
+    fn compose(&mut self, from: usize, to: usize, tag: u64) -> (usize, Envelope, Buffer) {
+        let (number, len) = (self.messages.len(), self.length());
         let mut envelope = Envelope::new(self.ids[from][to], tag).data(number as u64);
         if self.random.below(10) == 0 {
             envelope = envelope.synchronous();
         }
-        let buffer = self.buffer(from, pattern(number as u64, len));
-        let request = self.endpoints[from].start_send(envelope, buffer);
         self.messages.push(Message { from, to, tag, len, cancelled: false });
+        (number, envelope, self.buffer(from, pattern(number as u64, len)))
+    }
+
+    fn common_tag(&mut self) -> u64 {
+        self.random.below(4) as u64
+    }
+
+    fn unique_tag(&self) -> u64 {
+        (self.messages.len() as u64 + 1) * UNIQUE
+    }
+
+    fn start_send(&mut self, from: usize, to: usize, tag: u64) {
+        let (number, envelope, buffer) = self.compose(from, to, tag);
+        let request = self.endpoints[from].start_send(envelope, buffer);
         self.started(from, request, Started::Send(number));
+    }
+
+    fn try_send(&mut self, from: usize, to: usize) {
+        let tag = self.common_tag();
+        let (number, envelope, mut buffer) = self.compose(from, to, tag);
+        if self.endpoints[from].try_send(envelope, &buffer).unwrap() {
+            self.succeeded.insert("try_send");
+        } else {
+            self.messages[number].cancelled = true;
+        }
+        buffer.fill(0x55);
+    }
+
+    /// A receive is posted for it first, so it ends even if it has to be matched.
+    fn send(&mut self, from: usize, to: usize) {
+        let tag = self.unique_tag();
+        let (query, wanted) = self.query_for(to, from, tag);
+        self.start_recv(query, |endpoint, buffer| endpoint.start_recv(wanted, buffer));
+        let (_, envelope, mut buffer) = self.compose(from, to, tag);
+        let (peer, plain) = (self.ids[from][to], self.random.below(2) == 0);
+        let sent = self.block(from, |endpoint| match plain {
+            true => endpoint.send(peer, tag, &buffer),
+            false => endpoint.send_with(envelope, &buffer, None),
+        });
+        sent.unwrap();
+        self.succeeded.insert("send");
+        buffer.fill(0x55);
+    }
+
+    /// Its message is started first, and one more for each posted receive that could take it.
+    fn recv(&mut self, at: usize, from: usize) {
+        let takes_it = |started: &&Started| match started {
+            Started::Query(query) => {
+                let Query { at: there, from: source, mask, .. } = self.queries[*query];
+                there == at && mask == 0 && source.is_none_or(|source| source == from)
+            }
+            Started::Send(_) => false,
+        };
+        let (rivals, tag) = (self.live.values().filter(takes_it).count(), self.unique_tag());
+        (0..=rivals).for_each(|_| self.start_send(from, at, tag));
+        let (query, wanted) = self.query_for(at, from, tag);
+        self.recv_slice("recv", query, |endpoint, buffer| Some(endpoint.recv(wanted, buffer)));
+    }
+
+    /// Makes a call that may wait for the other endpoints.
+    fn block<T>(&mut self, at: usize, call: impl FnOnce(&mut Endpoint) -> T) -> T {
+        if !self.threaded {
+            return call(&mut self.endpoints[at]);
+        }
+        let (before, rest) = self.endpoints.split_at_mut(at);
+        let (own, after) = rest.split_first_mut().unwrap();
+        let returned = AtomicBool::new(false);
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                eventually(|| {
+                    before.iter_mut().chain(&mut *after).for_each(|other| _ = other.progress());
+                    returned.load(Ordering::Relaxed).then_some(())
+                })
+            });
+            let result = call(own);
+            returned.store(true, Ordering::Relaxed);
+            result
+        })
+    }
+
+    fn query_for(&mut self, at: usize, from: usize, tag: u64) -> (Query, Match) {
+        let from = Some(from).filter(|_| self.random.below(2) == 0);
+        let wanted = from.map_or(Match::any(), |from| Match::peer(self.ids[at][from]));
+        let outcome = Outcome::Unmatched;
+        (Query { at, from, tag, mask: !0, consumes: true, outcome }, wanted.tag(tag))
     }
 
     fn query(&mut self, at: usize, consumes: bool) -> (Query, Match) {
@@ -124,9 +226,36 @@ impl World {
         )
     }
 
-    fn recv(&mut self, query: Query, start: impl FnOnce(&mut Endpoint, Buffer) -> Request) {
+    fn room(&mut self, at: usize) -> Buffer {
         let room = if self.random.below(8) == 0 { self.length() } else { 100_000 };
-        let (at, buffer) = (query.at, self.buffer(query.at, vec![0xee; room]));
+        self.buffer(at, vec![0xee; room])
+    }
+
+    /// A receive into a slice. `None` from `call` says that it declined.
+    fn recv_slice(
+        &mut self,
+        name: &'static str,
+        query: Query,
+        call: impl FnOnce(&mut Endpoint, &mut [u8]) -> Option<Result<Status>>,
+    ) {
+        let mut buffer = self.room(query.at);
+        let result = match name {
+            "try_recv_fast" => call(&mut self.endpoints[query.at], &mut buffer),
+            _ => self.block(query.at, |endpoint| call(endpoint, &mut buffer)),
+        };
+        match result {
+            None => assert!(buffer[..] == vec![0xee; buffer.len()], "{name} declined, yet wrote"),
+            Some(Err(error)) if error.kind() == ErrorKind::TimedOut && name == "recv_timeout" => {}
+            Some(result) => {
+                let outcome = Outcome::Found(self.check(query.at, result, &buffer));
+                self.queries.push(Query { outcome, ..query });
+                self.succeeded.insert(name);
+            }
+        }
+    }
+
+    fn start_recv(&mut self, query: Query, start: impl FnOnce(&mut Endpoint, Buffer) -> Request) {
+        let (at, buffer) = (query.at, self.room(query.at));
         let request = start(&mut self.endpoints[at], buffer);
         self.started(at, request, Started::Query(self.queries.len()));
         self.queries.push(query);
@@ -134,11 +263,16 @@ impl World {
 
     fn step(&mut self) {
         let (at, other) = (self.random.below(self.ids.len()), self.random.below(self.ids.len()));
-        match self.random.below(16) {
-            0..2 => (0..=self.random.below(6)).for_each(|_| self.send(at, other)),
+        match self.random.below(23) {
+            0..2 => {
+                for _ in 0..=self.random.below(6) {
+                    let tag = self.common_tag();
+                    self.start_send(at, other, tag);
+                }
+            }
             2..7 => {
                 let (query, wanted) = self.query(at, true);
-                self.recv(query, |endpoint, buffer| endpoint.start_recv(wanted, buffer));
+                self.start_recv(query, |endpoint, buffer| endpoint.start_recv(wanted, buffer));
             }
             7 => {
                 let (query, wanted) = self.query(at, false);
@@ -151,8 +285,15 @@ impl World {
             }
             8 => {
                 let (query, wanted) = self.query(at, true);
-                if let Some((claim, _)) = self.endpoints[at].claim(wanted).unwrap() {
-                    self.recv(query, |endpoint, buffer| endpoint.start_recv_claimed(claim, buffer));
+                let Some((claim, _)) = self.endpoints[at].claim(wanted).unwrap() else { return };
+                if self.threaded && self.random.below(2) == 0 {
+                    self.recv_slice("recv_claimed", query, |endpoint, buffer| {
+                        Some(endpoint.recv_claimed(claim, buffer))
+                    });
+                } else {
+                    self.start_recv(query, |endpoint, buffer| {
+                        endpoint.start_recv_claimed(claim, buffer)
+                    });
                 }
             }
             9 if !self.history.is_empty() => {
@@ -162,6 +303,31 @@ impl World {
             }
             // Suspends the rings.
             10 if other == 0 => drop(self.endpoints[at].prepare_to_wait()),
+            11 => (0..=self.random.below(4)).for_each(|_| self.try_send(at, other)),
+            12..14 => {
+                let (query, wanted) = self.query(at, true);
+                self.recv_slice("try_recv_fast", query, |endpoint, buffer| {
+                    endpoint.try_recv_fast(wanted, buffer).map(Ok)
+                });
+            }
+            14 => {
+                let (query, wanted) = self.query(at, true);
+                self.recv_slice("recv_timeout", query, |endpoint, buffer| {
+                    Some(endpoint.recv_timeout(wanted, buffer, MOMENT))
+                });
+            }
+            15 if self.threaded => self.send(at, other),
+            16 if self.threaded => self.recv(at, other),
+            17 => {
+                let newest = self.history.last().filter(|last| self.live.contains_key(last));
+                let (at, ended) = match newest {
+                    Some(&(at, request)) if other % 2 == 0 => {
+                        (at, self.endpoints[at].wait(request, Some(MOMENT)).ok())
+                    }
+                    _ => (at, self.endpoints[at].wait_any(Some(MOMENT))),
+                };
+                ended.into_iter().for_each(|completion| self.complete(at, completion));
+            }
             _ => (0..self.random.below(12)).for_each(|_| self.turn()),
         }
     }
@@ -176,11 +342,35 @@ impl World {
 
     /// The message that a status describes, all of whose fields must be right.
     fn identify(&self, at: usize, status: Status) -> usize {
-        let number = status.data.unwrap() as usize;
+        // A plain `send` has no data.
+        let number = status.data.unwrap_or_else(|| status.tag / UNIQUE - 1) as usize;
         let message = &self.messages[number];
         assert_eq!(
             (at, status.peer, status.tag, status.len),
             (message.to, self.ids[at][message.from], message.tag, message.len)
+        );
+        number
+    }
+
+    /// The message that a receive took, of which `buffer` must hold what fits and no more.
+    fn check(&self, at: usize, result: Result<Status>, buffer: &[u8]) -> usize {
+        let status = result
+            .clone()
+            .unwrap_or_else(|error| error.status().unwrap_or_else(|| panic!("{error}")));
+        assert_eq!(
+            result.err().map(|error| error.kind()),
+            (status.len > buffer.len()).then_some(ErrorKind::Truncated),
+            "{status:?} into {} bytes",
+            buffer.len()
+        );
+        let (number, filled) = (self.identify(at, status), status.len.min(buffer.len()));
+        assert!(
+            buffer[..filled] == pattern(number as u64, status.len)[..filled],
+            "message {number} is corrupt"
+        );
+        assert!(
+            buffer[filled..] == vec![0xee; buffer.len() - filled],
+            "wrote past message {number}"
         );
         number
     }
@@ -196,23 +386,7 @@ impl World {
                 self.queries[query].outcome = Outcome::Cancelled
             }
             (Started::Query(query), result) => {
-                let status = result
-                    .clone()
-                    .unwrap_or_else(|error| error.status().unwrap_or_else(|| panic!("{error}")));
-                assert_eq!(
-                    result.err().map(|error| error.kind()),
-                    (status.len > buffer.len()).then_some(ErrorKind::Truncated)
-                );
-                let (number, filled) = (self.identify(at, status), status.len.min(buffer.len()));
-                assert!(
-                    buffer[..filled] == pattern(number as u64, status.len)[..filled],
-                    "message {number} is corrupt"
-                );
-                assert!(
-                    buffer[filled..] == vec![0xee; buffer.len() - filled],
-                    "wrote past message {number}"
-                );
-                self.queries[query].outcome = Outcome::Found(number);
+                self.queries[query].outcome = Outcome::Found(self.check(at, result, &buffer));
             }
         }
     }
@@ -244,7 +418,9 @@ impl World {
                     consumes: true,
                     outcome: Outcome::Unmatched,
                 };
-                self.recv(query, |endpoint, buffer| endpoint.start_recv(Match::any(), buffer));
+                self.start_recv(query, |endpoint, buffer| {
+                    endpoint.start_recv(Match::any(), buffer)
+                });
             }
         }
         eventually(|| {
@@ -282,31 +458,40 @@ impl World {
     }
 }
 
-/// Returns the counters of the first endpoint.
-pub fn run(configs: Vec<Config>, seed: u64, steps: usize) -> Counters {
+fn play(configs: Vec<Config>, seed: u64, steps: usize) -> World {
     println!("seed {seed}");
     let mut world = World::new(configs, seed);
     (0..steps).for_each(|_| world.step());
     world.finish();
     world.compare_with_reference();
-    world.endpoints[0].counters()
+    world
 }
 
-/// Runs each seed on four endpoints, and checks that `paths` were among those taken.
+/// Returns the counters of the first endpoint.
+pub fn run(configs: Vec<Config>, seed: u64, steps: usize) -> Counters {
+    play(configs, seed, steps).endpoints[0].counters()
+}
+
+/// Runs each seed on four endpoints, and checks that `paths` and every call moved messages.
 fn run_seeds(
     device: impl Fn(u64) -> (Option<Fabric>, String),
     transport: Transport,
     more: Settings,
     paths: &[Path],
 ) {
-    let mut taken = Vec::new();
+    let (mut taken, mut succeeded) = (Vec::new(), HashSet::<&str>::new());
     for seed in 0..scale("EAGERLINK_TEST_SEEDS", 3) {
         let (_fabric, name) = device(seed);
         let config = config(&name, &[TIGHT, more].concat()).transport(transport);
-        let counters = run(vec![config; 4], seed, 1200);
+        let world = play(vec![config; 4], seed, 1500);
+        let counters = world.endpoints[0].counters();
+        succeeded.extend(&world.succeeded);
         taken.extend(Path::ALL.iter().filter(|&&path| counters.received(path).messages > 0));
     }
     assert!(paths.iter().all(|path| taken.contains(path)), "only {taken:?} were taken");
+    for call in ["send", "try_send", "recv", "recv_timeout", "recv_claimed", "try_recv_fast"] {
+        assert!(succeeded.contains(call), "no {call} succeeded");
+    }
 }
 
 fn shm(_: u64) -> (Option<Fabric>, String) {

@@ -4,6 +4,7 @@ use std::{
     any::Any,
     mem,
     panic::{self, AssertUnwindSafe},
+    slice,
     sync::atomic::{AtomicBool, Ordering},
     thread,
     time::Duration,
@@ -133,15 +134,27 @@ fn a_send_that_unwinds_in_mid_transfer_is_read_no_further() {
 }
 
 #[test]
-fn a_forgotten_endpoint_keeps_the_buffers_that_the_device_is_using() {
+#[allow(unsafe_code)]
+fn forgotten_endpoints_keep_the_buffers_that_the_device_is_using() {
+    const LEN: usize = 300_000;
     let (fabric, mut pair) = slow_pair();
-    let send = pair.deliver(1, &vec![1; 300_000]);
-    pair.b.start_recv(Match::any(), vec![0; 300_000]);
-    mem::forget(pair.b);
-    let bait = vec![vec![0u8; 300_000]; 8];
+    pair.deliver(1, &vec![1; LEN]);
+    let mut buffer = vec![0; LEN];
+    let start = buffer.as_mut_ptr();
+    pair.b.start_recv(Match::any(), buffer);
+    // SAFETY: that the bytes stay allocated is what is tested. The device writes them only inside
+    // calls on this thread.
+    let arrived =
+        || unsafe { slice::from_raw_parts(start, LEN) }.iter().filter(|&&it| it == 1).count();
+    let before = pair.until(|_| Some(arrived()).filter(|&bytes| bytes > 0));
+    assert!(before < LEN, "it should be under way");
+
+    mem::forget(pair);
+    // If either buffer had been freed, one of these would take its place.
+    let bait = vec![vec![0x55u8; LEN]; 8];
     fabric.advance(Duration::from_secs(10));
-    assert!(bait.iter().all(|bytes| !bytes.contains(&1)));
-    assert!(pair.a.test(send).unwrap().is_none());
+    assert!(bait.iter().all(|bytes| bytes.iter().all(|&byte| byte == 0x55)));
+    assert_eq!(arrived(), LEN, "the device went on from the one buffer into the other");
 }
 
 #[test]

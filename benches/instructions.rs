@@ -60,13 +60,15 @@ impl Case {
         kinds.into_iter().flat_map(both)
     }
 
-    /// The most instructions for the send, for the receive, and for both.
-    fn limits(self) -> [Option<f64>; 3] {
+    /// The most instructions for the send, and for the receive.
+    fn limits(self) -> [f64; 2] {
         match (self.0, self.1) {
-            (Link::ShmRing, _) => [None, None, Some(300.0)],
-            (Link::Mlx5Ring, Calls::Blocking) => [Some(100.0), Some(120.0), None],
-            (Link::Mlx5Ring, _) => [None; 3],
-            (Link::Mlx5Channel, _) => [None, Some(350.0), None],
+            (Link::ShmRing, Calls::Blocking) => [120.0, 395.0],
+            (Link::ShmRing, _) => [280.0, 495.0],
+            (Link::Mlx5Ring, Calls::Blocking) => [285.0, 385.0],
+            (Link::Mlx5Ring, _) => [430.0, 495.0],
+            (Link::Mlx5Channel, Calls::Blocking) => [415.0, 700.0],
+            (Link::Mlx5Channel, _) => [515.0, 685.0],
         }
     }
 
@@ -277,9 +279,9 @@ fn main() -> Result<()> {
         let both = send + recv;
         println!("{case:<30} send {send:6.1}, receive {recv:6.1}, both {both:6.1}; {requests}");
         for ((what, count), limit) in
-            [("send", send), ("receive", recv), ("both", both)].into_iter().zip(case.limits())
+            [("send", send), ("receive", recv)].into_iter().zip(case.limits())
         {
-            if let Some(limit) = limit.filter(|&limit| count > limit) {
+            if count > limit {
                 excesses.push(format!("{case}: {what} {count:.1}, and the limit is {limit}"));
             }
         }

@@ -41,8 +41,11 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             2..=3 => ends::<Bytes<u16>>(from, to, len),
             1 => ends::<Bytes<u8>>(from, to, len),
             0 => {}
-            LONG.. => copy_long(from, to, len),
-            _ => ptr::copy(from, to, len),
+            _ => {
+                // So that registers are saved here, where that is cheap beside the copy.
+                std::hint::cold_path();
+                if len < LONG { ptr::copy(from, to, len) } else { copy_long(from, to, len) }
+            }
         }
     }
 }

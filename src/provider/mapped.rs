@@ -2,14 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{
-    AtomicBool, AtomicU8, AtomicU32, AtomicU64,
-    Ordering::{self, Relaxed, Release},
+    AtomicU8, AtomicU64,
+    Ordering::{self, Release},
 };
 
-use super::{
-    copy::{copy, prefetch_to_write},
-    work::Sge,
-};
+use super::{copy::copy, work::Sge};
 
 /// Lets a reader that sees the last byte of a write, with acquire ordering, see all the others.
 ///
@@ -50,51 +47,29 @@ pub(super) unsafe fn place(leading: &[Sge], last: Sge, mut to: *mut u8) {
     }
 }
 
-/// The words that change when a write would no longer succeed, with the values that they must keep.
-/// Rights and bounds stay as they are while a key lives and both queue pairs keep their phase.
-pub(super) struct Witnesses {
-    pub key: (*const AtomicU32, u32),
-    pub phases: [(*const AtomicU64, u64); 2],
-    pub peer_gone: *const AtomicBool,
-}
-
 /// A range of a peer's region, mapped here, that a write request was found to be allowed in.
 pub(crate) struct Mapped {
     /// Added to one of the peer's addresses, it gives ours.
     origin: *mut u8,
     start: u64,
     len: u64,
-    witnesses: Witnesses,
-    _owners: Box<dyn Send + Sync>,
+    _owner: Box<dyn Send + Sync>,
 }
 
-// SAFETY: the pointers are into mappings that `_owners` keeps alive, which belong to no thread.
+// SAFETY: the pointer is into a mapping that `_owner` keeps alive, which belongs to no thread.
 unsafe impl Send for Mapped {}
 
 impl Mapped {
     /// The `len` bytes that the peer has at `start`, and this process at `here`.
     ///
     /// # Safety
-    /// While `owners` lives, those bytes are writable and the witnesses readable.
+    /// While `owner` lives, those bytes are writable.
     pub(super) unsafe fn new(
         (start, len): (u64, u64),
         here: *mut u8,
-        witnesses: Witnesses,
-        owners: Box<dyn Send + Sync>,
+        owner: Box<dyn Send + Sync>,
     ) -> Self {
-        Self { origin: here.wrapping_sub(start as usize), start, len, witnesses, _owners: owners }
-    }
-
-    /// Whether a write request would still succeed. If not, post one to learn why.
-    #[inline(always)]
-    pub fn is_live(&self) -> bool {
-        let Witnesses { key, phases, peer_gone } = &self.witnesses;
-        // SAFETY: the contract of `new`.
-        unsafe {
-            (*key.0).load(Relaxed) == key.1
-                && phases.iter().all(|&(word, seen)| (*word).load(Relaxed) == seen)
-                && !(**peer_gone).load(Relaxed)
-        }
+        Self { origin: here.wrapping_sub(start as usize), start, len, _owner: owner }
     }
 
     #[inline(always)]
@@ -106,11 +81,5 @@ impl Mapped {
     #[inline(always)]
     pub fn locate(&self, address: u64) -> *mut u8 {
         self.origin.wrapping_add(address as usize)
-    }
-
-    /// Starts to take the cache line of the peer's `address`, which need not be covered.
-    #[inline(always)]
-    pub fn prefetch(&self, address: u64) {
-        prefetch_to_write(self.locate(address));
     }
 }

@@ -83,7 +83,6 @@ pub(crate) trait Context: Any + Send + Sync {
     ///
     /// On a device with a `host_id`, `Ok` means that the peer's process lives, even if it is
     /// stopped, and `PeerFailed` that the process or the queue pair is gone.
-    #[allow(dead_code)]
     fn resolve(&self, _path: &Path, _qpn: u32) -> Result<bool> {
         Ok(true)
     }
@@ -269,14 +268,13 @@ pub(crate) trait QueuePair: Any + Send + Sync {
     ///
     /// # Safety
     /// `len` bytes at `to` may be written.
-    #[allow(dead_code, unsafe_code)]
+    #[allow(unsafe_code)]
     unsafe fn read_now(&self, _from: work::RdmaTarget, _to: *mut u8, _len: usize) -> bool {
         false
     }
     /// Promises that one remote queue pair connects to this one, once. The device may then free
     /// what another connection would need, which on `shm` is a descriptor. Call it before either
     /// end moves to RTR.
-    #[allow(dead_code)]
     fn connect_once(&self) {}
     fn modify(&self, transition: &Transition) -> Result<()>;
     fn state(&self) -> Result<QpState>;

@@ -34,7 +34,6 @@ impl Block {
     }
 
     /// Promises that only one peer will map the block, which then holds no descriptor.
-    #[allow(dead_code)]
     pub fn share_once(&mut self) {
         if let (Some(region), Some(file)) = (&self.region, self.pages.take_file()) {
             region.share_once(file);

@@ -46,7 +46,7 @@ fn the_path_follows_the_size_the_gate_and_the_transport() {
         ("--no-eager --memory registered", ["send-recv", "rendezvous"]),
         ("--transport ud --window 3", ["datagram", "rendezvous"]),
     ] {
-        let report = Run::start(&format!("bandwidth {BRIEF} --sizes 100,40K {flags}")).report();
+        let report = Run::start(&format!("bandwidth {BRIEF} --sizes 100,100K {flags}")).report();
         assert_eq!(column(&report, "path"), paths, "{flags}");
         assert_eq!((&report["delivered"], &report["corrupt"]), (&100.into(), &0.into()));
         let [rate, bytes] =

@@ -167,3 +167,17 @@ fn a_wildcard_receive_that_loses_its_sender_says_whose_message_it_was() {
     let status = error.status().unwrap();
     assert_eq!((status.peer, status.tag, status.len), (pair.to_a, 7, 100_000), "{error}");
 }
+
+#[test]
+fn removing_a_peer_tells_of_lost_sends_unless_its_failure_was_told() {
+    for is_told in [false, true] {
+        let fabric = Fabric::new("").unwrap();
+        let mut pair = Pair::on(&fabric.device_name(), &[]);
+        pair.transfer(0, 8);
+        fabric.set_link(device_of(&pair.b).lid(), false).unwrap();
+        pair.a.send(pair.to_b, 1, b"lost").unwrap();
+        pair.a.recv_timeout(Match::any(), &mut [], Duration::from_secs(100)).unwrap_err();
+        assert!(!is_told || pair.a.send(pair.to_b, 1, b"").is_err());
+        assert_eq!(pair.a.remove_peer(pair.to_b).is_ok(), is_told);
+    }
+}

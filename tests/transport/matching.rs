@@ -2,7 +2,7 @@
 
 use eagerlink::{Address, Endpoint, Envelope, ErrorKind, Match, Path, PeerId, Request};
 
-use crate::support::{MOMENT, PATIENCE, Pair, open, pattern};
+use crate::support::{MOMENT, PATIENCE, Pair, eventually, open, pattern};
 
 #[test]
 fn every_length_around_the_limits_arrives_whole() {
@@ -88,6 +88,22 @@ fn a_receive_that_timed_out_or_was_cancelled_takes_nothing() {
         assert_eq!(cancelled.result.unwrap_err().kind(), ErrorKind::Cancelled);
         assert_eq!(cancelled.buffer.unwrap()[..], [7; 8]);
     });
+}
+
+#[test]
+fn a_receive_that_has_part_of_a_send_that_timed_out_fails_alone() {
+    let Pair { mut a, mut b, to_a, to_b } = Pair::on("shm", &[]).warm();
+    let recv = std::thread::scope(|scope| {
+        let send = scope
+            .spawn(|| a.send_with(Envelope::new(to_b, 1), &vec![1; 1 << 20], Some(25 * MOMENT)));
+        eventually(|| b.probe(Match::any()).unwrap());
+        let recv = b.start_recv(Match::any(), vec![0; 1 << 20]);
+        assert_eq!(send.join().unwrap().unwrap_err().kind(), ErrorKind::TimedOut);
+        recv
+    });
+    let mut pair = Pair { a, b, to_a, to_b };
+    assert_eq!(pair.finish_on_b(recv).result.unwrap_err().kind(), ErrorKind::Cancelled);
+    pair.transfer(2, 1 << 20);
 }
 
 #[test]

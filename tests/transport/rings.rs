@@ -118,7 +118,7 @@ fn a_suspended_ring_is_resumed_and_order_holds_across_both_changes() {
 #[test]
 fn a_reply_carries_the_credits_so_that_a_message_is_one_work_request() {
     let fabric = Fabric::new("").unwrap();
-    for (device, doorbells) in [(&*fabric.device_name(), 1000), ("shm", 1000)] {
+    for (device, doorbells) in [(&*fabric.device_name(), 1000), ("shm", 0)] {
         let mut pair = Pair::on(device, &[]).warm().reversed().warm();
         let round_trip = |pair: &mut Pair| {
             pair.a.send(pair.to_b, 0, &[0; 8]).unwrap();
@@ -183,4 +183,15 @@ fn packets_left_in_a_ring_keep_their_order_for_every_kind_of_receive() {
     for tag in [3, 5] {
         assert_eq!((pair.b.recv(from_a, &mut byte).unwrap().tag, byte), (tag, [tag as u8]));
     }
+}
+
+#[test]
+fn a_reader_may_sleep_between_all_the_messages_of_a_sender_that_only_sends() {
+    let mut pair = Pair::on("shm", &[]).warm();
+    for _ in 0..12_000 {
+        pair.a.send(pair.to_b, 1, &[0; 8]).unwrap();
+        pair.b.recv(Match::peer(pair.to_a), &mut [0; 8]).unwrap();
+        while !pair.b.prepare_to_wait() {}
+    }
+    pair.transfer(2, 8);
 }

@@ -417,13 +417,13 @@ impl Connection {
     }
 
     /// The peer's phase and the mapping of `key`, if writes under it are allowed.
-    pub fn writable(&mut self, key: u32, address: u64) -> Option<(Phase, Arc<Window>)> {
-        let phase = self.responder().ok()?;
+    pub fn writable(&mut self, key: u32, address: u64) -> Option<Arc<Window>> {
+        self.responder().ok()?;
         self.permit(Access::REMOTE_WRITE).ok()?;
         self.peer.memory.key(key).ok()?.grant(key).filter(|grant| grant.mappable)?;
         let window = self.link.window(key, None).ok()??;
         let domain = self.remote.header().domain.load(Relaxed);
-        window.grant.allows(domain, Access::REMOTE_WRITE, address, 0).then_some((phase, window))
+        window.grant.allows(domain, Access::REMOTE_WRITE, address, 0).then_some(window)
     }
 }
 

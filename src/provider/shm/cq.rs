@@ -186,11 +186,8 @@ impl Rota {
     }
 
     fn poll_hot(&mut self, output: &mut Output<'_>) {
-        let (before, after) = {
-            let first = self.turn / 2 % MAX_HOT;
-            let first = first.min(self.hot.len());
-            self.hot.split_at_mut(first)
-        };
+        let first = self.turn / 2 % self.hot.len().max(1);
+        let (before, after) = self.hot.split_at_mut(first);
         for hot in after.iter_mut().chain(before).filter(|hot| hot.has_record()) {
             hot.inbox.poll(output);
             hot.presence = hot.inbox.presence();

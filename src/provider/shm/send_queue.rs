@@ -20,7 +20,7 @@ use super::{
 use crate::{
     provider::{
         attributes::{Access, QpCapacity, QpKind, QpState},
-        mapped::{Mapped, Witnesses},
+        mapped::Mapped,
         work::{RdmaTarget, SendPoster, SendWr, Sge, Wc, opcode, send_flag, status},
     },
     units::Retry,
@@ -281,22 +281,11 @@ impl Locked<'_> {
 
     /// The region of `target`, if a write to it would succeed.
     pub fn map(&mut self, target: RdmaTarget) -> Option<Mapped> {
-        let inbox = self.queue.inbox.clone();
-        let own = Some(inbox.header().phase()).filter(|phase| phase.state() == QpState::Rts)?;
-        let connection = self.state.connection.as_mut()?;
-        let (theirs, window) = connection.writable(target.rkey, target.remote_addr)?;
-        let (link, remote) = (connection.link.clone(), connection.remote.clone());
-        let peer = connection.peer.clone();
-        let witnesses = Witnesses {
-            key: (&peer.memory.key(target.rkey).ok()?.key, target.rkey),
-            phases: [(&inbox.header().phase, own.0), (&remote.header().phase, theirs.0)],
-            peer_gone: &link.gone,
-        };
+        (self.queue.inbox.header().phase().state() == QpState::Rts).then_some(())?;
+        let window = self.state.connection.as_mut()?.writable(target.rkey, target.remote_addr)?;
         let range = (window.grant.start, window.grant.len);
         let here = window.locate(range.0);
-        // SAFETY: a window maps all that it grants, and each witness is in one of the other owners.
-        Some(unsafe {
-            Mapped::new(range, here, witnesses, Box::new((window, inbox, link, peer, remote)))
-        })
+        // SAFETY: a window maps all that it grants.
+        Some(unsafe { Mapped::new(range, here, Box::new(window)) })
     }
 }

@@ -38,7 +38,7 @@ fn enqueue(
     bytes: &[u8],
     timeout: Option<Duration>,
 ) -> Result<()> {
-    let start = |worker: &mut Worker, loan| worker.enqueue(envelope, loan);
+    let start = |worker: &mut Worker, loan| worker.enqueue(&envelope, loan);
     // SAFETY: a send only reads.
     unsafe { call(waiter, bytes.as_ptr(), bytes.len(), timeout, start) }.map(drop)
 }
@@ -140,9 +140,6 @@ struct Borrowed<'a, W: Waits>(&'a mut W, OpId);
 impl<W: Waits> Drop for Borrowed<'_, W> {
     #[cold]
     fn drop(&mut self) {
-        self.0.with(|worker| {
-            worker.interrupt(self.1);
-            let _ = worker.ops().take_result(self.1);
-        });
+        self.0.with(|worker| worker.interrupt(self.1));
     }
 }

@@ -10,6 +10,8 @@ use crate::{
 
 /// A peer that is making calls has answered by then.
 const ANSWER_WAIT: Duration = Duration::from_millis(2);
+/// The longest that a peer which has all waits for its goodbye because another has not.
+const LONGEST_ROUND: Duration = Duration::from_millis(50);
 /// Longer than the control task repeats a goodbye, and than a queue pair may take to stop.
 const GOODBYE_WAIT: Duration = Duration::from_millis(500);
 
@@ -30,15 +32,16 @@ pub(super) fn close(
 
 pub(super) fn remove_peer(waiter: &mut impl Waits, peer: PeerId, linger: Duration) -> Result<()> {
     waiter.worker().take_notices();
-    waiter.worker().control().directory().get(peer)?.is_known = true;
-    let is_live = waiter.worker().remote(peer).is_some_and(|remote| remote.peer.fault().is_none());
+    let is_reported = waiter.worker().control().directory().get(peer).map(|listing| {
+        listing.is_known = true;
+        listing.departure.as_ref().is_some_and(|departure| departure.is_reported)
+    })?;
     let error = Error::new(ErrorKind::Cancelled, format!("{peer} was removed")).about_peer(peer);
     waiter.worker().cancel_receives(|wanted| wanted.peer == peer, &error);
     let is_late = leave(waiter, &[peer], linger, Some(&error));
     let outcome = report(&waiter.worker(), &[peer], is_late.then_some(linger));
     waiter.worker().forget(peer)?;
-    // The operations of a peer that was lost before have reported that.
-    outcome.or_else(|error| if is_live { Err(error) } else { Ok(()) })
+    if is_reported { Ok(()) } else { outcome }
 }
 
 /// Returns whether the time ran out before all had been confirmed.
@@ -50,20 +53,30 @@ fn leave(
 ) -> bool {
     waiter.with(|worker| peers.iter().for_each(|&peer| worker.leave(peer, cancel)));
     let is_settled = |remote: Option<&Remote>| remote.is_none_or(Remote::is_settled);
-    let mut left = wait_for_each(waiter, peers, timeout.min(ANSWER_WAIT), is_settled);
-    if timeout > ANSWER_WAIT {
+    let (mut left, mut waited) = (peers.to_vec(), Duration::ZERO);
+    loop {
+        let round = waited.clamp(ANSWER_WAIT, LONGEST_ROUND).min(timeout - waited);
+        wait_for_each(waiter, &left, round, is_settled);
+        let asks_to_drain = waited.is_zero() && timeout > round;
         waiter.with(|worker| {
-            let unsettled =
-                left.iter().filter_map(|&id| worker.remote(id)).filter(|it| !it.is_settled());
-            for Remote { peer, .. } in unsettled {
-                worker.control().command(peer.id(), peer.address(), Command::Drain);
-            }
+            left.retain(|&id| {
+                let remote = worker.remote(id).filter(|remote| !remote.is_settled());
+                let Some(Remote { peer, .. }) = remote else {
+                    worker.say_goodbye(id);
+                    return false;
+                };
+                asks_to_drain.then(|| worker.control().command(id, peer.address(), Command::Drain));
+                true
+            });
         });
-        left = wait_for_each(waiter, left, timeout - ANSWER_WAIT, is_settled);
+        waited += round;
+        if left.is_empty() || waited >= timeout {
+            break;
+        }
     }
     // They hear the goodbye before their queue pairs stop answering, so that they do not take the one
     // for a failure.
-    waiter.with(|worker| peers.iter().for_each(|&peer| worker.say_goodbye(peer)));
+    waiter.with(|worker| left.iter().for_each(|&peer| worker.say_goodbye(peer)));
     waiter.wait_for(Some(GOODBYE_WAIT), |worker| (!worker.control().is_leaving()).then_some(()));
     waiter.with(|worker| peers.iter().for_each(|&peer| worker.dismiss(peer)));
     wait_for_each(waiter, peers, Duration::MAX, |remote| remote.is_none());
@@ -72,18 +85,16 @@ fn leave(
     !left.is_empty()
 }
 
-/// Returns the peers from the first on for which `holds` did not come true in time.
-fn wait_for_each<'a>(
+fn wait_for_each(
     waiter: &mut impl Waits,
-    mut peers: &'a [PeerId],
+    mut peers: &[PeerId],
     timeout: Duration,
     holds: impl Fn(Option<&Remote>) -> bool,
-) -> &'a [PeerId] {
+) {
     waiter.wait_for(Some(timeout), |worker| {
         peers = &peers[peers.iter().take_while(|&&peer| holds(worker.remote(peer))).count()..];
         peers.is_empty().then_some(())
     });
-    peers
 }
 
 /// Names the peers that may have missed something.

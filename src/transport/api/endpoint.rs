@@ -26,8 +26,9 @@ use crate::{
         memory::inherited,
         op::Completion,
         peer::Counters,
+        proto::Remote,
         rail::Rail,
-        wire::{Address, PeerId, SEGMENT},
+        wire::{Address, PeerId, SEGMENT, Throttle},
         worker::{Entered, Handoff, Worker, register_barrier},
     },
     units::Retry,
@@ -222,6 +223,7 @@ impl Endpoint {
         let worker = self.view().ok_or_else(inherited)?;
         let mut directory = worker.control().directory();
         let listing = directory.get(peer)?;
+        let failure = worker.report_failure(peer, listing);
         let (remote, departure) = (worker.remote(peer), listing.departure.as_ref());
         let lane = remote.map(|remote| &remote.peer.lane);
         let rc = lane.and_then(Lane::as_rc);
@@ -242,7 +244,7 @@ impl Endpoint {
                 .map(|it| it.counters())
                 .or(departure.map(|it| it.unpack().0))
                 .unwrap_or_default(),
-            failure: worker.failure(peer, listing),
+            failure,
         })
     }
 
@@ -254,6 +256,13 @@ impl Endpoint {
     /// The memory held by messages that no receive has taken, which `max_unexpected` caps.
     pub fn unexpected_bytes(&self) -> usize {
         self.view().map_or(0, |worker| worker.unexpected_bytes())
+    }
+
+    /// Whether `peer` is so far past its `max_unexpected` that messages to it wait here, until it
+    /// posts a receive for them or has taken others.
+    pub fn holds_back_for(&self, peer: PeerId) -> bool {
+        let holds = |remote: &Remote| remote.peer.throttle() == Throttle::Hold;
+        self.view().is_some_and(|worker| worker.remote(peer).is_some_and(holds))
     }
 
     /// Takes in what has arrived and sends what is due, without blocking. Returns whether anything

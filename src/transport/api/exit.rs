@@ -18,7 +18,7 @@ use crate::{
     transport::worker::{Handoff, Worker},
 };
 
-/// In a forked child, the thread that held the lock may not exist.
+/// Whoever holds a lock may never let go: a thread in a blocking call, or one that a fork left behind.
 const LOCK_PATIENCE: Duration = Duration::from_millis(100);
 
 struct Open {
@@ -53,14 +53,17 @@ extern "C" fn close_all() {
     };
     // The program's buffers may be gone by now, and one endpoint's closing can make another turn.
     for (_, worker) in workers() {
-        worker.borrow(|worker| worker.disown_memory(&error));
+        worker.borrow_within(LOCK_PATIENCE, |worker| worker.disown_memory(&error));
     }
     for (open, worker) in workers() {
-        let closed = worker.borrow(|worker| {
+        let closed = worker.borrow_within(LOCK_PATIENCE, |worker| {
             worker.disown_memory(&error);
             closing::close(&mut Alone(worker, &open.habits), open.linger, Some(&error))
         });
-        if let Some(Err(error)) = closed {
+        // Peers that have ended first, in whatever way, are no news at the end of a job.
+        if let Some(Err(error)) = closed
+            && error.kind() == ErrorKind::TimedOut
+        {
             eprintln!("eagerlink: at exit, {error}");
         }
     }

@@ -16,7 +16,7 @@ impl Endpoint {
     ///
     /// Up to `rendezvous_threshold` bytes need no matching receive, only room at the peer. A longer
     /// message waits until a receive matches it. The wait ends with an error if the peer fails.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
         blocking::send(&mut self.waiter()?, &Envelope::new(peer, tag), bytes, None)
     }
@@ -39,7 +39,7 @@ impl Endpoint {
     /// Sends up to [`Endpoint::EAGER_LIMIT`] bytes if they can go right now, and otherwise makes
     /// progress and returns false.
     ///
-    /// A peer that is flooded takes nothing this way until it has received some of its messages.
+    /// A peer that is flooded takes little or nothing this way until it has received some of its messages.
     #[inline]
     pub fn try_send(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<bool> {
         let mut worker = self.waiter()?.0;
@@ -56,7 +56,7 @@ impl Endpoint {
     /// A message that is longer than `buffer` fills it and gives a
     /// [`Truncated`](crate::ErrorKind::Truncated) error, whose [`status`](crate::Error::status) has
     /// the true length. If `wanted` names a peer, the wait ends with an error when that peer fails.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&mut self, wanted: Match, buffer: &mut [u8]) -> Result<Status> {
         blocking::recv(&mut self.waiter()?, &wanted, buffer, None)
     }

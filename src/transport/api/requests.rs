@@ -112,28 +112,32 @@ impl Endpoint {
             let id = start(&mut worker, loan);
             return worker.ops().request(id);
         }
-        self.refuse(loan.into_buffer())
+        self.refuse(Box::new(loan.into_buffer()))
     }
 
-    /// Ends a forked child's request, without the worker.
+    /// Ends a forked child's request, without the worker. Boxes let the callers keep buffers and
+    /// completions in registers.
     #[cold]
-    fn refuse(&mut self, buffer: Option<Buffer>) -> Request {
+    #[inline(never)]
+    #[allow(clippy::boxed_local)]
+    fn refuse(&mut self, buffer: Box<Option<Buffer>>) -> Request {
         let request = Request(self.refused.last().map_or(0, |last| last.request.0 + 1));
-        self.refused.push(Completion { request, result: Err(inherited()), buffer });
+        self.refused.push(Completion { request, result: Err(inherited()), buffer: *buffer });
         request
     }
 
     #[cold]
-    fn take_refused(&mut self, request: Request) -> Result<Completion> {
+    #[inline(never)]
+    fn take_refused(&mut self, request: Request) -> Result<Box<Completion>> {
         let at = self.refused.iter().position(|refused| refused.request == request);
-        at.map(|at| self.refused.remove(at)).ok_or_else(inherited)
+        at.map(|at| Box::new(self.refused.remove(at))).ok_or_else(inherited)
     }
 
     /// The completion of `request`, if it has ended. Makes progress if it has not.
     ///
     /// # Errors
     /// Only if the request is stale. How it ended is in [`Completion::result`].
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self, request: Request) -> Result<Option<Completion>> {
         if let Some(mut worker) = self.try_enter() {
             let id = find(&mut worker, request)?;
@@ -145,7 +149,7 @@ impl Endpoint {
             }
             return Ok(Some(worker.ops().take(id)));
         }
-        self.take_refused(request).map(Some)
+        Ok(Some(*self.take_refused(request)?))
     }
 
     /// Waits for the completion of `request`.
@@ -153,14 +157,14 @@ impl Endpoint {
     /// # Errors
     /// If the request is stale, or with [`ErrorKind::TimedOut`], after which it goes on. How it
     /// ended is in [`Completion::result`].
-    #[inline]
+    #[inline(always)]
     pub fn wait(&mut self, request: Request, timeout: Option<Duration>) -> Result<Completion> {
         if let Some(mut waiter) = self.try_waiter() {
             let id = find(&mut waiter.0, request)?;
             waiter.wait_for(timeout, is_done(id)).ok_or_else(|| still_running(timeout))?;
             return Ok(waiter.0.ops().take(id));
         }
-        self.take_refused(request)
+        Ok(*self.take_refused(request)?)
     }
 
     /// The oldest completion that has not been taken. Makes progress if there is none.

@@ -84,14 +84,14 @@ pub(super) trait Waits {
         if let Some(found) = ready(&mut self.worker()) {
             return Some(found);
         }
-        let has_worked = self.turn();
+        let has_worked = self.turn(Worker::progress);
         let found = ready(&mut self.worker());
         found.or_else(|| self.keep_waiting(timeout, has_worked, ready))
     }
 
     #[inline(always)]
-    fn turn(&mut self) -> bool {
-        let has_worked = self.worker().progress();
+    fn turn(&mut self, turn: impl FnOnce(&mut Worker) -> bool) -> bool {
+        let has_worked = turn(&mut self.worker());
         if has_worked {
             self.rouse_others();
         }
@@ -116,7 +116,8 @@ pub(super) trait Waits {
             }
             for _ in 0..if step == Step::Spin { TURNS_PER_CLOCK } else { 1 } {
                 self.pause(|| ());
-                has_worked |= self.turn();
+
+                has_worked |= self.turn(Worker::spin);
                 if let Some(found) = ready(&mut self.worker()) {
                     return Some(found);
                 }

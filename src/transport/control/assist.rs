@@ -15,19 +15,21 @@ const PATIENCE: Duration = Duration::from_millis(20);
 
 /// The worker, as the control task sees it.
 pub(in crate::transport) trait Assistant: Send + Sync {
-    /// Takes turns unless the owner is in a call. Returns whether there may be more to do.
-    fn assist(&self) -> bool;
+    /// Takes the turns that are needed, unless the owner is in a call. `drains` says that a peer is
+    /// leaving. Returns whether there may be more to do.
+    fn assist(&self, drains: bool) -> bool;
 }
 
 pub(super) struct Assist {
     pub due: Time,
     /// Turns are taken until then, whether or not notices wait.
     until: Time,
+    drains: bool,
 }
 
 impl Assist {
     pub fn new() -> Self {
-        Self { due: NEVER, until: Time::ZERO }
+        Self { due: NEVER, until: Time::ZERO, drains: false }
     }
 
     /// For a notice that the worker must act on soon.
@@ -40,13 +42,20 @@ impl Assist {
         self.until = now + PATIENCE;
     }
 
+    pub fn drain(&mut self, now: Time) {
+        self.insist(now);
+        self.drains = true;
+    }
+
     /// Call when due.
     pub fn run(&mut self, now: Time, has_notices: bool, assistant: &dyn Assistant) {
         self.due = NEVER;
-        if (has_notices || now < self.until) && assistant.assist() {
+        if (has_notices || now < self.until) && assistant.assist(self.drains) {
             self.insist(now);
         } else if has_notices || now < self.until {
             self.due = now + IDLE_PAUSE;
+        } else {
+            self.drains = false;
         }
     }
 }

@@ -104,7 +104,10 @@ impl Control {
         let mut address = Address { key, host_id: 0, local: None, network: None };
         for socket in &sockets {
             match socket.port.device.attributes().host_id {
-                Some(id) => (address.host_id, address.local) = (id, Some(socket.contact())),
+                Some(id) => {
+                    address.host_id = id ^ u64::from(rustix::process::geteuid().as_raw());
+                    address.local = Some(socket.contact());
+                }
                 None => address.network = Some(socket.contact()),
             }
         }

@@ -158,7 +158,8 @@ impl Sessions {
     }
 
     fn rail_to(&self, address: &Address) -> Option<usize> {
-        self.sockets.iter().position(|socket| address.contact(&socket.port.device).is_some())
+        let own = self.control.address();
+        self.sockets.iter().position(|socket| own.reaches(address, &socket.port.device))
     }
 
     fn obey(&mut self, id: PeerId, address: Address, command: Command) {
@@ -417,7 +418,7 @@ impl Sessions {
             }
             Body::Probe => self.send(session, rail, Body::Alive),
             Body::Drain => {
-                self.assist.insist(self.now);
+                self.assist.drain(self.now);
                 self.send(session, rail, Body::Alive);
             }
             Body::Alive | Body::GoodbyeSeen => {}

@@ -91,8 +91,14 @@ impl Credits {
         self.news.0 += u64::from(cells) * Word::RING_CREDIT;
         match self.news.ring_credits() {
             owed if owed < self.ring_due_at => Ok(false),
-            owed if owed <= 2 * self.ring_due_at => Ok(true),
-            _ => Err("more ring packets than it had credits for"),
+            owed => {
+                std::hint::cold_path();
+                if owed <= 2 * self.ring_due_at {
+                    Ok(true)
+                } else {
+                    Err("more ring packets than it had credits for")
+                }
+            }
         }
     }
 

@@ -38,6 +38,8 @@ const LOOPBACK_WINDOW: usize = 32;
 /// Between two looks at whether a ring has been mapped.
 const MAPPING_PAUSE: Duration = Duration::from_millis(2);
 
+type Peeked<'a> = Result<Option<(Incoming<'a>, Path)>, Violation>;
+
 pub enum Lane {
     Rc(Box<RcLane>),
     Ud(Box<UdLane>),
@@ -67,6 +69,7 @@ impl Lane {
         if let Self::Rc(lane) = self { Some(lane) } else { None }
     }
 
+    #[inline(always)]
     pub fn as_rc(&self) -> Option<&RcLane> {
         if let Self::Rc(lane) = self { Some(lane) } else { None }
     }
@@ -75,7 +78,7 @@ impl Lane {
     ///
     /// # Safety
     /// With [`Doorbell::Later`] the payload stays readable until [`Lane::flush`].
-    #[inline(always)]
+    #[inline(never)]
     pub unsafe fn send(
         &mut self,
         rails: &mut [Rail],
@@ -85,6 +88,7 @@ impl Lane {
         match self {
             // SAFETY: the caller's contract.
             Self::Rc(lane) => unsafe { lane.send(rails, packet, doorbell) },
+
             Self::Ud(lane) => lane.send(rails, packet).then_some(Path::Datagram),
             Self::Loopback(lane) => lane.send(packet).then_some(Path::Loopback),
             Self::None => None,
@@ -117,19 +121,17 @@ impl Lane {
     /// # Safety
     /// The packet is not used once it has been consumed, or the lane or its ring is gone.
     #[inline(always)]
-    pub unsafe fn peek<'a>(&mut self) -> Result<Option<(Incoming<'a>, Path)>, Violation> {
+    pub unsafe fn peek<'a>(&mut self) -> Peeked<'a> {
         match self {
             // SAFETY: the caller's contract.
             Self::Rc(lane) => unsafe { lane.peek() },
             // SAFETY: the bytes are on the heap, and stay as they are until they are consumed.
-            _ => unsafe {
-                mem::transmute::<Result<Option<(Incoming<'_>, _)>, _>, _>(self.peek_copy())
-            },
+            _ => unsafe { mem::transmute::<Peeked<'_>, Peeked<'a>>(self.peek_copy()) },
         }
     }
 
     #[inline(never)]
-    fn peek_copy(&mut self) -> Result<Option<(Incoming<'_>, Path)>, Violation> {
+    fn peek_copy(&mut self) -> Peeked<'_> {
         Ok(match self {
             Self::Ud(lane) => lane.peek()?.map(|packet| (packet, Path::Datagram)),
             Self::Loopback(lane) => match lane.packets.front() {
@@ -142,7 +144,7 @@ impl Lane {
         })
     }
 
-    /// Takes the packet's credits and frees its place. Returns whether the lane needs a flush.
+    /// Takes the packet's credits and frees its place, after which the lane may need a flush.
     ///
     /// # Safety
     /// The packet and the path are what [`Lane::peek`] gave last.
@@ -152,23 +154,15 @@ impl Lane {
         rails: &mut [Rail],
         packet: &Incoming<'_>,
         path: Path,
-    ) -> Result<bool, Violation> {
+    ) -> Result<(), Violation> {
         match self {
             // SAFETY: the caller's contract.
-            Self::Rc(lane) => return unsafe { lane.consume(rails, packet, path) },
+            Self::Rc(lane) => _ = unsafe { lane.consume(rails, packet, path) }?,
             Self::Ud(lane) => lane.consume(),
             Self::Loopback(lane) => lane.spare.extend(lane.packets.pop_front()),
             Self::None => {}
         }
-        Ok(true)
-    }
-
-    /// Starts to fetch what follows the next packet, for a receiver that is behind.
-    #[inline(always)]
-    pub fn look_ahead(&self) {
-        if let Self::Rc(lane) = self {
-            lane.look_ahead();
-        }
+        Ok(())
     }
 
     /// Whether a packet may turn up without a completion to say so.
@@ -237,7 +231,6 @@ impl Lane {
 }
 
 impl Loopback {
-    #[inline(never)]
     fn send(&mut self, packet: Outgoing<'_>) -> bool {
         let has_room = self.packets.len() < LOOPBACK_WINDOW;
         if has_room {

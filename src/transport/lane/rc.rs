@@ -16,7 +16,7 @@ use crate::{
     transport::{
         rail::{
             Lease, OWN_RECEIVES, Port, RECEIVES_FOR_EACH, Rail, Receives, RecvBuffer, SPARE_WINDOW,
-            SendQueue, Target,
+            SendBuffer, SendQueue, Target,
         },
         wire::{
             Flag, Incoming, Kind, Outgoing, PACKET_ROOM, RemoteMemory, Signal, Throttle, Violation,
@@ -151,21 +151,39 @@ impl RcLane {
     /// # Safety
     /// As for [`Lane::send`](super::Lane::send).
     #[inline(always)]
-    pub(super) unsafe fn send(
+    pub unsafe fn send(
         &mut self,
         rails: &mut [Rail],
         packet: Outgoing<'_>,
         doorbell: Doorbell,
     ) -> Option<Path> {
-        if self.route != Route::Store {
-            // SAFETY: the caller's contract.
-            return unsafe { self.post(&mut rails[self.rail], packet, doorbell) };
+        if self.route == Route::Channel && self.offered.is_some() {
+            self.resume_if_busy(&mut rails[self.rail], 1);
         }
-        self.store(&packet)
+        // SAFETY: the caller's contract.
+        unsafe {
+            if self.is_storing() { self.store(&packet) } else { self.post(rails, packet, doorbell) }
+        }
     }
 
+    /// Whether packets go by [`RcLane::store`].
     #[inline(always)]
-    fn store(&mut self, packet: &Outgoing<'_>) -> Option<Path> {
+    pub fn is_storing(&self) -> bool {
+        self.route == Route::Store
+    }
+
+    /// Lets the wait for a reply's cache line overlap the work that comes before the reply.
+    #[inline(always)]
+    pub fn expect_reply(&self) {
+        if self.is_storing() {
+            self.writer.prepare();
+        }
+    }
+
+    /// # Safety
+    /// It [is storing](RcLane::is_storing).
+    #[inline(always)]
+    pub unsafe fn store(&mut self, packet: &Outgoing<'_>) -> Option<Path> {
         if !self.writer.has_room_for(cells_of(packet.wire_len())) {
             return None;
         }
@@ -178,19 +196,13 @@ impl RcLane {
 
     /// # Safety
     /// As for [`Lane::send`](super::Lane::send).
-    #[inline(never)]
+    #[inline(always)]
     unsafe fn post(
         &mut self,
-        rail: &mut Rail,
+        rails: &mut [Rail],
         packet: Outgoing<'_>,
         doorbell: Doorbell,
     ) -> Option<Path> {
-        if self.route == Route::Channel && self.offered.is_some() {
-            self.resume_if_busy(rail, 1);
-            if self.route == Route::Store {
-                return self.store(&packet);
-            }
-        }
         let (len, by_ring) = (packet.wire_len(), self.route == Route::Write);
         let has_credit = if by_ring {
             self.writer.has_room_for(cells_of(len))
@@ -200,23 +212,39 @@ impl RcLane {
         if !has_credit || !self.queue.has_room_for(1) {
             return None;
         }
-        let mut buffer = None;
-        if !self.queue.takes_inline(len) {
-            buffer = Some(rail.take_buffer(len, self.queue.holding())?);
+        if self.queue.takes_inline(len) {
+            // SAFETY: the caller's contract.
+            unsafe { self.stage(&packet, None, doorbell) }
+        } else {
+            let buffer = rails[self.rail].take_buffer(len, self.queue.holding())?;
+            // SAFETY: the caller's contract.
+            unsafe { self.stage(&packet, Some(buffer), doorbell) }
         }
+    }
+
+    /// # Safety
+    /// As for [`Lane::send`](super::Lane::send), and there is credit and room.
+    #[inline(always)]
+    unsafe fn stage(
+        &mut self,
+        packet: &Outgoing<'_>,
+        buffer: Option<SendBuffer>,
+        doorbell: Doorbell,
+    ) -> Option<Path> {
+        let (len, by_ring) = (packet.wire_len(), self.route == Route::Write);
         let (word, target, path) = match &self.offered {
             Some(Offered { memory: RemoteMemory { rkey, .. }, .. }) if by_ring => {
-                let (rkey, word) = (*rkey, self.stamp(&packet, self.writer.flag()));
+                let (rkey, word) = (*rkey, self.stamp(packet, self.writer.flag()));
                 let target = RdmaTarget { remote_addr: self.writer.claim(len), rkey };
                 (word, Target::Ring(target), Path::EagerRdma)
             }
             _ => {
                 self.credits.spend();
-                (self.stamp(&packet, Flag::NONE), Target::Channel(self.remote_slot), Path::SendRecv)
+                (self.stamp(packet, Flag::NONE), Target::Channel(self.remote_slot), Path::SendRecv)
             }
         };
         // SAFETY: the doorbell follows here, or by the caller's contract.
-        unsafe { self.queue.stage(&packet, word, target, buffer) };
+        unsafe { self.queue.stage(packet, word, target, buffer) };
         (doorbell == Doorbell::Later || self.queue.ring_doorbell()).then_some(path)
     }
 
@@ -254,7 +282,7 @@ impl RcLane {
             && (self.route == Route::Store
                 || queue.has_room_for(packets)
                     && (queue.takes_inline(PACKET_ROOM)
-                        || rail.buffers().has(
+                        || rail.has_buffers(
                             packets,
                             PACKET_ROOM,
                             queue.holding().max(packets / 2),
@@ -292,25 +320,64 @@ impl RcLane {
         self.early.len() <= MOST_EARLY
     }
 
+    #[inline(always)]
+    pub fn has_channel_packets(&self) -> bool {
+        !self.early.is_empty()
+    }
+
+    /// Whether its ring is to be polled, and no packet has come.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.early.is_empty()
+            && self
+                .granted
+                .as_ref()
+                .is_some_and(|granted| granted.is_written && !granted.reader.has_packet())
+    }
+
+    /// The packet whose turn it is, if it has come by `path` and is well formed.
+    ///
+    /// # Safety
+    /// As for [`Lane::peek`](super::Lane::peek).
+    #[inline(always)]
+    pub unsafe fn peek_by<'a>(&self, path: Path) -> Option<Incoming<'a>> {
+        let packet = match path {
+            Path::EagerRdma => self.peek_ring(),
+            // SAFETY: the caller's contract.
+            _ => unsafe { self.peek_channel() },
+        };
+        packet?.ok().filter(|packet| packet.word.sequence() == self.expected)
+    }
+
+    #[inline(always)]
+    fn peek_ring<'a>(&self) -> Option<Result<Incoming<'a>, Violation>> {
+        self.granted.as_ref()?.reader.peek()
+    }
+
+    /// # Safety
+    /// As for [`Lane::peek`](super::Lane::peek).
+    #[inline(always)]
+    unsafe fn peek_channel<'a>(&self) -> Option<Result<Incoming<'a>, Violation>> {
+        let &(buffer, len) = self.early.front()?;
+        // SAFETY: the buffer is posted again only when the packet is consumed.
+        let bytes = unsafe { self.receives.bytes(buffer) };
+        Some(Incoming::parse(&bytes[..bytes.len().min(len as usize)]))
+    }
+
     /// # Safety
     /// As for [`Lane::peek`](super::Lane::peek).
     #[inline(always)]
     pub(super) unsafe fn peek<'a>(&self) -> Result<Option<(Incoming<'a>, Path)>, Violation> {
         let mut ring_waits = false;
-        if let Some(Granted { reader, .. }) = &self.granted
-            && let Some(packet) = reader.peek()
-        {
-            let packet = packet?;
+        if let Some(packet) = self.peek_ring().transpose()? {
             match packet.word.sequence().wrapping_sub(self.expected) as usize {
                 0 => return Ok(Some((packet, Path::EagerRdma))),
                 1..=MOST_EARLY => ring_waits = true,
                 _ => return Err("a ring packet out of sequence"),
             }
         }
-        let Some(&(buffer, len)) = self.early.front() else { return Ok(None) };
-        // SAFETY: the buffer is posted again only when the packet is consumed.
-        let bytes = unsafe { self.receives.bytes(buffer) };
-        let packet = Incoming::parse(&bytes[..bytes.len().min(len as usize)])?;
+        // SAFETY: the caller's contract.
+        let Some(packet) = unsafe { self.peek_channel() }.transpose()? else { return Ok(None) };
         match packet.word.sequence().wrapping_sub(self.expected) as i16 {
             0 => Ok(Some((packet, Path::SendRecv))),
             // The packets in between are on their way into the ring.
@@ -319,25 +386,29 @@ impl RcLane {
         }
     }
 
+    /// Returns whether the lane needs a flush.
+    ///
     /// # Safety
     /// As for [`Lane::consume`](super::Lane::consume).
     #[inline(always)]
-    pub(super) unsafe fn consume(
+    pub unsafe fn consume(
         &mut self,
         rails: &mut [Rail],
         packet: &Incoming<'_>,
         path: Path,
     ) -> Result<bool, Violation> {
         self.expected = self.expected.wrapping_add(1);
-        let due = match &mut self.granted {
-            Some(Granted { reader, .. }) if path == Path::EagerRdma => {
+        let due = match (path, &mut self.granted) {
+            (Path::EagerRdma, Some(Granted { reader, .. })) => {
                 self.credits.free_cells(reader.advance(packet))?
             }
+            (Path::EagerRdma, None) => false,
             _ => self.repost(&mut rails[self.rail], packet.word.kind() != Kind::Reserved)?,
         };
         if packet.word.has_credits() {
             self.writer.regain(packet.word.ring_credits())?;
             if packet.word.channel_credits() != 0 {
+                std::hint::cold_path();
                 self.credits.regain(packet.word.channel_credits())?;
             }
         }
@@ -364,11 +435,6 @@ impl RcLane {
             self.until_ring = self.until_ring.saturating_sub(1);
         }
         Ok(self.credits.channel_is_due() || self.until_ring == 0)
-    }
-
-    #[inline(always)]
-    pub(super) fn look_ahead(&self) {
-        self.granted.iter().for_each(|granted| granted.reader.look_ahead());
     }
 
     /// Whether a packet may turn up without a completion to say so.
@@ -546,13 +612,14 @@ impl RcLane {
         let pages = if self.maps { Pages::shareable(len) } else { Pages::private(len) }?;
         // Never with relaxed ordering, which would let the flag overtake the payload.
         let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
-        let block = Block::new(port.device.domain(), pages, len, access)?;
+        let mut block = Block::new(port.device.domain(), pages, len, access)?;
+        block.share_once();
         let ring = RemoteMemory { addr: block.start() as u64, rkey: block.rkey };
         // SAFETY: the block is new, and stays with the reader.
         let reader = unsafe { Reader::new(block.start(), cells) };
         self.granted = Some(Granted { reader, is_written: false, _memory: (block, under_cap) });
         self.credits.set_ring(Some(cells));
-        let patience = settings.eager_rdma_threshold() as u64;
+        let patience = settings.eager_rdma_threshold().max(1) as u64;
         Ok(Signal::RingOffer { ring, cells: cells.into(), patience })
     }
 

@@ -25,9 +25,10 @@ const LONGEST: u32 = PACKET_ROOM.div_ceil(CELL) as u32;
 /// Credits come back when half are spent, and 128 packets are to fit at any time.
 const FEWEST_CELLS: u32 = 2 * 128 + LONGEST;
 const MOST_CELLS: u32 = 128 * LONGEST;
-/// How many cells ahead each end asks for a cache line.
-const READ_AHEAD: usize = 3;
-const WRITE_AHEAD: usize = 2;
+/// How many cells ahead each end asks for a cache line. A reader that keeps up asks for one that it
+/// still has, since the writer has not come that far.
+const READ_AHEAD: usize = 8;
+const WRITE_AHEAD: usize = 4;
 
 /// The cells of a ring for that many of the longest packets, and its length in bytes.
 pub const fn dimensions(packets: usize) -> (u32, usize) {
@@ -42,7 +43,11 @@ const fn len_of(cells: u32) -> usize {
 
 #[inline(always)]
 pub fn cells_of(wire_len: usize) -> u32 {
-    if wire_len <= CELL { 1 } else { wire_len.div_ceil(CELL) as u32 }
+    if wire_len <= CELL {
+        return 1;
+    }
+    std::hint::cold_path();
+    wire_len.div_ceil(CELL) as u32
 }
 
 /// Where the next packet ends, and the flag that it carries.
@@ -137,6 +142,12 @@ impl Writer {
         start
     }
 
+    /// Starts to take the cache line of the next packet, which may be anywhere.
+    #[inline(always)]
+    pub fn prepare(&self) {
+        prefetch_to_write(self.cursor.pointer().wrapping_sub(1));
+    }
+
     /// Stores a packet, for which there must be room.
     ///
     /// # Safety
@@ -175,15 +186,18 @@ impl Reader {
         self.0.cells
     }
 
+    #[inline(always)]
+    pub fn has_packet(&self) -> bool {
+        // SAFETY: the byte below the cursor is in the ring.
+        unsafe { memory::load_flag(self.0.pointer().sub(1), Acquire) == self.0.flag.byte() }
+    }
+
     /// The next packet, if it has arrived whole.
     #[inline(always)]
     pub fn peek<'a>(&self) -> Option<Result<Incoming<'a>, Violation>> {
-        let end = self.0.pointer();
+        let end = self.has_packet().then(|| self.0.pointer())?;
         // SAFETY: the cursor stays above the spare room, which any packet fits.
         unsafe {
-            if memory::load_flag(end.sub(1), Acquire) != self.0.flag.byte() {
-                return None;
-            }
             order_device_loads();
             let packet = Incoming::ending_at(end, PACKET_ROOM);
             let len = packet.map_or(8, |packet| packet.word.wire_len());
@@ -200,9 +214,11 @@ impl Reader {
             self.erase_false_flags(cells);
         }
         self.0.advance(cells);
+        prefetch(self.0.pointer().wrapping_sub(READ_AHEAD * CELL + 1));
         cells
     }
 
+    #[cold]
     #[inline(never)]
     fn erase_false_flags(&self, cells: u32) {
         for cell in 1..cells.min(LONGEST) as usize {
@@ -215,12 +231,6 @@ impl Reader {
                 }
             }
         }
-    }
-
-    /// For a reader that is behind. One that is not would take lines that are about to be written.
-    #[inline(always)]
-    pub fn look_ahead(&self) {
-        prefetch(self.0.pointer().wrapping_sub(READ_AHEAD * CELL + 1));
     }
 }
 

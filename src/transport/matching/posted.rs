@@ -43,6 +43,7 @@ impl Posted {
         self.take_later(ops, peer, tag)
     }
 
+    #[cold]
     #[inline(never)]
     fn take_later(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
         self.find(ops, peer, tag).inspect(|&id| self.remove(ops, id))

@@ -135,6 +135,17 @@ impl Unexpected {
         }
     }
 
+    /// Replaces a receive that has ended without a message by the `next` that takes each message.
+    pub fn replace_rival(
+        &mut self,
+        receive: (OpId, u64),
+        mut next: impl FnMut(&Status) -> Option<(OpId, u64)>,
+    ) {
+        for (entry, rival) in self.lent.iter_mut().filter(|lent| lent.1 == Some(receive)) {
+            *rival = next(&self.queue[*entry].status);
+        }
+    }
+
     pub fn rival(&self, entry: u32) -> Option<(OpId, u64)> {
         self.lent.iter().find(|lent| lent.0 == entry)?.1
     }

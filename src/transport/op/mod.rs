@@ -3,8 +3,9 @@
 
 mod request;
 mod table;
+mod words;
 
-use std::{ptr, slice};
+use std::{mem::ManuallyDrop, ptr, slice};
 
 pub use self::{
     request::{Claim, Completion, Request},
@@ -49,7 +50,8 @@ pub enum Owner {
 pub struct Loan {
     start: *mut u8,
     len: usize,
-    buffer: Option<Buffer>,
+    /// Every loan goes into a record. Without a destructor it gets there in registers.
+    buffer: ManuallyDrop<Option<Buffer>>,
     owner: Owner,
 }
 
@@ -57,7 +59,7 @@ impl Loan {
     #[inline(always)]
     pub fn owned(mut buffer: Buffer) -> Self {
         let (len, owner) = (buffer.len(), Owner::Request);
-        Self { len, start: buffer.start(), buffer: Some(buffer), owner }
+        Self { len, start: buffer.start(), buffer: ManuallyDrop::new(Some(buffer)), owner }
     }
 
     /// # Safety
@@ -65,7 +67,7 @@ impl Loan {
     /// and left alone for a receive. `start` may be null if `len` is 0.
     #[inline(always)]
     pub unsafe fn raw(start: *const u8, len: usize, owner: Owner) -> Self {
-        Self { start: start.cast_mut(), len, buffer: None, owner }
+        Self { start: start.cast_mut(), len, buffer: ManuallyDrop::new(None), owner }
     }
 
     /// What a send sends.
@@ -75,8 +77,9 @@ impl Loan {
         unsafe { readable(self.start, self.len) }
     }
 
+    #[inline(always)]
     pub fn into_buffer(self) -> Option<Buffer> {
-        self.buffer
+        ManuallyDrop::into_inner(self.buffer)
     }
 }
 

@@ -3,9 +3,12 @@
 //! The lists are circular and run through the records, with a record of their own as the head, so
 //! joining and leaving takes no branch. A handle is an offset, so using it takes no arithmetic.
 
-use std::ops::{Index, IndexMut};
+use std::{
+    mem::ManuallyDrop,
+    ops::{Index, IndexMut},
+};
 
-use super::{Completion, Loan, Op, Owner, Request, State};
+use super::{Completion, Loan, Op, Owner, Request, State, words};
 use crate::{
     Error, ErrorKind,
     transport::wire::{Envelope, Match, PeerId, Status},
@@ -81,6 +84,7 @@ impl Operations {
     }
 
     /// An operation in no list, for its protocol to keep.
+    #[inline(always)]
     pub fn start(&mut self, state: State, envelope: &Envelope, loan: Loan) -> OpId {
         let id = self.insert(state, loan.owner, loan.buffer);
         let op = &mut self[id];
@@ -98,14 +102,19 @@ impl Operations {
     }
 
     #[inline(always)]
-    fn insert(&mut self, state: State, owner: Owner, buffer: Option<super::Buffer>) -> OpId {
+    fn insert(
+        &mut self,
+        state: State,
+        owner: Owner,
+        buffer: ManuallyDrop<Option<super::Buffer>>,
+    ) -> OpId {
         let id = if self.free == OpId::DONE { self.grow() } else { self.free };
         let serial = self.next_serial;
         let op = &mut self[id];
         (op.serial, op.state, op.owner) = (serial, state, owner);
         if buffer.is_some() {
             // A free record has no buffer to drop.
-            std::mem::forget(std::mem::replace(&mut op.buffer, buffer));
+            words::write(&mut op.buffer, ManuallyDrop::into_inner(buffer));
         }
         (self.free, self.next_serial) = (op.next, serial + 1);
         id
@@ -201,7 +210,8 @@ impl Operations {
     #[inline(always)]
     pub fn find(&self, request: Request) -> Option<OpId> {
         let id = OpId(request.0 as u32);
-        let op = self.records.get(request.index()).filter(|_| id.0 as usize % STRIDE == 0)?;
+        let op =
+            self.records.get(request.index()).filter(|_| (id.0 as usize).is_multiple_of(STRIDE))?;
         (op.serial as u32 == (request.0 >> 32) as u32 && op.owner == Owner::Request).then_some(id)
     }
 
@@ -227,7 +237,7 @@ impl Operations {
     pub fn take(&mut self, id: OpId) -> Completion {
         debug_assert_eq!(self[id].owner, Owner::Request);
         self.unlink(id);
-        let (request, buffer) = (self.request(id), self[id].buffer.take());
+        let (request, buffer) = (self.request(id), words::take(&mut self[id].buffer));
         // No request finds a free record.
         self[id].owner = Owner::Call;
         Completion { request, result: self.take_result(id), buffer }
@@ -240,7 +250,13 @@ impl Operations {
         let op = &mut self[id];
         debug_assert!(op.state == State::Done && op.owner != Owner::Request);
         (op.state, op.next) = (State::Free, free);
-        if op.error.is_none() { Ok(op.status) } else { op.error.take().map_or(Ok(op.status), Err) }
+        match op.error.take_if(|_| true) {
+            None => Ok(words::status(&op.status)),
+            Some(error) => {
+                std::hint::cold_path();
+                Err(error)
+            }
+        }
     }
 
     /// Gives back the memory of a burst that is over.

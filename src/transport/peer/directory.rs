@@ -33,6 +33,8 @@ pub struct Departure {
     pub gate: Option<Arc<GateDecision>>,
     /// Messages to it may not have arrived.
     pub is_short: bool,
+    /// The program has been given its error.
+    pub is_reported: bool,
     packed: Box<[u8]>,
 }
 
@@ -41,7 +43,13 @@ impl Departure {
         let mut packed = Vec::new();
         counters.pack(&mut packed);
         process.inspect(|process| process.encode(&mut packed));
-        Self { error: None, gate: None, is_short: false, packed: packed[..].into() }
+        Self {
+            error: None,
+            gate: None,
+            is_short: false,
+            is_reported: false,
+            packed: packed[..].into(),
+        }
     }
 
     pub fn unpack(&self) -> (Counters, Option<Process>) {

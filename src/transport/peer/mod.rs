@@ -52,6 +52,8 @@ pub struct Peer {
     process: Option<Process>,
 }
 
+/// A message of this length costs a flooded receiver less than its announcement would.
+const TINY: usize = 256;
 const UNHEARD: Word = Word(1);
 
 impl Peer {
@@ -113,15 +115,20 @@ impl Peer {
 
     /// Whether the first message of the backlog goes unannounced, if it has this length.
     pub fn takes_eagerly(&self, len: usize) -> bool {
-        len <= self.eager_limit && self.throttle() == Throttle::Off
+        len < self.eager_below()
+    }
+
+    fn eager_below(&self) -> usize {
+        match self.throttle() {
+            Throttle::Off => self.eager_limit + 1,
+            Throttle::Announce => self.eager_limit.min(TINY) + 1,
+            Throttle::Hold => 0,
+        }
     }
 
     fn review(&mut self) {
-        let is_clear = self.is_open()
-            && !self.is_stalled
-            && self.backlog.is_empty()
-            && self.throttle() == Throttle::Off;
-        self.clear_below = if is_clear { self.eager_limit + 1 } else { 0 };
+        let is_clear = self.is_open() && !self.is_stalled && self.backlog.is_empty();
+        self.clear_below = if is_clear { self.eager_below() } else { 0 };
     }
 
     pub fn set_stalled(&mut self, is_stalled: bool) {
@@ -129,10 +136,10 @@ impl Peer {
         self.review();
     }
 
-    /// Whether this packet is a whole message that says nothing new about its sender.
+    /// What a packet [is like](Word::is_eager_like) if it says nothing new about its sender.
     #[inline(always)]
-    pub fn is_routine(&self, word: Word) -> bool {
-        word.is_eager_like(self.heard)
+    pub fn routine(&self) -> Word {
+        self.heard
     }
 
     /// What the peer is willing to be sent.
@@ -154,6 +161,7 @@ impl Peer {
         &self.life
     }
 
+    #[inline(always)]
     pub fn is_open(&self) -> bool {
         matches!(self.life, Life::Open)
     }

@@ -1,7 +1,7 @@
 //! Keeping what a peer sends, and no receive takes, under `max_unexpected`.
 //!
 //! Past half the cap, a peer with more than its share is told to announce its messages and keep
-//! their bytes. Past the cap it is told to hold them back. A receive may then wait for a message
+//! their bytes, unless they are tiny. Past the cap it is told to hold them back. A receive may then wait for a message
 //! that has not left, so the receiver asks: the sender searches its backlog, and announces the first
 //! that fits out of order. That is right only if the earliest receive to take the message is one
 //! that asked the very same, so the receiver gives a verdict, and the backlog waits for it.
@@ -28,6 +28,8 @@ pub struct Limiter {
     throttle: Throttle,
     /// What has come past the cap although the throttle forbade it.
     excess: usize,
+    /// Tiny messages that have come in place of announcements, and count as such.
+    tiny: usize,
     questions: VecDeque<Match>,
     asked: Option<Match>,
     /// Every posted receive has yet to ask.
@@ -50,7 +52,10 @@ impl Limiter {
     ) -> Result<(), Violation> {
         let is_allowed = match self.throttle {
             Throttle::Off => true,
-            Throttle::Announce => cost == ANNOUNCEMENT_COST,
+            Throttle::Announce => {
+                self.tiny += usize::from((1..ANNOUNCEMENT_COST).contains(&cost));
+                cost <= ANNOUNCEMENT_COST
+            }
             Throttle::Hold => false,
         };
         if !is_allowed && unexpected.bytes() > unexpected.cap() {
@@ -69,6 +74,7 @@ impl Limiter {
         if self.throttle == Throttle::Off && all <= cap / 2 {
             return;
         }
+        let announcements = announcements + self.tiny;
         let share = cap / 4 / unexpected.holders().max(1);
         // Each level ends well below where it began, and half the cap is left for what is in flight.
         let (limits, holds) = match self.throttle {
@@ -83,7 +89,7 @@ impl Limiter {
         let throttle = Throttle::from_bits(u64::from(limits) + u64::from(limits && holds));
         if throttle != self.throttle {
             if throttle < self.throttle {
-                self.excess = 0;
+                (self.excess, self.tiny) = (0, 0);
                 peer.signal(Signal::Nudge);
             }
             (self.throttle, self.asks_all, self.beyond) = (throttle, true, None);
@@ -170,8 +176,9 @@ pub struct Finder {
 }
 
 impl Finder {
-    pub fn on_find(&mut self, tag: u64, mask: u64) -> Result<(), Violation> {
-        let is_busy = self.question.is_some() || self.found.is_some();
+    pub fn on_find(&mut self, peer: &Peer, tag: u64, mask: u64) -> Result<(), Violation> {
+        let is_unanswered = peer.signals().back() == Some(&Signal::NotFound);
+        let is_busy = self.question.is_some() || self.found.is_some() || is_unanswered;
         self.question = Some(Match::any().masked_tag(tag, mask));
         if is_busy { Err("a question before the last was settled") } else { Ok(()) }
     }

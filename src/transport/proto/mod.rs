@@ -75,7 +75,6 @@ impl Remote {
 
     /// Handles any packet. Unless `keeps`, it returns false for a message that no receive waits for,
     /// which is to stay where it is.
-    #[inline(never)]
     pub fn receive(
         &mut self,
         rails: &[Rail],
@@ -85,9 +84,11 @@ impl Remote {
         keeps: bool,
     ) -> Result<bool, Fault> {
         let (peer, held) = (&mut self.peer, matching.unexpected.bytes());
+        let matched = self.receiver.matched();
         peer.hear(packet.word.throttle());
         match packet.word.kind() {
-            Kind::Eager if eager::deliver(peer, matching, &packet, path) => {}
+            Kind::Eager
+                if eager::deliver(peer.id(), &mut peer.counters, matching, &packet, path) => {}
             Kind::Eager if keeps => eager::keep(peer, matching, &packet, path)?,
             Kind::Eager => return Ok(false),
             Kind::Data => {
@@ -99,6 +100,10 @@ impl Remote {
                     return Ok(false);
                 }
             }
+        }
+        if self.receiver.matched() > matched {
+            // The place that it keeps for a receive that may time out is not its sender's doing.
+            return Ok(true);
         }
         let cost = matching.unexpected.bytes().saturating_sub(held);
         let ring_cells = self.peer.lane.as_rc().map_or(0, |lane| lane.ring_cells());
@@ -165,7 +170,7 @@ impl Remote {
                 self.unmatched = self.receiver.on_withdraw(matching, serial)?;
             }
             Signal::Prefer { class, way } => self.chooser.follow(class, way),
-            Signal::Find { tag, mask } => self.finder.on_find(tag, mask)?,
+            Signal::Find { tag, mask } => self.finder.on_find(peer, tag, mask)?,
             Signal::NotFound => self.limiter.on_not_found()?,
             Signal::More => self.limiter.on_more(),
             Signal::Verdict { taken } => {
@@ -235,7 +240,7 @@ impl Remote {
         }
         if self.close != Close::NotAsked {
             let is_accessing = self.rma.iter().flatten().any(|rma| !rma.is_idle());
-            let is_busy = !self.sender.is_idle() || !self.receiver.is_idle() || is_accessing;
+            let is_busy = !self.sender.is_idle() || self.receiver.matched() != 0 || is_accessing;
             self.close.advance(&mut self.peer, &mut rails[at], is_busy);
             let unconfirmed = self.rma.iter_mut().flatten().filter(|rma| !rma.is_confirmed());
             unconfirmed.filter_map(|rma| rma.queue()).for_each(|queue| queue.request_completion());
@@ -418,7 +423,7 @@ impl Remote {
     /// a send or a put was lost with them.
     pub fn destroy(mut self, rails: &mut [Rail], matching: &mut Matching, error: &Error) -> bool {
         let mut has_lost =
-            !self.is_abandoned && !(self.sender.is_idle() && self.peer.backlog().is_empty());
+            !(self.is_abandoned || self.sender.is_idle() && self.peer.backlog().is_empty());
         for (rma, rail) in self.rma.iter_mut().zip(&mut *rails) {
             if let Some(rma) = rma {
                 rma.fail(rail, &mut matching.ops, error);

@@ -20,6 +20,8 @@ const MOST_ANSWERS: u32 = 128;
 pub struct RingGrant {
     is_suspending: bool,
     is_revoking: bool,
+    is_shrinking: bool,
+
     /// The ring is freed when no packet of it is in use.
     is_released: bool,
     /// The lane's traffic at the last housekeeping, and how many have passed without any.
@@ -50,14 +52,11 @@ impl RingGrant {
     /// No packet of the lane is in use.
     pub unsafe fn advance(&mut self, peer: &mut Peer, port: &Port) {
         let id = peer.id();
-        if peer.signals().is_empty() {
-            self.answers = 0;
-        }
         let Some(lane) = peer.lane.rc() else { return };
         if self.is_released {
             // SAFETY: the caller's contract.
             unsafe { lane.free_ring() };
-            *self = Self { answers: self.answers, ..Self::default() };
+            (self.is_suspending, self.is_revoking, self.is_released) = (false, false, false);
         }
         // Whatever comes of it, housekeeping allows the next try.
         if lane.take_earned_ring()
@@ -74,6 +73,9 @@ impl RingGrant {
     }
 
     pub fn on_signal(&mut self, peer: &mut Peer, signal: Signal) -> Result<(), Violation> {
+        if peer.signals().is_empty() {
+            self.answers = 0;
+        }
         let lane = peer.lane.rc().ok_or("flow control without a connection")?;
         let answer = match signal {
             Signal::RingOffer { ring, cells, patience } => {
@@ -88,7 +90,10 @@ impl RingGrant {
                 None
             }
             Signal::Shrink => Some(Signal::Release { credits: lane.surrender_credits().into() }),
-            Signal::Release { credits } => lane.narrow(credits).map(|()| None)?,
+            Signal::Release { credits } => {
+                self.is_shrinking = false;
+                lane.narrow(credits).map(|()| None)?
+            }
             _ => return Err("a packet of an unknown kind"),
         };
         self.answers += u32::from(answer.is_some());
@@ -116,7 +121,11 @@ impl RingGrant {
         let periods = if lane.traffic() == before { periods.saturating_add(1) } else { 0 };
         self.idleness = (lane.traffic(), periods);
         let (has_ring, is_wide) = (lane.has_ring(), lane.is_wide());
-        if periods > 0 && demand.window && is_wide && peer.signals().is_empty() {
+        if periods > 0
+            && demand.window
+            && is_wide
+            && !std::mem::replace(&mut self.is_shrinking, true)
+        {
             peer.signal(Signal::Shrink);
         }
         if periods > 0 && demand.ring && has_ring && !std::mem::replace(&mut self.is_revoking, true)

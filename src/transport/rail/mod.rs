@@ -162,6 +162,12 @@ impl Rail {
         mem::take(&mut self.ran_dry)
     }
 
+    pub fn has_buffers(&mut self, count: usize, len: usize, holding: usize) -> bool {
+        let has_buffers = self.buffers.has(count, len, holding);
+        self.ran_dry |= !has_buffers;
+        has_buffers
+    }
+
     pub fn has_room_for_datagrams(&mut self, count: usize, len: usize) -> bool {
         let has_room = self.datagrams.has_room_for(count) && self.buffers.has(count, len, 0);
         self.ran_dry |= !has_room;

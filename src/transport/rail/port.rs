@@ -100,7 +100,7 @@ impl Port {
             access = access | Access::REMOTE_ATOMIC;
         }
         let spec = QpSpec { kind: QpKind::Rc, send_cq: &self.cq, recv_cq: &self.cq, srq, capacity };
-        initialised(&self.device, &spec, access)
+        initialised(&self.device, &spec, access).inspect(|qp| qp.connect_once())
     }
 
     fn reserve_completions(&self, entries: u32) -> Result<Lease> {

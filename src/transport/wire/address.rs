@@ -14,7 +14,7 @@ use crate::{
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Address {
     pub(in crate::transport) key: u64,
-    /// Equal for endpoints whose `local` contacts reach each other.
+    /// The host's id, with its low bits changed by the user's.
     pub(in crate::transport) host_id: u64,
     pub(in crate::transport) local: Option<Contact>,
     pub(in crate::transport) network: Option<Contact>,
@@ -83,10 +83,17 @@ impl Address {
         Some(Self { key, host_id, local: contacts[0], network: contacts[1] })
     }
 
+    /// Whether `device`, of the endpoint with this address, is a way to `other`. Between two users
+    /// `shm` may be refused, so it is tried only if there is no other.
+    pub(in crate::transport) fn reaches(&self, other: &Self, device: &Device) -> bool {
+        let avoids_shm = self.host_id != other.host_id && self.network.and(other.network).is_some();
+        other.contact(device).is_some() && !(avoids_shm && device.attributes().host_id.is_some())
+    }
+
     /// The contact that `device` reaches.
     pub(in crate::transport) fn contact(&self, device: &Device) -> Option<Contact> {
         match device.attributes().host_id {
-            Some(id) => self.local.filter(|_| id == self.host_id),
+            Some(id) => self.local.filter(|_| (id ^ self.host_id) >> 32 == 0),
             None => self.network,
         }
     }

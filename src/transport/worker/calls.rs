@@ -8,7 +8,7 @@ use crate::{
         lane::{Doorbell, Path},
         matching::{Arrival, Body, Matching},
         memory::RemoteWindow,
-        op::{Claim, Loan, OpId, State},
+        op::{Claim, Loan, OpId, Owner, State},
         peer::Fault,
         proto::{Verb, eager, withdrawn},
         wire::{Envelope, Match, PeerId, SEGMENT, Signal, Status},
@@ -49,31 +49,54 @@ impl Worker {
         if self.send(envelope, loan.bytes()) {
             self.matching.ops.sent(envelope, loan)
         } else {
-            self.enqueue(*envelope, loan)
+            self.enqueue(envelope, loan)
         }
     }
 
     /// Starts a send that is long, or cannot go yet.
+    #[inline(always)]
+    pub fn enqueue(&mut self, envelope: &Envelope, loan: Loan) -> OpId {
+        let id = self.matching.ops.start(State::Queued, envelope, loan);
+        self.join_backlog(id);
+        id
+    }
+
+    #[cold]
     #[inline(never)]
-    pub fn enqueue(&mut self, envelope: Envelope, loan: Loan) -> OpId {
+    fn join_backlog(&mut self, id: OpId) {
+        let Status { peer, len, .. } = self.matching.ops[id].status;
         // The caller may compute next, so the credits that have come are needed now.
-        if let Some(Entry { remote, .. }) = self.peers.get(envelope.peer) {
-            let (rail, len) = (&mut self.rails[remote.peer.rail()], loan.bytes().len());
+        if let Some(Entry { remote, .. }) = self.peers.get(peer) {
+            let rail = &mut self.rails[remote.peer.rail()];
             let is_buffered = len <= rail.device().settings().rendezvous_threshold();
             let packets = if is_buffered { len.div_ceil(SEGMENT).max(1) } else { 1 };
             if remote.peer.is_blocked() || !remote.peer.lane.has_room_for(rail, packets) {
                 self.progress();
             }
         }
-        if let Err(error) = self.connect_if_needed(envelope.peer) {
-            return self.matching.ops.refuse(loan, error);
+        if let Err(error) = self.connect_if_needed(peer) {
+            return self.matching.ops.fail(id, error);
         }
-        let id = self.matching.ops.start(State::Queued, &envelope, loan);
-        if let Some(entry) = self.peers.get(envelope.peer) {
+        if let Some(entry) = self.peers.get(peer) {
             entry.remote.enqueue(&mut self.matching.ops, id);
         }
-        self.advance(envelope.peer.slot(), true);
-        id
+        self.guard(id, |worker| _ = worker.advance(peer.slot(), true));
+    }
+
+    /// Runs peers for a call that has just started an operation. They may log, and if that unwinds,
+    /// a blocking call gets its memory back.
+    fn guard(&mut self, id: OpId, run: impl FnOnce(&mut Self)) {
+        struct Guard<'a>(&'a mut Worker, OpId);
+        impl Drop for Guard<'_> {
+            fn drop(&mut self) {
+                if self.0.matching.ops[self.1].owner() != Owner::Request {
+                    self.0.interrupt(self.1);
+                }
+            }
+        }
+        let guard = Guard(self, id);
+        run(guard.0);
+        std::mem::forget(guard);
     }
 
     #[inline(always)]
@@ -87,15 +110,16 @@ impl Worker {
         id
     }
 
+    #[cold]
     #[inline(never)]
     fn match_new(&mut self, id: OpId) {
         self.match_posted(id);
-        self.run_if_needed();
+        self.run_if_needed(id);
     }
 
-    fn run_if_needed(&mut self) {
+    fn run_if_needed(&mut self, started: OpId) {
         if self.peers.runnable() != 0 {
-            self.run();
+            self.guard(started, |worker| _ = worker.run());
         }
     }
 
@@ -133,7 +157,7 @@ impl Worker {
         };
         let id = self.matching.ops.start(State::Fetching, &Envelope::new(PeerId::ANY, 0), loan);
         self.take_unexpected(id, entry, true);
-        self.run_if_needed();
+        self.run_if_needed(id);
         id
     }
 
@@ -220,9 +244,14 @@ impl Worker {
 
     /// Ends an operation that no peer knows of yet. Returns false if it is too late.
     pub fn cancel(&mut self, id: OpId, error: impl FnOnce() -> Error) -> bool {
-        let Matching { ops, posted, .. } = &mut self.matching;
+        let Matching { ops, posted, unexpected } = &mut self.matching;
         match (ops[id].state(), self.peers.get(ops[id].status.peer)) {
-            (State::Posted | State::Indexed, _) => posted.remove(ops, id),
+            (State::Posted | State::Indexed, _) => {
+                posted.remove(ops, id);
+                unexpected.replace_rival((id, ops[id].serial()), |message| {
+                    posted.find(ops, message.peer, message.tag).map(|id| (id, ops[id].serial()))
+                });
+            }
             (State::Queued, Some(entry)) => _ = entry.remote.peer.dequeue(ops[id].detail() as u32),
             _ => return false,
         }
@@ -273,6 +302,7 @@ impl Worker {
             self.fail(peer.slot(), Fault::Interrupted);
             self.tear_down(peer.slot());
         }
+        let _ = self.matching.ops.take_result(id);
     }
 
     /// Starts an access to the part of a window at `offset` that is as long as the loan.
@@ -322,7 +352,7 @@ impl Worker {
         {
             self.control.command(peer, remote.peer.address(), Command::Access(rail));
         }
-        self.advance(peer.slot(), true);
+        self.guard(id, |worker| _ = worker.advance(peer.slot(), true));
         id
     }
 
@@ -347,7 +377,7 @@ impl Worker {
             let port = self.rails[rail].port();
             port.is_mapped() != window.atomics_by_adapter()
                 && port.device.attributes().atomics
-                && address.contact(&port.device).is_some()
+                && self.control.address().reaches(&address, &port.device)
         };
         let rail = if is_atomic { (0..self.rails.len()).find(is_able) } else { Some(home) };
         let found =

@@ -6,7 +6,10 @@ use crate::{
     transport::{
         lane::Lane,
         peer::Fault,
-        proto::Remote,
+        proto::{
+            Remote,
+            eager::{self, Run},
+        },
         rail::{POLL_BATCH, Queue, RecvBuffer, peer_of},
     },
     verbs::raw::{Wc, status, wc_flag},
@@ -26,7 +29,7 @@ impl Worker {
         has_worked
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn on_completions(&mut self, rail: usize, count: i32) -> bool {
         let Ok(count) = usize::try_from(count) else {
             self.fail_rail(rail, &Error::new(ErrorKind::Io, "the completion queue failed"), |_| {
@@ -42,8 +45,8 @@ impl Worker {
             let is_packet = matches!(Queue::of(wr_id), Queue::SharedReceive | Queue::OwnReceive)
                 && status == status::SUCCESS
                 && wc_flags & wc_flag::WITH_IMM != 0;
-            // SAFETY: the completion has just given the buffer back.
             if !is_packet
+            // SAFETY: the completion has just given the buffer back.
                 || !unsafe { self.on_packet(rail, slot, qp_num, RecvBuffer(wr_id), byte_len) }
             {
                 self.on_other(rail, &{ self.completions[at] });
@@ -66,13 +69,23 @@ impl Worker {
         len: u32,
     ) -> bool {
         let peer = self.peers.at(slot).map(|entry| &mut entry.remote.peer);
-        let lane = peer.filter(|peer| peer.rail() == rail).and_then(|peer| peer.lane.rc());
-        let Some(lane) = lane.filter(|lane| lane.queue().number() == qpn) else { return false };
+        let Some(peer) = peer.filter(|peer| peer.rail() == rail) else { return false };
+        let Some(lane) = peer.lane.rc().filter(|lane| lane.queue().number() == qpn) else {
+            return false;
+        };
+        let is_first = !lane.has_channel_packets();
         // SAFETY: the caller's contract.
-        if unsafe { lane.arrive(buffer, len) } {
-            self.peers.start_polling(slot);
-        } else {
+        if !unsafe { lane.arrive(buffer, len) } {
             self.fail(slot, "more packets than it had credits for".into());
+            return true;
+        }
+        let may_run = is_first && peer.is_open();
+        match may_run
+            .then(|| eager::deliver_run::<false>(peer, &mut self.matching, &mut self.rails))
+        {
+            Some(Run::Delivered) => {}
+            Some(Run::Runnable) => self.after_packets(slot),
+            Some(Run::Empty) | None => self.peers.start_polling(slot),
         }
         true
     }
@@ -88,15 +101,15 @@ impl Worker {
                     self.fail_rail(rail, &error, is_ud);
                 }
             }
-            queue => {
-                if queue == Queue::DatagramSend {
-                    self.rails[rail].complete_datagram(completion);
-                    self.peers.feed();
-                }
-                if completion.status != status::SUCCESS {
-                    let message = format!("UD: {}", status::describe(completion.status));
-                    self.fail_rail(rail, &Error::new(ErrorKind::Io, message), is_ud);
-                }
+            // One that failed is sent again, like any that is lost.
+            Queue::DatagramSend => {
+                self.rails[rail].complete_datagram(completion);
+                self.peers.feed();
+            }
+            _ if completion.status == status::SUCCESS => {}
+            _ => {
+                let message = format!("UD: {}", status::describe(completion.status));
+                self.fail_rail(rail, &Error::new(ErrorKind::Io, message), is_ud);
             }
         }
     }
@@ -149,8 +162,8 @@ impl Worker {
                 if is_whole { "a packet in another's name".into() } else { completion.into() },
             );
         }
-        // SAFETY: the buffer came from this rail's shared queue, and was not read.
         if Queue::of(wr_id) == Queue::SharedReceive
+        // SAFETY: the buffer came from this rail's shared queue, and was not read.
             && let Err(error) = unsafe { self.rails[rail].repost_shared(buffer) }
         {
             self.fail_rail(rail, &error, |_| true);
@@ -191,7 +204,7 @@ impl Worker {
                 entry.map(|entry| drain(entry, &mut self.rails, &mut self.matching, u64::MAX));
             self.after_packets(slot);
             match visit {
-                Some(Ok(visit)) if visit.has_worked => {}
+                Some(Ok(true)) => {}
                 Some(Err(fault)) => return self.fail(slot, fault),
                 _ => return,
             }

@@ -14,6 +14,8 @@ use std::{
         Ordering::{Acquire, Relaxed, Release, SeqCst},
         compiler_fence,
     },
+    thread,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -84,15 +86,26 @@ impl<T> Handoff<T> {
         (self.gate().load(Acquire) == OPEN || self.pass_shut_gate()).then(|| Entered(self))
     }
 
-    /// The flag is up, so whoever takes the lock next sees it.
+    /// The flag is raised under the lock, so whoever takes that next sees it.
     #[cold]
     #[inline(never)]
     fn pass_shut_gate(&self) -> bool {
-        !self.is_inherited() && (drop(self.lock.lock()), true).1
+        self.is_entered.store(false, Release);
+        if self.is_inherited() {
+            return false;
+        }
+        let _lock = self.lock.lock();
+        self.is_entered.store(true, Relaxed);
+        true
     }
 
     /// Runs `act` unless the owner is in a call.
     pub fn borrow<R>(&self, act: impl FnOnce(&mut T) -> R) -> Option<R> {
+        if self.is_entered.load(Relaxed) { None } else { self.borrow_within(Duration::ZERO, act) }
+    }
+
+    /// As [`Handoff::borrow`], but waits that long for another borrower, and for the owner's call to end.
+    pub fn borrow_within<R>(&self, patience: Duration, act: impl FnOnce(&mut T) -> R) -> Option<R> {
         /// Also when `act` unwinds.
         struct Reopen<'a, T>(&'a Handoff<T>);
         impl<T> Drop for Reopen<'_, T> {
@@ -100,16 +113,23 @@ impl<T> Handoff<T> {
                 self.0.open();
             }
         }
-        if self.is_entered.load(Relaxed) || self.is_inherited() {
+        if self.is_inherited() {
             return None;
         }
-        let (_lock, _reopen) = (self.lock.try_lock()?, Reopen(self));
+        let (_lock, _reopen) = (self.lock.try_lock_for(patience)?, Reopen(self));
         self.gate().store(SHUT, SeqCst);
         let is_fenced = !self.has_barrier || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+        let start = Instant::now();
+        let is_free = loop {
+            let is_free = !self.is_entered.load(Acquire);
+            if is_free || start.elapsed() >= patience {
+                break is_free;
+            }
+            thread::yield_now();
+        };
         // SAFETY: either the owner's flag is seen here, or the owner sees the gate shut and waits
         // for the lock.
-        (is_fenced && !self.is_entered.load(Acquire))
-            .then(|| act(unsafe { &mut *self.value.get() }))
+        (is_fenced && is_free).then(|| act(unsafe { &mut *self.value.get() }))
     }
 }
 
@@ -140,7 +160,7 @@ impl<T> Drop for Entered<'_, T> {
 
 #[cfg(test)]
 mod tests {
-    use std::{hint::black_box, thread};
+    use std::hint::black_box;
 
     use super::*;
 

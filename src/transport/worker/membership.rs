@@ -26,22 +26,19 @@ const SALVAGE_POLLS: usize = 4096;
 impl Worker {
     /// The first rail that reaches `address`. `shm` comes first, so both ends choose alike.
     pub fn rail_to(&self, address: &Address) -> Result<usize> {
-        self.rails.iter().position(|rail| address.contact(rail.device()).is_some()).ok_or_else(
-            || {
-                let why = match (&self.no_adapter, address.network) {
-                    (Some(error), Some(_)) => format!("the adapter here is unusable: {error}"),
-                    (None, Some(_)) => {
-                        "it is reached by an adapter, and this endpoint has none".to_owned()
-                    }
-                    (_, None) => {
-                        "it has only shm, which reaches endpoints on shm of the same host, \
-                              network namespace and user"
-                            .to_owned()
-                    }
-                };
-                Error::new(ErrorKind::Unavailable, format!("cannot reach that address: {why}"))
-            },
-        )
+        let own = self.control.address();
+        self.rails.iter().position(|rail| own.reaches(address, rail.device())).ok_or_else(|| {
+            let why = match (&self.no_adapter, address.network) {
+                (Some(error), Some(_)) => format!("the adapter here is unusable: {error}"),
+                (None, Some(_)) => {
+                    "it is reached by an adapter, and this endpoint has none".to_owned()
+                }
+                (_, None) => "it has only shm, which reaches endpoints on shm of the same host \
+                              and network namespace"
+                    .to_owned(),
+            };
+            Error::new(ErrorKind::Unavailable, format!("cannot reach that address: {why}"))
+        })
     }
 
     /// A peer that is in use.
@@ -58,7 +55,7 @@ impl Worker {
         if self.peers.find(id).is_none() {
             let (own, mut directory) = (self.control.address(), self.control.directory());
             let listing = directory.get(id)?;
-            if let Some(error) = self.failure(id, listing) {
+            if let Some(error) = self.report_failure(id, listing) {
                 return Err(error);
             }
             let (address, rail) = (listing.address, self.rail_to(&listing.address)?);
@@ -83,6 +80,12 @@ impl Worker {
             let ends = Ends { process: departure.unpack().1, ..ends(id, listing, device) };
             Some(Fault::Closed { sent: 0, received: 0 }.error(&ends))
         })
+    }
+
+    /// As [`Worker::failure`], for the program.
+    pub fn report_failure(&self, id: PeerId, listing: &mut Listing) -> Option<Error> {
+        listing.departure.as_mut()?.is_reported = true;
+        self.failure(id, listing)
     }
 
     /// Takes what the control task has found out. Returns whether there was anything.
@@ -208,9 +211,11 @@ impl Worker {
             })
         };
         departure.gate = peer.gate().cloned();
+        let (ended, was_asked) = (self.matching.ops.ended(), remote.close != Close::NotAsked);
         departure.is_short = remote.destroy(&mut self.rails, &mut self.matching, &error) | is_short;
         departure.error = Some(error.clone()).filter(|_| !matches!(fault, Fault::Closed { .. }));
         self.cancel_receives(|wanted| wanted.peer == id, &error);
+        departure.is_reported = !was_asked && self.matching.ops.ended() != ended;
         self.departed.add(counters);
         self.control.command(id, &address, Command::Leave(counts));
         let mut directory = self.control.directory();

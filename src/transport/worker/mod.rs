@@ -19,12 +19,15 @@ use super::{
     memory::{MAX_RAILS, Registry},
     op::Operations,
     peer::{Counters, Fault},
-    proto::{Demand, eager},
+    proto::{
+        Demand,
+        eager::{self, Run},
+    },
     rail::{POLL_BATCH, Rail},
 };
 use crate::{
     Error,
-    verbs::raw::{Scheduler, Time, Wc},
+    verbs::raw::{NEVER, Scheduler, Time, Wc},
 };
 
 /// One turn in this many does everything, even if a ring has just ended an operation.
@@ -33,8 +36,11 @@ const FULL_TURN: u32 = 16;
 const TIMER_TURN: u32 = 64;
 const HOUSEKEEPING_TURN: u32 = 4096;
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_millis(100);
-/// The most packets from one peer in one turn.
+
+/// The most packets that take the long way from one peer in one turn.
 const BURST: u32 = 64;
+/// Looks at rings between two turns of a thread that spins. Together they cost about one turn.
+const GLANCES: usize = 12;
 /// A message that no receive waits for is left in its lane for this many turns, and one more for
 /// each lane, since the next receive can take it from there with one copy.
 const PATIENCE: u32 = 8;
@@ -54,6 +60,7 @@ pub struct Worker {
     /// Wraps once in 64 calls.
     calls: u8,
     turns: u32,
+    assisted_turn: u32,
     /// The peers that were told to send less.
     throttled: Vec<u32>,
     next_housekeeping: Time,
@@ -63,14 +70,6 @@ pub struct Worker {
     departed: Counters,
     /// Why the adapter is not in use, if there is one.
     no_adapter: Option<Error>,
-}
-
-/// What a visit to a lane found.
-#[derive(Default)]
-struct Visit {
-    has_worked: bool,
-    /// The peer has something to do.
-    is_runnable: bool,
 }
 
 impl Worker {
@@ -94,6 +93,7 @@ impl Worker {
             scheduler: rails[0].device().scheduler().clone(),
             calls: 0,
             turns: 0,
+            assisted_turn: 0,
             throttled: Vec::new(),
             next_housekeeping: Time::ZERO,
             nap: Duration::ZERO,
@@ -125,10 +125,17 @@ impl Worker {
         self.matching.unexpected.bytes()
     }
 
-    /// Advances every peer. Returns whether anything happened.
-    #[inline(always)]
+    /// Takes a turn. Returns whether anything happened.
+    #[inline(never)]
     pub fn progress(&mut self) -> bool {
-        self.turn(true)
+        self.turn(0)
+    }
+
+    /// As [`Worker::progress`], for a thread that spins. It watches the rings for a moment first, so
+    /// that it is seldom busy with something else when a packet comes.
+    #[inline(never)]
+    pub fn spin(&mut self) -> bool {
+        self.turn(GLANCES)
     }
 
     /// Counts a call that may need no turn, and takes one now and then, so that no loop over such
@@ -138,86 +145,123 @@ impl Worker {
         self.calls = self.calls.wrapping_add(4);
         if self.calls == 0 {
             std::hint::cold_path();
-            self.turn(false);
+            self.turn_in_passing();
         }
     }
 
-    /// Messages that no receive waits for are copied aside only if `is_waiting`, and only until an
-    /// operation has ended: the caller's next receive is then probably for them.
     #[inline(never)]
-    fn turn(&mut self, is_waiting: bool) -> bool {
+    fn turn_in_passing(&mut self) {
         self.turns = self.turns.wrapping_add(1);
-        let ended = self.matching.ops.ended();
-        let keep_until = ended + u64::from(is_waiting);
-        let mut has_worked = self.poll_lanes(keep_until);
-        if self.matching.ops.ended() == ended || self.turns.is_multiple_of(FULL_TURN) {
-            has_worked = self.poll_devices(has_worked, keep_until);
+        self.finish_turn(true, false, self.matching.ops.ended());
+    }
+
+    /// It ends early if the first lane with packets has messages that receives wait for.
+    #[inline(always)]
+    fn turn(&mut self, glances: usize) -> bool {
+        self.turns = self.turns.wrapping_add(1);
+        let Some(at) = self.peers.first_busy(glances) else {
+            return self.poll_devices(false, self.matching.ops.ended() + 1);
+        };
+        if !self.deliver(at) {
+            return self.finish_turn(true, false, self.matching.ops.ended() + 1);
         }
-        if self.peers.runnable() != 0 {
-            has_worked |= self.run();
+        // Starting after it next time is fair to the others under wildcard receives.
+        self.peers.rotate_polled(at + 1);
+        let is_full = self.turns.is_multiple_of(FULL_TURN);
+        !is_full && self.peers.runnable() == 0 || self.finish_turn(is_full, true, 0)
+    }
+
+    /// Messages that no receive waits for are copied aside while fewer operations than `keep_until`
+    /// have ended. After that, the caller's next receive is probably for them.
+    #[inline(never)]
+    fn finish_turn(&mut self, polls: bool, has_worked: bool, keep_until: u64) -> bool {
+        if !polls {
+            return self.run() | has_worked;
         }
+        let has_worked = self.poll_lanes(keep_until) | has_worked;
+        self.poll_devices(has_worked, keep_until)
+    }
+
+    /// Gives the messages that are next in a polled lane to their receives. Returns whether it did.
+    #[inline(always)]
+    fn deliver(&mut self, at: usize) -> bool {
+        let slot = self.peers.polled()[at];
+        let Some(entry) = self.peers.at(slot) else { return false };
+        let peer = &mut entry.remote.peer;
+        let run = if peer.lane.as_rc().is_some_and(|lane| lane.has_channel_packets()) {
+            eager::deliver_run::<false>(peer, &mut self.matching, &mut self.rails)
+        } else {
+            eager::deliver_run::<true>(peer, &mut self.matching, &mut self.rails)
+        };
+        if run == Run::Empty {
+            return false;
+        }
+        entry.passed_over = 0;
+        if run == Run::Runnable {
+            std::hint::cold_path();
+            self.after_packets(slot);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn poll_lanes(&mut self, keep_until: u64) -> bool {
+        let (mut at, mut has_worked, mut served) = (0, false, usize::MAX);
+        while let Some(&slot) = self.peers.polled().get(at) {
+            let ended = self.matching.ops.ended();
+            if self.peers.is_busy(slot) {
+                has_worked |= self.deliver(at) || self.visit(slot, keep_until);
+            }
+            at += usize::from(self.peers.polled().get(at) == Some(&slot));
+            if self.matching.ops.ended() != ended {
+                served = at;
+            }
+        }
+        self.peers.rotate_polled(served);
         has_worked
     }
 
-    /// Messages that no receive waits for are kept while fewer operations than `keep_until` have ended.
-    #[inline(always)]
-    fn poll_lanes(&mut self, keep_until: u64) -> bool {
-        let (mut at, mut has_worked, mut served) = (0, false, 0);
-        while let Some(&slot) = self.peers.polled().get(at) {
-            let (patience, ended) =
-                (PATIENCE + self.peers.polled().len() as u32, self.matching.ops.ended());
-            let Some(entry) = self.peers.at(slot) else { break };
-            let keep_until = if entry.passed_over > patience { u64::MAX } else { keep_until };
-            match drain(entry, &mut self.rails, &mut self.matching, keep_until) {
-                Ok(Visit { has_worked: false, .. }) if !entry.remote.peer.lane.needs_polling() => {
+    /// Handles whatever is next in a polled lane. Returns whether there was anything.
+    fn visit(&mut self, slot: u32, keep_until: u64) -> bool {
+        let patience = PATIENCE + self.peers.polled().len() as u32;
+        let Some(entry) = self.peers.at(slot) else { return false };
+
+        let keep_until = if entry.passed_over > patience { u64::MAX } else { keep_until };
+        match drain(entry, &mut self.rails, &mut self.matching, keep_until) {
+            Ok(false) => {
+                if !entry.remote.peer.lane.needs_polling() {
                     self.peers.stop_polling(slot);
-                    continue;
                 }
-                Ok(Visit { has_worked: false, .. }) => {}
-                Ok(Visit { is_runnable, .. }) => {
-                    has_worked = true;
-                    if is_runnable {
-                        self.after_packets(slot);
-                    }
-                }
-                Err(fault) => {
-                    self.fail(slot, fault);
-                    return true;
-                }
+                return false;
             }
-            at += 1;
-            if self.matching.ops.ended() != ended {
-                // Starting after it next time is fair to the others under wildcard receives.
-                served = at;
-                let Matching { ops, posted, .. } = &self.matching;
-                if posted.is_empty(ops) && !self.turns.is_multiple_of(FULL_TURN) {
-                    break;
-                }
-            }
+            Ok(true) => self.after_packets(slot),
+            Err(fault) => self.fail(slot, fault),
         }
-        if served != 0 {
-            self.peers.rotate_polled(served);
-        }
-        has_worked
+        true
     }
 
     #[inline(never)]
     fn after_packets(&mut self, slot: u32) {
         self.peers.wake(slot);
-        if let Some((id, wanted)) =
-            self.peers.at(slot).and_then(|entry| entry.remote.take_unmatched())
-        {
+        let Some(Entry { remote, .. }) = self.peers.at(slot) else { return };
+        let unmatched = remote.take_unmatched();
+        if remote.peer.fault().is_some_and(Fault::ends_reading) {
+            self.peers.stop_polling(slot);
+        }
+        if let Some((id, wanted)) = unmatched {
             self.matching.posted.put_back(&mut self.matching.ops, id, &wanted);
             self.match_posted(id);
         }
     }
 
-    /// The rest of a turn's polling: completion queues, the control task and timers.
+    /// The rest of a turn: completion queues, the control task, timers and the run queue.
     #[inline(never)]
     fn poll_devices(&mut self, mut has_worked: bool, keep_until: u64) -> bool {
         if self.poll_queues() {
             has_worked = true;
-            self.poll_lanes(keep_until);
+            if !self.peers.polled().is_empty() {
+                self.poll_lanes(keep_until);
+            }
         }
         if self.control.has_notices() {
             has_worked |= self.take_notices();
@@ -227,7 +271,7 @@ impl Worker {
         {
             has_worked |= self.fire_timers();
         }
-        has_worked
+        self.peers.runnable() != 0 && self.run() || has_worked
     }
 
     /// Returns whether an operation has ended.
@@ -238,7 +282,7 @@ impl Worker {
             let Some(entry) = self.peers.at(slot) else { continue };
             let next = entry.remote.tick(&mut self.rails, &mut self.matching, &self.registry, now);
             self.peers.tick_at(slot, next.max(now + Duration::from_nanos(1)));
-            self.advance(slot, false);
+            self.advance(slot, next == NEVER);
         }
         if now >= self.next_housekeeping {
             self.next_housekeeping = now + HOUSEKEEPING_PERIOD;
@@ -248,6 +292,7 @@ impl Worker {
     }
 
     /// Advances the peers that are runnable now. Returns whether that got anybody further.
+    #[cold]
     #[inline(never)]
     fn run(&mut self) -> bool {
         let (ended, mut has_worked) = (self.matching.ops.ended(), false);
@@ -270,7 +315,7 @@ impl Worker {
             let (peer, is_timed) = (&remote.peer, remote.is_timed());
             let lacks_lane =
                 !peer.is_open() || peer.lane.as_rc().is_some_and(|it| it.awaits_mapping());
-            let needs_help = lacks_lane && !peer.backlog().is_empty();
+            let needs_help = (lacks_lane || *is_assisted) && !peer.backlog().is_empty();
             if needs_help && !*is_assisted {
                 self.control.command(peer.id(), peer.address(), Command::Assist);
             }
@@ -348,48 +393,45 @@ impl Worker {
 }
 
 /// Handles the packets of one peer whose turn has come. A message that no receive waits for stays
-/// in its lane once `keep_until` operations have ended.
-#[inline(always)]
+/// in its lane once `keep_until` operations have ended. Returns whether there was any.
 fn drain(
     entry: &mut Entry,
     rails: &mut [Rail],
     matching: &mut Matching,
     keep_until: u64,
-) -> Result<Visit, Fault> {
-    let (remote, mut visit) = (&mut entry.remote, Visit::default());
+) -> Result<bool, Fault> {
+    let (remote, mut has_worked) = (&mut entry.remote, false);
     for _ in 0..BURST {
         // SAFETY: the packet is consumed or forgotten below, and no handler frees a lane or a ring.
         let Some((packet, path)) = (unsafe { remote.peer.lane.peek() })? else { break };
-        let is_last = if remote.peer.is_routine(packet.word)
-            && eager::deliver(&mut remote.peer, matching, &packet, path)
-        {
-            matching.posted.is_empty(&matching.ops)
-        } else {
-            // Only a lane with credits can leave a packet without holding up its acknowledgement.
-            let keeps = matching.ops.ended() < keep_until
-                || !matches!(path, Path::EagerRdma | Path::SendRecv);
-            if !remote.receive(rails, matching, packet, path, keeps)? {
-                entry.passed_over = entry.passed_over.saturating_add(1);
-                return Ok(visit);
-            }
-            visit.is_runnable = true;
-            remote.has_unmatched()
-        };
+        // Only a lane with credits can leave a packet without holding up its acknowledgement.
+        let keeps =
+            matching.ops.ended() < keep_until || !matches!(path, Path::EagerRdma | Path::SendRecv);
+        if !remote.receive(rails, matching, packet, path, keeps)? {
+            entry.passed_over = entry.passed_over.saturating_add(1);
+            break;
+        }
         // SAFETY: it is the packet that was peeked.
-        visit.is_runnable |= unsafe { remote.peer.lane.consume(rails, &packet, path) }?;
-        (visit.has_worked, entry.passed_over) = (true, 0);
-        if is_last {
+        unsafe { remote.peer.lane.consume(rails, &packet, path) }?;
+        (has_worked, entry.passed_over) = (true, 0);
+        if remote.has_unmatched() {
             break;
         }
     }
-    visit.is_runnable |= remote.peer.is_blocked();
-    Ok(visit)
+    Ok(has_worked)
 }
 
 impl Assistant for Handoff<Worker> {
-    fn assist(&self) -> bool {
+    fn assist(&self, drains: bool) -> bool {
         let assisted = self.borrow(|worker| {
-            let has_worked = (0..BURST).take_while(|_| worker.progress()).count() != 0;
+            // An owner that has taken turns since the last time drains its peers by itself.
+            let drains = drains && worker.turns == worker.assisted_turn;
+            let is_needed = |worker: &Worker| {
+                drains || worker.control.has_notices() || worker.peers.needs_help()
+            };
+            let has_worked =
+                (0..BURST).take_while(|_| is_needed(worker) && worker.progress()).count() != 0;
+            worker.assisted_turn = worker.turns;
             if has_worked {
                 // An event loop may be waiting for what has now happened.
                 worker.control.owner().wake();

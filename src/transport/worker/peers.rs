@@ -63,6 +63,13 @@ impl Peers {
         self.entries.iter().flatten().map(|entry| &entry.remote)
     }
 
+    /// Whether a peer has work that cannot wait for the owner's next call.
+    pub fn needs_help(&self) -> bool {
+        let is_needy =
+            |it: &Entry| it.is_assisted || it.is_runnable || it.remote.peer.fault().is_some();
+        self.entries.iter().flatten().any(|entry| is_needy(entry))
+    }
+
     /// Every slot that may be in use.
     pub fn slots(&self) -> Range<u32> {
         0..self.entries.len() as u32
@@ -110,6 +117,25 @@ impl Peers {
     #[inline(always)]
     pub fn polled(&self) -> &[u32] {
         &self.polled
+    }
+
+    /// Whether a polled lane has a packet, or needs polling no more.
+    #[inline(always)]
+    pub fn is_busy(&self, slot: u32) -> bool {
+        let entry = self.entries.get(slot as usize).and_then(|entry| entry.as_ref());
+        !entry.and_then(|entry| entry.remote.peer.lane.as_rc()).is_some_and(|lane| lane.is_idle())
+    }
+
+    /// The place of the first polled lane that is busy. It takes at least that many `glances`.
+    #[inline(always)]
+    pub fn first_busy(&self, mut glances: usize) -> Option<usize> {
+        loop {
+            let busy = self.polled.iter().position(|&slot| self.is_busy(slot));
+            if busy.is_some() || !(1..glances).contains(&self.polled.len()) {
+                return busy;
+            }
+            glances -= self.polled.len();
+        }
     }
 
     #[inline]

@@ -32,6 +32,8 @@ pub struct Port {
     pending: Vec<Option<Pending>>,
     /// How many of those there are.
     under_way: usize,
+    /// The memory that copies of injects hold.
+    pub(super) copied: usize,
 }
 
 /// Where one direction's completions go.
@@ -91,6 +93,7 @@ impl Port {
             peers: Vec::new(),
             pending: Vec::new(),
             under_way: 0,
+            copied: 0,
         })
     }
 
@@ -233,6 +236,7 @@ impl Port {
     fn finish(&mut self, completion: Completion, targets: &mut Targets) {
         let pending = self.pending[completion.request.index()].take();
         self.under_way -= 1;
+        self.copied -= completion.buffer.as_deref().map_or(0, super::send::cost_of_copy);
         let receipt = pending.expect("every request is tracked").receipt;
         let event = Event::new(receipt.context, receipt.flags);
         let result = completion.result.or_else(|error| match error.status() {

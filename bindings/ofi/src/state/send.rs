@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use eagerlink::{Envelope, Request};
+use eagerlink::{Envelope, PeerId, Request};
 
 use super::{Event, Port, Targets, Transfer, port::Receipt};
 use crate::{
@@ -16,6 +16,14 @@ use crate::{
 const AFTER_MATCH: u64 = FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE;
 const FLAGS: u64 =
     FI_COMPLETION | FI_REMOTE_CQ_DATA | FI_MORE | FI_INJECT | FI_INJECT_COMPLETE | AFTER_MATCH;
+
+/// The memory that an endpoint's copies of injects may hold.
+const MOST_COPIED: usize = 64 << 20;
+
+/// With the records of its request.
+pub(super) fn cost_of_copy(bytes: &[u8]) -> usize {
+    bytes.len() + 256
+}
 
 impl Port {
     /// # Safety
@@ -66,7 +74,7 @@ impl Port {
             return Ok(());
         }
         // SAFETY: the caller's contract.
-        unsafe { self.start_request(envelope(), bytes, flags, receipt) }
+        unsafe { self.start_request(peer, envelope(), bytes, flags, receipt) }
     }
 
     /// # Safety
@@ -74,6 +82,7 @@ impl Port {
     #[inline(never)]
     unsafe fn start_request(
         &mut self,
+        peer: PeerId,
         envelope: Envelope,
         bytes: &[u8],
         flags: u64,
@@ -81,7 +90,7 @@ impl Port {
     ) -> Result {
         let envelope = if flags & AFTER_MATCH == 0 { envelope } else { envelope.synchronous() };
         let request = if flags & FI_INJECT != 0 {
-            self.send_copy(envelope, bytes)?
+            self.send_copy(peer, envelope, bytes)?
         } else {
             // SAFETY: the caller's contract.
             unsafe { self.endpoint.start_send_raw(envelope, bytes.as_ptr(), bytes.len()) }
@@ -92,18 +101,19 @@ impl Port {
 
     /// For an inject that cannot go eagerly.
     ///
-    /// A flooded peer takes only announcements until it has received something, and what it waits
-    /// for may be this very message, so the message is announced from a copy. A copy that cannot
-    /// even leave lacks a connection or a credit. Those come by polling, so the caller tries again:
-    /// otherwise a message that counts as sent would lie here while its sender computes, and a fast
-    /// sender would pile up copies without end.
+    /// A flooded peer takes no payload until it has received something, and what it waits for may
+    /// be this message or a later one, so a copy waits here. Any other that cannot leave lacks a
+    /// connection or a credit. Those come by polling, so the caller tries again: otherwise a message
+    /// that counts as sent would lie here while its sender computes.
     #[cold]
-    fn send_copy(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<Request> {
+    fn send_copy(&mut self, peer: PeerId, envelope: Envelope, bytes: &[u8]) -> Result<Request> {
+        require(self.copied < MOST_COPIED, Errno::AGAIN)?;
         let request = self.endpoint.start_send(envelope, bytes.to_vec());
-        if self.endpoint.cancel(request) {
+        if !self.endpoint.holds_back_for(peer) && self.endpoint.cancel(request) {
             self.endpoint.test(request)?;
             return Err(Errno::AGAIN);
         }
+        self.copied += cost_of_copy(bytes);
         Ok(request)
     }
 }

@@ -154,6 +154,8 @@ mod tests {
     fn it_follows_the_faster_way_as_the_host_changes_and_trying_costs_little() {
         let (mut chooser, mut now) = (Chooser::new(true), Time::ZERO);
         for times in [[100, 150], [300, 200], [60, 180], [210, 200]] {
+            // A change in the way that is not in use shows only at its next trial.
+            mean(&mut chooser, &mut now, times);
             let (mean, best) = (mean(&mut chooser, &mut now, times), times[0].min(times[1]));
             assert!(mean < 1.05 * best as f64, "{mean} for {times:?}");
         }

@@ -7,7 +7,9 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    mem, ptr,
+    mem,
+    ops::Range,
+    ptr,
     sync::Arc,
 };
 
@@ -49,9 +51,9 @@ pub struct Receiver {
     started: Vec<u64>,
     /// An adapter's reads: the position in the send queue, the message and the length.
     reads: VecDeque<(u32, u64, usize)>,
-    /// Messages whose senders need no receive, and how many of them were there at the last tick.
-    unmatched: VecDeque<u64>,
-    ripe: usize,
+    /// Spans the messages whose senders need no receive, and where that ended at the last tick.
+    unmatched: Range<u64>,
+    ripe: u64,
     /// How many have a receive.
     matched: usize,
     watch: Watch,
@@ -94,9 +96,9 @@ impl Receiver {
         self.fetches.len()
     }
 
-    /// Whether no receive is in mid-transfer.
-    pub fn is_idle(&self) -> bool {
-        self.matched == 0
+    /// How many receives are in mid-transfer.
+    pub fn matched(&self) -> usize {
+        self.matched
     }
 
     /// Takes an announcement, with the receive that has matched it if there is one.
@@ -136,7 +138,10 @@ impl Receiver {
         self.fetches.insert(serial, fetch);
         match receive {
             Some(id) => self.attach(peer, matching, serial, id, false),
-            None if terms.has(Terms::BUFFERED) && !is_pushed => self.unmatched.push_back(serial),
+            None if terms.has(Terms::BUFFERED) && !is_pushed => {
+                let first = if self.unmatched.is_empty() { serial } else { self.unmatched.start };
+                self.unmatched = first..self.next_serial;
+            }
             None => {}
         }
     }
@@ -289,8 +294,8 @@ impl Receiver {
         Some(fetch)
     }
 
-    /// Forgets a message that its sender gave up. Returns the receive that had matched it, which
-    /// wants another.
+    /// Forgets a message that its sender gave up. A receive that has got a part of it fails. One
+    /// that has only matched it is returned, and wants another.
     pub fn on_withdraw(
         &mut self,
         matching: &mut Matching,
@@ -299,7 +304,7 @@ impl Receiver {
         if self.fetches.get(&serial).is_some_and(|fetch| fetch.source.is_some()) {
             return Err("the withdrawal of a message that it let us read".into());
         }
-        let Some(Fetch { status, entry, receive, .. }) = self.remove(serial) else {
+        let Some(Fetch { status, entry, receive, moved, .. }) = self.remove(serial) else {
             return Ok(None);
         };
         // A claimed one stays, and fails when it is received.
@@ -308,6 +313,7 @@ impl Receiver {
         {
             matching.unexpected.remove(entry);
         }
+        let receive = receive.map(|(id, wanted)| (id, wanted.filter(|_| moved == 0)));
         if let Some((id, None)) = receive {
             matching.ops.fail(id, withdrawn(status));
         }
@@ -456,19 +462,21 @@ impl Receiver {
             }
         }
         // A receive is often about to be posted, so each waits for one whole tick.
-        for _ in 0..self.ripe {
-            let Some(serial) = self.unmatched.pop_front() else { break };
+        let ripe = mem::replace(&mut self.ripe, self.unmatched.end).max(self.unmatched.start);
+        while let Some((&serial, fetch)) = self.fetches.range_mut(self.unmatched.start..ripe).next()
+        {
             let room = matching.unexpected.cap().saturating_sub(matching.unexpected.bytes());
-            if let Some(fetch) = self.fetches.get_mut(&serial)
-                && (fetch.stage, own_throttle) == (Stage::Announced, Throttle::Off)
-                && fetch.status.len <= room
-                && fetch.keep(matching, serial)
-            {
+            if fetch.stage == Stage::Announced && fetch.terms.has(Terms::BUFFERED) {
+                let has_room = own_throttle == Throttle::Off && fetch.status.len <= room;
+                if !has_room || !fetch.keep(matching, serial) {
+                    return next;
+                }
                 self.begin(peer, serial);
             }
+            self.unmatched.start = serial + 1;
         }
-        self.ripe = self.unmatched.len();
-        if self.ripe != 0 {
+        self.unmatched.start = ripe;
+        if !self.unmatched.is_empty() {
             next = now + super::STALL;
         }
         if self.is_timed() { next } else { NEVER }
@@ -491,9 +499,12 @@ impl Receiver {
     pub fn detach(&mut self, peer: &mut Peer, matching: &mut Matching, serial: u64) -> bool {
         let Some(fetch) = self.fetches.get_mut(&serial) else { return false };
         let (Some(entry), Some((id, _))) = (fetch.entry, fetch.receive) else { return false };
-        // Another thread has got a later message, and would get this one out of order.
+        // The next receive would get it out of order if another thread has got a later message, or
+        // if it has passed earlier ones that are held back.
         let rival = matching.unexpected.rival(entry);
-        if rival.is_some_and(|(rival, serial)| !matching.ops.is_posted(rival, serial)) {
+        if rival.is_some_and(|(rival, serial)| !matching.ops.is_posted(rival, serial))
+            || fetch.terms.has(Terms::FOUND)
+        {
             return fetch.go_on(peer, serial);
         }
         if fetch.copy.is_none() {

@@ -1,0 +1,48 @@
+//! Moves values into and out of records one word at a time.
+//!
+//! A load that spans two recent stores waits for every store before them, and so for a ring's cache
+//! line. Volatile accesses keep the compiler from making such loads, here and in the caller.
+
+use std::{
+    array,
+    mem::{self, MaybeUninit},
+    ptr,
+};
+
+use crate::transport::{memory::Buffer, wire::Status};
+
+type Words = [MaybeUninit<usize>; 4];
+
+#[inline(always)]
+fn read<T: Copy>(field: &T) -> T {
+    // SAFETY: it is a reference.
+    unsafe { ptr::read_volatile(field) }
+}
+
+#[inline(always)]
+pub fn status(Status { peer, tag, data, len }: &Status) -> Status {
+    Status { peer: read(peer), tag: read(tag), data: data.as_ref().map(read), len: read(len) }
+}
+
+/// Leaks what was in `place`.
+#[inline(always)]
+pub fn write(place: &mut Option<Buffer>, buffer: Option<Buffer>) {
+    let place = ptr::from_mut(place).cast::<MaybeUninit<usize>>();
+    // SAFETY: all of the value is moved to a place of its type.
+    unsafe {
+        let words = mem::transmute::<Option<Buffer>, Words>(buffer);
+        (0..4).for_each(|at| place.add(at).write_volatile(words[at]));
+    }
+}
+
+#[inline(always)]
+pub fn take(place: &mut Option<Buffer>) -> Option<Buffer> {
+    place.as_ref()?;
+    let place = ptr::from_mut(place);
+    // SAFETY: all of the value is moved out, and its place is then overwritten.
+    unsafe {
+        let words: Words = array::from_fn(|at| read(&(*place.cast::<Words>())[at]));
+        place.write(None);
+        mem::transmute::<Words, Option<Buffer>>(words)
+    }
+}

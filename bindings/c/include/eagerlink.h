@@ -46,12 +46,12 @@
 #define EAGERLINK_ADDRESS_LEN 64
 
 /**
- * The longest message that goes eagerly, which is the longest that eagerlink_try_send() takes.
+ * The longest message that goes in one packet, and the longest that eagerlink_try_send() takes.
  */
 #define EAGERLINK_EAGER_LIMIT 8192
 
 /**
- * A path: one RDMA write into the receiver's ring.
+ * A path: RDMA writes into the receiver's ring, one for each 8 KiB.
  */
 #define EAGERLINK_PATH_EAGER_RDMA 0
 
@@ -61,7 +61,7 @@
 #define EAGERLINK_PATH_SEND_RECV 1
 
 /**
- * A path: announced first, and moved once a receive matched it.
+ * A path: announced first, and fetched by the receiver.
  */
 #define EAGERLINK_PATH_RENDEZVOUS 2
 
@@ -423,7 +423,8 @@ eagerlink_result eagerlink_connect(struct eagerlink_endpoint *endpoint,
 
 /**
  * Disconnects a peer and frees all that it holds, its unreceived messages included. Its pending
- * operations end as cancelled. The call waits up to half a second for its goodbye to be heard.
+ * operations end as cancelled. Completed sends are delivered first, for up to the parameter
+ * `linger`. If one may be lost the call fails, and the peer is removed all the same.
  */
 eagerlink_result eagerlink_remove_peer(struct eagerlink_endpoint *endpoint, eagerlink_peer peer);
 
@@ -463,7 +464,7 @@ eagerlink_result eagerlink_alloc(struct eagerlink_endpoint *endpoint,
 
 /**
  * Registers your own memory, which must stay mapped, writable and backed by the same pages until
- * eagerlink_memory_free(). shm accepts the call, and still copies such memory.
+ * eagerlink_memory_free(). shm reads it directly only where process_vm_readv() is allowed.
  */
 eagerlink_result eagerlink_register(struct eagerlink_endpoint *endpoint,
                                     void *start,
@@ -488,7 +489,7 @@ eagerlink_result eagerlink_send(struct eagerlink_endpoint *endpoint,
 
 /**
  * As eagerlink_send(), with an envelope and a timeout. After a timeout the message is not
- * delivered, and if the peer could already read the buffer directly, the peer fails.
+ * delivered, and nothing else is disturbed. For that, a long one with a timeout is always copied.
  */
 eagerlink_result eagerlink_send_with(struct eagerlink_endpoint *endpoint,
                                      const struct eagerlink_envelope *envelope,
@@ -524,7 +525,8 @@ eagerlink_result eagerlink_recv(struct eagerlink_endpoint *endpoint,
 
 /**
  * Tells in `found` whether a receive would take a message now, and if so describes it in
- * `status`, which may be NULL.
+ * `status`, which may be NULL. EAGERLINK_ERR_EXHAUSTED means that its sender holds it back because
+ * of the parameter `max_unexpected`; a receive would get it.
  */
 eagerlink_result eagerlink_probe(struct eagerlink_endpoint *endpoint,
                                  eagerlink_peer peer,
@@ -648,7 +650,8 @@ eagerlink_result eagerlink_window_create(struct eagerlink_endpoint *endpoint,
                                          struct eagerlink_window **window);
 
 /**
- * Frees a window and revokes its key. A later access fails the connection of the peer that tries.
+ * Frees a window and revokes its key. A later access, or the flush after a put, gives
+ * EAGERLINK_ERR_INVALID, and the peers stay connected.
  */
 void eagerlink_window_free(struct eagerlink_window *window);
 

@@ -19,7 +19,7 @@ use crate::{
 
 /// The bytes of an address.
 pub const EAGERLINK_ADDRESS_LEN: usize = 64;
-/// The longest message that goes eagerly, which is the longest that eagerlink_try_send() takes.
+/// The longest message that goes in one packet, and the longest that eagerlink_try_send() takes.
 pub const EAGERLINK_EAGER_LIMIT: usize = 8192;
 
 // cbindgen needs them as numbers.
@@ -27,11 +27,11 @@ const _: () = assert!(
     EAGERLINK_ADDRESS_LEN == Address::ENCODED_LEN && EAGERLINK_EAGER_LIMIT == Endpoint::EAGER_LIMIT
 );
 
-/// A path: one RDMA write into the receiver's ring.
+/// A path: RDMA writes into the receiver's ring, one for each 8 KiB.
 pub const EAGERLINK_PATH_EAGER_RDMA: c_int = 0;
 /// A path: a send into a receive that was posted ahead.
 pub const EAGERLINK_PATH_SEND_RECV: c_int = 1;
-/// A path: announced first, and moved once a receive matched it.
+/// A path: announced first, and fetched by the receiver.
 pub const EAGERLINK_PATH_RENDEZVOUS: c_int = 2;
 /// A path: reliable UD.
 pub const EAGERLINK_PATH_DATAGRAM: c_int = 3;
@@ -199,7 +199,8 @@ pub unsafe extern "C" fn eagerlink_connect(
 }
 
 /// Disconnects a peer and frees all that it holds, its unreceived messages included. Its pending
-/// operations end as cancelled. The call waits up to half a second for its goodbye to be heard.
+/// operations end as cancelled. Completed sends are delivered first, for up to the parameter
+/// `linger`. If one may be lost the call fails, and the peer is removed all the same.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eagerlink_remove_peer(
     endpoint: *mut eagerlink_endpoint,

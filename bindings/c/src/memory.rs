@@ -41,7 +41,7 @@ pub unsafe extern "C" fn eagerlink_alloc(
 }
 
 /// Registers your own memory, which must stay mapped, writable and backed by the same pages until
-/// eagerlink_memory_free(). shm accepts the call, and still copies such memory.
+/// eagerlink_memory_free(). shm reads it directly only where process_vm_readv() is allowed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eagerlink_register(
     endpoint: *mut eagerlink_endpoint,

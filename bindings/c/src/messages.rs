@@ -33,7 +33,7 @@ pub unsafe extern "C" fn eagerlink_send(
 }
 
 /// As eagerlink_send(), with an envelope and a timeout. After a timeout the message is not
-/// delivered, and if the peer could already read the buffer directly, the peer fails.
+/// delivered, and nothing else is disturbed. For that, a long one with a timeout is always copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eagerlink_send_with(
     endpoint: *mut eagerlink_endpoint,
@@ -99,7 +99,8 @@ pub unsafe extern "C" fn eagerlink_recv(
 }
 
 /// Tells in `found` whether a receive would take a message now, and if so describes it in
-/// `status`, which may be NULL.
+/// `status`, which may be NULL. EAGERLINK_ERR_EXHAUSTED means that its sender holds it back because
+/// of the parameter `max_unexpected`; a receive would get it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eagerlink_probe(
     endpoint: *mut eagerlink_endpoint,

@@ -38,7 +38,8 @@ pub unsafe extern "C" fn eagerlink_window_create(
     }
 }
 
-/// Frees a window and revokes its key. A later access fails the connection of the peer that tries.
+/// Frees a window and revokes its key. A later access, or the flush after a put, gives
+/// EAGERLINK_ERR_INVALID, and the peers stay connected.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eagerlink_window_free(window: *mut eagerlink_window) {
     // SAFETY: the contract.

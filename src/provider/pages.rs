@@ -2,8 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::{
+    ffi::c_void,
+    ops::Range,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr::{self, NonNull},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use rustix::{
@@ -17,6 +20,7 @@ use rustix::{
 use super::process::{Origin, above_stdio};
 use crate::{Error, ErrorKind, Result};
 
+const ANYWHERE: *mut c_void = ptr::null_mut();
 const HUGE_PAGE: usize = 2 << 20;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -48,23 +52,41 @@ unsafe impl Sync for Pages {}
 impl Pages {
     /// At least `len` bytes of this process alone.
     pub fn private(len: usize) -> Result<Self> {
+        Self::anonymous(round_up(len, page_size())?, ANYWHERE)
+    }
+
+    /// Private or shareable pages at an address that none has had for the last 16 TiB of them.
+    /// Devices reuse keys, and this keeps an old key and address from reaching new memory.
+    pub fn at_new_address(len: usize, is_shareable: bool) -> Result<Self> {
+        /// Far from the heap and from where the kernel maps by itself. One that lacks it ignores it.
+        const RANGE: Range<u64> = 2 << 44..3 << 44;
+        static USED: AtomicU64 = AtomicU64::new(0);
         let len = round_up(len, page_size())?;
-        // SAFETY: the kernel chooses the address, so no existing memory is affected.
-        let start =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) };
+        let address = RANGE.start + USED.fetch_add(len as u64, Relaxed) % (RANGE.end - RANGE.start);
+        let hint = ptr::without_provenance_mut(address as usize);
+        if is_shareable {
+            Self::sealed(len, MemfdFlags::empty(), hint)
+        } else {
+            Self::anonymous(len, hint)
+        }
+    }
+
+    fn anonymous(len: usize, hint: *mut c_void) -> Result<Self> {
+        // SAFETY: the kernel takes a hint only if nothing is there, so no existing memory is affected.
+        let start = unsafe { mm::mmap_anonymous(hint, len, READ_WRITE, MapFlags::PRIVATE) };
         Ok(Self { start: mapped(start, len)?, len, file: None, shared_by: None })
     }
 
     /// At least `len` bytes that `shm` can map into a peer. They hold a descriptor, and a forked
     /// child does not get them.
     pub fn shareable(len: usize) -> Result<Self> {
-        Self::sealed(round_up(len, page_size())?, MemfdFlags::empty())
+        Self::sealed(round_up(len, page_size())?, MemfdFlags::empty(), ANYWHERE)
     }
 
     /// As [`Pages::shareable`], from the kernel's pool of 2 MiB pages.
     pub fn huge(len: usize) -> Result<Self> {
         let flags = MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;
-        Self::sealed(round_up(len, HUGE_PAGE)?, flags).map_err(|error| {
+        Self::sealed(round_up(len, HUGE_PAGE)?, flags, ANYWHERE).map_err(|error| {
             let advice = "reserve huge pages with `sysctl vm.nr_hugepages=N`";
             Error::new(error.kind(), format!("{error}; {advice}"))
         })
@@ -75,13 +97,18 @@ impl Pages {
         if sealed_len(file)? < offset.saturating_add(len) {
             return Err(unfit());
         }
-        let pages =
-            Self::of_file(file, offset, len, if write { READ_WRITE } else { ProtFlags::READ })?;
+        let pages = Self::of_file(
+            file,
+            offset,
+            len,
+            if write { READ_WRITE } else { ProtFlags::READ },
+            ANYWHERE,
+        )?;
         pages.advise(Advice::LinuxDontDump)?;
         Ok(pages)
     }
 
-    fn sealed(len: usize, flags: MemfdFlags) -> Result<Self> {
+    fn sealed(len: usize, flags: MemfdFlags, hint: *mut c_void) -> Result<Self> {
         let create = || {
             // The kernel would end the process with `SIGXFSZ`.
             if getrlimit(Resource::Fsize).current.is_some_and(|limit| len as u64 > limit) {
@@ -97,16 +124,20 @@ impl Pages {
         let file = create().map_err(|cause| {
             Error::os(format_args!("allocate {len} bytes of shared memory"), cause)
         })?;
-        let mut pages = Self::of_file(file.as_fd(), 0, len, READ_WRITE)?;
+        let mut pages = Self::of_file(file.as_fd(), 0, len, READ_WRITE, hint)?;
         pages.file = Some(file);
         Ok(pages)
     }
 
-    fn of_file(file: BorrowedFd<'_>, offset: usize, len: usize, rights: ProtFlags) -> Result<Self> {
-        // SAFETY: the kernel chooses the address, so no existing memory is affected.
-        let start = unsafe {
-            mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, file, offset as u64)
-        };
+    fn of_file(
+        file: BorrowedFd<'_>,
+        offset: usize,
+        len: usize,
+        rights: ProtFlags,
+        hint: *mut c_void,
+    ) -> Result<Self> {
+        // SAFETY: as in `anonymous`.
+        let start = unsafe { mm::mmap(hint, len, rights, MapFlags::SHARED, file, offset as u64) };
         let shared_by = Some(Origin::this_process());
         let pages = Self { start: mapped(start, len)?, len, file: None, shared_by };
         pages.advise(Advice::LinuxDontFork)?;
@@ -177,7 +208,7 @@ pub(super) fn unfit() -> Error {
     Error::new(ErrorKind::PeerFailed, message)
 }
 
-fn mapped(start: rustix::io::Result<*mut std::ffi::c_void>, len: usize) -> Result<NonNull<u8>> {
+fn mapped(start: rustix::io::Result<*mut c_void>, len: usize) -> Result<NonNull<u8>> {
     start
         .and_then(|start| NonNull::new(start.cast()).ok_or(Errno::NOMEM))
         .map_err(|cause| Error::os(format_args!("map {len} bytes"), cause))

@@ -301,6 +301,14 @@ fn a_window_key_with_a_larger_length_reaches_nothing_beyond_the_window() {
 }
 
 #[test]
+fn no_later_window_has_the_key_of_one_that_was_dropped() {
+    let fabric = Fabric::new("").unwrap();
+    let mut owner = open(&fabric.device_name(), &[]);
+    let stale = owner.create_window(4096).unwrap().key();
+    assert!((0..20_000).all(|_| owner.create_window(4096).unwrap().key() != stale));
+}
+
+#[test]
 fn a_late_read_of_a_dropped_window_fails_and_sees_no_new_one() {
     Pair::each(&[], |mut pair| {
         let window = pair.b.create_window(4096).unwrap();

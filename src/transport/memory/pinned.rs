@@ -37,7 +37,7 @@ impl Pinned {
         access: impl Fn(&Device) -> Access,
     ) -> Result<Self> {
         let on_shm = devices.clone().any(|device| device.attributes().host_id.is_some());
-        let pages = if on_shm { Pages::shareable(len) } else { Pages::private(len) }?;
+        let pages = Pages::at_new_address(len, on_shm)?;
         let mut pinned = Self::borrowed(pages.start(), len);
         pinned.pages = Some(pages);
         for (rail, device) in devices.enumerate() {

@@ -106,9 +106,9 @@ keys! {
     Tuning max_unexpected: Size = "64m",
         "A cap on the payload held for messages that no receive has matched yet.";
     Tuning peer_timeout: Wait<1> = "30s",
-        "How long a peer may leave probes unanswered before it counts as failed.";
+        "How long a peer on an adapter may leave probes unanswered before it counts as failed.";
     Tuning linger: Wait<0> = "10s",
-        "How long dropping an endpoint waits for what it sent to be acknowledged.";
+        "How long a drop, an exit or removing a peer waits for what was sent to arrive.";
 }
 
 pub(super) const VENDOR_ID: &str = "vendor_id";

@@ -107,12 +107,12 @@ impl Settings {
         self.values.max_unexpected.value.0
     }
 
-    /// How long a peer may leave probes unanswered before it counts as failed.
+    /// How long a peer on an adapter may leave probes unanswered before it counts as failed.
     pub fn peer_timeout(&self) -> Duration {
         self.values.peer_timeout.value.0
     }
 
-    /// How long dropping an endpoint waits for what it sent to be acknowledged.
+    /// How long a drop, an exit or removing a peer waits for what was sent to arrive.
     pub fn linger(&self) -> Duration {
         self.values.linger.value.0
     }

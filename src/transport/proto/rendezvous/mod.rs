@@ -11,6 +11,7 @@
 //! and a message that needs no matching receive is pushed if nobody comes for it.
 
 mod chooser;
+mod fetch;
 mod receiver;
 mod sender;
 

@@ -244,6 +244,8 @@ fn count(case: Case, side: &str) -> (f64, String) {
             "valgrind",
             "-q",
             "--tool=callgrind",
+            // Otherwise a spinning thread starves the one that maps its ring.
+            "--fair-sched=yes",
             "--compress-strings=no",
             "--compress-pos=no",
         ])

@@ -382,3 +382,43 @@ fn handles_cross_threads() {
     sendable::<Endpoint>();
     shareable::<(SharedEndpoint, eagerlink::Buffer, eagerlink::Window, eagerlink::Completion)>();
 }
+
+#[test]
+fn a_send_that_has_completed_is_never_read_from_the_reused_buffer() {
+    const LEN: usize = 40_000;
+    let mut pair = Pair::on("shm", &[]).warm();
+    let mut buffer = pair.a.alloc(LEN).unwrap();
+    // The first round has the buffer mapped, so that the second can read it at once.
+    for round in 0..2 {
+        buffer.copy_from_slice(&pattern(round, LEN));
+        let send = pair.a.start_send(Envelope::new(pair.to_b, 1), buffer);
+        eventually(|| pair.b.probe(Match::any()).unwrap());
+        let early = (round == 1).then(|| pair.a.wait(send, Some(MOMENT)).ok()).flatten();
+        let reused = early.and_then(|it| it.buffer).map(|mut buffer| {
+            buffer.fill(0x55);
+            buffer
+        });
+        let recv = pair.b.start_recv(Match::any(), vec![0; LEN]);
+        assert!(pair.finish_on_b(recv).buffer.unwrap()[..] == pattern(round, LEN));
+        buffer = reused.unwrap_or_else(|| pair.finish_on_a(send).buffer.unwrap());
+        std::thread::sleep(MOMENT);
+    }
+}
+
+#[test]
+fn a_send_to_a_removed_peer_is_never_read_from_the_reused_buffer() {
+    const LEN: usize = 400_000;
+    let mut pair = Pair::on("shm", &[("linger", "1ms")]);
+    let mut buffer = pair.a.alloc(LEN).unwrap();
+    let send = pair.a.start_send(Envelope::new(pair.to_b, 1), buffer);
+    pair.b.start_recv(Match::any(), vec![0; LEN]);
+    buffer = pair.finish_on_a(send).buffer.unwrap();
+
+    let send = pair.a.start_send(Envelope::new(pair.to_b, 2), buffer);
+    eventually(|| pair.b.probe(Match::any()).unwrap());
+    let _ = pair.a.remove_peer(pair.to_b);
+    let mut reused = pair.a.wait(send, None).unwrap().buffer.unwrap();
+    reused.fill(0x55);
+    let recv = pair.b.start_recv(Match::any(), vec![0; LEN]);
+    pair.finish_on_b(recv).result.unwrap_err();
+}

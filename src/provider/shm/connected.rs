@@ -338,7 +338,11 @@ impl Connection {
                 None => self.peer.memory.read_directly(address, to, len),
             }
         };
-        copied && entry.is_live(key) && !self.link.is_gone()
+        // A peer that has stopped its queue pair may be writing the memory again.
+        copied
+            && entry.is_live(key)
+            && self.remote.header().phase().receives()
+            && !self.link.is_gone()
     }
 
     fn atomic(&self, request: Request<'_>) -> Result<(), Setback> {

@@ -137,9 +137,10 @@ impl Sender {
         } else if is_buffered
             && !is_found
             && peer.throttle() == Throttle::Off
-            && (commits || is_mapped)
+            && (commits || is_mapped && !is_registered)
         {
-            // Only on a device that maps does a dead key cost its reader nothing.
+            // A later push must kill the key, or a read could meet the reused buffer. A standing key
+            // cannot be killed, and only on a device that maps does a dead one cost its reader nothing.
             self.offers.push_back(serial);
             self.watch.note_movement();
         }

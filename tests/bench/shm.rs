@@ -59,9 +59,9 @@ fn the_path_follows_the_size_the_gate_and_the_transport() {
 fn small_messages_go_intact_by_the_ring_whatever_the_calls() {
     for (test, calls) in ["latency", "rate"].into_iter().flat_map(|test| CALLS.map(|it| (test, it)))
     {
-        // The count is no multiple of the window.
+        // The warm-up outlasts the mapping of the ring. The count is no multiple of the window.
         let line =
-            format!("{test} --device shm --verify --json --warmup 200 --iters 150 --sizes 8,4K");
+            format!("{test} --device shm --verify --json --warmup 4000 --iters 150 --sizes 8,4K");
         let report = Run::start(&format!("{line} {calls}")).report();
         assert_eq!(column(&report, "path"), ["eager-rdma"; 2], "{test} {calls}");
         let delivered = if test == "latency" { 600 } else { 300 };

@@ -5,12 +5,14 @@ use serde_json::{Value, json};
 use crate::{CALLS, Run, assert_mentions, column};
 
 const BRIEF: &str = "--device shm --verify --json --warmup 40 --iters 50";
+/// Outlasts the mapping of a ring, which two other threads do.
+const WARM: &str = "--device shm --verify --json --warmup 4000";
 
 #[test]
 fn latency_names_the_device_the_path_and_the_reason() {
-    let run = Run::start("latency --device shm --sizes 8,64K --warmup 40").exits(0);
+    let run = Run::start("latency --device shm --sizes 8,128K --warmup 40").exits(0);
     let parts =
-        ["latency on shm", "eager RDMA is on", ".ini:", "eager-rdma", "64K  rendezvous", "clock"];
+        ["latency on shm", "eager RDMA is on", ".ini:", "eager-rdma", "128K  rendezvous", "clock"];
     assert_mentions(run.read("out"), &parts);
 }
 
@@ -46,9 +48,13 @@ fn the_path_follows_the_size_the_gate_and_the_transport() {
         ("--no-eager --memory registered", ["send-recv", "rendezvous"]),
         ("--transport ud --window 3", ["datagram", "rendezvous"]),
     ] {
-        let report = Run::start(&format!("bandwidth {BRIEF} --sizes 100,100K {flags}")).report();
-        assert_eq!(column(&report, "path"), paths, "{flags}");
-        assert_eq!((&report["delivered"], &report["corrupt"]), (&100.into(), &0.into()));
+        let long = Run::start(&format!("bandwidth {BRIEF} --sizes 100K {flags}")).report();
+        let report =
+            Run::start(&format!("bandwidth {WARM} --iters 50 --sizes 100 {flags}")).report();
+        for (report, path) in [&report, &long].into_iter().zip(paths) {
+            assert_eq!(column(report, "path"), [path], "{flags}");
+            assert_eq!((&report["delivered"], &report["corrupt"]), (&50.into(), &0.into()));
+        }
         let [rate, bytes] =
             ["msgs_per_s", "bytes_per_s"].map(|key| report["results"][0][key].as_f64());
         assert!((bytes.unwrap() / rate.unwrap() - 100.0).abs() < 0.1);
@@ -59,9 +65,8 @@ fn the_path_follows_the_size_the_gate_and_the_transport() {
 fn small_messages_go_intact_by_the_ring_whatever_the_calls() {
     for (test, calls) in ["latency", "rate"].into_iter().flat_map(|test| CALLS.map(|it| (test, it)))
     {
-        // The warm-up outlasts the mapping of the ring. The count is no multiple of the window.
-        let line =
-            format!("{test} --device shm --verify --json --warmup 4000 --iters 150 --sizes 8,4K");
+        //  The count is no multiple of the window.
+        let line = format!("{test} {WARM} --iters 150 --sizes 8,4K");
         let report = Run::start(&format!("{line} {calls}")).report();
         assert_eq!(column(&report, "path"), ["eager-rdma"; 2], "{test} {calls}");
         let delivered = if test == "latency" { 600 } else { 300 };

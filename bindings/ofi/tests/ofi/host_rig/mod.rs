@@ -82,7 +82,7 @@ fn netpipe_finds_every_size_intact_up_to_8_mib() {
 /// Runs the MPI test program, and returns what it printed.
 fn semantics(ranks: usize, arguments: &[&str], settings: &[(&str, &str)]) -> String {
     let jobs = Jobs::new();
-    let program = jobs.compile("mpicc", "mpi/semantics.c", "-pthread");
+    let program = jobs.compile("mpicc", "../mpi/semantics.c", "-pthread");
     let mut mpirun = jobs.mpirun();
     mpirun.envs(settings.iter().copied()).args(["-np", &ranks.to_string()]);
     let output = run(mpirun.arg(program).args(arguments));
@@ -111,7 +111,7 @@ fn mpi_semantics_hold_under_thread_multiple() {
 #[ignore = "needs Open MPI and a release build: run scripts/test"]
 fn started_sends_arrive_while_their_sender_computes_and_both_ranks_may_send_first() {
     let jobs = Jobs::new();
-    let (program, folder) = (jobs.compile("mpicc", "mpi/overlap.c", "-O1"), jobs.path("meetings"));
+    let (program, folder) = (jobs.compile("mpicc", "../mpi/overlap.c", "-O1"), jobs.path("meetings"));
     fs::create_dir(&folder).unwrap();
     let output = run(jobs.mpirun().args(["-np", "2"]).arg(program).arg(folder));
     assert_eq!(output.lines().filter(|line| line.starts_with("ok ")).count(), 4, "{output}");

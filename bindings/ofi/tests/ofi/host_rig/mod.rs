@@ -111,7 +111,8 @@ fn mpi_semantics_hold_under_thread_multiple() {
 #[ignore = "needs Open MPI and a release build: run scripts/test"]
 fn started_sends_arrive_while_their_sender_computes_and_both_ranks_may_send_first() {
     let jobs = Jobs::new();
-    let (program, folder) = (jobs.compile("mpicc", "../mpi/overlap.c", "-O1"), jobs.path("meetings"));
+    let (program, folder) =
+        (jobs.compile("mpicc", "../mpi/overlap.c", "-O1"), jobs.path("meetings"));
     fs::create_dir(&folder).unwrap();
     let output = run(jobs.mpirun().args(["-np", "2"]).arg(program).arg(folder));
     assert_eq!(output.lines().filter(|line| line.starts_with("ok ")).count(), 4, "{output}");

@@ -15,6 +15,8 @@ use eagerlink::{
 
 /// Far longer than anything takes, also in the VM.
 pub const PATIENCE: Duration = Duration::from_secs(120);
+/// For what takes milliseconds unless it is stuck.
+pub const STUCK: Duration = Duration::from_secs(20);
 pub const MOMENT: Duration = Duration::from_millis(10);
 
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
@@ -134,6 +136,20 @@ pub fn eventually<T>(mut ready: impl FnMut() -> Option<T>) -> T {
         }
     }
     unreachable!()
+}
+
+/// Repeats `attempt` until it has succeeded `count` times. It is told how often it has.
+#[track_caller]
+pub fn succeeds(count: u64, what: &str, mut attempt: impl FnMut(u64) -> bool) {
+    let (mut done, mut failures, mut since) = (0, 0, Instant::now());
+    while done < count {
+        if attempt(done) {
+            (done, failures, since) = (done + 1, 0, Instant::now());
+        } else {
+            failures += 1;
+            assert!(failures < 20_000 || since.elapsed() < STUCK / 4, "{what}: {done} of {count}");
+        }
+    }
 }
 
 /// SplitMix64.

@@ -1,10 +1,10 @@
-//! Receives that time out in the middle of a long message, because its sender is computing.
+//! Sends and receives that give up, mostly in the middle of a message whose other end computes.
 
 use std::{thread, time::Duration};
 
 use eagerlink::{Envelope, ErrorKind, Match, Request, SharedEndpoint};
 
-use crate::support::{MOMENT, PATIENCE, Pair, Settings, eventually, pattern};
+use crate::support::{MOMENT, PATIENCE, Pair, Random, Settings, eventually, pattern, succeeds};
 
 /// More than a ring or a window holds.
 const LEN: usize = 700_000;
@@ -102,4 +102,77 @@ fn a_receive_that_another_thread_posted_meanwhile_gets_the_message() {
         b.with(|b| b.test(recv).unwrap())
     });
     assert!(completion.buffer.unwrap()[..] == pattern(2, LEN));
+}
+
+#[test]
+fn a_receive_that_times_out_or_is_cancelled_leaves_its_message_whole_and_in_order() {
+    const ROOM: usize = 700_000;
+    let pipelined: Settings = &[("register_threshold", "never")];
+    for (seed, settings) in [(1, &[][..]), (2, pipelined)] {
+        println!("seed {seed}");
+        Pair::each(settings, |mut pair| {
+            let mut random = Random(seed);
+            let lengths = [ROOM, 8, 20_000, 0, 64 << 10, 8192, 100_000, 300].repeat(4);
+            let (mut sent, mut received, mut given_up) = (0, 0, 0);
+            succeeds(lengths.len() as u64, "receives that give up", |_| {
+                while sent < lengths.len() && random.below(3) == 0 {
+                    let envelope = Envelope::new(pair.to_b, sent as u64);
+                    pair.a.start_send(envelope, pattern(sent as u64, lengths[sent]));
+                    sent += 1;
+                }
+                (0..random.below(4)).for_each(|_| _ = pair.a.progress());
+                let wanted = [Match::any(), Match::peer(pair.to_a)][random.below(2)];
+                let mut bytes = vec![0; ROOM];
+                let result = if random.below(2) == 0 {
+                    pair.b.recv_timeout(wanted, &mut bytes, Duration::ZERO)
+                } else {
+                    let recv = pair.b.start_recv(wanted, bytes);
+                    (0..random.below(3)).for_each(|_| _ = pair.b.progress());
+                    let cancelled = pair.b.cancel(recv);
+                    let completion = pair.finish_on_b(recv);
+                    assert_eq!(completion.result.is_err(), cancelled, "{:?}", completion.result);
+                    bytes = completion.buffer.unwrap().into_vec();
+                    completion.result
+                };
+                match result {
+                    Ok(status) => {
+                        assert_eq!(
+                            (status.tag, status.len),
+                            (received, lengths[received as usize])
+                        );
+                        assert!(bytes[..status.len] == pattern(received, status.len), "{status:?}");
+                        received += 1;
+                        true
+                    }
+                    Err(error) => {
+                        let kinds = [ErrorKind::TimedOut, ErrorKind::Cancelled];
+                        assert!(kinds.contains(&error.kind()), "{error}");
+                        given_up += 1;
+                        false
+                    }
+                }
+            });
+            assert!(given_up > 0, "no receive gave up");
+            assert!(pair.b.probe(Match::any()).unwrap().is_none(), "a message came twice");
+        });
+    }
+}
+
+#[test]
+fn a_receive_that_times_out_with_too_short_a_buffer_leaves_its_message_whole() {
+    const LEN: usize = 4 << 20;
+    Pair::each(&[("register_threshold", "never")], |mut pair| {
+        let send = pair.deliver(1, &pattern(1, LEN));
+        let error =
+            pair.b.recv_timeout(Match::any(), &mut vec![0; LEN / 2], Duration::ZERO).unwrap_err();
+        // A receiver that can read the sender's memory may have finished instead.
+        if error.kind() != ErrorKind::Truncated {
+            assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
+            let recv = pair.b.start_recv(Match::any(), vec![0; LEN]);
+            let completion = pair.finish_on_b(recv);
+            assert_eq!(completion.result.unwrap().len, LEN);
+            assert!(completion.buffer.unwrap()[..] == pattern(1, LEN));
+        }
+        pair.finish_on_a(send).result.unwrap();
+    });
 }

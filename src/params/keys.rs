@@ -103,6 +103,8 @@ keys! {
         "The size up to which a standard send needs no matching receive.";
     Tuning register_threshold: Option<Size> = "256k",
         "The size from which unregistered memory is always registered for one transfer, not pipelined.";
+    Tuning trusted_peers: bool = "0",
+        "Whether registered memory keeps one readable key on an adapter, in place of one for each transfer.";
     Tuning max_unexpected: Size = "64m",
         "A cap on the payload held for messages that no receive has matched yet.";
     Tuning peer_timeout: Wait<1> = "30s",

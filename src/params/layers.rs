@@ -45,6 +45,8 @@ pub struct Params(Arc<Layers>);
 
 #[derive(Default)]
 struct Layers {
+    /// What the program has in place of built-in values.
+    defaults: Vec<Assignment>,
     /// The sections of each file, weakest first.
     files: Vec<Vec<Section>>,
     /// Variables, then explicit values.
@@ -78,6 +80,7 @@ impl Params {
     /// The settings of the device that reports these ids.
     pub fn settings(&self, vendor_id: u32, part_id: u32) -> Settings {
         let mut values = Values::default();
+        self.0.defaults.iter().for_each(|assignment| assignment.apply(&mut values));
         let mut unapplied = Vec::new();
         let is_own = |section: &Section| section.names(vendor_id, part_id);
         let sections = || self.0.files.iter().flatten();
@@ -143,6 +146,7 @@ impl fmt::Debug for Params {
 #[must_use]
 pub struct ParamsBuilder {
     files: Vec<Input>,
+    defaults: Vec<(String, String)>,
     explicit: Vec<(String, String)>,
     ignore_environment: bool,
 }
@@ -170,6 +174,12 @@ impl ParamsBuilder {
     /// this way: with `use_eager_rdma` 0, or `in_order_placement` never.
     pub fn set(mut self, key: impl Into<String>, value: impl ToString) -> Self {
         self.explicit.push((key.into(), value.to_string()));
+        self
+    }
+
+    /// Replaces the built-in value of a key that tunes, so that files and variables still override it.
+    pub fn set_default(mut self, key: impl Into<String>, value: impl ToString) -> Self {
+        self.defaults.push((key.into(), value.to_string()));
         self
     }
 
@@ -227,10 +237,18 @@ impl ParamsBuilder {
                 Input::Text { label, text } => ParamsFile::parse(label, text)?,
             });
         }
+        for (name, value) in &self.defaults {
+            let assignment = explicit(name, value)?;
+            if assignment.key.scope != Scope::Tuning {
+                let name = assignment.key.name;
+                return Err(Error::invalid(format!(
+                    "{name} takes no default: it is a device's own"
+                )));
+            }
+            layers.defaults.push(assignment);
+        }
         for (name, value) in &self.explicit {
-            let unknown = || Error::invalid(Slip::new(name, value).describe(name));
-            let key = Key::find(name.trim()).ok_or_else(unknown)?;
-            let assignment = Assignment::new(key, value, Source::Explicit)?;
+            let assignment @ Assignment { key, .. } = explicit(name, value)?;
             if key.scope == Scope::Guarantee && !assignment.says_never() {
                 return Err(Error::invalid(format!("cannot set {}: {FILES_ONLY}", key.name)));
             }
@@ -294,6 +312,11 @@ impl Layers {
             self.overrides.push(assignment);
         }
     }
+}
+
+fn explicit(name: &str, value: &str) -> Result<Assignment> {
+    let unknown = || Error::invalid(Slip::new(name, value).describe(name));
+    Assignment::new(Key::find(name.trim()).ok_or_else(unknown)?, value, Source::Explicit)
 }
 
 fn listed_files() -> Vec<PathBuf> {

@@ -132,3 +132,13 @@ fn params_and_settings_can_be_shared_between_threads() {
     let settings = std::thread::scope(|scope| scope.spawn(|| params.settings(1, 2)).join());
     assert_eq!(settings.unwrap().retry().retry_cnt.get(), 1);
 }
+
+#[test]
+fn a_programs_default_gives_way_to_any_file_and_cannot_open_the_gate() {
+    let trust = |files: &[&str]| {
+        let params = with_files(files).set_default("trusted_peers", 1).load().unwrap();
+        number(&params.settings(VENDOR, PART), "trusted_peers")
+    };
+    assert_eq!([trust(&[]), trust(&[&default_section("trusted_peers = 0")])], [Some(1), Some(0)]);
+    assert!(with_files(&[]).set_default("use_eager_rdma", 1).load().is_err());
+}

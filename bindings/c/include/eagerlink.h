@@ -379,6 +379,13 @@ eagerlink_result eagerlink_config_set(struct eagerlink_config *config,
                                       const char *value);
 
 /**
+ * Replaces a parameter's built-in value. Files and the environment still override it.
+ */
+eagerlink_result eagerlink_config_set_default(struct eagerlink_config *config,
+                                              const char *key,
+                                              const char *value);
+
+/**
  * Opens the devices of `config`, which may be NULL for the defaults, and starts answering peers.
  */
 eagerlink_result eagerlink_open(const struct eagerlink_config *config,
@@ -636,6 +643,12 @@ eagerlink_result eagerlink_cancel(struct eagerlink_endpoint *endpoint,
  * has. The text is valid until this thread's next failure.
  */
 const char *eagerlink_last_error(void);
+
+/**
+ * The `eagerlink_peer` that this thread's last failure is about, or EAGERLINK_ANY_PEER if it is
+ * about none.
+ */
+uint64_t eagerlink_last_error_peer(void);
 
 /**
  * The library's version, as "MAJOR.MINOR.PATCH".

@@ -174,3 +174,18 @@ pub unsafe extern "C" fn eagerlink_config_set(
         change_params(config, |params| Ok(params.set(text(key, "key")?, text(value, "value")?)))
     }
 }
+
+/// Replaces a parameter's built-in value. Files and the environment still override it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_config_set_default(
+    config: *mut eagerlink_config,
+    key: *const c_char,
+    value: *const c_char,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        change_params(config, |params| {
+            Ok(params.set_default(text(key, "key")?, text(value, "value")?))
+        })
+    }
+}

@@ -2,12 +2,12 @@
 
 use std::{
     any::Any,
-    cell::RefCell,
+    cell::{Cell, RefCell},
     ffi::{CString, c_char, c_int},
     panic::{self, AssertUnwindSafe},
 };
 
-use eagerlink::{Error, ErrorKind, Result};
+use eagerlink::{Error, ErrorKind, PeerId, Result};
 
 /// EAGERLINK_OK, or one of the negative codes. Later versions may add codes.
 pub type eagerlink_result = c_int;
@@ -42,6 +42,7 @@ pub const EAGERLINK_ERR_INTERNAL: eagerlink_result = -12;
 
 thread_local! {
     static LAST_ERROR: RefCell<CString> = RefCell::default();
+    static LAST_PEER: Cell<Option<PeerId>> = const { Cell::new(None) };
 }
 
 /// What failed last on this thread, on which device and peer, and what to do. Empty if nothing
@@ -49,6 +50,13 @@ thread_local! {
 #[unsafe(no_mangle)]
 pub extern "C" fn eagerlink_last_error() -> *const c_char {
     LAST_ERROR.try_with(|text| text.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// The `eagerlink_peer` that this thread's last failure is about, or EAGERLINK_ANY_PEER if it is
+/// about none.
+#[unsafe(no_mangle)]
+pub extern "C" fn eagerlink_last_error_peer() -> u64 {
+    LAST_PEER.get().map_or(u64::MAX, PeerId::to_bits)
 }
 
 /// The library's version, as "MAJOR.MINOR.PATCH".
@@ -72,7 +80,7 @@ pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> eagerlink_result {
 #[cold]
 #[inline(never)]
 pub(crate) fn record(error: Error) -> eagerlink_result {
-    remember(error.to_string());
+    remember(error.to_string(), error.peer());
     match error.kind() {
         ErrorKind::InvalidInput => EAGERLINK_ERR_INVALID,
         ErrorKind::Unavailable => EAGERLINK_ERR_UNAVAILABLE,
@@ -98,11 +106,12 @@ fn record_panic(panic: Box<dyn Any + Send>) -> eagerlink_result {
 #[cold]
 #[inline(never)]
 pub(crate) fn record_bug(what: &str) -> eagerlink_result {
-    remember(format!("a bug in eagerlink: {what}"));
+    remember(format!("a bug in eagerlink: {what}"), None);
     EAGERLINK_ERR_INTERNAL
 }
 
-fn remember(text: String) {
+fn remember(text: String, peer: Option<PeerId>) {
+    LAST_PEER.set(peer);
     let text = CString::new(text.replace('\0', "\\0")).unwrap_or_default();
     // A call from a thread's destructors may find the text gone already.
     let _ = LAST_ERROR.try_with(|last| last.replace(text));

@@ -60,9 +60,11 @@ static void a_configuration_refuses_a_bad_value_and_stays_usable(void)
     FAILS(eagerlink_config_set(config, NULL, "1"), INVALID, "`key` is NULL");
     FAILS(eagerlink_config_set_device(config, "\xff"), INVALID, "UTF-8");
     FAILS(eagerlink_config_set_transport(config, 7), INVALID, "transport");
+    CHECK(eagerlink_last_error_peer() == EAGERLINK_ANY_PEER);
     CHECK(eagerlink_config_add_params_file(config, "absent.ini") < 0);
     CHECK(strstr(eagerlink_last_error(), "absent.ini"));
     OK(eagerlink_config_set(config, "retry_cnt", "3"));
+    OK(eagerlink_config_set_default(config, "trusted_peers", "1"));
     OK(eagerlink_config_set_gid_index(config, 0));
     OK(eagerlink_config_set_yield_after(config, 5));
     OK(eagerlink_config_set_sleep_after(config, 500));
@@ -301,6 +303,7 @@ static void a_peer_that_closes_ends_the_wait_for_it(void)
 {
     OK(eagerlink_close(a, EAGERLINK_FOREVER));
     FAILS(eagerlink_recv(b, to_a, 0, 0, NULL, 0, PATIENCE, NULL), PEER_CLOSED, "closed");
+    CHECK(eagerlink_last_error_peer() == to_a);
     OK(eagerlink_remove_peer(b, to_a));
     FAILS(eagerlink_remove_peer(b, to_a), INVALID, "peer");
     OK(eagerlink_close(b, PATIENCE));

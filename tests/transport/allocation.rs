@@ -1,18 +1,22 @@
-//! The small-message path allocates nothing.
+//! The small-message path allocates nothing, and what a flood takes is bounded and comes back.
 #![allow(unsafe_code)]
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use eagerlink::{Buffer, Envelope, Match};
 
-use crate::support::Pair;
+use crate::support::{Pair, alone};
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
 }
+
+/// The bytes that all threads hold.
+static HEAP: AtomicUsize = AtomicUsize::new(0);
 
 struct Counting;
 
@@ -20,17 +24,20 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HEAP.fetch_add(layout.size(), Relaxed);
         // SAFETY: the same contract.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        HEAP.fetch_add(layout.size(), Relaxed);
         // SAFETY: the same contract.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        HEAP.fetch_sub(layout.size(), Relaxed);
         // SAFETY: the same contract.
         unsafe { System.dealloc(start, layout) }
     }
@@ -66,4 +73,26 @@ fn small_messages_allocate_nothing_by_ring_or_by_channel() {
         });
         assert_eq!(allocations, 0, "{settings:?}");
     }
+}
+
+#[test]
+fn a_flood_of_tiny_messages_takes_at_most_twice_the_cap_and_all_comes_back() {
+    const CAP: usize = 8 << 20;
+    const SENDS: usize = 200_000;
+    alone(|| {
+        let mut pair = Pair::on("shm", &[("max_unexpected", "8M")]).warm();
+        let (idle, envelope) = (HEAP.load(Relaxed), Envelope::new(pair.to_b, 1));
+        (0..SENDS).for_each(|_| _ = pair.a.start_send(envelope, vec![1]));
+        let queued = HEAP.load(Relaxed);
+        pair.until(|pair| pair.a.holds_back_for(pair.to_b).then_some(()));
+        let grown = HEAP.load(Relaxed) - queued;
+        assert!(grown <= 2 * CAP, "the receiver grew by {grown} bytes");
+
+        for _ in 0..SENDS {
+            let recv = pair.b.start_recv(Match::any(), vec![0]);
+            pair.finish_on_b(recv).result.unwrap();
+        }
+        (0..SENDS).for_each(|_| _ = pair.a.wait_any(None).unwrap().result.unwrap());
+        pair.until(|_| (HEAP.load(Relaxed) < idle + (4 << 20)).then_some(()));
+    });
 }

@@ -1,10 +1,174 @@
 //! Closing loses nothing, or says what it lost.
 
-use std::{thread, time::Duration};
+use std::{process, thread, time::Duration};
 
-use eagerlink::{Endpoint, Envelope, ErrorKind, Match, Transport, sim::Fabric};
+use eagerlink::{Address, Endpoint, Envelope, ErrorKind, Match, PeerId, Transport, sim::Fabric};
+use rustix::process::Resource;
 
-use crate::support::{MOMENT, PATIENCE, Pair, config, pattern};
+use crate::support::{
+    MOMENT, PATIENCE, Pair, Process, alone, announce, config, open, pattern, set_limit, starter,
+    stop_self,
+};
+
+/// Long enough for any loaded host.
+const LINGERING: (&str, &str) = ("linger", "120s");
+const REPLY: [usize; 4] = [8192, 8, 5000, 8192];
+
+fn send_reply(endpoint: &mut Endpoint, peer: PeerId) {
+    (0..).zip(REPLY).for_each(|(tag, len)| endpoint.send(peer, tag, &pattern(tag, len)).unwrap());
+}
+
+/// Receives the whole reply, and then an ordinary close.
+fn receive_reply(endpoint: &mut Endpoint, peer: PeerId) {
+    let mut got = [0; 8192];
+    for (tag, len) in (0..).zip(REPLY) {
+        let status = endpoint.recv_timeout(Match::peer(peer), &mut got, PATIENCE).unwrap();
+        assert!(got[..status.len] == pattern(tag, len), "part {tag} is corrupt");
+    }
+    let end = endpoint.recv_timeout(Match::peer(peer), &mut got, PATIENCE).unwrap_err();
+    assert_eq!((end.kind(), end.peer()), (ErrorKind::PeerClosed, Some(peer)), "{end}");
+}
+
+#[test]
+fn completed_sends_reach_a_receiver_that_computes_whichever_way_their_sender_leaves() {
+    let ways: [fn(Endpoint, PeerId); 3] = [
+        |a, _| a.close(PATIENCE).unwrap(),
+        |a, _| drop(a),
+        |mut a, to_b| a.remove_peer(to_b).unwrap(),
+    ];
+    let test = |mut pair: Pair, leave: fn(Endpoint, PeerId)| {
+        pair.transfer(0, 8);
+        send_reply(&mut pair.a, pair.to_b);
+        leave(pair.a, pair.to_b);
+        receive_reply(&mut pair.b, pair.to_a);
+    };
+    for leave in ways {
+        Pair::each(&[LINGERING], |pair| test(pair, leave));
+        for (seed, transport) in (0..20).zip([Transport::Rc, Transport::Ud].into_iter().cycle()) {
+            println!("seed {seed}");
+            let fabric = Fabric::new(&format!("loss=0.05,reorder=0.05,seed={seed}")).unwrap();
+            let config = config(&fabric.device_name(), &[LINGERING]).transport(transport);
+            let [a, b] = [(); 2].map(|()| Endpoint::open(config.clone()).unwrap());
+            test(Pair::of(a, b), leave);
+        }
+    }
+}
+
+#[test]
+fn a_root_that_computes_gets_the_last_messages_of_64_ranks_over_rc_and_ud() {
+    let fabric = Fabric::new("").unwrap();
+    let (mut root, mut ranks) = (open(&fabric.device_name(), &[]), Vec::new());
+    for _ in 0..64 {
+        let mut pair = Pair::of(root, open(&fabric.device_name(), &[LINGERING]));
+        pair.transfer(0, 8);
+        root = pair.a;
+        ranks.push((pair.b, pair.to_a, pair.to_b));
+    }
+    assert_eq!(root.peer_info(ranks[63].2).unwrap().transport, Some(Transport::Ud));
+    // The base window holds four packets, and so no send waits for the root.
+    ranks.iter_mut().for_each(|(rank, to_root, _)| send_reply(rank, *to_root));
+    let ids: Vec<_> =
+        ranks.into_iter().map(|(rank, _, id)| rank.close(PATIENCE).map(|()| id)).collect();
+    ids.into_iter().for_each(|id| receive_reply(&mut root, id.unwrap()));
+}
+
+fn a_process_that_exits_delivers_and_says_goodbye(devices: [&str; 2], transport: Transport) {
+    let open = |device| Endpoint::open(config(device, &[LINGERING]).transport(transport)).unwrap();
+    if let Some(client) = starter() {
+        let mut endpoint = open(devices[1]);
+        announce(endpoint.address());
+        let peer = endpoint.add_peer(&client).unwrap();
+        send_reply(&mut endpoint, peer);
+        process::exit(0);
+    }
+    let mut client = open(devices[0]);
+    let (mut server, address) = Process::start(client.address());
+    assert!(server.succeeds());
+    let peer = client.add_peer(&address).unwrap();
+    receive_reply(&mut client, peer);
+}
+
+#[test]
+fn a_process_that_exits_delivers_over_rc() {
+    a_process_that_exits_delivers_and_says_goodbye(["shm"; 2], Transport::Rc);
+}
+
+#[test]
+fn a_process_that_exits_delivers_over_ud() {
+    a_process_that_exits_delivers_and_says_goodbye(["shm"; 2], Transport::Ud);
+}
+
+#[test]
+fn exiting_does_not_wait_for_a_thread_that_is_blocked_and_closes_the_other_endpoints() {
+    if let Some(client) = starter() {
+        let (mut blocked, mut endpoint) = (open("shm", &[]), open("shm", &[LINGERING]));
+        announce(endpoint.address());
+        let peer = endpoint.add_peer(&client).unwrap();
+        thread::spawn(move || blocked.recv(Match::any(), &mut []));
+        send_reply(&mut endpoint, peer);
+        thread::sleep(10 * MOMENT);
+        process::exit(0);
+    }
+    let mut client = open("shm", &[]);
+    let (mut server, address) = Process::start(client.address());
+    let peer = client.add_peer(&address).unwrap();
+    receive_reply(&mut client, peer);
+    assert!(server.succeeds());
+}
+
+#[test]
+fn no_close_fails_after_an_all_to_all_that_delivered_everything() {
+    const RANKS: usize = 40;
+    alone(|| {
+        set_limit(Resource::Nofile, u64::MAX - 1);
+        // Most pairs use UD, as in a larger job.
+        let ranks = [(); RANKS].map(|()| open("shm", &[("max_connections", "12")]));
+        let addresses = &ranks.each_ref().map(Endpoint::address);
+        let play = |mut rank: Endpoint| {
+            let own = rank.address();
+            for address in addresses.iter().filter(|&&address| address != own) {
+                let peer = rank.add_peer(address).unwrap();
+                rank.start_send(Envelope::new(peer, 1), vec![1]);
+            }
+            (1..RANKS)
+                .for_each(|_| _ = rank.recv_timeout(Match::any(), &mut [0], PATIENCE).unwrap());
+            rank.close(PATIENCE).unwrap();
+        };
+        thread::scope(|scope| {
+            ranks.into_iter().for_each(|rank| drop(scope.spawn(move || play(rank))))
+        });
+    });
+}
+
+#[test]
+fn a_rank_that_was_stopped_while_its_peers_received_and_closed_closes_cleanly() {
+    const OTHERS: usize = 12;
+    if let Some(first) = starter() {
+        let mut slow = open("shm", &[("max_connections", "6")]);
+        announce(slow.address());
+        let (first, mut all) = (slow.add_peer(&first).unwrap(), [0; OTHERS * Address::ENCODED_LEN]);
+        slow.recv(Match::peer(first), &mut all).unwrap();
+        for address in all.chunks(Address::ENCODED_LEN) {
+            let peer = slow.add_peer(&Address::from_bytes(address).unwrap()).unwrap();
+            slow.send(peer, 1, b"hi").unwrap();
+        }
+        stop_self();
+        return slow.close(PATIENCE).unwrap();
+    }
+    let mut others = [(); OTHERS].map(|()| open("shm", &[LINGERING]));
+    let all = others.each_ref().map(|other| other.address().to_bytes());
+    let (mut slow, address) = Process::start(others[0].address());
+    let peer = others[0].add_peer(&address).unwrap();
+    others[0].send(peer, 0, all.as_flattened()).unwrap();
+    slow.await_stop();
+    let leave = |mut other: Endpoint| {
+        other.recv_timeout(Match::any(), &mut [0; 2], PATIENCE).unwrap();
+        other.close(PATIENCE).unwrap();
+    };
+    thread::scope(|scope| others.into_iter().for_each(|it| drop(scope.spawn(move || leave(it)))));
+    slow.resume();
+    assert!(slow.succeeds());
+}
 
 #[test]
 fn what_was_sent_just_before_closing_is_received_afterwards() {
@@ -76,4 +240,14 @@ fn closing_second_is_clean_if_the_first_got_everything() {
         pair.b.close(PATIENCE).unwrap();
         pair.a.close(PATIENCE).unwrap();
     });
+}
+
+mod rxe {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn a_process_that_exits_delivers_through_an_adapter() {
+        a_process_that_exits_delivers_and_says_goodbye(["rxe0", "rxe1"], Transport::Rc);
+    }
 }

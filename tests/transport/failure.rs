@@ -181,3 +181,22 @@ fn removing_a_peer_tells_of_lost_sends_unless_its_failure_was_told() {
         assert_eq!(pair.a.remove_peer(pair.to_b).is_ok(), is_told);
     }
 }
+
+#[test]
+fn dead_peers_cannot_take_the_send_buffers_that_a_healthy_one_needs() {
+    let fabric = Fabric::new("").unwrap();
+    let (mut server, mut dead) = (open(&fabric.device_name(), &[]), Vec::new());
+    for _ in 0..12 {
+        let Pair { a, b, to_b, .. } = Pair::of(server, open(&fabric.device_name(), &[])).warm();
+        fabric.set_link(device_of(&b).lid(), false).unwrap();
+        server = a;
+        dead.push((b, to_b));
+    }
+    for &(_, peer) in dead.iter().cycle().take(64 * dead.len()) {
+        server.start_send(Envelope::new(peer, 1), vec![0; 4096]);
+    }
+    let mut healthy = Pair::of(server, open(&fabric.device_name(), &[]));
+    (0..64).for_each(|seed| healthy.transfer(seed, 4096));
+    let is_given_up = |&(_, peer): &_| healthy.a.peer_info(peer).unwrap().failure.is_some();
+    assert!(!dead.iter().any(is_given_up), "it had to wait for that");
+}

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use eagerlink::{Endpoint, Envelope, ErrorKind, Match, Transport, sim::Fabric};
 
-use crate::support::{MOMENT, PATIENCE, Pair, config, open, pattern};
+use crate::support::{MOMENT, PATIENCE, Pair, config, eventually, open, pattern};
 
 #[test]
 fn registered_buffers_move_without_a_copy() {
@@ -107,4 +107,27 @@ fn a_read_that_ends_while_a_send_takes_in_credits_is_reported_to_its_sender_at_o
     pair.a.send(pair.to_b, 2, &[0]).unwrap();
     // `a` makes no further call.
     pair.b.wait(long, Some(Duration::from_secs(10))).unwrap().result.unwrap();
+}
+
+#[test]
+fn a_call_that_does_not_block_copies_only_a_part_of_a_long_message() {
+    const LEN: usize = 64 << 20;
+    let mut pair = Pair::on("shm", &[]).warm();
+    let (mut from, into) = (pair.a.alloc(LEN).unwrap(), pair.b.create_window(LEN).unwrap());
+    from.fill(1);
+    #[allow(unsafe_code)]
+    // SAFETY: the window outlives the request, and is read only between calls.
+    let recv = unsafe { pair.b.start_recv_raw(Match::any(), into.as_ptr(), LEN) };
+    pair.a.start_send(Envelope::new(pair.to_b, 1), from);
+    let (mut arrived, mut byte) = (0, [0]);
+    eventually(|| {
+        pair.a.progress();
+        let (done, before) = (pair.b.test(recv).unwrap(), arrived);
+        while into.read(arrived, &mut byte).is_ok() && byte == [1] {
+            arrived += 1 << 20;
+        }
+        assert!(arrived - before <= LEN / 4, "one call copied {} bytes", arrived - before);
+        done
+    });
+    assert_eq!(arrived, LEN);
 }

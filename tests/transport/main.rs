@@ -20,7 +20,9 @@ mod soundness;
 #[path = "../standin/mod.rs"]
 mod standin;
 mod starvation;
+mod stops;
 mod support;
+mod surroundings;
 mod timeouts;
 mod waiting;
 mod windows;

@@ -8,8 +8,8 @@ use std::{
 use eagerlink::{Address, Endpoint, ErrorKind, Match};
 
 use crate::support::{
-    PATIENCE, Pair, Random, alone, announce, eventually, forbid_process_vm_readv, open, pattern,
-    role, scale, start_peer, unhex,
+    PATIENCE, Pair, Process, Random, alone, announce, descriptors, eventually,
+    forbid_process_vm_readv, open, pattern, scale, starter,
 };
 
 const LONGEST: usize = 600_000;
@@ -30,23 +30,20 @@ fn be_killed(survivor: Address) {
 /// Descriptors, and mappings of shared memory.
 fn holdings() -> (usize, usize) {
     let maps = fs::read_to_string("/proc/self/maps").unwrap();
-    (
-        fs::read_dir("/proc/self/fd").unwrap().count(),
-        maps.lines().filter(|line| line.contains("memfd:")).count(),
-    )
+    (descriptors(), maps.lines().filter(|line| line.contains("memfd:")).count())
 }
 
 /// Returns how long after the kill the error came.
 fn outlive_one(survivor: &mut Endpoint, seed: u64) -> Duration {
     let mut random = Random(seed);
-    let (mut child, address) = start_peer(survivor.address());
+    let (child, address) = Process::start(survivor.address());
     let peer = survivor.add_peer(&address).unwrap();
     let (delay, longest) = [(1500, 100), (20_000, 100), (20_000, LONGEST)][seed as usize % 3];
     let delay = Duration::from_micros(random.below(delay) as u64);
     let killer = std::thread::spawn(move || {
         std::thread::sleep(delay);
         let killed = Instant::now();
-        child.kill().and_then(|()| child.wait()).unwrap();
+        drop(child);
         killed
     });
     let mut buffers = [survivor.alloc(LONGEST).unwrap(), vec![0; LONGEST].into()];
@@ -89,9 +86,9 @@ fn outlive_many() {
 }
 
 fn survive_kills(prepare: fn()) {
-    match role() {
-        Some(survivor) if survivor != "alone" => be_killed(unhex(&survivor)),
-        _ => alone(|| {
+    match starter() {
+        Some(survivor) => be_killed(survivor),
+        None => alone(|| {
             prepare();
             outlive_many();
         }),

@@ -1,42 +1,26 @@
 //! Running out of descriptors, locked memory or queue pairs, and recovering.
 
-use std::{fmt::Display, fs::File, iter, process::Child, time::Duration};
+use std::{fs::File, iter, time::Duration};
 
 use eagerlink::{
-    Address, Buffer, Endpoint, Envelope, Error, ErrorKind, Match, Path, PeerId, Request, Transport,
+    Address, Buffer, Endpoint, Envelope, Error, Match, Path, PeerId, Request, Transport,
     sim::Fabric,
 };
+use rustix::process::Resource;
 
 use crate::support::{
-    MOMENT, PATIENCE, Pair, Settings, alone, announce, config, eventually, open, pattern, role,
-    start_peer, unhex,
+    MOMENT, PATIENCE, Pair, Process, Settings, alone, announce, assert_exhausted, config,
+    eventually, open, pattern, set_limit, starter,
 };
 
 const LONG: usize = 300_000;
-
-#[allow(unsafe_code)]
-fn set_limit(resource: libc::__rlimit_resource_t, soft: u64) {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: the pointers are to a local.
-    unsafe {
-        assert_eq!(libc::getrlimit(resource, &mut limit), 0);
-        limit.rlim_cur = soft.min(limit.rlim_max);
-        assert_eq!(libc::setrlimit(resource, &limit), 0);
-    }
-}
-
-#[track_caller]
-fn assert_exhausted(error: Error, naming: impl Display) {
-    let clear = error.to_string().contains(&naming.to_string());
-    assert!(error.kind() == ErrorKind::Exhausted && clear, "{error:?}");
-}
 
 mod descriptors {
     use super::*;
 
     /// Holds all but `spare` of the process's descriptors.
     fn hoard(spare: usize) -> Vec<File> {
-        set_limit(libc::RLIMIT_NOFILE, 256);
+        set_limit(Resource::Nofile, 256);
         let mut files: Vec<_> = iter::from_fn(|| File::open("/dev/null").ok()).collect();
         files.truncate(files.len() - spare);
         files
@@ -64,19 +48,19 @@ mod descriptors {
     struct Starved {
         endpoint: Endpoint,
         peer: PeerId,
-        server: Child,
+        _server: Process,
     }
 
     impl Starved {
         fn run(settings: Settings, test: impl FnOnce(&mut Self)) {
-            if let Some(starved) = role().filter(|role| role != "alone") {
-                return serve(unhex(&starved));
+            if let Some(starved) = starter() {
+                return serve(starved);
             }
             alone(|| {
                 let mut endpoint = open("shm", settings);
-                let (server, address) = start_peer(endpoint.address());
+                let (_server, address) = Process::start(endpoint.address());
                 let peer = endpoint.add_peer(&address).unwrap();
-                test(&mut Self { endpoint, peer, server });
+                test(&mut Self { endpoint, peer, _server });
             });
         }
 
@@ -96,12 +80,6 @@ mod descriptors {
         fn fetch(&mut self, len: usize) {
             let request = self.start_fetch(len);
             self.finish_fetch(request).unwrap();
-        }
-    }
-
-    impl Drop for Starved {
-        fn drop(&mut self) {
-            self.server.kill().and_then(|()| self.server.wait()).unwrap();
         }
     }
 
@@ -294,7 +272,7 @@ mod host_rig {
         standin::run(|| {
             standin::counter(Counter::EnforceMemlock).store(1, Relaxed);
             let opened = (0..).step_by(32 << 10).find_map(|limit| {
-                set_limit(libc::RLIMIT_MEMLOCK, limit);
+                set_limit(Resource::Memlock, limit);
                 let opened = Endpoint::open(config("mlx5_0", &[]));
                 opened.map_err(|error| assert_exhausted(error, "ulimit -l")).ok()
             });

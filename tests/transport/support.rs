@@ -1,7 +1,7 @@
 //! Endpoints, payloads and deadlines for the tests.
 
 use std::{
-    env,
+    env, fs,
     io::{BufRead, BufReader},
     process::{Child, Command, Stdio},
     thread,
@@ -9,8 +9,12 @@ use std::{
 };
 
 use eagerlink::{
-    Address, Completion, Config, Endpoint, Envelope, Match, PeerId, Request, Transport,
-    params::Params, sim::Fabric,
+    Address, Completion, Config, Endpoint, Envelope, Error, ErrorKind, Match, PeerId, Request,
+    Transport, params::Params, sim::Fabric,
+};
+use rustix::process::{
+    Pid, Resource, Rlimit, Signal, WaitOptions, getpid, getrlimit, kill_process,
+    set_parent_process_death_signal, setrlimit, waitpid,
 };
 
 /// Far longer than anything takes, also in the VM.
@@ -152,6 +156,14 @@ pub fn succeeds(count: u64, what: &str, mut attempt: impl FnMut(u64) -> bool) {
     }
 }
 
+#[track_caller]
+pub fn assert_exhausted(error: Error, naming: &str) {
+    assert!(
+        error.kind() == ErrorKind::Exhausted && error.to_string().contains(naming),
+        "{error:?}"
+    );
+}
+
 /// SplitMix64.
 pub struct Random(pub u64);
 
@@ -196,17 +208,78 @@ fn hex(address: Address) -> String {
     address.to_bytes().map(|byte| format!("{byte:02x}")).concat()
 }
 
-pub fn unhex(text: &str) -> Address {
+fn unhex(text: &str) -> Address {
     let byte = |at| u8::from_str_radix(&text[2 * at..][..2], 16).unwrap();
     Address::from_bytes(&(0..Address::ENCODED_LEN).map(byte).collect::<Vec<_>>()).unwrap()
 }
 
-/// Runs the current test in a new process, whose role is `own` and which must [`announce`] itself.
-pub fn start_peer(own: Address) -> (Child, Address) {
-    let mut child = this_test_again(&hex(own)).stdout(Stdio::piped()).spawn().unwrap();
-    let mut lines = BufReader::new(child.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
-    let address = lines.find_map(|line| line.strip_prefix("address ").map(unhex)).unwrap();
-    (child, address)
+/// A process that runs the current test in the role of a peer. Dropping it kills it.
+pub struct Process(Child);
+
+impl Process {
+    /// Its role is `own`, and it must [`announce`] itself.
+    pub fn start(own: Address) -> (Self, Address) {
+        let mut child = this_test_again(&hex(own)).stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.as_mut().unwrap()).lines().map(Result::unwrap);
+        let address = lines.find_map(|line| line.strip_prefix("address ").map(unhex)).unwrap();
+        (Self(child), address)
+    }
+
+    /// Returns once all its threads have stopped.
+    pub fn stop(&self) {
+        kill_process(Pid::from_child(&self.0), Signal::STOP).unwrap();
+        self.await_stop();
+    }
+
+    /// Waits for it to [`stop_self`].
+    pub fn await_stop(&self) {
+        let status = waitpid(Some(Pid::from_child(&self.0)), WaitOptions::UNTRACED);
+        assert!(status.unwrap().unwrap().1.stopped(), "the peer's process has ended");
+    }
+
+    pub fn resume(&self) {
+        kill_process(Pid::from_child(&self.0), Signal::CONT).unwrap();
+    }
+
+    pub fn succeeds(&mut self) -> bool {
+        self.0.wait().unwrap().success()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+pub fn stop_self() {
+    kill_process(getpid(), Signal::STOP).unwrap();
+    // The signal may take a moment to reach this thread.
+    thread::sleep(MOMENT);
+}
+
+/// The address that this process was given, if it is a [`Process`].
+pub fn starter() -> Option<Address> {
+    let address = role().filter(|role| role != "alone").map(|role| unhex(&role))?;
+    set_parent_process_death_signal(Some(Signal::KILL)).unwrap();
+    Some(address)
+}
+
+pub fn set_limit(resource: Resource, soft: u64) {
+    let maximum = getrlimit(resource).maximum;
+    setrlimit(resource, Rlimit { current: Some(soft.min(maximum.unwrap_or(soft))), maximum })
+        .unwrap();
+}
+
+pub fn descriptors() -> usize {
+    fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// A figure of `/proc/self/status`, such as `VmSize`, in bytes.
+pub fn status_bytes(key: &str) -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find(|line| line.starts_with(key)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() << 10
 }
 
 pub fn announce(address: Address) {

@@ -176,3 +176,18 @@ fn a_receive_that_times_out_with_too_short_a_buffer_leaves_its_message_whole() {
         pair.finish_on_a(send).result.unwrap();
     });
 }
+
+#[test]
+fn a_send_that_times_out_leaves_an_earlier_and_a_later_one_alone() {
+    Pair::each(&[], |mut pair| {
+        let (earlier, registered) = (pair.deliver(1, &pattern(1, LEN)), pair.a.alloc(LEN).unwrap());
+        let sent = pair.a.send_with(Envelope::new(pair.to_b, 2), &registered, Some(MOMENT));
+        assert_eq!(sent.unwrap_err().kind(), ErrorKind::TimedOut);
+        pair.deliver(3, b"later");
+        for bytes in [&pattern(1, LEN)[..], b"later"] {
+            let recv = pair.b.start_recv(Match::any(), vec![0; bytes.len()]);
+            assert!(pair.finish_on_b(recv).buffer.unwrap()[..] == *bytes);
+        }
+        pair.finish_on_a(earlier).result.unwrap();
+    });
+}

@@ -4,7 +4,7 @@ use std::thread;
 
 use eagerlink::{ErrorKind, sim::Fabric};
 
-use crate::support::{Pair, open, pattern};
+use crate::support::{PATIENCE, Pair, alone, descriptors, eventually, open, pattern};
 
 pub fn put_get_and_atomics(mut pair: Pair) {
     let mut window = pair.b.create_window(200_000).unwrap();
@@ -113,4 +113,36 @@ fn flushing_an_empty_window_flushes_the_puts_to_its_owner() {
     let mut bytes = [0; 8];
     windows[0].read(0, &mut bytes).unwrap();
     assert_eq!(&bytes, b"flushed!");
+}
+
+#[test]
+fn an_owner_that_makes_no_calls_lets_go_of_the_clients_that_have_left() {
+    alone(|| {
+        let mut owner = open("shm", &[]);
+        let (window, before) = (owner.create_window(8).unwrap(), descriptors());
+        for count in 0..100 {
+            let mut client = open("shm", &[]);
+            client.add_peer(&owner.address()).unwrap();
+            let remote = client.remote_window(&window.key()).unwrap();
+            assert_eq!(client.fetch_add(&remote, 0, 1).unwrap(), count);
+            client.close(PATIENCE).unwrap();
+        }
+        eventually(|| (descriptors() <= before).then_some(()));
+    });
+}
+
+#[test]
+fn a_flush_finds_every_put_in_place_although_writes_overtake_each_other() {
+    let fabric = Fabric::new("routing=adaptive").unwrap();
+    let mut pair = Pair::on(&fabric.device_name(), &[]);
+    let window = pair.b.create_window(40_000).unwrap();
+    let (remote, mut got) = (pair.a.remote_window(&window.key()).unwrap(), vec![0; 40_000]);
+    for seed in 0..20 {
+        let bytes = pattern(seed, 40_000);
+        for (at, piece) in bytes.chunks(5000).enumerate() {
+            pair.a.put(&remote, at * 5000, piece).unwrap();
+        }
+        pair.a.flush(&remote).and_then(|()| window.read(0, &mut got)).unwrap();
+        assert!(got == bytes, "round {seed}");
+    }
 }

@@ -19,8 +19,9 @@ fn passes(messages: u64, arguments: &str, paths: &[&str]) {
     let report: Value = serde_json::from_str(&out).unwrap();
     let count = |value: &Value| value.as_u64().unwrap();
     assert!(report["problem"].is_null() && count(&report["messages"]) >= messages, "{out}");
-    let [joined, closed, killed] = ["joined", "closed", "killed"].map(|key| count(&report[key]));
-    assert!(closed > 1 && killed > 1 && joined == closed + killed, "{out}");
+    let fates = ["closed", "removed", "killed"].map(|key| count(&report[key]));
+    assert!(fates.iter().all(|&peers| peers > 1) && count(&report["stopped"]) > 1, "{out}");
+    assert_eq!(count(&report["joined"]), fates.iter().sum::<u64>(), "{out}");
     assert!(paths.iter().all(|path| count(&report["paths"][path]) > 0), "{out}");
     assert!(count(&report["zero_copy_receives"]) > 0, "{out}");
     let resources = report["resources"].as_array().unwrap();
@@ -38,5 +39,14 @@ fn a_simulated_fabric_is_refused_at_either_end() {
         let output = soak(flags);
         assert_eq!(output.status.code(), Some(2), "{output:?}");
         assert!(String::from_utf8_lossy(&output.stderr).contains("peer processes"), "{output:?}");
+    }
+}
+
+mod rxe {
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn a_short_soak_on_an_adapter_finds_nothing() {
+        let flags = "--device rxe0 --peer-device rxe1 --set peer_timeout=3s --peers 2";
+        super::passes(3000, flags, &["send-recv", "rendezvous", "datagram"]);
     }
 }

@@ -1,13 +1,13 @@
 //! The endpoint under test. It outlives wave after wave of peers, and one peer stays throughout.
 
-use std::{process, sync::Arc, time::Duration};
+use std::{mem, process, sync::Arc, time::Duration};
 
 use eagerlink::{Envelope, Error, ErrorKind, Match, PeerId, Result, Status, Transport};
 
 use super::{
     Args,
     holdings::Holdings,
-    peer::{ORDER_TAG, Order, Process},
+    peer::{Ending, ORDER_TAG, Order, Process},
     report::{Board, Problem},
     traffic::{Random, Stream, Talker},
 };
@@ -37,10 +37,16 @@ struct Member {
     /// What is left of the round in each direction.
     to_send: u64,
     to_receive: u64,
-    /// It is killed after this many more messages.
-    fuse: Option<u64>,
+    /// What befalls it after this many more messages.
+    fuse: Option<(Fate, u64)>,
     /// The messages and bytes that the tally has of it.
     counted: (u64, u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Kill,
+    Stop,
 }
 
 impl Hub {
@@ -76,7 +82,7 @@ impl Hub {
             self.run_wave(share as u64)?;
             self.sample()?;
         }
-        self.close(0)
+        self.close(0, Ending::Close)
     }
 
     /// Runs until `goal` messages are verified, and all who joined have left.
@@ -92,7 +98,11 @@ impl Hub {
             let verified = self.verified();
             let leaving = self.members.iter().position(|member| member.leaves_at <= verified);
             match leaving {
-                Some(at) if self.random.below(2) == 0 => self.close(at)?,
+                Some(at) if self.random.below(5) < 3 => match self.random.below(3) {
+                    0 => self.close(at, Ending::Close)?,
+                    1 => self.close(at, Ending::Exit)?,
+                    _ => self.remove(at)?,
+                },
                 _ => {
                     let most = (goal.saturating_sub(verified) / 2).max(TURN);
                     let count = self.random_count().min(most);
@@ -135,7 +145,8 @@ impl Hub {
         Ok(())
     }
 
-    /// One round with one peer, or now and then with all. `victim` is killed in the middle of it.
+    /// One round with one peer, or now and then with all. `victim` is killed in the middle of it, and
+    /// a peer that has the round to itself may be stopped.
     fn run_round(&mut self, count: u64, victim: Option<usize>) -> Result<(), Problem> {
         let chosen = victim.unwrap_or(self.random.below(self.members.len() as u64) as usize);
         let with_all = self.random.below(8) == 0;
@@ -143,9 +154,12 @@ impl Hub {
             if Some(at) == victim {
                 let fuse = self.random.below(2 * count);
                 // One that has not talked yet dies while it connects.
-                self.members[at].fuse = Some(fuse.min(self.members[at].outbound.count));
+                self.members[at].fuse =
+                    Some((Fate::Kill, fuse.min(self.members[at].outbound.count)));
+            } else if !with_all && self.members.len() > 1 && self.random.below(2) == 0 {
+                self.members[at].fuse = Some((Fate::Stop, self.random.below(2 * count)));
             }
-            self.order(at, Order { count, close: false })?;
+            self.order(at, Order { count, ending: None })?;
         }
         self.send_all()?;
         let by_wildcard = with_all && self.random.below(2) == 0;
@@ -155,7 +169,7 @@ impl Hub {
     fn order(&mut self, at: usize, order: Order) -> Result<()> {
         let member = &mut self.members[at];
         (member.to_send, member.to_receive) = (order.count, order.count);
-        let dies_first = member.fuse == Some(0);
+        let dies_first = member.fuse == Some((Fate::Kill, 0));
         if dies_first {
             member.process.kill();
         }
@@ -171,8 +185,7 @@ impl Hub {
             // Backwards, since a member may go.
             for at in (0..self.members.len()).rev() {
                 for _ in 0..self.members[at].to_send.min(TURN) {
-                    if self.members[at].fuse_ends() {
-                        self.kill(at)?;
+                    if !self.survives(at)? {
                         break;
                     }
                     self.send(at)?;
@@ -201,9 +214,7 @@ impl Hub {
                 }
                 received => {
                     let at = self.accept(&received?)?;
-                    if self.members[at].fuse_ends() {
-                        self.kill(at)?;
-                    }
+                    self.survives(at)?;
                 }
             }
         }
@@ -239,6 +250,50 @@ impl Hub {
         }
     }
 
+    /// Counts one message towards a peer's fate. Returns whether it is still there.
+    fn survives(&mut self, at: usize) -> Result<bool, Problem> {
+        match self.members[at].fuse.take() {
+            Some((Fate::Kill, 0)) => return self.kill(at).map(|()| false),
+            Some((Fate::Stop, 0)) => self.stop(at)?,
+            fuse => self.members[at].fuse = fuse.map(|(fate, left)| (fate, left - 1)),
+        }
+        Ok(true)
+    }
+
+    /// Stops a peer in the middle of its round, for as long as a round with another takes.
+    fn stop(&mut self, at: usize) -> Result<(), Problem> {
+        let (other, count) = ((at + 1) % self.members.len(), 1 + self.random.below(TURN));
+        let member = &mut self.members[at];
+        let left = (mem::take(&mut member.to_send), mem::take(&mut member.to_receive));
+        member.process.stop()?;
+        self.order(other, Order { count, ending: None })?;
+        self.send_all().and_then(|()| self.receive_all(false))?;
+        let member = &mut self.members[at];
+        (member.to_send, member.to_receive) = left;
+        self.board.tally().stopped += 1;
+        member.process.resume()
+    }
+
+    /// Removes a peer straight after a last row of messages, which it must still get.
+    fn remove(&mut self, at: usize) -> Result<(), Problem> {
+        self.send_last(at, Ending::Removal)?;
+        let id = self.members[at].id;
+        self.talker.endpoint.remove_peer(id)?;
+        let exit = self.members[at].process.wait()?;
+        if !exit.success() {
+            return Err(Problem::failure(format_args!("{id} was removed, and ended with {exit}")));
+        }
+        self.members.remove(at);
+        self.board.tally().removed += 1;
+        Ok(())
+    }
+
+    fn send_last(&mut self, at: usize, ending: Ending) -> Result<(), Problem> {
+        let count = 1 + self.random.below(2 * TURN);
+        self.order(at, Order { count, ending: Some(ending) })?;
+        self.send_all()
+    }
+
     /// Kills a peer and goes on with its round, which must stay right until it ends in an error.
     fn kill(&mut self, at: usize) -> Result<(), Problem> {
         self.members[at].process.kill();
@@ -253,11 +308,9 @@ impl Hub {
         Ok(())
     }
 
-    /// A last round, whose messages the peer's closing must not lose.
-    fn close(&mut self, at: usize) -> Result<(), Problem> {
-        let count = 1 + self.random.below(2 * TURN);
-        self.order(at, Order { count, close: true })?;
-        self.send_all()?;
+    /// A last round, whose messages the peer's closing or exit must not lose.
+    fn close(&mut self, at: usize, ending: Ending) -> Result<(), Problem> {
+        self.send_last(at, ending)?;
         self.dismiss(at, ErrorKind::PeerClosed)?;
         self.board.tally().closed += 1;
         Ok(())
@@ -297,13 +350,5 @@ impl Hub {
         let sample = [Holdings::of(process::id())?, Holdings::of(stayer.process.id())?];
         self.board.tally().samples.push(sample);
         Ok(())
-    }
-}
-
-impl Member {
-    /// Counts one message towards its death.
-    fn fuse_ends(&mut self) -> bool {
-        self.fuse = self.fuse.map(|fuse| fuse.wrapping_sub(1));
-        self.fuse == Some(u64::MAX)
     }
 }

@@ -36,7 +36,7 @@ const MAX_WAVES: u64 = 100_000;
 const SLEEP_AFTER: Duration = Duration::from_micros(500);
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Verify a long run of messages while peers join, close and are killed, and watch for leaks
+/// Verify a long run of messages while peers join, leave, and are stopped and killed, and watch for leaks
 #[derive(Clone, Debug, clap::Args)]
 pub struct Args {
     /// Verify at least this many messages

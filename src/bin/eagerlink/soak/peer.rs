@@ -11,7 +11,10 @@ use std::{
     time::Duration,
 };
 
-use eagerlink::{Address, Error, ErrorKind, Match, Result, Transport};
+use eagerlink::{Address, Error, ErrorKind, Match, Result, Status, Transport};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, kill_process, set_parent_process_death_signal, waitid,
+};
 
 use super::{
     Args,
@@ -31,17 +34,27 @@ const OPENED: u8 = 0;
 pub struct Order {
     /// The peer receives this many messages, and then sends as many.
     pub count: u64,
-    /// It closes straight after the last.
-    pub close: bool,
+    /// How it leaves straight after the last, if it does.
+    pub ending: Option<Ending>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Close = 1,
+    /// Its process ends with the endpoint open.
+    Exit = 2,
+    /// It sends nothing, and the hub removes it.
+    Removal = 3,
 }
 
 impl Order {
     pub fn to_bits(self) -> u64 {
-        self.count << 1 | u64::from(self.close)
+        self.count << 2 | self.ending.map_or(0, |ending| ending as u64)
     }
 
     fn from_bits(bits: u64) -> Self {
-        Self { count: bits >> 1, close: bits & 1 != 0 }
+        let endings = [None, Some(Ending::Close), Some(Ending::Exit), Some(Ending::Removal)];
+        Self { count: bits >> 2, ending: endings[bits as usize & 3] }
     }
 }
 
@@ -53,6 +66,8 @@ pub fn serve(args: &Args, number: u64) -> Outcome {
 }
 
 fn follow_orders(args: &Args, number: u64) -> Result<(), Problem> {
+    // One that is stopped cannot see its input end.
+    set_parent_process_death_signal(Some(Signal::KILL)).map_err(Problem::failure)?;
     // Some peers keep the paths busy that the ring would otherwise spare.
     let (params, transport) = match number % 8 {
         3 | 6 => (args.device.builder().disable_eager_rdma(), Transport::Rc),
@@ -74,17 +89,29 @@ fn follow_orders(args: &Args, number: u64) -> Result<(), Problem> {
     loop {
         let status = talker.recv(Match::peer(hub), None)?;
         let order = status.data.filter(|_| status.tag == ORDER_TAG).map(Order::from_bits);
-        let surplus = || Problem::loss(format_args!("message {} came out of turn", status.tag));
-        let Order { count, close } = order.ok_or_else(surplus)?;
+        let Order { count, ending } = order.ok_or_else(|| surplus(status))?;
         for _ in 0..count {
             let status = talker.recv(Match::peer(hub), None)?;
             talker.verify(&status, &mut inbound)?;
         }
+        if ending == Some(Ending::Removal) {
+            return match talker.recv(Match::peer(hub), None) {
+                Err(error) if error.kind() == ErrorKind::PeerClosed => Ok(()),
+                Err(error) => Err(error.into()),
+                Ok(status) => Err(surplus(status)),
+            };
+        }
         (0..count).try_for_each(|_| talker.send(hub, &mut outbound))?;
-        if close {
-            return Ok(talker.endpoint.close(Duration::MAX)?);
+        match ending {
+            Some(Ending::Exit) => process::exit(0),
+            Some(_) => return Ok(talker.endpoint.close(Duration::MAX)?),
+            None => {}
         }
     }
+}
+
+fn surplus(status: Status) -> Problem {
+    Problem::loss(format_args!("message {} came out of turn", status.tag))
 }
 
 fn meet_hub(own: Address) -> io::Result<[u8; Address::ENCODED_LEN]> {
@@ -136,6 +163,18 @@ impl Process {
     pub fn kill(&mut self) {
         // It fails only for a child that has ended.
         let _ = self.child.kill();
+    }
+
+    /// Returns once it has stopped, or ended.
+    pub fn stop(&self) -> Result<(), Problem> {
+        let id = Pid::from_child(&self.child);
+        let either = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let stopped = kill_process(id, Signal::STOP).and_then(|()| waitid(WaitId::Pid(id), either));
+        stopped.map(drop).map_err(Problem::failure)
+    }
+
+    pub fn resume(&self) -> Result<(), Problem> {
+        kill_process(Pid::from_child(&self.child), Signal::CONT).map_err(Problem::failure)
     }
 
     /// Waits for its end. The error is a problem that it found.

@@ -77,6 +77,9 @@ pub struct Tally {
     pub joined: u64,
     pub closed: u64,
     pub killed: u64,
+    pub removed: u64,
+    /// Times that a peer was stopped and resumed.
+    pub stopped: u64,
     /// The hub's.
     pub counters: Counters,
     /// For each wave, in the order of [`PROCESSES`].
@@ -131,11 +134,13 @@ impl Board {
                 problem = problem.or_else(|| grew.then(|| Problem::new("growth", growth)));
             }
         }
-        let Tally { device, messages, bytes, joined, closed, killed, .. } = &*tally;
+        let Tally { device, messages, bytes, joined, closed, killed, removed, stopped, .. } =
+            &*tally;
         let (seed, seconds) = (self.seed, elapsed.as_secs_f64());
         let json = json!({
             "device": device, "seed": seed, "seconds": seconds, "messages": messages, "bytes": bytes,
-            "joined": joined, "closed": closed, "killed": killed, "paths": paths,
+            "joined": joined, "closed": closed, "killed": killed,
+            "removed": removed, "stopped": stopped, "paths": paths,
             "zero_copy_receives": tally.counters.zero_copy_receives, "resources": resources,
             "problem": problem.as_ref().map_or(Value::Null, |Problem { kind, text }| {
                 json!({ "kind": kind, "text": text })
@@ -149,7 +154,8 @@ impl Board {
             if resources.is_empty() { String::new() } else { format!("{by_resource}\n") };
         let text = format_args!(
             "{messages} messages of {bytes} bytes verified on {} in {seconds:.1} s, with seed {seed}\n\
-             {joined} peers joined, {closed} closed and {killed} were killed\n\n\
+             {joined} peers joined, {closed} closed or exited, {removed} were removed and {killed} killed; \
+             one was stopped {stopped} times\n\n\
              {by_path}\n{by_resource}{verdict}",
             printable(device)
         );

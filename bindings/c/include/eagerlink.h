@@ -479,8 +479,8 @@ eagerlink_result eagerlink_register(struct eagerlink_endpoint *endpoint,
                                     struct eagerlink_memory **memory);
 
 /**
- * Deregisters memory, and frees it if eagerlink_alloc() made it. Every operation within it must
- * have completed.
+ * Deregisters memory, and frees it if eagerlink_alloc() made it. In that case every operation
+ * within it must have completed. One within your own memory goes on.
  */
 void eagerlink_memory_free(struct eagerlink_memory *memory);
 
@@ -654,6 +654,30 @@ uint64_t eagerlink_last_error_peer(void);
  * The library's version, as "MAJOR.MINOR.PATCH".
  */
 const char *eagerlink_version(void);
+
+/**
+ * A small number for indexing tables, unique among an endpoint's live requests.
+ */
+size_t eagerlink_request_index(eagerlink_request request);
+
+/**
+ * Takes up to `room` completions and their statuses, oldest first, and tells in `count` how many.
+ * It makes progress only if there is none. It stops after one that failed, so that
+ * eagerlink_last_error() is about that one.
+ */
+eagerlink_result eagerlink_test_some(struct eagerlink_endpoint *endpoint,
+                                     struct eagerlink_completion *completions,
+                                     struct eagerlink_status *statuses,
+                                     size_t room,
+                                     size_t *count);
+
+/**
+ * Tells whether `peer`, or with EAGERLINK_ANY_PEER some peer, is reached through an adapter. Only
+ * then does it pay to keep buffers registered.
+ */
+eagerlink_result eagerlink_uses_adapter(struct eagerlink_endpoint *endpoint,
+                                        eagerlink_peer peer,
+                                        bool *answer);
 
 /**
  * Makes a window of `len` zeroed bytes.

@@ -14,5 +14,6 @@ mod messages;
 mod report;
 mod requests;
 mod result;
+mod runtime;
 pub mod structures;
 mod windows;

@@ -63,8 +63,8 @@ pub unsafe extern "C" fn eagerlink_register(
     }
 }
 
-/// Deregisters memory, and frees it if eagerlink_alloc() made it. Every operation within it must
-/// have completed.
+/// Deregisters memory, and frees it if eagerlink_alloc() made it. In that case every operation
+/// within it must have completed. One within your own memory goes on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eagerlink_memory_free(memory: *mut eagerlink_memory) {
     // SAFETY: the contract.

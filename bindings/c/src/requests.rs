@@ -20,7 +20,7 @@ use crate::{
 /// # Safety
 /// `completion` is writable, and `status` is null or writable.
 #[inline(always)]
-unsafe fn complete(
+pub(crate) unsafe fn complete(
     ended: Completion,
     completion: *mut eagerlink_completion,
     status: *mut eagerlink_status,

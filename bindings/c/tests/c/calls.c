@@ -131,6 +131,36 @@ static void requests_end_once_or_are_cancelled(void)
     CHECK(completion.request == recv && status.tag == 2);
 }
 
+static void completions_come_in_batches_that_end_at_a_failure(void)
+{
+    eagerlink_request recvs[4];
+    eagerlink_completion ended[4];
+    eagerlink_status messages[4];
+    eagerlink_peer self = introduce(b, b);
+    size_t count;
+    bool by_adapter, done;
+    for (int tag = 0; tag < 4; tag++)
+        OK(eagerlink_start_recv(b, self, tag, EXACT, NULL, 0, &recvs[tag]));
+    CHECK(eagerlink_request_index(recvs[0]) != eagerlink_request_index(recvs[1]));
+    CHECK(eagerlink_request_index(recvs[3]) < 64);
+    OK(eagerlink_test_some(b, ended, messages, 4, &count));
+    CHECK(count == 0);
+    for (int tag = 0; tag < 4; tag++)
+        OK(eagerlink_send(b, self, tag, "x", tag == 2));
+    OK(eagerlink_wait(b, recvs[3], PATIENCE, &completion, NULL));
+    OK(eagerlink_start_recv(b, self, 4, EXACT, NULL, 0, &recvs[3]));
+    OK(eagerlink_cancel(b, recvs[3], NULL));
+
+    OK(eagerlink_test_some(b, ended, messages, 1, &count));
+    CHECK(count == 1 && ended[0].request == recvs[0]);
+    OK(eagerlink_test_some(b, ended, messages, 4, &count));
+    CHECK(count == 2 && messages[0].tag == 1 && ended[1].result == EAGERLINK_ERR_TRUNCATED);
+    OK(eagerlink_test(b, recvs[3], &done, &completion, NULL));
+    FAILS(eagerlink_test_some(b, ended, messages, 0, &count), INVALID, "room");
+    OK(eagerlink_uses_adapter(b, to_a, &by_adapter));
+    CHECK(done && !by_adapter);
+}
+
 static void a_long_message_moves_between_registered_memory(void)
 {
     void *from;
@@ -316,6 +346,7 @@ int main(void)
     a_receive_reports_the_tag_the_data_and_the_true_length();
     a_claimed_message_is_hidden_from_others();
     requests_end_once_or_are_cancelled();
+    completions_come_in_batches_that_end_at_a_failure();
     a_long_message_moves_between_registered_memory();
     a_window_takes_puts_gets_and_atomics_within_its_bounds();
     the_descriptor_wakes_an_event_loop();

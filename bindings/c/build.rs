@@ -4,7 +4,7 @@
 mod support;
 
 /// The number goes up when a layout, a prototype or a constant changes: `scripts/api` sees to that.
-/// `install.sh` reads this line.
+/// `scripts/install` reads this line.
 const SONAME: &str = "libeagerlink.so.0";
 
 fn main() {

@@ -1,52 +1,7 @@
 /* Checks MPI's point-to-point rules, and what is built on them, on any even number of ranks.
  *
- * It is plain MPI. Rank 0 names each check as it passes, and a failure aborts the job. With the
- * argument "threads" it asks for MPI_THREAD_MULTIPLE, and also checks that. */
-#include <mpi.h>
-#include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-#define CHECK(condition)                                                         \
-    do {                                                                         \
-        if (!(condition)) {                                                      \
-            fprintf(stderr, "rank %d, line %d: %s\n", rank, __LINE__, #condition); \
-            MPI_Abort(WORLD, 1);                                                 \
-        }                                                                        \
-    } while (0)
-#define COUNT_OF(array) ((int)(sizeof(array) / sizeof *(array)))
-#define WORLD MPI_COMM_WORLD
-#define IGNORE MPI_STATUS_IGNORE
-
-/* Counts of ints, on both sides of the eager limit. */
-enum { SHORT = 3, LONG = 100000 };
-static const int counts[] = {0, SHORT, 2048, 2049, LONG};
-
-/* Even ranks lead, and each is paired with the next. */
-static int rank, ranks, partner, leads;
-static int out[LONG], in[LONG];
-
-static void fill(int *words, int count, int seed)
-{
-    for (int at = 0; at < count; at++)
-        words[at] = seed * 1000003 + at;
-}
-
-static int holds(const int *words, int count, int seed)
-{
-    for (int at = 0; at < count; at++)
-        if (words[at] != seed * 1000003 + at)
-            return 0;
-    return 1;
-}
-
-static int count_in(const MPI_Status *status)
-{
-    int count;
-    MPI_Get_count(status, MPI_INT, &count);
-    return count;
-}
+ * It is plain MPI. With the argument "threads" it asks for MPI_THREAD_MULTIPLE, and also checks that. */
+#include "check.h"
 
 /* Every rank sends every size to rank 0, which must see each sender's in order. */
 static void wildcards(void)
@@ -291,24 +246,10 @@ static void threads(void)
         pthread_join(running[at], NULL);
 }
 
-static void run(void (*check)(void), const char *name)
-{
-    check();
-    MPI_Barrier(WORLD);
-    if (rank == 0)
-        printf("ok %s\n", name);
-    fflush(stdout);
-}
-#define RUN(check) run(check, #check)
-
 int main(int argc, char **argv)
 {
-    int threaded = argc > 1 && !strcmp(argv[1], "threads"), provided;
-    MPI_Init_thread(&argc, &argv, threaded ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &provided);
-    MPI_Comm_rank(WORLD, &rank);
-    MPI_Comm_size(WORLD, &ranks);
-    CHECK(ranks % 2 == 0 && (!threaded || provided == MPI_THREAD_MULTIPLE));
-    partner = rank ^ 1, leads = rank < partner;
+    int threaded = argc > 1 && !strcmp(argv[1], "threads");
+    join_world(threaded);
 
     RUN(wildcards);
     RUN(directed_receives);

@@ -2,6 +2,8 @@
 
 mod host_rig;
 mod jobs;
+#[path = "../../../mpi/output.rs"]
+mod output;
 mod rxe;
 #[path = "../../../test_support.rs"]
 mod support;

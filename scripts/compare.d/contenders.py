@@ -18,6 +18,7 @@ from programs import (
     compile_helper,
     eagerlink_program,
     find,
+    has_open_mpi_4,
     linked_with,
     need,
     output_of,
@@ -79,7 +80,7 @@ class Contender(ABC):
         """The mean time for one iteration."""
 
     def can_run(self, measure: Measure) -> bool:
-        return True
+        return measure.pattern != "allreduce"
 
     def iterations_for(self, measure: Measure, seconds: float) -> int:
         """How many iterations take about that long, by a short trial."""
@@ -232,7 +233,7 @@ class Ucx(Tool):
         return ucx_version(self.options)
 
     def can_run(self, measure: Measure) -> bool:
-        return not measure.touch
+        return super().can_run(measure) and not measure.touch
 
     def nanoseconds(self, measure: Measure, iterations: int) -> float:
         program, (first, second) = ucx_perftest(self.options), self.options.cpus
@@ -270,20 +271,26 @@ class Mpi(Patterns):
     def settings(self) -> dict[str, object]:
         """The MCA parameters that choose a transport."""
 
+    def tool(self, name: str) -> Path:
+        return peer_program(self.options.prefix, name)
+
+    def can_run(self, measure: Measure) -> bool:
+        return True
+
     @functools.cached_property
     def program(self) -> Path:
-        return compile_helper("mpi_bench", compiler=peer_program(self.options.prefix, "mpicc"))
+        return compile_helper("mpi_bench", compiler=self.tool("mpicc"), suffix=f"-{self.release}")
 
     @functools.cached_property
     def release(self) -> str:
-        output = output_of([peer_program(self.options.prefix, "mpirun"), "--version"])
+        output = output_of([self.tool("mpirun"), "--version"])
         return find(r"(\d+\.\d+\.\d+)", output)
 
     def version(self) -> str:
         return f"Open MPI {self.release}"
 
     def command(self) -> Command:
-        command: list[object] = [peer_program(self.options.prefix, "mpirun"), "-np", 2]
+        command: list[object] = [self.tool("mpirun"), "-np", 2]
         command += ["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]
         settings = {"mpi_yield_when_idle": 0, **self.settings()}
         # Open MPI 5 needs no such channel on one host, and refuses to put it on the loopback.
@@ -334,6 +341,46 @@ class MpiEagerlink(Mpi):
         return eagerlink_environment(self.options) | provider
 
 
+class Mpi4(Mpi):
+    """mpi_bench.c under the system's Open MPI 4.1."""
+
+    def tool(self, name: str) -> Path:
+        if not has_open_mpi_4():
+            raise Failure(f"{self.name} needs Open MPI 4.1 in PATH; install libopenmpi-dev")
+        return Path(need(name, "install libopenmpi-dev"))
+
+
+class MpiNative(Mpi4):
+    """the same MPI program over eagerlink's component, under the system's Open MPI 4.1"""
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        libraries = eagerlink_program(self.options.eagerlink).parent
+        output_of([ROOT / "bindings/openmpi/build", "--from", libraries])
+        return libraries / "openmpi"
+
+    def settings(self) -> dict[str, object]:
+        path = f"SYSTEM_DEFAULT:{self.folder}"
+        return {"pml": "eagerlink", "btl": "self", "mca_base_component_path": path}
+
+    def environment(self) -> Environment:
+        return eagerlink_environment(self.options)
+
+
+class Mpi4Ob1(Mpi4, MpiOb1):
+    """mpi-ob1 under the system's Open MPI 4.1"""
+
+
+class Mpi4Ucx(Mpi4, MpiUcx):
+    """mpi-ucx under the system's Open MPI 4.1, with the UCX of --prefix in place of its own"""
+
+    def command(self) -> Command:
+        *launcher, program = super().command()
+        folder = ucx_perftest(self.options).parent.parent / "lib"
+        libraries = (str(folder / f"lib{name}.so.0") for name in ("ucp", "uct", "ucs", "ucm"))
+        return [*launcher, "-x", f"LD_PRELOAD={':'.join(libraries)}", program]
+
+
 class Perftest(Tool):
     """These programs match no tags."""
 
@@ -341,7 +388,7 @@ class Perftest(Tool):
 
     def can_run(self, measure: Measure) -> bool:
         on_heap = measure.unit == "bandwidth" and not measure.registered
-        return not (on_heap or measure.touch or measure.pattern == "exchange")
+        return not (on_heap or measure.touch or measure.pattern in ("exchange", "allreduce"))
 
     def program(self, suffix: str) -> str:
         if self.on_shm:
@@ -403,6 +450,9 @@ CONTENDERS: dict[str, type[Contender]] = {
     "mpi-ob1": MpiOb1,
     "mpi-ucx": MpiUcx,
     "mpi-eagerlink": MpiEagerlink,
+    "mpi-native": MpiNative,
+    "mpi4-ob1": Mpi4Ob1,
+    "mpi4-ucx": Mpi4Ucx,
     "ib-write": IbWrite,
     "ib-send": IbSend,
 }

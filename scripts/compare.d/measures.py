@@ -13,7 +13,7 @@ SUFFIXES = {"": 1, "K": K, "M": M, "G": 1 << 30}
 class Measure:
     name: str
     summary: str
-    pattern: Literal["latency", "stream", "exchange"]
+    pattern: Literal["latency", "stream", "exchange", "allreduce"]
     sizes: tuple[int, ...]
     # By size: the most for a time, and the least for a rate.
     required: dict[int, float] = field(default_factory=dict)
@@ -23,6 +23,8 @@ class Measure:
     touch: bool = False
     registered: bool = False
     window: int = 1
+    # As `required`, for the native Open MPI component. Under MPI, that one is for the provider.
+    required_native: dict[int, float] = field(default_factory=dict)
     size: int = 0
 
     @property
@@ -68,18 +70,29 @@ MEASURES = {measure.name: measure for measure in [
             "stream", (M,), unit="bandwidth"),
     Measure("registered", "the same on a registered buffer",
             "stream", (M,), unit="bandwidth", registered=True),
-    Measure("mpi-pingpong", "MPI_Send and MPI_Recv; payloads are written and read",
-            "latency", (M,), {M: 1.05}, posted=False, touch=True),
-    Measure("mpi-stream", "16 MPI_Irecv and 16 MPI_Isend, then a reply; written and read",
-            "stream", (64 * K, M), {64 * K: 1.05, M: 1.05}, touch=True, window=16),
-    Measure("mpi-exchange", "MPI_Irecv and MPI_Isend at both ends; written and read",
-            "exchange", (M,), {M: 1.05}, touch=True),
+    Measure("mpi-latency", "a ping-pong of MPI_Send and MPI_Recv",
+            "latency", (8,), {8: 1.1}, posted=False, required_native={8: 0.9}),
+    Measure("mpi-rate", "64 MPI_Irecv and 64 MPI_Isend, then a reply",
+            "stream", (8,), {8: 2.0}, window=64, required_native={8: 0.9}),
+    Measure("mpi-swap", "MPI_Irecv and MPI_Isend at both ends",
+            "exchange", (8,), {8: 1.4}, required_native={8: 0.9}),
+    Measure("mpi-allreduce", "MPI_Allreduce, a sum of 64-bit words",
+            "allreduce", (8,), {8: 1.3}, required_native={8: 0.9}),
+    Measure("mpi-pingpong", "as mpi-latency, and payloads are written and read",
+            "latency", (M,), {M: 1.05}, posted=False, touch=True, required_native={M: 1.0}),
+    Measure("mpi-stream", "as mpi-rate with a window of 16, written and read",
+            "stream", (64 * K, M), {64 * K: 1.05, M: 1.05}, touch=True, window=16,
+            required_native={64 * K: 1.0, M: 1.0}),
+    Measure("mpi-exchange", "as mpi-swap, written and read",
+            "exchange", (M,), {M: 1.05}, touch=True, required_native={M: 1.0}),
 ]}
 # fmt: on
 
 GROUPS = {
     "small": "latency latency-blocking latency-any exchange rate rate-blocking",
-    "mpi": "mpi-pingpong mpi-stream mpi-exchange",
+    "mpi-small": "mpi-latency mpi-rate mpi-swap mpi-allreduce",
+    "mpi-long": "mpi-pingpong mpi-stream mpi-exchange",
+    "mpi": "mpi-small mpi-long",
     "sweep": "latency:" + ",".join(str(1 << power) for power in range(23)),
 }
 

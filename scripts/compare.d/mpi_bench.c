@@ -4,6 +4,7 @@
 #include <mpi.h>
 
 typedef MPI_Request request;
+#define ALLREDUCE(from, to, len) MPI_Allreduce(from, to, (len) / 8, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD)
 #include "patterns.h"
 
 static int source;

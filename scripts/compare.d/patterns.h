@@ -1,6 +1,6 @@
 /* The loops of `eagerlink bench` in C, so that every library is given the same work.
  *
- *   PROGRAM latency|stream|exchange SIZE WARMUP ITERATIONS CPU CPU [WORD...]
+ *   PROGRAM latency|stream|exchange|allreduce SIZE WARMUP ITERATIONS CPU CPU [WORD...]
  *
  *   posted      start each receive before its message is sent; the default is blocking calls
  *   window=N    the requests of a posted stream, after which its receiver replies; default 64
@@ -10,7 +10,8 @@
  *   floor       also print the floor just before and just after the timed part; needs one host
  *
  * It prints the nanoseconds for one iteration: half a round trip, a message of a stream, or a whole
- * exchange. The file that includes this one defines `request`, and the functions declared below.
+ * exchange or allreduce. The file that includes this one defines `request`, the functions declared
+ * below, and ALLREDUCE(from, to, len) if its library has one.
  */
 #include "pair.h"
 
@@ -97,6 +98,18 @@ static void exchange(long count)
     }
 }
 
+#ifdef ALLREDUCE
+static void allreduce(long count)
+{
+    for (long i = 0; i < count; i++) {
+        ALLREDUCE(written(buffers[0]), buffers[1], size);
+        read_payload(buffers[1]);
+    }
+}
+#else
+#define allreduce NULL
+#endif
+
 static void reply(void)
 {
     if (rank == 0)
@@ -182,8 +195,10 @@ int main(int argc, char **argv)
         run = posted ? posted_stream : blocking_stream;
     else if (!strcmp(pattern, "exchange"))
         run = exchange;
+    else if (!strcmp(pattern, "allreduce"))
+        run = allreduce;
     if (!run || atol(argv[4]) < 1 || (size = strtoul(argv[2], NULL, 10)) > INT32_MAX)
-        errx(2, "usage: latency|stream|exchange SIZE WARMUP ITERATIONS CPU CPU [WORD...]");
+        errx(2, "usage: latency|stream|exchange|allreduce SIZE WARMUP ITERATIONS CPU CPU [WORD...]");
     long warmup = atol(argv[3]), iterations = atol(argv[4]);
 
     open_library();

@@ -55,9 +55,9 @@ def find(pattern: str, text: str) -> str:
     return found[1]
 
 
-def compile_helper(name: str, *flags: object, compiler: str | Path = "cc") -> Path:
+def compile_helper(name: str, *flags: object, compiler: str | Path = "cc", suffix: str = "") -> Path:
     """Builds NAME.c afresh, since the library that it links to may have changed."""
-    program = TARGET / "compare" / name
+    program = TARGET / "compare" / (name + suffix)
     program.parent.mkdir(parents=True, exist_ok=True)
     command = [compiler, "-O3", "-Wall", "-Wextra", "-Werror", "-o", program, HERE / f"{name}.c"]
     # conda-forge's mpicc would look for conda's own compiler.
@@ -78,6 +78,14 @@ def eagerlink_program(named: str | None) -> Path:
     build = [cargo, "build", "--release", "--workspace", "--lib", "--bins"]
     subprocess.run(build, cwd=ROOT, check=True)
     return TARGET / "release/eagerlink"
+
+
+@functools.cache
+def has_open_mpi_4() -> bool:
+    """Whether the system's own Open MPI is the one that the native component is for."""
+    return bool(shutil.which("mpirun") and shutil.which("mpicc")) and " 4.1." in output_of(
+        ["mpirun", "--version"]
+    )
 
 
 def peer_program(prefix: Path, name: str) -> Path:

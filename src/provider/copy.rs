@@ -4,6 +4,8 @@
 use std::ptr;
 
 const LINE: usize = 64;
+/// [`copy`] calls no function for fewer bytes than this.
+pub(crate) const SHORT_BELOW: usize = 128;
 /// From this length on, a copy fetches both sides early, by these distances.
 const LONG: usize = 2048;
 const READ_AHEAD: usize = 1024;
@@ -41,6 +43,7 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             2..=3 => ends::<Bytes<u16>>(from, to, len),
             1 => ends::<Bytes<u8>>(from, to, len),
             0 => {}
+            65..SHORT_BELOW => ends::<Bytes<[u8; 64]>>(from, to, len),
             _ => {
                 // So that registers are saved here, where that is cheap beside the copy.
                 std::hint::cold_path();

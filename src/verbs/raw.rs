@@ -8,7 +8,7 @@ pub(crate) use crate::provider::{
     AddressHandle, Channel, CompletionQueue, Context, Domain, Join, Membership, QpSpec, QueuePair,
     Region, SharedRecvQueue, Window,
     attributes::*,
-    copy::{copy, prefetch, prefetch_to_write},
+    copy::{SHORT_BELOW, copy, prefetch, prefetch_to_write},
     mapped::Mapped,
     pages::*,
     schedule::*,

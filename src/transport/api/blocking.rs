@@ -26,7 +26,7 @@ pub(super) fn send(
 ) -> Result<()> {
     let has_gone = waiter.with(
         #[inline(always)]
-        |worker| worker.send(envelope, bytes),
+        |worker| worker.send::<false>(envelope, bytes),
     );
     if has_gone { Ok(()) } else { enqueue(waiter, *envelope, bytes, timeout) }
 }

@@ -2,7 +2,7 @@
 
 use std::{env, time::Duration};
 
-use crate::{Error, Result, params::Params, verbs::Device};
+use crate::{Error, Result, params::Params, transport::worker::Pace, verbs::Device};
 
 /// How messages reach peers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -32,13 +32,6 @@ pub struct Config {
     gid_index: Option<u32>,
     pub(in crate::transport) transport: Transport,
     pub(in crate::transport) pace: Pace,
-}
-
-/// How a blocking call spends its time while nothing happens.
-#[derive(Clone, Copy, Debug)]
-pub(in crate::transport) struct Pace {
-    pub yield_after: Duration,
-    pub sleep_after: Duration,
 }
 
 impl Default for Config {

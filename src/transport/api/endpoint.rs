@@ -13,10 +13,7 @@ use std::{
     time::Duration,
 };
 
-use super::{
-    Config, Transport, closing, exit,
-    wait::{Alone, Habits},
-};
+use super::{Config, Transport, closing, exit};
 use crate::{
     Error, Result, exchange,
     params::GateDecision,
@@ -29,7 +26,7 @@ use crate::{
         proto::Remote,
         rail::Rail,
         wire::{Address, PeerId, SEGMENT, Throttle},
-        worker::{Entered, Handoff, Worker, register_barrier},
+        worker::{Entered, Habits, Handoff, Worker, register_barrier},
     },
     units::Retry,
     verbs::{Device, raw::Time},
@@ -65,7 +62,7 @@ use crate::{
 pub struct Endpoint {
     /// A forked child shares the parent's queue pairs, and must leave them alone.
     parts: ManuallyDrop<Parts>,
-    pub(super) habits: Habits,
+
     /// The requests that a forked child has tried to start.
     pub(super) refused: Vec<Completion>,
     /// Tells a forked child on any kernel, at the cost of a system call.
@@ -126,14 +123,15 @@ impl Endpoint {
         let devices: Vec<_> = rails.iter().map(|rail| rail.device().clone()).collect();
         let (control, _running) =
             Control::start(&rails, &**devices[0].scheduler(), random_key()?, salt)?;
+        let habits = Habits { pace: config.pace, shares_waiter: false };
         let worker = Arc::new(Handoff::new(
-            Worker::new(rails, control.clone(), salt, no_adapter),
+            Worker::new(rails, control.clone(), salt, habits, no_adapter),
             has_barrier,
         ));
         control.set_assistant(Arc::downgrade(&worker) as Weak<dyn Assistant>);
         let endpoint = Self {
             parts: ManuallyDrop::new(Parts { _running, worker, control, devices }),
-            habits: Habits { pace: config.pace, shares_waiter: false },
+
             refused: Vec::new(),
             process: process::id(),
             is_closed: false,
@@ -141,7 +139,7 @@ impl Endpoint {
         };
         // A simulated fabric ends with its process.
         if !endpoint.parts.devices[0].is_simulated() {
-            exit::watch(&endpoint.parts.worker, endpoint.habits, endpoint.linger());
+            exit::watch(&endpoint.parts.worker, endpoint.linger());
         }
         Ok(endpoint)
     }
@@ -205,7 +203,7 @@ impl Endpoint {
     /// If a peer that was not lost before may have missed such a send. It is removed all the same.
     pub fn remove_peer(&mut self, peer: PeerId) -> Result<()> {
         let linger = self.linger();
-        closing::remove_peer(&mut self.waiter()?, peer, linger)
+        closing::remove_peer(&mut *self.waiter()?, peer, linger)
     }
 
     /// Every peer: those that were added, and those that contacted us first. A server can use it to
@@ -282,9 +280,9 @@ impl Endpoint {
     /// Call before each wait on [`Endpoint::event_fd`]. False means that something has happened:
     /// look at your requests, then call it again.
     pub fn prepare_to_wait(&mut self) -> bool {
-        let naps = self.habits.shares_waiter;
         let Some(mut worker) = self.try_enter() else { return false };
         worker.control().owner().wait(Time::ZERO);
+        let naps = worker.habits.shares_waiter;
         worker
             .prepare_to_sleep(naps)
             .map(|until| worker.control().owner().set_alarm(until))
@@ -301,7 +299,7 @@ impl Endpoint {
             return Err(inherited());
         }
         self.is_closed = true;
-        closing::close(&mut self.waiter()?, timeout, None)
+        closing::close(&mut *self.waiter()?, timeout, None)
     }
 
     fn linger(&self) -> Duration {
@@ -319,18 +317,20 @@ impl Endpoint {
         self.view().ok_or_else(inherited)
     }
 
-    /// As [`Endpoint::try_enter`], for a call that turns the worker unless it has nothing to wait for.
-    #[inline(always)]
-    pub(super) fn try_waiter(&mut self) -> Option<Alone<'_, Entered<'_, Worker>>> {
-        Some(Alone(self.view()?, &self.habits))
-    }
-
     /// As [`Endpoint::enter`], for a call that starts something and may need no turn of its own.
     #[inline(always)]
-    pub(super) fn waiter(&mut self) -> Result<Alone<'_, Entered<'_, Worker>>> {
-        let mut worker = self.view().ok_or_else(inherited)?;
+    pub(super) fn waiter(&mut self) -> Result<Entered<'_, Worker>> {
+        let mut worker = self.enter()?;
         worker.count_call();
-        Ok(Alone(worker, &self.habits))
+        Ok(worker)
+    }
+
+    /// As [`Endpoint::waiter`], unless that would take a function call.
+    #[inline(always)]
+    pub(super) fn enter_at_once(&mut self) -> Option<Entered<'_, Worker>> {
+        // SAFETY: as in `view`.
+        let mut worker = unsafe { self.parts.worker.enter_if_open() }?;
+        worker.admit_call().then_some(worker)
     }
 
     /// The caller holds `&mut self`, or runs no code of the program's while it has the worker.
@@ -383,7 +383,7 @@ impl Drop for Endpoint {
         let linger = self.linger();
         if !self.is_closed
             && let Err(error) =
-                self.waiter().and_then(|mut it| closing::close(&mut it, linger, None))
+                self.waiter().and_then(|mut it| closing::close(&mut *it, linger, None))
         {
             tracing::warn!(%error, "dropped an endpoint");
         }

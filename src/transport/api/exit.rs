@@ -9,10 +9,7 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{
-    closing,
-    wait::{Alone, Habits},
-};
+use super::closing;
 use crate::{
     Error, ErrorKind,
     transport::worker::{Handoff, Worker},
@@ -24,7 +21,6 @@ const LOCK_PATIENCE: Duration = Duration::from_millis(100);
 struct Open {
     worker: Weak<Handoff<Worker>>,
     process: u32,
-    habits: Habits,
     linger: Duration,
 }
 
@@ -35,12 +31,12 @@ static OPEN: Mutex<Vec<Open>> = Mutex::new(Vec::new());
 #[unsafe(link_section = ".fini_array")]
 static AT_EXIT: extern "C" fn() = close_all;
 
-pub(super) fn watch(worker: &Arc<Handoff<Worker>>, habits: Habits, linger: Duration) {
+pub(super) fn watch(worker: &Arc<Handoff<Worker>>, linger: Duration) {
     // Naming it keeps the linker from leaving it out.
     std::hint::black_box(&AT_EXIT);
     if let Some(mut open) = OPEN.try_lock_for(LOCK_PATIENCE) {
         open.retain(|open| open.worker.strong_count() != 0);
-        open.push(Open { worker: Arc::downgrade(worker), process: process::id(), habits, linger });
+        open.push(Open { worker: Arc::downgrade(worker), process: process::id(), linger });
     }
 }
 
@@ -58,7 +54,7 @@ extern "C" fn close_all() {
     for (open, worker) in workers() {
         let closed = worker.borrow_within(LOCK_PATIENCE, |worker| {
             worker.disown_memory(&error);
-            closing::close(&mut Alone(worker, &open.habits), open.linger, Some(&error))
+            closing::close(worker, open.linger, Some(&error))
         });
         // Peers that have ended first, in whatever way, are no news at the end of a job.
         if let Some(Err(error)) = closed

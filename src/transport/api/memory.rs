@@ -112,8 +112,8 @@ impl Endpoint {
         let (mut waiter, mut byte) = (self.waiter()?, [0]);
         let start = |worker: &mut Worker, loan| worker.start_flush(window, loan);
         // SAFETY: the byte is a local.
-        let outcome = unsafe { blocking::call(&mut waiter, byte.as_mut_ptr(), 1, None, start) };
-        waiter.0.take_lost_put(window).map_or(outcome.map(drop), Err)
+        let outcome = unsafe { blocking::call(&mut *waiter, byte.as_mut_ptr(), 1, None, start) };
+        waiter.take_lost_put(window).map_or(outcome.map(drop), Err)
     }
 
     fn atomic(&mut self, window: &RemoteWindow, offset: usize, verb: Verb) -> Result<u64> {
@@ -135,6 +135,6 @@ impl Endpoint {
     ) -> Result<()> {
         let start = |worker: &mut Worker, loan| worker.start_access(window, offset, verb, loan);
         // SAFETY: the caller's contract.
-        unsafe { blocking::call(&mut self.waiter()?, bytes, len, None, start) }.map(drop)
+        unsafe { blocking::call(&mut *self.waiter()?, bytes, len, None, start) }.map(drop)
     }
 }

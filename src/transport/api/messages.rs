@@ -18,7 +18,7 @@ impl Endpoint {
     /// message waits until a receive matches it. The wait ends with an error if the peer fails.
     #[inline(always)]
     pub fn send(&mut self, peer: PeerId, tag: u64, bytes: &[u8]) -> Result<()> {
-        blocking::send(&mut self.waiter()?, &Envelope::new(peer, tag), bytes, None)
+        self.send_with(Envelope::new(peer, tag), bytes, None)
     }
 
     /// As [`Endpoint::send`], with side data or synchronously, and with a timeout.
@@ -26,27 +26,51 @@ impl Endpoint {
     /// # Errors
     /// After [`TimedOut`](crate::ErrorKind::TimedOut) the message is not delivered, and nothing else
     /// is disturbed. For that, a long message with a timeout is always copied in packets.
-    #[inline]
+    #[inline(always)]
     pub fn send_with(
         &mut self,
         envelope: Envelope,
         bytes: &[u8],
         timeout: Option<Duration>,
     ) -> Result<()> {
-        blocking::send(&mut self.waiter()?, &envelope, bytes, timeout)
+        #[inline(never)]
+        fn send(
+            this: &mut Endpoint,
+            to: Envelope,
+            bytes: &[u8],
+            timeout: Option<Duration>,
+        ) -> Result<()> {
+            blocking::send(&mut *this.waiter()?, &to, bytes, timeout)
+        }
+        if self.send_short(&envelope, bytes) {
+            Ok(())
+        } else {
+            send(self, envelope.copy(), bytes, timeout)
+        }
+    }
+
+    #[inline(always)]
+    fn send_short(&mut self, envelope: &Envelope, bytes: &[u8]) -> bool {
+        self.enter_at_once().is_some_and(
+            #[inline(always)]
+            |mut worker| worker.send::<true>(envelope, bytes),
+        )
     }
 
     /// Sends up to [`Endpoint::EAGER_LIMIT`] bytes if they can go right now, and otherwise makes
     /// progress and returns false.
     ///
     /// A peer that is flooded takes little or nothing this way until it has received some of its messages.
-    #[inline]
+    #[inline(always)]
     pub fn try_send(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<bool> {
-        let mut worker = self.waiter()?.0;
-        if worker.send(&envelope, bytes) {
+        #[inline(never)]
+        fn send(this: &mut Endpoint, to: Envelope, bytes: &[u8]) -> Result<bool> {
+            this.waiter()?.try_send(&to, bytes)
+        }
+        if self.send_short(&envelope, bytes) {
             Ok(true)
         } else {
-            worker.send_after_turn(envelope, bytes)
+            send(self, envelope.copy(), bytes)
         }
     }
 
@@ -58,7 +82,7 @@ impl Endpoint {
     /// the true length. If `wanted` names a peer, the wait ends with an error when that peer fails.
     #[inline(always)]
     pub fn recv(&mut self, wanted: Match, buffer: &mut [u8]) -> Result<Status> {
-        blocking::recv(&mut self.waiter()?, &wanted, buffer, None)
+        blocking::recv(&mut *self.waiter()?, &wanted, buffer, None)
     }
 
     /// As [`Endpoint::recv`], but gives up if no message has matched within `timeout`.
@@ -73,7 +97,7 @@ impl Endpoint {
         buffer: &mut [u8],
         timeout: Duration,
     ) -> Result<Status> {
-        blocking::recv(&mut self.waiter()?, &wanted, buffer, Some(timeout))
+        blocking::recv(&mut *self.waiter()?, &wanted, buffer, Some(timeout))
     }
 
     /// Receives a message if it is here whole and fits, after making progress if need be.
@@ -100,9 +124,9 @@ impl Endpoint {
     /// ```
     pub fn try_recv_fast(&mut self, wanted: Match, buffer: &mut [u8]) -> Option<Status> {
         let mut waiter = self.waiter().ok()?;
-        let (entry, status) = waiter.0.probe(&wanted).ok()??;
-        let is_ready = status.len <= buffer.len() && waiter.0.is_whole(entry);
-        is_ready.then(|| blocking::recv(&mut waiter, &wanted, buffer, None).ok())?
+        let (entry, status) = waiter.probe(&wanted).ok()??;
+        let is_ready = status.len <= buffer.len() && waiter.is_whole(entry);
+        is_ready.then(|| blocking::recv(&mut *waiter, &wanted, buffer, None).ok())?
     }
 
     /// The message that a receive for `wanted` would take now, without taking it.
@@ -112,7 +136,7 @@ impl Endpoint {
     /// [`Exhausted`](crate::ErrorKind::Exhausted) if its sender must hold it back because of
     /// `max_unexpected`. A receive would get it.
     pub fn probe(&mut self, wanted: Match) -> Result<Option<Status>> {
-        Ok(self.waiter()?.0.probe(&wanted)?.map(|(_, status)| status))
+        Ok(self.waiter()?.probe(&wanted)?.map(|(_, status)| status))
     }
 
     /// A matched probe: as [`Endpoint::probe`], and no other receive or probe sees the message again.
@@ -133,12 +157,12 @@ impl Endpoint {
     /// # Ok::<(), eagerlink::Error>(())
     /// ```
     pub fn claim(&mut self, wanted: Match) -> Result<Option<(Claim, Status)>> {
-        let mut worker = self.waiter()?.0;
+        let mut worker = self.waiter()?;
         Ok(worker.probe(&wanted)?.map(|(entry, status)| (worker.claim(entry), status)))
     }
 
     /// Receives a claimed message.
     pub fn recv_claimed(&mut self, claim: Claim, buffer: &mut [u8]) -> Result<Status> {
-        blocking::recv_claimed(&mut self.waiter()?, claim, buffer)
+        blocking::recv_claimed(&mut *self.waiter()?, claim, buffer)
     }
 }

@@ -29,23 +29,15 @@ impl Endpoint {
     /// assert_eq!(received.buffer.unwrap()[0], 9);
     /// # Ok::<(), eagerlink::Error>(())
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn start_send(&mut self, envelope: Envelope, buffer: impl Into<Buffer>) -> Request {
-        self.start(
-            Loan::owned(buffer.into()),
-            #[inline(always)]
-            |worker, loan| worker.start_send(&envelope, loan),
-        )
+        self.lend_to_send(envelope, Loan::owned(buffer.into()))
     }
 
     /// Starts to receive into `buffer`. The completion gives it back, and reports any error.
-    #[inline]
+    #[inline(always)]
     pub fn start_recv(&mut self, wanted: Match, buffer: impl Into<Buffer>) -> Request {
-        self.start(
-            Loan::owned(buffer.into()),
-            #[inline(always)]
-            |worker, loan| worker.start_receive(&wanted, loan),
-        )
+        self.lend_to_receive(wanted, Loan::owned(buffer.into()))
     }
 
     /// Starts to receive a claimed message.
@@ -58,7 +50,7 @@ impl Endpoint {
     /// # Safety
     /// The `len` bytes at `start` stay readable and unchanged until the request completes or the
     /// endpoint is dropped. `start` may be null if `len` is 0.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn start_send_raw(
         &mut self,
         envelope: Envelope,
@@ -66,12 +58,7 @@ impl Endpoint {
         len: usize,
     ) -> Request {
         // SAFETY: the caller's contract.
-        let loan = unsafe { Loan::raw(start, len, Owner::Request) };
-        self.start(
-            loan,
-            #[inline(always)]
-            |worker, loan| worker.start_send(&envelope, loan),
-        )
+        self.lend_to_send(envelope, unsafe { Loan::raw(start, len, Owner::Request) })
     }
 
     /// As [`Endpoint::start_recv`], into the caller's memory.
@@ -79,15 +66,10 @@ impl Endpoint {
     /// # Safety
     /// The `len` bytes at `start` stay writable, and nothing else accesses them, until the request
     /// completes or the endpoint is dropped. `start` may be null if `len` is 0.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn start_recv_raw(&mut self, wanted: Match, start: *mut u8, len: usize) -> Request {
         // SAFETY: the caller's contract.
-        let loan = unsafe { Loan::raw(start, len, Owner::Request) };
-        self.start(
-            loan,
-            #[inline(always)]
-            |worker, loan| worker.start_receive(&wanted, loan),
-        )
+        self.lend_to_receive(wanted, unsafe { Loan::raw(start, len, Owner::Request) })
     }
 
     /// As [`Endpoint::start_recv_claimed`], into the caller's memory.
@@ -106,26 +88,56 @@ impl Endpoint {
     }
 
     #[inline(always)]
+    fn lend_to_send(&mut self, envelope: Envelope, loan: Loan) -> Request {
+        if let Some(mut worker) = self.enter_at_once()
+            && worker.send::<true>(&envelope, loan.bytes())
+        {
+            let id = worker.ops().sent(&envelope, loan);
+            return worker.ops()[id].request();
+        }
+        let envelope = envelope.copy();
+        self.start(
+            loan.moved(),
+            #[inline(always)]
+            move |worker, loan| worker.start_send(&envelope, loan),
+        )
+    }
+
+    #[inline(always)]
+    fn lend_to_receive(&mut self, wanted: Match, loan: Loan) -> Request {
+        if let Some(mut worker) = self.enter_at_once()
+            && worker.can_post(&wanted)
+        {
+            let id = worker.ops().post(&wanted, loan);
+            return worker.ops()[id].request();
+        }
+        self.start(
+            loan.moved(),
+            #[inline(always)]
+            move |worker, loan| worker.start_receive(&wanted, loan),
+        )
+    }
+
+    #[inline(never)]
     fn start(&mut self, loan: Loan, start: impl FnOnce(&mut Worker, Loan) -> OpId) -> Request {
         if let Some(mut worker) = self.try_enter() {
             worker.count_call();
             let id = start(&mut worker, loan);
-            return worker.ops().request(id);
+            return worker.ops()[id].request();
         }
-        self.refuse(Box::new(loan.into_buffer()))
+        self.refuse(loan.into_buffer())
     }
 
-    /// Ends a forked child's request, without the worker. Boxes let the callers keep buffers and
-    /// completions in registers.
+    /// Ends a forked child's request, without the worker.
     #[cold]
     #[inline(never)]
-    #[allow(clippy::boxed_local)]
-    fn refuse(&mut self, buffer: Box<Option<Buffer>>) -> Request {
+    fn refuse(&mut self, buffer: Option<Buffer>) -> Request {
         let request = Request(self.refused.last().map_or(0, |last| last.request.0 + 1));
-        self.refused.push(Completion { request, result: Err(inherited()), buffer: *buffer });
+        self.refused.push(Completion { request, result: Err(inherited()), buffer });
         request
     }
 
+    /// The box lets the callers keep completions in registers.
     #[cold]
     #[inline(never)]
     fn take_refused(&mut self, request: Request) -> Result<Box<Completion>> {
@@ -159,10 +171,10 @@ impl Endpoint {
     /// ended is in [`Completion::result`].
     #[inline(always)]
     pub fn wait(&mut self, request: Request, timeout: Option<Duration>) -> Result<Completion> {
-        if let Some(mut waiter) = self.try_waiter() {
-            let id = find(&mut waiter.0, request)?;
-            waiter.wait_for(timeout, is_done(id)).ok_or_else(|| still_running(timeout))?;
-            return Ok(waiter.0.ops().take(id));
+        if let Some(mut worker) = self.try_enter() {
+            let id = find(&mut worker, request)?;
+            worker.wait_for(timeout, is_done(id)).ok_or_else(|| still_running(timeout))?;
+            return Ok(worker.ops().take(id));
         }
         Ok(*self.take_refused(request)?)
     }
@@ -189,9 +201,9 @@ impl Endpoint {
     /// Waits for the oldest completion that has not been taken. `None` means that time is up.
     #[inline]
     pub fn wait_any(&mut self, timeout: Option<Duration>) -> Option<Completion> {
-        let mut waiter = self.try_waiter()?;
-        let id = waiter.wait_for(timeout, |worker| worker.ops().oldest_done())?;
-        Some(waiter.0.ops().take(id))
+        let mut worker = self.try_enter()?;
+        let id = worker.wait_for(timeout, |worker| worker.ops().oldest_done())?;
+        Some(worker.ops().take(id))
     }
 
     /// Cancels a receive that has not matched, or a send that has not left. It then completes with

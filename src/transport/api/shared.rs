@@ -6,7 +6,6 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
     Endpoint, blocking,
-    config::Pace,
     requests::{find, still_running},
     wait::Waits,
 };
@@ -180,10 +179,6 @@ impl Waits for Caller<'_> {
         self.state.endpoint.try_enter().expect("the process that made the call")
     }
 
-    fn pace(&self) -> Pace {
-        self.state.endpoint.habits.pace
-    }
-
     fn sleep(&mut self, deadline: Time) -> bool {
         if self.state.sleeper.is_some() {
             let left = deadline.saturating_sub(self.worker().scheduler().now());
@@ -192,11 +187,11 @@ impl Waits for Caller<'_> {
         }
         let Some(until) = self.worker().prepare_to_sleep(false) else { return true };
         let waiter = self.state.endpoint.control().owner().clone();
-        self.state.endpoint.habits.shares_waiter = true;
+        self.worker().habits.shares_waiter = true;
         self.state.sleeper = Some(waiter.clone());
         MutexGuard::unlocked(&mut self.state, || waiter.wait(until.min(deadline)));
         self.state.sleeper = None;
-        self.state.endpoint.habits.shares_waiter = false;
+        self.worker().habits.shares_waiter = false;
         self.followers.notify_all();
         false
     }

@@ -1,10 +1,9 @@
 //! Waiting for something to happen: spin, then yield, then sleep.
 
-use std::{ops::DerefMut, thread, time::Duration};
+use std::{mem, ops::DerefMut, thread, time::Duration};
 
-use super::config::Pace;
 use crate::{
-    transport::worker::Worker,
+    transport::worker::{Pace, Worker},
     verbs::raw::{NEVER, Scheduler, Time},
 };
 
@@ -52,8 +51,6 @@ impl Patience {
 /// Whoever can block on a worker: its one owner, or one of the threads that share it.
 pub(super) trait Waits {
     fn worker(&mut self) -> impl DerefMut<Target = Worker>;
-
-    fn pace(&self) -> Pace;
 
     /// Sleeps until `deadline` at the latest. Returns whether something happened instead.
     fn sleep(&mut self, deadline: Time) -> bool;
@@ -122,35 +119,22 @@ pub(super) trait Waits {
                     return Some(found);
                 }
             }
-            let pace = self.pace();
-            step = patience.next(std::mem::take(&mut has_worked), self.worker().scheduler(), pace);
+            let worker = self.worker();
+            step =
+                patience.next(mem::take(&mut has_worked), worker.scheduler(), worker.habits.pace);
         }
     }
 }
 
-/// How the one thread that has a worker waits.
-#[derive(Clone, Copy)]
-pub(super) struct Habits {
-    pub pace: Pace,
-    /// Another thread sleeps on the same waiter, and may take a wake that was meant for this one.
-    pub shares_waiter: bool,
-}
-
-/// A worker for the length of one call.
-pub(super) struct Alone<'a, W>(pub W, pub &'a Habits);
-
-impl<W: DerefMut<Target = Worker>> Waits for Alone<'_, W> {
+/// The one thread that has the worker, for the length of a call.
+impl Waits for Worker {
     #[inline(always)]
     fn worker(&mut self) -> impl DerefMut<Target = Worker> {
-        &mut *self.0
-    }
-
-    fn pace(&self) -> Pace {
-        self.1.pace
+        self
     }
 
     fn sleep(&mut self, deadline: Time) -> bool {
-        let until = self.0.prepare_to_sleep(self.1.shares_waiter);
-        until.map(|until| self.0.control().owner().wait(until.min(deadline))).is_none()
+        let until = self.prepare_to_sleep(self.habits.shares_waiter);
+        until.map(|until| self.control().owner().wait(until.min(deadline))).is_none()
     }
 }

@@ -21,10 +21,10 @@ pub const ALL_RESERVES: usize = CHANNEL_RESERVE + WRITER_RESERVE + READER_RESERV
 
 #[derive(Debug)]
 pub struct Credits {
-    /// What is owed, and our throttle, as the next packet will carry them.
+    /// The next packet's number, what is owed, and our throttle, as that packet will carry them.
     news: Word,
-    /// Owing this many ring cells calls for a packet; out of reach without a ring.
-    ring_due_at: u32,
+    /// News from this value on owe enough ring cells to call for a packet. Out of reach without a ring.
+    ring_due_at: u64,
     /// Sends that the peer has receives for.
     channel: u8,
     /// The receives that back the peer's sends here.
@@ -33,7 +33,7 @@ pub struct Credits {
 
 impl Credits {
     pub fn new(window: u8) -> Self {
-        Self { news: Word::default(), ring_due_at: u32::MAX, channel: 0, window }
+        Self { news: Word::default(), ring_due_at: u64::MAX, channel: 0, window }
     }
 
     #[inline(always)]
@@ -53,7 +53,7 @@ impl Credits {
     /// What a packet that is about to leave tells the peer.
     #[inline(always)]
     pub fn take_news(&mut self) -> Word {
-        let rest = self.news.without_credits();
+        let rest = self.news.successor();
         std::mem::replace(&mut self.news, rest)
     }
 
@@ -64,7 +64,8 @@ impl Credits {
     /// Starts counting for a ring of that many cells here, or for none.
     pub fn set_ring(&mut self, cells: Option<u32>) {
         self.news.0 -= u64::from(self.news.ring_credits()) * Word::RING_CREDIT;
-        self.ring_due_at = cells.map_or(u32::MAX, |cells| cells.div_ceil(2));
+        self.ring_due_at =
+            cells.map_or(u64::MAX, |cells| u64::from(cells.div_ceil(2)) * Word::RING_CREDIT);
     }
 
     /// Takes back credits that were spent.
@@ -89,16 +90,13 @@ impl Credits {
     #[inline(always)]
     pub fn free_cells(&mut self, cells: u32) -> Result<bool, Violation> {
         self.news.0 += u64::from(cells) * Word::RING_CREDIT;
-        match self.news.ring_credits() {
-            owed if owed < self.ring_due_at => Ok(false),
-            owed => {
-                std::hint::cold_path();
-                if owed <= 2 * self.ring_due_at {
-                    Ok(true)
-                } else {
-                    Err("more ring packets than it had credits for")
-                }
-            }
+        if self.news.0 < self.ring_due_at {
+            return Ok(false);
+        }
+        std::hint::cold_path();
+        match u64::from(self.news.ring_credits()) * Word::RING_CREDIT / 2 <= self.ring_due_at {
+            true => Ok(true),
+            false => Err("more ring packets than it had credits for"),
         }
     }
 
@@ -108,7 +106,7 @@ impl Credits {
     }
 
     pub fn is_due(&self) -> bool {
-        self.channel_is_due() || self.news.ring_credits() >= self.ring_due_at
+        self.channel_is_due() || self.news.0 >= self.ring_due_at
     }
 
     /// Grants receives beyond the present window.

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod credits;
+
 mod jitter;
 mod path;
 mod rc;
@@ -87,7 +88,7 @@ impl Lane {
     ) -> Option<Path> {
         match self {
             // SAFETY: the caller's contract.
-            Self::Rc(lane) => unsafe { lane.send(rails, packet, doorbell) },
+            Self::Rc(lane) => unsafe { lane.send::<false>(rails, packet, doorbell) },
 
             Self::Ud(lane) => lane.send(rails, packet).then_some(Path::Datagram),
             Self::Loopback(lane) => lane.send(packet).then_some(Path::Loopback),
@@ -151,13 +152,18 @@ impl Lane {
     #[inline(always)]
     pub unsafe fn consume(
         &mut self,
-        rails: &mut [Rail],
+        rail: &mut Rail,
         packet: &Incoming<'_>,
         path: Path,
     ) -> Result<(), Violation> {
         match self {
-            // SAFETY: the caller's contract.
-            Self::Rc(lane) => _ = unsafe { lane.consume(rails, packet, path) }?,
+            Self::Rc(lane) if path == Path::EagerRdma => _ = lane.consume_cells(packet)?,
+            Self::Rc(lane) => {
+                if let Some((buffer, _)) = lane.pop_early() {
+                    // SAFETY: the caller's contract.
+                    unsafe { lane.consume_buffer(rail, buffer, packet.word) }?;
+                }
+            }
             Self::Ud(lane) => lane.consume(),
             Self::Loopback(lane) => lane.spare.extend(lane.packets.pop_front()),
             Self::None => {}

@@ -52,24 +52,21 @@ struct Offered {
     mapped: Option<Mapped>,
 }
 
-/// Our ring. Its key covers it alone, and dies before the memory does.
-struct Granted {
-    reader: Reader,
-    is_written: bool,
-    _memory: (Block, Lease),
-}
-
 /// The queue pair is dropped before any memory.
 pub struct RcLane {
     queue: SendQueue,
     route: Route,
     writer: Writer,
     credits: Credits,
-    next_sequence: u16,
+
     /// The sequence number of the next packet to process, whichever path it comes by.
     expected: u16,
     stores: u64,
-    granted: Option<Granted>,
+    reader: Reader,
+    /// The peer may write to our ring.
+    is_written: bool,
+    /// Our ring. Its key covers it alone, and dies before the memory does.
+    granted: Option<(Block, Lease)>,
     /// Channel packets, with their lengths, that wait for their turn.
     early: VecDeque<(RecvBuffer, u32)>,
     /// Channel packets that are still to come before the peer has earned a ring.
@@ -106,9 +103,11 @@ impl RcLane {
             route: Route::Channel,
             writer: Writer::none(),
             credits: Credits::new(window),
-            next_sequence: 0,
+
             expected: 0,
             stores: 0,
+            reader: Reader::none(),
+            is_written: false,
             granted: None,
             early: VecDeque::with_capacity(MOST_EARLY + 1),
             until_ring: usize::MAX,
@@ -143,32 +142,34 @@ impl RcLane {
     /// Numbers a packet and loads it with the credits that are owed.
     #[inline(always)]
     fn stamp(&mut self, packet: &Outgoing<'_>, flag: Flag) -> Word {
-        let sequence = self.next_sequence;
-        self.next_sequence = sequence.wrapping_add(1);
-        packet.word().stamped(sequence, self.credits.take_news(), flag)
+        packet.word().stamped(self.credits.take_news(), flag)
     }
 
     /// # Safety
     /// As for [`Lane::send`](super::Lane::send).
     #[inline(always)]
-    pub unsafe fn send(
+    pub unsafe fn send<const SHORT: bool>(
         &mut self,
         rails: &mut [Rail],
         packet: Outgoing<'_>,
         doorbell: Doorbell,
     ) -> Option<Path> {
-        if self.route == Route::Channel && self.offered.is_some() {
+        if !SHORT && self.route == Route::Channel && self.offered.is_some() {
             self.resume_if_busy(&mut rails[self.rail], 1);
         }
         // SAFETY: the caller's contract.
         unsafe {
-            if self.is_storing() { self.store(&packet) } else { self.post(rails, packet, doorbell) }
+            match self.is_storing() {
+                true => self.store(&packet),
+                false if SHORT => None,
+                false => self.post(rails, packet, doorbell),
+            }
         }
     }
 
     /// Whether packets go by [`RcLane::store`].
     #[inline(always)]
-    pub fn is_storing(&self) -> bool {
+    fn is_storing(&self) -> bool {
         self.route == Route::Store
     }
 
@@ -183,7 +184,7 @@ impl RcLane {
     /// # Safety
     /// It [is storing](RcLane::is_storing).
     #[inline(always)]
-    pub unsafe fn store(&mut self, packet: &Outgoing<'_>) -> Option<Path> {
+    unsafe fn store(&mut self, packet: &Outgoing<'_>) -> Option<Path> {
         if !self.writer.has_room_for(cells_of(packet.wire_len())) {
             return None;
         }
@@ -314,7 +315,6 @@ impl RcLane {
     ///
     /// # Safety
     /// A completion of this lane's queue pair has just given `buffer` back.
-    #[inline(always)]
     pub unsafe fn arrive(&mut self, buffer: RecvBuffer, len: u32) -> bool {
         self.early.push_back((buffer, len));
         self.early.len() <= MOST_EARLY
@@ -328,40 +328,58 @@ impl RcLane {
     /// Whether its ring is to be polled, and no packet has come.
     #[inline(always)]
     pub fn is_idle(&self) -> bool {
-        self.early.is_empty()
-            && self
-                .granted
-                .as_ref()
-                .is_some_and(|granted| granted.is_written && !granted.reader.has_packet())
+        !self.reader.has_packet() && self.is_written && self.early.is_empty()
     }
 
-    /// The packet whose turn it is, if it has come by `path` and is well formed.
+    /// The packet whose turn it is, if it is in the ring and a message [like](Word::is_eager_like)
+    /// `last`.
     ///
     /// # Safety
     /// As for [`Lane::peek`](super::Lane::peek).
     #[inline(always)]
-    pub unsafe fn peek_by<'a>(&self, path: Path) -> Option<Incoming<'a>> {
-        let packet = match path {
-            Path::EagerRdma => self.peek_ring(),
-            // SAFETY: the caller's contract.
-            _ => unsafe { self.peek_channel() },
+    pub unsafe fn peek_ring<'a, const SHORT: bool>(&self, last: Word) -> Option<Incoming<'a>> {
+        let packet = match SHORT {
+            true => self.reader.peek_short(last)?,
+            false => self.reader.peek()?.ok().filter(|it| it.word.is_eager_like(last))?,
         };
-        packet?.ok().filter(|packet| packet.word.sequence() == self.expected)
+        (packet.word.sequence() == self.expected).then_some(packet)
     }
 
+    /// The same for the packet in a buffer.
+    ///
+    /// # Safety
+    /// As for [`RcLane::arrive`], and the packet is not used once the buffer is freed.
     #[inline(always)]
-    fn peek_ring<'a>(&self) -> Option<Result<Incoming<'a>, Violation>> {
-        self.granted.as_ref()?.reader.peek()
+    pub unsafe fn peek_buffer<'a>(
+        &self,
+        buffer: RecvBuffer,
+        len: u32,
+        last: Word,
+    ) -> Option<Incoming<'a>> {
+        // SAFETY: the caller's contract.
+        let packet = unsafe { self.read(buffer, len) }.ok()?;
+        (packet.word.is_eager_like(last) && packet.word.sequence() == self.expected)
+            .then_some(packet)
     }
 
     /// # Safety
-    /// As for [`Lane::peek`](super::Lane::peek).
+    /// As for [`RcLane::peek_buffer`].
     #[inline(always)]
-    unsafe fn peek_channel<'a>(&self) -> Option<Result<Incoming<'a>, Violation>> {
-        let &(buffer, len) = self.early.front()?;
-        // SAFETY: the buffer is posted again only when the packet is consumed.
+    unsafe fn read<'a>(&self, buffer: RecvBuffer, len: u32) -> Result<Incoming<'a>, Violation> {
+        // SAFETY: the caller's contract.
         let bytes = unsafe { self.receives.bytes(buffer) };
-        Some(Incoming::parse(&bytes[..bytes.len().min(len as usize)]))
+        Incoming::parse(bytes.get(..len as usize).ok_or("a packet longer than its buffer")?)
+    }
+
+    /// The channel packet that has waited longest.
+    #[inline(always)]
+    pub fn first_early(&self) -> Option<(RecvBuffer, u32)> {
+        self.early.front().copied()
+    }
+
+    #[inline(always)]
+    pub fn pop_early(&mut self) -> Option<(RecvBuffer, u32)> {
+        self.early.pop_front()
     }
 
     /// # Safety
@@ -369,7 +387,7 @@ impl RcLane {
     #[inline(always)]
     pub(super) unsafe fn peek<'a>(&self) -> Result<Option<(Incoming<'a>, Path)>, Violation> {
         let mut ring_waits = false;
-        if let Some(packet) = self.peek_ring().transpose()? {
+        if let Some(packet) = self.reader.peek().transpose()? {
             match packet.word.sequence().wrapping_sub(self.expected) as usize {
                 0 => return Ok(Some((packet, Path::EagerRdma))),
                 1..=MOST_EARLY => ring_waits = true,
@@ -377,7 +395,14 @@ impl RcLane {
             }
         }
         // SAFETY: the caller's contract.
-        let Some(packet) = unsafe { self.peek_channel() }.transpose()? else { return Ok(None) };
+        let Some(packet) = self
+            .early
+            .front()
+            .map(|&(buffer, len)| unsafe { self.read(buffer, len) })
+            .transpose()?
+        else {
+            return Ok(None);
+        };
         match packet.word.sequence().wrapping_sub(self.expected) as i16 {
             0 => Ok(Some((packet, Path::SendRecv))),
             // The packets in between are on their way into the ring.
@@ -386,55 +411,55 @@ impl RcLane {
         }
     }
 
-    /// Returns whether the lane needs a flush.
-    ///
-    /// # Safety
-    /// As for [`Lane::consume`](super::Lane::consume).
+    /// Takes the credits of the ring's next packet, and frees its cells. Returns whether the lane
+    /// needs a flush.
     #[inline(always)]
-    pub unsafe fn consume(
-        &mut self,
-        rails: &mut [Rail],
-        packet: &Incoming<'_>,
-        path: Path,
-    ) -> Result<bool, Violation> {
-        self.expected = self.expected.wrapping_add(1);
-        let due = match (path, &mut self.granted) {
-            (Path::EagerRdma, Some(Granted { reader, .. })) => {
-                self.credits.free_cells(reader.advance(packet))?
-            }
-            (Path::EagerRdma, None) => false,
-            _ => self.repost(&mut rails[self.rail], packet.word.kind() != Kind::Reserved)?,
-        };
-        if packet.word.has_credits() {
-            self.writer.regain(packet.word.ring_credits())?;
-            if packet.word.channel_credits() != 0 {
-                std::hint::cold_path();
-                self.credits.regain(packet.word.channel_credits())?;
-            }
-        }
-        Ok(due)
+    pub fn consume_cells(&mut self, packet: &Incoming<'_>) -> Result<bool, Violation> {
+        let is_due = self.credits.free_cells(self.reader.advance(packet));
+        self.pass(packet.word).and(is_due)
     }
 
+    /// The same for a channel packet.
+    ///
+    /// # Safety
+    /// It is the packet in `buffer`, which is in no queue, and neither is used again.
     #[inline(always)]
-    fn repost(&mut self, rail: &mut Rail, took_credit: bool) -> Result<bool, Violation> {
-        let Some((buffer, _)) = self.early.pop_front() else { return Ok(false) };
-        // SAFETY: the buffer came from this lane's completion, and its packet has been handled.
+    pub unsafe fn consume_buffer(
+        &mut self,
+        rail: &mut Rail,
+        buffer: RecvBuffer,
+        word: Word,
+    ) -> Result<bool, Violation> {
+        // SAFETY: the caller's contract.
         let posted = unsafe {
-            if self.receives.is_shared() {
-                rail.repost_shared(buffer)
-            } else {
-                self.receives.post(&[buffer])
+            match self.receives.is_shared() {
+                true => rail.repost_shared(buffer),
+                false => self.receives.post(&[buffer]),
             }
         };
+        self.pass(word)?;
         if let Err(error) = posted {
+            std::hint::cold_path();
             self.mishap = Some(error);
             return Ok(true);
         }
-        if took_credit {
+        if word.kind() != Kind::Reserved {
             self.credits.free_receive()?;
             self.until_ring = self.until_ring.saturating_sub(1);
         }
         Ok(self.credits.channel_is_due() || self.until_ring == 0)
+    }
+
+    #[inline(always)]
+    fn pass(&mut self, word: Word) -> Result<(), Violation> {
+        self.expected = self.expected.wrapping_add(1);
+        if word.ring_credits() != 0 {
+            self.writer.regain(word.ring_credits())?;
+        }
+        if word.channel_credits() != 0 {
+            self.credits.regain(word.channel_credits())?;
+        }
+        Ok(())
     }
 
     /// Whether a packet may turn up without a completion to say so.
@@ -616,15 +641,15 @@ impl RcLane {
         block.share_once();
         let ring = RemoteMemory { addr: block.start() as u64, rkey: block.rkey };
         // SAFETY: the block is new, and stays with the reader.
-        let reader = unsafe { Reader::new(block.start(), cells) };
-        self.granted = Some(Granted { reader, is_written: false, _memory: (block, under_cap) });
+        self.reader = unsafe { Reader::new(block.start(), cells) };
+        (self.granted, self.is_written) = (Some((block, under_cap)), false);
         self.credits.set_ring(Some(cells));
         let patience = settings.eager_rdma_threshold().max(1) as u64;
         Ok(Signal::RingOffer { ring, cells: cells.into(), patience })
     }
 
     pub fn ring_cells(&self) -> usize {
-        self.granted.as_ref().map_or(0, |granted| granted.reader.cells() as usize)
+        self.reader.cells() as usize
     }
 
     pub fn has_ring(&self) -> bool {
@@ -633,19 +658,19 @@ impl RcLane {
 
     #[inline(always)]
     pub fn ring_is_written(&self) -> bool {
-        self.granted.as_ref().is_some_and(|granted| granted.is_written)
+        self.is_written
     }
 
     pub fn set_ring_written(&mut self, is_written: bool) -> Result<(), Violation> {
-        self.granted.as_mut().ok_or("news of a ring that it does not have")?.is_written =
-            is_written;
+        self.granted.as_ref().ok_or("news of a ring that it does not have")?;
+        self.is_written = is_written;
         Ok(())
     }
 
     /// # Safety
     /// No packet from [`Lane::peek`](super::Lane::peek) is in use.
     pub unsafe fn free_ring(&mut self) {
-        self.granted = None;
+        (self.reader, self.is_written, self.granted) = (Reader::none(), false, None);
         self.credits.set_ring(None);
     }
 }

@@ -8,7 +8,10 @@
 
 use std::{
     ptr,
-    sync::atomic::Ordering::{Acquire, Release},
+    sync::atomic::{
+        AtomicU64,
+        Ordering::{Acquire, Release},
+    },
 };
 
 #[cfg(loom)]
@@ -55,25 +58,30 @@ pub fn cells_of(wire_len: usize) -> u32 {
 pub struct Cursor {
     pub end: u64,
     pub flag: Flag,
-    /// The cells left in this lap.
-    left: i32,
     cells: u32,
+    /// A lap runs from `top` down to `bottom`.
     top: u64,
+    bottom: u64,
 }
 
 impl Cursor {
     pub fn new(start: u64, cells: u32) -> Self {
         let top = start.wrapping_add(len_of(cells) as u64);
-        Self { end: top, flag: Flag::FIRST, left: cells as i32, cells, top }
+        Self {
+            end: top,
+            flag: Flag::FIRST,
+            cells,
+            top,
+            bottom: start.wrapping_add(len_of(0) as u64),
+        }
     }
 
     #[inline(always)]
     pub fn advance(&mut self, cells: u32) {
         self.end = self.end.wrapping_sub(u64::from(cells) * CELL as u64);
-        self.left -= cells as i32;
-        if self.left <= 0 {
+        if self.end <= self.bottom {
             std::hint::cold_path();
-            (self.end, self.left, self.flag) = (self.top, self.cells as i32, self.flag.next());
+            (self.end, self.flag) = (self.top, self.flag.next());
         }
     }
 
@@ -175,6 +183,13 @@ impl Writer {
 pub struct Reader(Cursor);
 
 impl Reader {
+    /// One that has no ring, and never finds a packet.
+    pub fn none() -> Self {
+        static NO_FLAG: AtomicU64 = AtomicU64::new(0);
+        let end = NO_FLAG.as_ptr().wrapping_add(1).expose_provenance() as u64;
+        Self(Cursor { end, ..Cursor::new(0, 0) })
+    }
+
     /// # Safety
     /// A zeroed ring of that many cells stays at `start`, aligned, while the reader and its packets
     /// are in use.
@@ -188,8 +203,9 @@ impl Reader {
 
     #[inline(always)]
     pub fn has_packet(&self) -> bool {
-        // SAFETY: the byte below the cursor is in the ring.
-        unsafe { memory::load_flag(self.0.pointer().sub(1), Acquire) == self.0.flag.byte() }
+        // SAFETY: the word below the cursor is in the ring, or stands in for one.
+        let word = unsafe { memory::load_word(self.0.pointer().cast::<u64>().sub(1), Acquire) };
+        word.to_ne_bytes()[7] == self.0.flag.byte()
     }
 
     /// The next packet, if it has arrived whole.
@@ -203,6 +219,20 @@ impl Reader {
             let len = packet.map_or(8, |packet| packet.word.wire_len());
             memory::note_read(end.sub(len), len - 8);
             Some(packet)
+        }
+    }
+
+    /// The next packet, if it has arrived whole and [is a short message](Word::short_like).
+    #[inline(always)]
+    pub fn peek_short<'a>(&self, last: Word) -> Option<Incoming<'a>> {
+        let end = self.0.pointer();
+        // SAFETY: as in `has_packet` and `peek`. The word is read at once, so its flag vouches for it.
+        unsafe {
+            let word = Word(u64::from_le(memory::load_word(end.cast::<u64>().sub(1), Acquire)));
+            let word = word.short_like(last, self.0.flag)?;
+            order_device_loads();
+            memory::note_read(end.sub(word.wire_len()), word.wire_len() - 8);
+            Some(Incoming::with_word(end, word))
         }
     }
 
@@ -237,7 +267,7 @@ impl Reader {
 /// The accesses by which the two ends keep in step. The loom test has its own.
 #[cfg(not(loom))]
 mod memory {
-    use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+    use std::sync::atomic::{AtomicU64, Ordering};
 
     /// # Safety
     /// As for [`AtomicU64::from_ptr`].
@@ -248,11 +278,11 @@ mod memory {
     }
 
     /// # Safety
-    /// As for [`AtomicU8::from_ptr`].
+    /// The same.
     #[inline(always)]
-    pub unsafe fn load_flag(at: *mut u8, ordering: Ordering) -> u8 {
+    pub unsafe fn load_word(at: *mut u64, ordering: Ordering) -> u64 {
         // SAFETY: the caller's contract.
-        unsafe { AtomicU8::from_ptr(at) }.load(ordering)
+        unsafe { AtomicU64::from_ptr(at) }.load(ordering)
     }
 
     #[inline(always)]
@@ -290,7 +320,7 @@ mod tests {
                 let packet = Outgoing::eager(7, None, &payload);
                 prop_assert!(reader.peek().is_none());
                 // SAFETY: as above.
-                unsafe { writer.store(&packet, packet.word().stamped(0, Word(0), writer.flag())) };
+                unsafe { writer.store(&packet, packet.word().stamped(Word(0), writer.flag())) };
                 let (packet, mut got) = (reader.peek().unwrap().unwrap(), Vec::new());
                 prop_assert!(packet.append_to(&mut got) && got == payload);
                 writer.regain(reader.advance(&packet)).unwrap();

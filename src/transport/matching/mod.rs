@@ -114,41 +114,42 @@ mod tests {
     }
 
     proptest! {
-        #[test]
-        fn a_message_takes_the_earliest_receive_also_if_that_was_put_back(steps in steps()) {
-            let (mut ops, mut posted) = (Operations::new(0), Posted::default());
-            let (mut reference, mut matched) = (Vec::<(OpId, Match)>::new(), Vec::new());
-            for (wanted, peer, tag, action) in steps {
-                let peer = PeerId::from_bits(peer);
-                if action > 2 {
-                    reference.push((ops.post(&wanted, Loan::owned(Vec::new().into())), wanted));
-                } else if action > 0 {
-                    let expected = reference.iter().position(|(_, it)| it.accepts(peer, tag));
-                    let expected = expected.map(|at| reference.remove(at));
-                    prop_assert_eq!(posted.take(&mut ops, peer, tag), expected.map(|it| it.0));
-                    matched.extend(expected);
-                } else if let Some((id, wanted)) = matched.pop() {
-                    posted.put_back(&mut ops, id, &wanted);
-                    reference.push((id, wanted));
-                    reference.sort_by_key(|&(id, _)| ops[id].serial());
+            #[test]
+            fn a_message_takes_the_earliest_receive_also_if_that_was_put_back(steps in steps()) {
+                let (mut ops, mut posted) = (Operations::new(0), Posted::default());
+                let (mut reference, mut matched) = (Vec::<(OpId, Match)>::new(), Vec::new());
+                for (wanted, peer, tag, action) in steps {
+                    let peer = PeerId::from_bits(peer);
+                    if action > 2 {
+                        ops.make_room();
+    reference.push((ops.post(&wanted, Loan::owned(Vec::new().into())), wanted));
+                    } else if action > 0 {
+                        let expected = reference.iter().position(|(_, it)| it.accepts(peer, tag));
+                        let expected = expected.map(|at| reference.remove(at));
+                        prop_assert_eq!(posted.take(&mut ops, peer, tag), expected.map(|it| it.0));
+                        matched.extend(expected);
+                    } else if let Some((id, wanted)) = matched.pop() {
+                        posted.put_back(&mut ops, id, &wanted);
+                        reference.push((id, wanted));
+                        reference.sort_by_key(|&(id, _)| ops[id].serial());
+                    }
                 }
             }
-        }
 
-        #[test]
-        fn a_receive_takes_the_earliest_message(steps in steps()) {
-            let (mut queue, mut reference) = (MessageQueue::new(0), Vec::new());
-            for (number, (wanted, peer, tag, action)) in steps.into_iter().enumerate() {
-                let peer = PeerId::from_bits(peer);
-                if action > 1 {
-                    queue.push(peer, tag, number);
-                    reference.push((peer, tag, number));
-                    continue;
+            #[test]
+            fn a_receive_takes_the_earliest_message(steps in steps()) {
+                let (mut queue, mut reference) = (MessageQueue::new(0), Vec::new());
+                for (number, (wanted, peer, tag, action)) in steps.into_iter().enumerate() {
+                    let peer = PeerId::from_bits(peer);
+                    if action > 1 {
+                        queue.push(peer, tag, number);
+                        reference.push((peer, tag, number));
+                        continue;
+                    }
+                    let expected = reference.iter().position(|it| wanted.accepts(it.0, it.1));
+                    let found = queue.find(&wanted).map(|entry| queue.remove(entry));
+                    prop_assert_eq!(found, expected.map(|at| reference.remove(at).2));
                 }
-                let expected = reference.iter().position(|it| wanted.accepts(it.0, it.1));
-                let found = queue.find(&wanted).map(|entry| queue.remove(entry));
-                prop_assert_eq!(found, expected.map(|at| reference.remove(at).2));
             }
         }
-    }
 }

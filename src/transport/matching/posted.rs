@@ -30,34 +30,48 @@ impl Posted {
         ops.next_posted(None).is_none() && self.indexed == 0
     }
 
+    /// The earliest receive that takes this message, if it is near the front of the line.
+    #[inline(always)]
+    pub fn find_near(&self, ops: &Operations, peer: PeerId, tag: u64) -> Option<OpId> {
+        let mut id = ops.next_posted(None).filter(|_| self.indexed == 0)?;
+        let mut left = SHORT_QUEUE;
+        while !ops[id].wanted().accepts(peer, tag) {
+            std::hint::cold_path();
+            (id, left) = (ops.next_posted(Some(id))?, left.checked_sub(1)?);
+        }
+        Some(id)
+    }
+
     /// Matches a message with the earliest receive that takes it.
     #[inline(always)]
     pub fn take(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
-        if self.indexed == 0 {
-            let first = ops.next_posted(None)?;
-            if ops[first].wanted().accepts(peer, tag) {
-                ops.unpost(first, State::Fetching);
-                return Some(first);
-            }
+        match self.find_near(ops, peer, tag) {
+            Some(id) => Some(id).inspect(|&id| ops.unpost(id, State::Fetching)),
+            None if self.is_empty(ops) => None,
+            None => self.take_far(ops, peer, tag),
         }
-        self.take_later(ops, peer, tag)
     }
 
-    #[cold]
     #[inline(never)]
-    fn take_later(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
+    fn take_far(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
         self.find(ops, peer, tag).inspect(|&id| self.remove(ops, id))
     }
 
     /// The earliest receive that takes this message.
+    #[inline]
     pub fn find(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
         let fits = |ops: &Operations, id: OpId| ops[id].wanted().accepts(peer, tag);
-        let earliest = |group: &Group| {
-            group.table.candidates(peer, tag).map(|at| ops.by_index(at)).find(|&id| fits(ops, id))
-        };
-        let hashed = self.groups.iter().filter(|group| group.len != 0).filter_map(earliest);
-        if let Some(id) = hashed.min_by_key(|&id| ops[id].serial()) {
-            return Some(id);
+        let mut earliest: Option<OpId> = None;
+        for group in &self.groups {
+            let mut candidates = group.table.candidates(peer, tag).map(|at| ops.by_index(at));
+            if let Some(id) = candidates.find(|&id| fits(ops, id))
+                && earliest.is_none_or(|other| ops[id].serial() < ops[other].serial())
+            {
+                earliest = Some(id);
+            }
+        }
+        if earliest.is_some() {
+            return earliest;
         }
         let (mut passed, mut next) = (0, ops.next_posted(None));
         while let Some(id) = next.filter(|&id| !fits(ops, id)) {
@@ -70,13 +84,14 @@ impl Posted {
     }
 
     /// Takes a receive out of matching.
+    #[inline]
     pub fn remove(&mut self, ops: &mut Operations, id: OpId) {
         if ops[id].state() == State::Posted {
             return ops.unpost(id, State::Fetching);
         }
-        let wanted = ops[id].wanted();
-        let group = &mut self.groups[usize::from(self.group_of[id.index() as usize])];
-        group.table.remove(wanted.peer, wanted.tag, id.index());
+        let (wanted, index) = (ops[id].wanted(), ops.index_of(id));
+        let group = &mut self.groups[usize::from(self.group_of[index as usize])];
+        group.table.remove(wanted.peer, wanted.tag, index);
         group.len -= 1;
         self.indexed -= 1;
         ops[id].enter(State::Fetching, wanted.mask);
@@ -112,6 +127,7 @@ impl Posted {
         }
     }
 
+    #[cold]
     fn index_while(&mut self, ops: &mut Operations, holds: impl Fn(&Operations, OpId) -> bool) {
         while let Some(id) = ops.next_posted(None).filter(|&id| holds(ops, id)) {
             ops.unpost(id, State::Indexed);
@@ -121,7 +137,7 @@ impl Posted {
     }
 
     fn index(&mut self, ops: &Operations, id: OpId, at: usize, before: Option<u32>) {
-        let (wanted, index, group) = (ops[id].wanted(), id.index(), &mut self.groups[at]);
+        let (wanted, index, group) = (ops[id].wanted(), ops.index_of(id), &mut self.groups[at]);
         self.group_of.resize(self.group_of.len().max(index as usize + 1), 0);
         self.group_of[index as usize] = at as u8;
         group.table.lists.insert(group.table.list_of(wanted.peer, wanted.tag), index, before);

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use super::MessageQueue;
 use crate::transport::{
-    op::OpId,
+    op::Ticket,
     wire::{Incoming, Match, PeerId, Status},
 };
 
@@ -35,7 +35,7 @@ pub struct Unexpected {
     bytes_of_peers: Vec<usize>,
     /// How many of those are not 0.
     holders: usize,
-    lent: Vec<(u32, Option<(OpId, u64)>)>,
+    lent: Vec<(u32, Option<Ticket>)>,
     spare: Vec<Vec<u8>>,
     spare_bytes: usize,
 }
@@ -115,8 +115,8 @@ impl Unexpected {
     }
 
     /// Hides a message that a receive with a timeout has matched. `rival` is a later receive that
-    /// would take it too, with its serial.
-    pub fn lend(&mut self, entry: u32, rival: Option<(OpId, u64)>) {
+    /// would take it too.
+    pub fn lend(&mut self, entry: u32, rival: Option<Ticket>) {
         self.queue.hide(entry, true);
         self.lent.push((entry, rival));
     }
@@ -128,7 +128,7 @@ impl Unexpected {
     }
 
     /// Notes a new receive as the rival for the lent messages that it would take, and that have none.
-    pub fn note_rival(&mut self, wanted: &Match, receive: (OpId, u64)) {
+    pub fn note_rival(&mut self, wanted: &Match, receive: Ticket) {
         for (entry, rival) in &mut self.lent {
             let Status { peer, tag, .. } = self.queue[*entry].status;
             *rival = rival.or(wanted.accepts(peer, tag).then_some(receive));
@@ -138,15 +138,15 @@ impl Unexpected {
     /// Replaces a receive that has ended without a message by the `next` that takes each message.
     pub fn replace_rival(
         &mut self,
-        receive: (OpId, u64),
-        mut next: impl FnMut(&Status) -> Option<(OpId, u64)>,
+        receive: Ticket,
+        mut next: impl FnMut(&Status) -> Option<Ticket>,
     ) {
         for (entry, rival) in self.lent.iter_mut().filter(|lent| lent.1 == Some(receive)) {
             *rival = next(&self.queue[*entry].status);
         }
     }
 
-    pub fn rival(&self, entry: u32) -> Option<(OpId, u64)> {
+    pub fn rival(&self, entry: u32) -> Option<Ticket> {
         self.lent.iter().find(|lent| lent.0 == entry)?.1
     }
 

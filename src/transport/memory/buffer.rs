@@ -84,17 +84,18 @@ impl Buffer {
         }
     }
 
-    /// Stays valid when the buffer is moved.
+    /// Its start and length, which stay valid when the buffer is moved.
     #[inline]
-    pub(in crate::transport) fn start(&mut self) -> *mut u8 {
+    pub(in crate::transport) fn memory(&mut self) -> (*mut u8, usize) {
         match &mut self.storage {
-            Storage::Heap(bytes) => bytes.as_mut_ptr(),
-            Storage::Registered(pinned) => own(pinned),
+            Storage::Heap(bytes) => (bytes.as_mut_ptr(), self.len),
+            Storage::Registered(pinned) => (own(pinned), self.len),
         }
     }
 }
 
 impl From<Vec<u8>> for Buffer {
+    #[inline]
     fn from(bytes: Vec<u8>) -> Self {
         Self { len: bytes.len(), storage: Storage::Heap(bytes) }
     }
@@ -136,8 +137,11 @@ impl DerefMut for Buffer {
 /// The start of pages that no other process holds a reference to.
 #[inline]
 fn own(pinned: &Pinned) -> *mut u8 {
-    assert!(!pinned.origin.is_inherited(), "{}", inherited());
-    pinned.start()
+    #[cold]
+    fn refuse() -> ! {
+        panic!("{}", inherited())
+    }
+    if pinned.origin.is_inherited() { refuse() } else { pinned.start() }
 }
 
 impl AsRef<[u8]> for Buffer {

@@ -9,7 +9,7 @@ use std::{mem::ManuallyDrop, ptr, slice};
 
 pub use self::{
     request::{Claim, Completion, Request},
-    table::{OpId, Operations},
+    table::{OpId, Operations, Ticket},
 };
 use super::{
     memory::Buffer,
@@ -58,8 +58,8 @@ pub struct Loan {
 impl Loan {
     #[inline(always)]
     pub fn owned(mut buffer: Buffer) -> Self {
-        let (len, owner) = (buffer.len(), Owner::Request);
-        Self { len, start: buffer.start(), buffer: ManuallyDrop::new(Some(buffer)), owner }
+        let ((start, len), owner) = (buffer.memory(), Owner::Request);
+        Self { start, len, buffer: ManuallyDrop::new(Some(buffer)), owner }
     }
 
     /// # Safety
@@ -68,6 +68,12 @@ impl Loan {
     #[inline(always)]
     pub unsafe fn raw(start: *const u8, len: usize, owner: Owner) -> Self {
         Self { start: start.cast_mut(), len, buffer: ManuallyDrop::new(None), owner }
+    }
+
+    /// Moves it here, so that it can stay in registers until then.
+    #[inline(always)]
+    pub fn moved(self) -> Self {
+        Self { start: self.start, len: self.len, buffer: self.buffer, owner: self.owner }
     }
 
     /// What a send sends.
@@ -88,15 +94,15 @@ impl Loan {
 #[inline(always)]
 unsafe fn readable<'a>(start: *const u8, len: usize) -> &'a [u8] {
     // SAFETY: the caller's contract.
-    unsafe { slice::from_raw_parts(if len == 0 { ptr::dangling() } else { start }, len) }
+    unsafe { slice::from_raw_parts(if start.is_null() { ptr::dangling() } else { start }, len) }
 }
 
-#[repr(C, align(64))]
+#[repr(C)]
 pub struct Op {
     next: OpId,
     previous: OpId,
-    /// Counts all operations, so it orders receives and makes old requests stale.
-    serial: u64,
+    /// The record's index, and above it a count that makes old requests stale.
+    request: Request,
     state: State,
     owner: Owner,
     synchronous: bool,
@@ -108,6 +114,8 @@ pub struct Op {
     room: usize,
     buffer: Option<Buffer>,
     error: Option<Error>,
+    /// Orders the receives that were posted.
+    serial: u64,
 }
 
 // SAFETY: the memory behind `start` is lent to the operation alone, whichever thread drives it.
@@ -121,6 +129,11 @@ impl Op {
 
     pub fn owner(&self) -> Owner {
         self.owner
+    }
+
+    #[inline(always)]
+    pub fn request(&self) -> Request {
+        self.request
     }
 
     pub fn serial(&self) -> u64 {

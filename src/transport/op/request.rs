@@ -1,6 +1,5 @@
 //! How callers name operations and hear of their ends.
 
-use super::table;
 use crate::{
     Result,
     transport::{memory::Buffer, wire::Status},
@@ -30,7 +29,7 @@ impl Request {
     /// A small number for indexing tables, unique among an endpoint's live requests.
     #[inline]
     pub fn index(self) -> usize {
-        self.0 as u32 as usize / table::STRIDE
+        self.0 as u32 as usize
     }
 
     /// The request as a number, to carry it through C.

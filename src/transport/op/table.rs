@@ -1,11 +1,12 @@
 //! All operations of an endpoint, and the two lists that every message passes through.
 //!
 //! The lists are circular and run through the records, with a record of their own as the head, so
-//! joining and leaving takes no branch. A handle is an offset, so using it takes no arithmetic.
+//! joining and leaving takes no branch. Records never move, so a handle is a pointer.
 
 use std::{
     mem::ManuallyDrop,
     ops::{Index, IndexMut},
+    ptr::NonNull,
 };
 
 use super::{Completion, Loan, Op, Owner, Request, State, words};
@@ -14,44 +15,53 @@ use crate::{
     transport::wire::{Envelope, Match, PeerId, Status},
 };
 
-/// From one handle to the next. Handles count in words, which an address can scale for free.
-pub(super) const STRIDE: usize = size_of::<Op>() / 8;
+/// Records are allocated this many at a time.
+const CHUNK: usize = 32;
 /// Records that stay allocated when a burst is over.
 const KEPT: usize = 4096;
+/// What each use of a record adds to its request.
+const GENERATION: u64 = 1 << 32;
 
 /// A live operation. Its holder lets go of it before the completion is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct OpId(u32);
+pub struct OpId(NonNull<Op>);
 
-impl OpId {
-    /// The head of the requests that are done, oldest first. It also ends the free list.
-    const DONE: Self = Self(0);
-    /// The head of the posted receives, oldest first.
-    const POSTED: Self = Self(STRIDE as u32);
-    const HEADS: usize = 2;
+// SAFETY: it is only ever followed through the table that owns the record.
+unsafe impl Send for OpId {}
 
-    /// A small number for indexing tables.
-    pub fn index(self) -> u32 {
-        self.0 / STRIDE as u32
-    }
-
-    fn at(index: usize) -> Self {
-        Self((index * STRIDE) as u32)
-    }
+/// Names a receive, and may outlive it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Ticket {
+    index: u32,
+    serial: u64,
 }
 
 pub struct Operations {
-    records: Vec<Op>,
+    /// Every record, by its index. Each chunk's first owns the chunk.
+    records: Vec<OpId>,
+    /// The head of the requests that are done, oldest first. It also ends the free list.
+    done: OpId,
+    /// The head of the posted receives, oldest first.
+    posted: OpId,
     free: OpId,
     next_serial: u64,
     ended: u64,
+    /// Where new records start, which is past all that were trimmed.
+    generation: u32,
 }
 
 impl Operations {
     /// `salt` differs between endpoints, so that they refuse each other's requests.
     pub fn new(salt: u32) -> Self {
-        let records = [OpId::DONE, OpId::POSTED].map(vacant).into();
-        Self { records, free: OpId::DONE, next_serial: salt.into(), ended: 0 }
+        let records: Vec<_> = chunk(0, salt).collect();
+        let (done, posted) = (records[0], records[1]);
+        let mut this =
+            Self { records, done, posted, free: done, next_serial: 0, ended: 0, generation: salt };
+        for head in [done, posted] {
+            (this[head].next, this[head].previous) = (head, head);
+        }
+        this.collect_free(2);
+        this
     }
 
     /// How many have ended so far.
@@ -60,32 +70,67 @@ impl Operations {
         self.ended
     }
 
-    /// A send that has gone already, and leaves only its completion behind.
+    /// Whether another operation can start without an allocation.
+    #[inline(always)]
+    pub fn has_room(&self) -> bool {
+        self.free != self.done
+    }
+
+    /// Makes sure that it can.
+    #[inline(always)]
+    pub fn make_room(&mut self) {
+        if !self.has_room() {
+            self.grow();
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        let first = self.records.len();
+        // That many records take 576 GiB.
+        self.records.extend(chunk(first.try_into().expect("fewer operations"), self.generation));
+        self.collect_free(first);
+    }
+
+    /// Makes the free records from this index on the free list, lowest first.
+    fn collect_free(&mut self, first: usize) {
+        self.free = self.done;
+        for index in (first..self.records.len()).rev() {
+            let id = self.records[index];
+            if self[id].state == State::Free {
+                self[id].next = std::mem::replace(&mut self.free, id);
+            }
+        }
+    }
+
+    /// A request's send that has gone already, and leaves only its completion behind. There must
+    /// [be room](Operations::has_room).
     #[inline(always)]
     pub fn sent(&mut self, envelope: &Envelope, loan: Loan) -> OpId {
-        let status = envelope.status(loan.len);
-        let id = self.insert(State::Done, loan.owner, loan.buffer);
+        let (status, done) = (envelope.status(loan.len), self.done);
+        let id = self.insert(State::Done, Owner::Request, loan.buffer);
         self[id].status = status;
-        if loan.owner == Owner::Request {
-            self.link(OpId::DONE, id);
-        }
+        self.link(done, id);
         id
     }
 
-    /// A receive at the end of the line.
+    /// A receive at the end of the line. There must [be room](Operations::has_room).
     #[inline(always)]
     pub fn post(&mut self, wanted: &Match, loan: Loan) -> OpId {
+        let (serial, posted) = (self.next_serial, self.posted);
+        self.next_serial = serial + 1;
         let id = self.insert(State::Posted, loan.owner, loan.buffer);
         let op = &mut self[id];
         (op.status.peer, op.status.tag, op.detail) = (wanted.peer, wanted.tag, wanted.mask);
-        (op.start, op.room) = (loan.start, loan.len);
-        self.link(OpId::POSTED, id);
+        (op.start, op.room, op.serial) = (loan.start, loan.len, serial);
+        self.link(posted, id);
         id
     }
 
     /// An operation in no list, for its protocol to keep.
     #[inline(always)]
     pub fn start(&mut self, state: State, envelope: &Envelope, loan: Loan) -> OpId {
+        self.make_room();
         let id = self.insert(state, loan.owner, loan.buffer);
         let op = &mut self[id];
         (op.status, op.synchronous) = (envelope.status(loan.len), envelope.synchronous);
@@ -108,31 +153,24 @@ impl Operations {
         owner: Owner,
         buffer: ManuallyDrop<Option<super::Buffer>>,
     ) -> OpId {
-        let id = if self.free == OpId::DONE { self.grow() } else { self.free };
-        let serial = self.next_serial;
+        debug_assert!(self.has_room());
+        let id = self.free;
+        self.free = self[id].next;
         let op = &mut self[id];
-        (op.serial, op.state, op.owner) = (serial, state, owner);
+        (op.state, op.owner) = (state, owner);
         if buffer.is_some() {
             // A free record has no buffer to drop.
             words::write(&mut op.buffer, ManuallyDrop::into_inner(buffer));
         }
-        (self.free, self.next_serial) = (op.next, serial + 1);
         id
-    }
-
-    #[cold]
-    fn grow(&mut self) -> OpId {
-        // That many records take 32 GiB.
-        assert!(self.records.len() < u32::MAX as usize / STRIDE, "too many operations");
-        self.records.push(vacant(OpId::DONE));
-        OpId::at(self.records.len() - 1)
     }
 
     #[inline(always)]
     fn link(&mut self, head: OpId, id: OpId) {
         let last = std::mem::replace(&mut self[head].previous, id);
+        self[id].next = head;
         self[last].next = id;
-        (self[id].next, self[id].previous) = (head, last);
+        self[id].previous = last;
     }
 
     #[inline(always)]
@@ -145,7 +183,7 @@ impl Operations {
     /// The receive that is next in line after `id`, or the first.
     #[inline(always)]
     pub fn next_posted(&self, id: Option<OpId>) -> Option<OpId> {
-        Some(self[id.unwrap_or(OpId::POSTED)].next).filter(|&next| next != OpId::POSTED)
+        Some(self[id.unwrap_or(self.posted)].next).filter(|&next| next != self.posted)
     }
 
     /// Takes a receive out of the line.
@@ -167,10 +205,24 @@ impl Operations {
     #[inline(always)]
     pub fn finish(&mut self, id: OpId) {
         debug_assert!(!matches!(self[id].state, State::Done | State::Posted | State::Free));
+        self.end(id);
+    }
+
+    /// Ends a receive in the line, which got all of the message with this status.
+    #[inline(always)]
+    pub fn finish_posted(&mut self, id: OpId, status: Status) {
+        debug_assert_eq!(self[id].state, State::Posted);
+        self[id].status = status;
+        self.unlink(id);
+        self.end(id);
+    }
+
+    #[inline(always)]
+    fn end(&mut self, id: OpId) {
         self.ended += 1;
         self[id].state = State::Done;
         if self[id].owner == Owner::Request {
-            self.link(OpId::DONE, id);
+            self.link(self.done, id);
         }
     }
 
@@ -188,8 +240,9 @@ impl Operations {
     /// Ends a receive that got all that fits of the message with this status.
     #[inline(always)]
     pub fn finish_receive(&mut self, id: OpId, status: Status) {
+        let is_truncated = status.len > self[id].room;
         self[id].status = status;
-        if status.len > self[id].room { self.truncate(id) } else { self.finish(id) }
+        if is_truncated { self.truncate(id) } else { self.finish(id) }
     }
 
     #[cold]
@@ -201,35 +254,42 @@ impl Operations {
         self.fail(id, Error::new(ErrorKind::Truncated, message).about_message(status));
     }
 
-    #[inline(always)]
-    pub fn request(&self, id: OpId) -> Request {
-        Request(self[id].serial << 32 | u64::from(id.0))
-    }
-
     /// The operation behind bits from outside, if it is live and belongs to a request.
     #[inline(always)]
     pub fn find(&self, request: Request) -> Option<OpId> {
-        let id = OpId(request.0 as u32);
-        let op =
-            self.records.get(request.index()).filter(|_| (id.0 as usize).is_multiple_of(STRIDE))?;
-        (op.serial as u32 == (request.0 >> 32) as u32 && op.owner == Owner::Request).then_some(id)
+        let id = *self.records.get(request.index())?;
+        (self[id].request == request && self[id].owner == Owner::Request).then_some(id)
     }
 
-    /// The handle of a live operation with this [`OpId::index`].
+    /// A small number for indexing tables.
+    #[inline(always)]
+    pub fn index_of(&self, id: OpId) -> u32 {
+        self[id].request.index() as u32
+    }
+
+    /// The handle of a live operation with this index.
+    #[inline(always)]
     pub fn by_index(&self, index: u32) -> OpId {
-        assert!(self.records[index as usize].state != State::Free);
-        OpId::at(index as usize)
+        let id = self.records[index as usize];
+        assert!(self[id].state != State::Free);
+        id
     }
 
-    /// Whether the operation with this handle and serial is still a posted receive.
-    pub fn is_posted(&self, id: OpId, serial: u64) -> bool {
-        let op = self.records.get(id.index() as usize).filter(|op| op.serial == serial);
-        op.is_some_and(|op| matches!(op.state, State::Posted | State::Indexed))
+    pub fn ticket(&self, id: OpId) -> Ticket {
+        Ticket { index: self.index_of(id), serial: self[id].serial }
+    }
+
+    /// Whether the receive is still posted.
+    pub fn is_posted(&self, ticket: Ticket) -> bool {
+        let op = self.records.get(ticket.index as usize).map(|&id| &self[id]);
+        op.is_some_and(|op| {
+            op.serial == ticket.serial && matches!(op.state, State::Posted | State::Indexed)
+        })
     }
 
     #[inline(always)]
     pub fn oldest_done(&self) -> Option<OpId> {
-        Some(self[OpId::DONE].next).filter(|&id| id != OpId::DONE)
+        Some(self[self.done].next).filter(|&id| id != self.done)
     }
 
     /// Takes the completion of a request that is done.
@@ -237,9 +297,10 @@ impl Operations {
     pub fn take(&mut self, id: OpId) -> Completion {
         debug_assert_eq!(self[id].owner, Owner::Request);
         self.unlink(id);
-        let (request, buffer) = (self.request(id), words::take(&mut self[id].buffer));
+        let op = &mut self[id];
+        let (request, buffer) = (op.request, words::take(&mut op.buffer));
         // No request finds a free record.
-        self[id].owner = Owner::Call;
+        (op.request, op.owner) = (Request(request.0.wrapping_add(GENERATION)), Owner::Call);
         Completion { request, result: self.take_result(id), buffer }
     }
 
@@ -261,27 +322,40 @@ impl Operations {
 
     /// Gives back the memory of a burst that is over.
     pub fn trim(&mut self) {
-        let is_free = |op: &&Op| op.state == State::Free;
+        let is_free = |id: &&OpId| self[**id].state == State::Free;
         let unused = self.records.iter().skip(KEPT).rev().take_while(is_free).count();
         if unused < KEPT {
             return;
         }
-        self.records.truncate(self.records.len() - unused);
+        let kept = (self.records.len() - unused).next_multiple_of(CHUNK);
+        let ahead = |&id: &OpId| ((self[id].request.0 >> 32) as u32).wrapping_sub(self.generation);
+        let ahead = self.records[kept..].iter().map(|id| ahead(id) as i32).fold(0, i32::max);
+        self.generation = self.generation.wrapping_add_signed(ahead);
+        self.truncate_to(kept);
         self.records.shrink_to_fit();
-        self.free = OpId::DONE;
-        for (index, op) in self.records.iter_mut().enumerate().skip(OpId::HEADS).rev() {
-            if op.state == State::Free {
-                op.next = std::mem::replace(&mut self.free, OpId::at(index));
-            }
+        self.collect_free(2);
+    }
+
+    fn truncate_to(&mut self, len: usize) {
+        for first in self.records.drain(len..).step_by(CHUNK) {
+            // SAFETY: `chunk` made it from such a box, and its handles are gone.
+            drop(unsafe { Box::from_raw(first.0.cast::<[Op; CHUNK]>().as_ptr()) });
         }
     }
 }
 
-fn vacant(link: OpId) -> Op {
-    Op {
-        next: link,
-        previous: link,
-        serial: 0,
+impl Drop for Operations {
+    fn drop(&mut self) {
+        self.truncate_to(0);
+    }
+}
+
+/// New free records, whose indices start at `first`.
+fn chunk(first: u32, generation: u32) -> impl Iterator<Item = OpId> {
+    let vacant = |index| Op {
+        next: OpId(NonNull::dangling()),
+        previous: OpId(NonNull::dangling()),
+        request: Request(u64::from(generation) * GENERATION + u64::from(index)),
         state: State::Free,
         owner: Owner::Call,
         synchronous: false,
@@ -291,7 +365,12 @@ fn vacant(link: OpId) -> Op {
         room: 0,
         buffer: None,
         error: None,
-    }
+        serial: 0,
+    };
+    let records: Box<[Op]> = (first..).take(CHUNK).map(vacant).collect();
+    let start = NonNull::from(Box::leak(records)).cast::<Op>();
+    // SAFETY: each is within the allocation.
+    (0..CHUNK).map(move |at| OpId(unsafe { start.add(at) }))
 }
 
 impl Index<OpId> for Operations {
@@ -299,18 +378,16 @@ impl Index<OpId> for Operations {
 
     #[inline(always)]
     fn index(&self, id: OpId) -> &Op {
-        debug_assert!((id.index() as usize) < self.records.len());
-        // SAFETY: only this table makes handles, each for a record that it has, and `trim` removes
+        // SAFETY: only this table makes handles, each for a record that it owns, and `trim` frees
         // only free records, whose handles nobody holds.
-        unsafe { &*self.records.as_ptr().byte_add(id.0 as usize * 8) }
+        unsafe { id.0.as_ref() }
     }
 }
 
 impl IndexMut<OpId> for Operations {
     #[inline(always)]
-    fn index_mut(&mut self, id: OpId) -> &mut Op {
-        debug_assert!((id.index() as usize) < self.records.len());
-        // SAFETY: as in `index`.
-        unsafe { &mut *self.records.as_mut_ptr().byte_add(id.0 as usize * 8) }
+    fn index_mut(&mut self, mut id: OpId) -> &mut Op {
+        // SAFETY: as in `index`, and the table is borrowed for as long as the record is.
+        unsafe { id.0.as_mut() }
     }
 }

@@ -1,12 +1,19 @@
 //! Messages of one packet. Every call that sends or receives one ends up here.
+//!
+//! Each function is compiled twice. With `SHORT` it declines, before it has changed anything,
+//! whatever would take a function call: a payload of [`SHORT_BELOW`] bytes or more, a driver, a hash or
+//! an error. What is left runs in registers, inside the public call. The caller then tries without.
 #![allow(unsafe_code)]
 
-use crate::transport::{
-    lane::{Doorbell, Lane, Path},
-    matching::{Body, Matching},
-    peer::{Counters, Fault, Peer},
-    rail::Rail,
-    wire::{Envelope, Incoming, Outgoing, PeerId, Status, Violation},
+use crate::{
+    transport::{
+        lane::{Doorbell, Lane, Path, RcLane},
+        matching::{Body, Matching},
+        peer::{Counters, Fault, Peer},
+        rail::{Rail, RecvBuffer},
+        wire::{Envelope, Incoming, Outgoing, PeerId, Status, Violation},
+    },
+    verbs::raw::SHORT_BELOW,
 };
 
 /// Hands a message to the peer's lane, if that has credit and room.
@@ -14,41 +21,25 @@ use crate::transport::{
 /// # Safety
 /// As for [`Lane::send`](crate::transport::lane::Lane::send).
 #[inline(always)]
-pub unsafe fn send(
+pub unsafe fn send<const SHORT: bool>(
     peer: &mut Peer,
     rails: &mut [Rail],
     envelope: &Envelope,
     bytes: &[u8],
     doorbell: Doorbell,
 ) -> Option<Path> {
-    /// Kept apart, since a call into a driver costs its caller registers.
-    #[inline(never)]
-    unsafe fn post(
-        peer: &mut Peer,
-        tag: u64,
-        data: Option<u64>,
-        bytes: &[u8],
-        rails: &mut [Rail],
-        doorbell: Doorbell,
-    ) -> Option<Path> {
-        // SAFETY: the caller's contract.
-        let path = unsafe {
-            // A connection's is inlined, which is shorter for a packet of a known kind.
-            match &mut peer.lane {
-                Lane::Rc(lane) => lane.send(rails, Outgoing::eager(tag, data, bytes), doorbell),
-                lane => lane.send(rails, Outgoing::eager(tag, data, bytes), doorbell),
-            }
-        }?;
-        peer.counters.count_sent(path, bytes.len());
-        Some(path)
+    if SHORT && bytes.len() >= SHORT_BELOW {
+        return None;
     }
-    let Envelope { tag, data, .. } = *envelope;
-    let Some(lane) = peer.lane.rc().filter(|lane| lane.is_storing()) else {
-        // SAFETY: the caller's contract.
-        return unsafe { post(peer, tag, data, bytes, rails, doorbell) };
-    };
-    // SAFETY: it is storing.
-    let path = unsafe { lane.store(&Outgoing::eager(tag, data, bytes)) }?;
+    let packet = Outgoing::eager(envelope.tag, envelope.data, bytes);
+    // SAFETY: the caller's contract.
+    let path = unsafe {
+        match &mut peer.lane {
+            Lane::Rc(lane) => lane.send::<SHORT>(rails, packet, doorbell),
+            _ if SHORT => None,
+            lane => lane.send(rails, Outgoing::eager(envelope.tag, envelope.data, bytes), doorbell),
+        }
+    }?;
     peer.counters.count_sent(path, bytes.len());
     Some(path)
 }
@@ -57,67 +48,93 @@ pub unsafe fn send(
 /// cache lines. One that hands a few messages to its caller first falls behind, and can read ahead.
 const LONGEST_RUN: u32 = 8;
 
-/// What [`deliver_run`] did.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// What came of delivering.
+#[derive(Clone, Copy)]
 pub enum Run {
     Empty,
     Delivered,
-    /// The peer now has something to do, or has failed.
+    /// The peer now has something to do.
     Runnable,
+    Refuted(Violation),
 }
 
-/// Delivers the messages that are next on a connection, as long as they come by the one path and
-/// receives wait for them.
-#[inline(never)]
-pub fn deliver_run<const BY_RING: bool>(
+impl Run {
+    #[inline(always)]
+    fn after(consumed: Result<bool, Violation>, peer: &Peer) -> Self {
+        match consumed {
+            Ok(false) if !peer.is_blocked() => Self::Delivered,
+            Ok(_) => Self::Runnable,
+            Err(violation) => Self::Refuted(violation),
+        }
+    }
+}
+
+/// Delivers the messages that are next in a peer's ring, as long as receives wait for them.
+#[inline(always)]
+pub fn deliver_ring<const SHORT: bool>(peer: &mut Peer, matching: &mut Matching) -> Run {
+    let (id, routine) = (peer.id(), peer.routine());
+    let Lane::Rc(lane) = &mut peer.lane else { return Run::Empty };
+    let (lane, mut left) = (&mut **lane, LONGEST_RUN);
+    // SAFETY: each packet is consumed or forgotten below.
+    let Some(mut packet) = (unsafe { lane.peek_ring::<SHORT>(routine) }) else { return Run::Empty };
+    lane.expect_reply();
+    while deliver::<SHORT>(id, &mut peer.counters, matching, &packet, Path::EagerRdma) {
+        let consumed = lane.consume_cells(&packet);
+        left -= 1;
+        let goes_on =
+            consumed == Ok(false) && left != 0 && !matching.posted.is_empty(&matching.ops);
+        // SAFETY: as above.
+        match if goes_on { unsafe { lane.peek_ring::<SHORT>(routine) } } else { None } {
+            Some(next) => packet = next,
+            None => return Run::after(consumed, peer),
+        }
+    }
+    if left == LONGEST_RUN { Run::Empty } else { Run::after(Ok(false), peer) }
+}
+
+/// Delivers the message in a receive buffer, if its turn has come and a receive waits for it.
+///
+/// # Safety
+/// As for [`RcLane::arrive`]. Unless the run is empty, the buffer is given away.
+#[inline(always)]
+pub unsafe fn deliver_buffer(
     peer: &mut Peer,
     matching: &mut Matching,
-    rails: &mut [Rail],
+    rail: &mut Rail,
+    (buffer, len): (RecvBuffer, u32),
 ) -> Run {
-    let path = if BY_RING { Path::EagerRdma } else { Path::SendRecv };
-    let expect_reply = |peer: &Peer| {
-        if BY_RING && let Lane::Rc(lane) = &peer.lane {
-            lane.expect_reply()
-        }
-    };
-    expect_reply(peer);
-    let mut left = LONGEST_RUN;
-    while let (id, routine, Lane::Rc(lane)) = (peer.id(), peer.routine(), &mut peer.lane)
-        // SAFETY: the packet is consumed or forgotten below.
-        && let Some(packet) = unsafe { lane.peek_by(path) }
-        && packet.word.is_eager_like(routine)
-        && deliver(id, &mut peer.counters, matching, &packet, path)
-    {
-        // SAFETY: it is the packet that was peeked.
-        match unsafe { lane.consume(rails, &packet, path) } {
-            Ok(false) => {}
-            Ok(true) => return Run::Runnable,
-            Err(violation) => return refute(peer, violation),
-        }
-        left -= 1;
-        if left == 0 || matching.posted.is_empty(&matching.ops) {
-            break;
+    let (id, routine) = (peer.id(), peer.routine());
+    let Lane::Rc(lane) = &mut peer.lane else { return Run::Empty };
+    let lane: &mut RcLane = lane;
+    // SAFETY: the caller's contract, and the packet is consumed or forgotten here.
+    unsafe {
+        match lane.peek_buffer(buffer, len, routine) {
+            Some(packet)
+                if deliver::<false>(id, &mut peer.counters, matching, &packet, Path::SendRecv) =>
+            {
+                Run::after(lane.consume_buffer(rail, buffer, packet.word), peer)
+            }
+            _ => Run::Empty,
         }
     }
-    if left == LONGEST_RUN {
-        return Run::Empty;
-    }
-    // The peer may have polled the line away meanwhile.
-    expect_reply(peer);
-    if peer.is_blocked() { Run::Runnable } else { Run::Delivered }
 }
 
-#[cold]
+/// Delivers what is next on a connection, by either path.
 #[inline(never)]
-fn refute(peer: &mut Peer, violation: Violation) -> Run {
-    peer.fail(violation.into());
-    Run::Runnable
+pub fn deliver_next(peer: &mut Peer, matching: &mut Matching, rails: &mut [Rail]) -> Run {
+    let Some(early) = peer.lane.as_rc().and_then(RcLane::first_early) else {
+        return deliver_ring::<false>(peer, matching);
+    };
+    // SAFETY: the buffer came by `arrive`, and leaves the queue if it is given away.
+    let run = unsafe { deliver_buffer(peer, matching, &mut rails[peer.rail()], early) };
+    peer.lane.rc().filter(|_| !matches!(run, Run::Empty)).map(RcLane::pop_early);
+    run
 }
 
 /// Copies a message from where the device put it into the earliest receive that takes it. Returns
 /// whether there was one.
 #[inline(always)]
-pub fn deliver(
+pub fn deliver<const SHORT: bool>(
     peer: PeerId,
     counters: &mut Counters,
     matching: &mut Matching,
@@ -125,11 +142,23 @@ pub fn deliver(
     path: Path,
 ) -> bool {
     let Matching { ops, posted, .. } = matching;
-    let Some(id) = posted.take(ops, peer, packet.tag) else { return false };
+    let found = match SHORT {
+        true => posted.find_near(ops, peer, packet.tag),
+        false => posted.take(ops, peer, packet.tag),
+    };
+    let Some(id) = found else { return false };
     let (start, room) = ops[id].memory();
+    if SHORT && packet.len() > room {
+        return false;
+    }
     // SAFETY: a receive's memory is writable until it is done.
-    unsafe { packet.copy_to(start, room) };
-    ops.finish_receive(id, arrived(peer, counters, packet, path));
+    unsafe { packet.copy_to(start, if SHORT { packet.len() } else { room }) };
+    let status = arrived(peer, counters, packet, path);
+    if SHORT {
+        ops.finish_posted(id, status);
+    } else {
+        ops.finish_receive(id, status);
+    }
     true
 }
 

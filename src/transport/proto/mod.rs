@@ -88,7 +88,13 @@ impl Remote {
         peer.hear(packet.word.throttle());
         match packet.word.kind() {
             Kind::Eager
-                if eager::deliver(peer.id(), &mut peer.counters, matching, &packet, path) => {}
+                if eager::deliver::<false>(
+                    peer.id(),
+                    &mut peer.counters,
+                    matching,
+                    &packet,
+                    path,
+                ) => {}
             Kind::Eager if keeps => eager::keep(peer, matching, &packet, path)?,
             Kind::Eager => return Ok(false),
             Kind::Data => {
@@ -316,7 +322,7 @@ impl Remote {
             // SAFETY: the caller's contract.
             let has_gone = unsafe {
                 if peer.takes_eagerly(bytes.len()) && !envelope.synchronous {
-                    eager::send(peer, rails, &envelope, bytes, Doorbell::Later)
+                    eager::send::<false>(peer, rails, &envelope, bytes, Doorbell::Later)
                         .map(|_| ops.finish(id))
                 } else {
                     sender.announce(peer, rails, ops, registry, chooser, id, false).map(drop)

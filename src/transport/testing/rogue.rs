@@ -58,7 +58,8 @@ impl Forgery {
         let has_signal = matches!(self.kind, Kind::Signal | Kind::Reserved);
         let packet = if has_signal { plain.with(&self.signal) } else { plain };
         let word = Word::new(self.kind, self.payload.len(), self.data.is_some());
-        let word = word.stamped(sequence, news, flag).with_throttle(self.throttle);
+        let word =
+            word.stamped(Word(news.0 | u64::from(sequence)), flag).with_throttle(self.throttle);
         [&self.payload, Header::default().fill(&packet, word)].concat()
     }
 }

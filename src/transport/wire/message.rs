@@ -89,6 +89,12 @@ impl Envelope {
         Self { synchronous: true, ..self }
     }
 
+    /// A copy that is made here, so that the original can stay in registers until then.
+    #[inline(always)]
+    pub(in crate::transport) fn copy(&self) -> Self {
+        Self { peer: self.peer, tag: self.tag, data: self.data, synchronous: self.synchronous }
+    }
+
     #[inline(always)]
     pub(in crate::transport) fn status(&self, len: usize) -> Status {
         Status { peer: self.peer, tag: self.tag, data: self.data, len }

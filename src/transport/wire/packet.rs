@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! | payload | signal (32, optional) | side data (8, optional) | tag (8) | word (8) |
-//! word, in bits: sequence 16 | length 14 | ring credits 15 | channel credits 6 | throttle 2 |
+//! word, in bits: sequence 16 | length 14 | channel credits 6 | throttle 2 | ring credits 15 |
 //!                has side data 1 | kind 2 | ring flag 8
 //! ```
 //!
@@ -13,7 +13,7 @@
 use std::{array, marker::PhantomData};
 
 use super::{SEGMENT, Signal, Violation};
-use crate::verbs::raw::copy;
+use crate::verbs::raw::{SHORT_BELOW, copy};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -72,22 +72,25 @@ impl Flag {
 pub struct Word(pub u64);
 
 impl Word {
-    pub const RING_CREDIT: u64 = 1 << 30;
-    pub const CHANNEL_CREDIT: u64 = 1 << 45;
-    const CREDITS: u64 = (1 << 51) - Self::RING_CREDIT;
-    const THROTTLE: u64 = 3 << 51;
+    pub const CHANNEL_CREDIT: u64 = 1 << 30;
+    pub const RING_CREDIT: u64 = 1 << 38;
+    const LEN: u64 = 0x3fff << 16;
+    const CHANNEL_CREDITS: u64 = 0x3f * Self::CHANNEL_CREDIT;
+    const CREDITS: u64 = Self::CHANNEL_CREDITS | (0x7fff * Self::RING_CREDIT);
+    const THROTTLE: u64 = 3 << 36;
     const HAS_DATA: u64 = 1 << 53;
     const KIND: u64 = 3 << 54;
+    const FLAG: u64 = 0xff << 56;
 
     #[inline(always)]
     pub fn new(kind: Kind, len: usize, has_data: bool) -> Self {
         Self((len as u64) << 16 | (u64::from(has_data) * Self::HAS_DATA) | (kind as u64) << 54)
     }
 
-    /// Adds what the lane knows. `news` has its credits and its throttle.
+    /// Adds what the lane knows. `news` has the sequence number, the credits and the throttle.
     #[inline(always)]
-    pub fn stamped(self, sequence: u16, news: Self, flag: Flag) -> Self {
-        Self(self.0 | u64::from(sequence) | news.0 | flag.0)
+    pub fn stamped(self, news: Self, flag: Flag) -> Self {
+        Self(self.0 | news.0 | flag.0)
     }
 
     #[inline(always)]
@@ -100,14 +103,10 @@ impl Word {
         (self.0 >> 16) as usize & 0x3fff
     }
 
+    /// The news for the packet after this one's: the next number, and no credits.
     #[inline(always)]
-    pub fn has_credits(self) -> bool {
-        self.0 & Self::CREDITS != 0
-    }
-
-    #[inline(always)]
-    pub fn without_credits(self) -> Self {
-        Self(self.0 & !Self::CREDITS)
+    pub fn successor(self) -> Self {
+        Self((self.0 + 1) & !(Self::CREDITS | Self::LEN))
     }
 
     #[inline(always)]
@@ -121,16 +120,21 @@ impl Word {
     }
 
     pub fn throttle(self) -> Throttle {
-        Throttle::from_bits(self.0 >> 51)
+        Throttle::from_bits(self.0 >> 36)
     }
 
     pub fn with_throttle(self, throttle: Throttle) -> Self {
-        Self(self.0 & !Self::THROTTLE | (throttle as u64) << 51)
+        Self(self.0 & !Self::THROTTLE | (throttle as u64) << 36)
     }
 
     #[inline(always)]
     pub fn kind(self) -> Kind {
-        [Kind::Eager, Kind::Data, Kind::Signal, Kind::Reserved][(self.0 >> 54) as usize & 3]
+        match self.0 >> 54 & 3 {
+            0 => Kind::Eager,
+            1 => Kind::Data,
+            2 => Kind::Signal,
+            _ => Kind::Reserved,
+        }
     }
 
     #[inline(always)]
@@ -142,6 +146,15 @@ impl Word {
     #[inline(always)]
     pub fn is_eager_like(self, last: Self) -> bool {
         self.0 & (Self::KIND | Self::THROTTLE) == last.0
+    }
+
+    /// As [`Word::is_eager_like`], and it has this flag, a short payload and no channel credits. The
+    /// word is then given back with those bits cleared, which lets the compiler know of them.
+    #[inline(always)]
+    pub fn short_like(self, last: Self, flag: Flag) -> Option<Self> {
+        const LONG: u64 = Word::LEN & !((SHORT_BELOW as u64 - 1) << 16);
+        const TESTED: u64 = Word::FLAG | Word::KIND | Word::THROTTLE | Word::CHANNEL_CREDITS | LONG;
+        (self.0 & TESTED == last.0 | flag.0).then_some(Self(self.0 & !TESTED))
     }
 
     #[inline(always)]
@@ -271,12 +284,21 @@ impl<'a> Incoming<'a> {
         if room < 16 {
             return Err("a packet shorter than its header");
         }
-        // SAFETY: both fields are within `room`.
-        let (word, tag) = unsafe { (Word(field(end.sub(8))), field(end.sub(16))) };
+        // SAFETY: the word is within `room`.
+        let word = Word(unsafe { field(end.sub(8)) });
         if word.len() > SEGMENT || word.wire_len() > room {
             return Err("a packet longer than its buffer");
         }
-        Ok(Self { word, tag, end, memory: PhantomData })
+        // SAFETY: so is the packet.
+        Ok(unsafe { Self::with_word(end, word) })
+    }
+
+    /// # Safety
+    /// As many bytes before `end` as `word` names stay readable for `'a`.
+    #[inline(always)]
+    pub unsafe fn with_word(end: *const u8, word: Word) -> Self {
+        // SAFETY: every packet has a tag.
+        Self { word, tag: unsafe { field(end.sub(16)) }, end, memory: PhantomData }
     }
 
     #[inline(always)]

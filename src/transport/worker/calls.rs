@@ -18,15 +18,16 @@ use crate::{
 
 impl Worker {
     /// Sends a message of one packet, if nothing stands in its way. Returns whether it has gone.
+    /// For `SHORT`, see [`eager`].
     #[inline(always)]
-    pub fn send(&mut self, envelope: &Envelope, bytes: &[u8]) -> bool {
+    pub fn send<const SHORT: bool>(&mut self, envelope: &Envelope, bytes: &[u8]) -> bool {
         let Some(Entry { remote, .. }) = self.peers.get(envelope.peer) else { return false };
         if envelope.synchronous || !remote.peer.can_send(bytes.len()) {
             return false;
         }
         // SAFETY: the doorbell is rung at once.
         match unsafe {
-            eager::send(&mut remote.peer, &mut self.rails, envelope, bytes, Doorbell::Now)
+            eager::send::<SHORT>(&mut remote.peer, &mut self.rails, envelope, bytes, Doorbell::Now)
         } {
             Some(Path::Datagram) => self.peers.tick_soon(envelope.peer.slot()),
             Some(Path::Loopback) => self.peers.start_polling(envelope.peer.slot()),
@@ -36,17 +37,26 @@ impl Worker {
         true
     }
 
-    /// As [`Worker::send`], after a turn that may have cleared the way.
-    #[inline(never)]
-    pub fn send_after_turn(&mut self, envelope: Envelope, bytes: &[u8]) -> Result<bool> {
-        self.connect_if_needed(envelope.peer)?;
-        self.progress();
-        Ok(self.send(&envelope, bytes) || self.connect_if_needed(envelope.peer).map(|_| false)?)
+    /// As [`Worker::send`], with a turn that may clear the way if it must.
+    #[inline(always)]
+    pub fn try_send(&mut self, envelope: &Envelope, bytes: &[u8]) -> Result<bool> {
+        for is_last in [false, true] {
+            if self.send::<false>(envelope, bytes) {
+                return Ok(true);
+            }
+            self.connect_if_needed(envelope.peer)?;
+            if !is_last {
+                self.progress();
+            }
+        }
+        Ok(false)
     }
 
+    /// Starts a request's send.
     #[inline(always)]
     pub fn start_send(&mut self, envelope: &Envelope, loan: Loan) -> OpId {
-        if self.send(envelope, loan.bytes()) {
+        self.matching.ops.make_room();
+        if self.send::<false>(envelope, loan.bytes()) {
             self.matching.ops.sent(envelope, loan)
         } else {
             self.enqueue(envelope, loan)
@@ -99,12 +109,18 @@ impl Worker {
         std::mem::forget(guard);
     }
 
+    /// Whether a new receive has only to be posted: no message waits, and its peer is in use.
+    #[inline(always)]
+    pub fn can_post(&mut self, wanted: &Match) -> bool {
+        self.matching.unexpected.bytes() == 0
+            && wanted.source().is_none_or(|peer| self.peers.get(peer).is_some())
+    }
+
     #[inline(always)]
     pub fn start_receive(&mut self, wanted: &Match, loan: Loan) -> OpId {
-        let id = self.matching.ops.post(wanted, loan);
-        if self.matching.unexpected.bytes() != 0
-            || wanted.source().is_some_and(|peer| self.peers.get(peer).is_none())
-        {
+        self.matching.ops.make_room();
+        let (is_plain, id) = (self.can_post(wanted), self.matching.ops.post(wanted, loan));
+        if !is_plain {
             self.match_new(id);
         }
         id
@@ -127,7 +143,7 @@ impl Worker {
     pub(super) fn match_posted(&mut self, id: OpId) {
         let Matching { ops, unexpected, .. } = &mut self.matching;
         let wanted = ops[id].wanted();
-        unexpected.note_rival(&wanted, (id, ops[id].serial()));
+        unexpected.note_rival(&wanted, ops.ticket(id));
         let found = unexpected.find(&wanted);
         if let Some(outcome) = found.map(Ok).or_else(|| self.ask_for(&wanted).err().map(Err)) {
             self.matching.posted.remove(&mut self.matching.ops, id);
@@ -248,8 +264,8 @@ impl Worker {
         match (ops[id].state(), self.peers.get(ops[id].status.peer)) {
             (State::Posted | State::Indexed, _) => {
                 posted.remove(ops, id);
-                unexpected.replace_rival((id, ops[id].serial()), |message| {
-                    posted.find(ops, message.peer, message.tag).map(|id| (id, ops[id].serial()))
+                unexpected.replace_rival(ops.ticket(id), |message| {
+                    posted.find(ops, message.peer, message.tag).map(|id| ops.ticket(id))
                 });
             }
             (State::Queued, Some(entry)) => _ = entry.remote.peer.dequeue(ops[id].detail() as u32),

@@ -73,21 +73,30 @@ impl Worker {
         let Some(lane) = peer.lane.rc().filter(|lane| lane.queue().number() == qpn) else {
             return false;
         };
-        let is_first = !lane.has_channel_packets();
-        // SAFETY: the caller's contract.
-        if !unsafe { lane.arrive(buffer, len) } {
-            self.fail(slot, "more packets than it had credits for".into());
-            return true;
+        if !lane.has_channel_packets() && peer.is_open() {
+            let (matching, rail) = (&mut self.matching, &mut self.rails[rail]);
+            // SAFETY: the caller's contract.
+            match unsafe { eager::deliver_buffer(peer, matching, rail, (buffer, len)) } {
+                Run::Empty => {}
+                Run::Delivered => return true,
+                run => return self.after_run(slot, run),
+            }
         }
-        let may_run = is_first && peer.is_open();
-        match may_run
-            .then(|| eager::deliver_run::<false>(peer, &mut self.matching, &mut self.rails))
-        {
-            Some(Run::Delivered) => {}
-            Some(Run::Runnable) => self.after_packets(slot),
-            Some(Run::Empty) | None => self.peers.start_polling(slot),
-        }
+        // SAFETY: the same.
+        unsafe { self.queue_packet(slot, buffer, len) };
         true
+    }
+
+    /// # Safety
+    /// A completion of that peer's queue pair has just given `buffer` back.
+    #[inline(never)]
+    unsafe fn queue_packet(&mut self, slot: u32, buffer: RecvBuffer, len: u32) {
+        let lane = self.peers.at(slot).and_then(|entry| entry.remote.peer.lane.rc());
+        // SAFETY: the caller's contract.
+        match lane.is_some_and(|lane| unsafe { lane.arrive(buffer, len) }) {
+            true => self.peers.start_polling(slot),
+            false => self.fail(slot, "more packets than it had credits for".into()),
+        }
     }
 
     #[inline(never)]

@@ -81,9 +81,24 @@ impl<T> Handoff<T> {
     /// No other [`Entered`] of this value exists meanwhile.
     #[inline(always)]
     pub unsafe fn enter(&self) -> Option<Entered<'_, T>> {
+        (self.raise_flag() || self.pass_shut_gate()).then(|| Entered(self))
+    }
+
+    /// As [`Handoff::enter`], unless the gate is shut.
+    ///
+    /// # Safety
+    /// The same.
+    #[inline(always)]
+    pub unsafe fn enter_if_open(&self) -> Option<Entered<'_, T>> {
+        Some(Entered(self)).filter(|_| self.raise_flag())
+    }
+
+    /// Raises the flag, and returns whether the gate is open.
+    #[inline(always)]
+    fn raise_flag(&self) -> bool {
         self.is_entered.store(true, Relaxed);
         compiler_fence(SeqCst);
-        (self.gate().load(Acquire) == OPEN || self.pass_shut_gate()).then(|| Entered(self))
+        self.gate().load(Acquire) == OPEN
     }
 
     /// The flag is raised under the lock, so whoever takes that next sees it.

@@ -24,17 +24,21 @@ use super::{
         eager::{self, Run},
     },
     rail::{POLL_BATCH, Rail},
+    wire::Violation,
 };
 use crate::{
     Error,
     verbs::raw::{NEVER, Scheduler, Time, Wc},
 };
 
-/// One turn in this many does everything, even if a ring has just ended an operation.
-const FULL_TURN: u32 = 16;
-/// One turn in this many reads the clock, and while timers run so does every idle one.
+/// A full turn comes after this many calls that start something, at the latest. A turn that ends
+/// early counts as four.
+const CALLS_PER_TURN: i32 = 64;
+/// One full turn in this many reads the clock, and while timers run so does every idle one.
 const TIMER_TURN: u32 = 64;
 const HOUSEKEEPING_TURN: u32 = 4096;
+/// A full turn that was put off counts as this many.
+const LATE_TURN: u32 = 16;
 const HOUSEKEEPING_PERIOD: Duration = Duration::from_millis(100);
 
 /// The most packets that take the long way from one peer in one turn.
@@ -49,6 +53,21 @@ const PATIENCE: u32 = 8;
 const FIRST_NAP: Duration = Duration::from_micros(100);
 const LONGEST_NAP: Duration = Duration::from_millis(20);
 
+/// How a blocking call spends its time while nothing happens.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace {
+    pub yield_after: Duration,
+    pub sleep_after: Duration,
+}
+
+/// How the worker's owner waits.
+#[derive(Clone, Copy)]
+pub struct Habits {
+    pub pace: Pace,
+    /// Another thread sleeps on the same waiter, and may take a wake that was meant for this one.
+    pub shares_waiter: bool,
+}
+
 /// Fields drop in this order: queue pairs, and only then memory.
 pub struct Worker {
     peers: Peers,
@@ -57,8 +76,8 @@ pub struct Worker {
     registry: Registry,
     control: Arc<Control>,
     scheduler: Arc<dyn Scheduler>,
-    /// Wraps once in 64 calls.
-    calls: u8,
+    pub habits: Habits,
+    calls_left: i32,
     turns: u32,
     assisted_turn: u32,
     /// The peers that were told to send less.
@@ -77,12 +96,13 @@ impl Worker {
         rails: Vec<Rail>,
         control: Arc<Control>,
         salt: u32,
+        habits: Habits,
         no_adapter: Option<Error>,
     ) -> Self {
         let caps = rails.iter().map(|rail| rail.device().settings().max_unexpected());
         let unexpected = Unexpected::new(salt, caps.min().unwrap_or(0));
         Self {
-            peers: Peers::default(),
+            peers: Peers::new(),
             matching: Matching {
                 ops: Operations::new(salt),
                 posted: Posted::default(),
@@ -91,7 +111,8 @@ impl Worker {
             registry: Registry::default(),
             control,
             scheduler: rails[0].device().scheduler().clone(),
-            calls: 0,
+            habits,
+            calls_left: CALLS_PER_TURN,
             turns: 0,
             assisted_turn: 0,
             throttled: Vec::new(),
@@ -126,104 +147,147 @@ impl Worker {
     }
 
     /// Takes a turn. Returns whether anything happened.
-    #[inline(never)]
+    #[inline(always)]
     pub fn progress(&mut self) -> bool {
         self.turn(0)
     }
 
     /// As [`Worker::progress`], for a thread that spins. It watches the rings for a moment first, so
     /// that it is seldom busy with something else when a packet comes.
-    #[inline(never)]
+    #[inline(always)]
     pub fn spin(&mut self) -> bool {
         self.turn(GLANCES)
+    }
+
+    /// Counts a call that starts something. Returns whether it may go ahead without a turn or an
+    /// allocation.
+    #[inline(always)]
+    pub fn admit_call(&mut self) -> bool {
+        self.calls_left -= 1;
+        self.calls_left >= 0 && self.matching.ops.has_room()
     }
 
     /// Counts a call that may need no turn, and takes one now and then, so that no loop over such
     /// calls starves anything.
     #[inline(always)]
     pub fn count_call(&mut self) {
-        self.calls = self.calls.wrapping_add(4);
-        if self.calls == 0 {
+        self.calls_left -= 1;
+        if self.calls_left < 0 {
             std::hint::cold_path();
-            self.turn_in_passing();
+            self.finish_late_turn(false, self.matching.ops.ended());
+        }
+    }
+
+    #[inline(always)]
+    fn turn(&mut self, glances: usize) -> bool {
+        match self.peers.next_busy(glances) {
+            true => self.serve(),
+            false => self.poll_devices(false, self.matching.ops.ended() + 1),
+        }
+    }
+
+    /// The turn ends early if the first lane with packets has messages that receives wait for.
+    #[inline(never)]
+    fn serve(&mut self) -> bool {
+        let Some(entry) = self.peers.next_polled() else { return false };
+        let run = eager::deliver_ring::<true>(&mut entry.remote.peer, &mut self.matching);
+        let slot = entry.slot();
+        match run {
+            Run::Empty => self.serve_any_packet(slot),
+            Run::Delivered => {
+                entry.passed_over = 0;
+                self.end_turn()
+            }
+            Run::Runnable => self.end_run(slot, None),
+            Run::Refuted(violation) => self.end_run(slot, Some(violation)),
         }
     }
 
     #[inline(never)]
-    fn turn_in_passing(&mut self) {
-        self.turns = self.turns.wrapping_add(1);
-        self.finish_turn(true, false, self.matching.ops.ended());
+    fn serve_any_packet(&mut self, slot: u32) -> bool {
+        if self.deliver(slot) {
+            return self.end_turn();
+        }
+        let keep_until = self.matching.ops.ended() + 1;
+        let has_worked = self.visit(slot, keep_until);
+        let has_worked = self.poll_lanes(keep_until, slot) | has_worked;
+        self.poll_devices(has_worked, keep_until)
     }
 
-    /// It ends early if the first lane with packets has messages that receives wait for.
+    #[cold]
+    #[inline(never)]
+    fn end_run(&mut self, slot: u32, violation: Option<Violation>) -> bool {
+        self.after_run(slot, violation.map_or(Run::Runnable, Run::Refuted));
+        self.end_turn()
+    }
+
+    /// Ends a turn that has delivered something.
     #[inline(always)]
-    fn turn(&mut self, glances: usize) -> bool {
-        self.turns = self.turns.wrapping_add(1);
-        let Some(at) = self.peers.first_busy(glances) else {
-            return self.poll_devices(false, self.matching.ops.ended() + 1);
-        };
-        if !self.deliver(at) {
-            return self.finish_turn(true, false, self.matching.ops.ended() + 1);
+    fn end_turn(&mut self) -> bool {
+        self.calls_left -= 4;
+        if self.calls_left < 0 {
+            return self.finish_late_turn(true, 0);
         }
-        // Starting after it next time is fair to the others under wildcard receives.
-        self.peers.rotate_polled(at + 1);
-        let is_full = self.turns.is_multiple_of(FULL_TURN);
-        !is_full && self.peers.runnable() == 0 || self.finish_turn(is_full, true, 0)
+        self.peers.runnable() == 0 || self.run_and_end()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn run_and_end(&mut self) -> bool {
+        self.run() | true
     }
 
     /// Messages that no receive waits for are copied aside while fewer operations than `keep_until`
     /// have ended. After that, the caller's next receive is probably for them.
     #[inline(never)]
-    fn finish_turn(&mut self, polls: bool, has_worked: bool, keep_until: u64) -> bool {
-        if !polls {
-            return self.run() | has_worked;
-        }
-        let has_worked = self.poll_lanes(keep_until) | has_worked;
+    fn finish_late_turn(&mut self, has_worked: bool, keep_until: u64) -> bool {
+        self.turns |= LATE_TURN - 1;
+        let has_worked = self.poll_lanes(keep_until, u32::MAX) | has_worked;
         self.poll_devices(has_worked, keep_until)
     }
 
     /// Gives the messages that are next in a polled lane to their receives. Returns whether it did.
     #[inline(always)]
-    fn deliver(&mut self, at: usize) -> bool {
-        let slot = self.peers.polled()[at];
-        let Some(entry) = self.peers.at(slot) else { return false };
-        let peer = &mut entry.remote.peer;
-        let run = if peer.lane.as_rc().is_some_and(|lane| lane.has_channel_packets()) {
-            eager::deliver_run::<false>(peer, &mut self.matching, &mut self.rails)
-        } else {
-            eager::deliver_run::<true>(peer, &mut self.matching, &mut self.rails)
-        };
-        if run == Run::Empty {
+    fn deliver(&mut self, slot: u32) -> bool {
+        let Some(Entry { remote, .. }) = self.peers.at(slot) else { return false };
+        let run = eager::deliver_next(&mut remote.peer, &mut self.matching, &mut self.rails);
+        self.after_run(slot, run)
+    }
+
+    #[inline(always)]
+    fn after_run(&mut self, slot: u32, run: Run) -> bool {
+        let Some(entry) = self.peers.at(slot).filter(|_| !matches!(run, Run::Empty)) else {
             return false;
-        }
+        };
         entry.passed_over = 0;
-        if run == Run::Runnable {
-            std::hint::cold_path();
-            self.after_packets(slot);
+        match run {
+            Run::Empty | Run::Delivered => {}
+            Run::Runnable => self.after_packets(slot),
+            Run::Refuted(violation) => self.fail(slot, violation.into()),
         }
         true
     }
 
+    /// Polls every lane but `except`, and has the next turn start after the last one that ended an
+    /// operation.
     #[inline(never)]
-    fn poll_lanes(&mut self, keep_until: u64) -> bool {
-        let (mut at, mut has_worked, mut served) = (0, false, usize::MAX);
-        while let Some(&slot) = self.peers.polled().get(at) {
-            let ended = self.matching.ops.ended();
-            if self.peers.is_busy(slot) {
-                has_worked |= self.deliver(at) || self.visit(slot, keep_until);
-            }
-            at += usize::from(self.peers.polled().get(at) == Some(&slot));
-            if self.matching.ops.ended() != ended {
-                served = at;
+    fn poll_lanes(&mut self, keep_until: u64, except: u32) -> bool {
+        let (mut has_worked, mut served) = (false, except);
+        for _ in 0..self.peers.polled() {
+            let Some(entry) = self.peers.next_polled() else { break };
+            let (slot, ended) = (entry.slot(), self.matching.ops.ended());
+            if slot != except && !entry.is_idle() {
+                has_worked |= self.deliver(slot) || self.visit(slot, keep_until);
+                served = if self.matching.ops.ended() == ended { served } else { slot };
             }
         }
-        self.peers.rotate_polled(served);
+        self.peers.poll_last(served);
         has_worked
     }
 
     /// Handles whatever is next in a polled lane. Returns whether there was anything.
     fn visit(&mut self, slot: u32, keep_until: u64) -> bool {
-        let patience = PATIENCE + self.peers.polled().len() as u32;
+        let patience = PATIENCE + self.peers.polled() as u32;
         let Some(entry) = self.peers.at(slot) else { return false };
 
         let keep_until = if entry.passed_over > patience { u64::MAX } else { keep_until };
@@ -257,10 +321,11 @@ impl Worker {
     /// The rest of a turn: completion queues, the control task, timers and the run queue.
     #[inline(never)]
     fn poll_devices(&mut self, mut has_worked: bool, keep_until: u64) -> bool {
+        (self.turns, self.calls_left) = (self.turns.wrapping_add(1), CALLS_PER_TURN);
         if self.poll_queues() {
             has_worked = true;
-            if !self.peers.polled().is_empty() {
-                self.poll_lanes(keep_until);
+            if self.peers.polled() != 0 {
+                self.poll_lanes(keep_until, u32::MAX);
             }
         }
         if self.control.has_notices() {
@@ -371,12 +436,11 @@ impl Worker {
     pub fn prepare_to_sleep(&mut self, naps: bool) -> Option<Time> {
         let has_ended = self.fire_timers();
         self.matching.ops.trim();
-        for at in 0..self.peers.polled().len() {
-            let slot = self.peers.polled()[at];
-            if let Some(Entry { remote, .. }) = self.peers.at(slot) {
-                remote.grant.suspend(&mut remote.peer);
-                self.peers.wake(slot);
-            }
+        for _ in 0..self.peers.polled() {
+            let Some(Entry { remote, .. }) = self.peers.next_polled() else { break };
+            remote.grant.suspend(&mut remote.peer);
+            let slot = remote.peer.id().slot();
+            self.peers.wake(slot);
         }
         let is_armed = self.rails.iter_mut().fold(true, |all, rail| all & rail.arm());
         if self.progress() || has_ended {
@@ -384,7 +448,7 @@ impl Worker {
             return None;
         }
         let mut until = self.peers.next_timer();
-        if !self.peers.polled().is_empty() || !is_armed || naps {
+        if self.peers.polled() != 0 || !is_armed || naps {
             self.nap = (self.nap * 2).clamp(FIRST_NAP, LONGEST_NAP);
             until = until.min(self.scheduler.now() + self.nap);
         }
@@ -400,7 +464,7 @@ fn drain(
     matching: &mut Matching,
     keep_until: u64,
 ) -> Result<bool, Fault> {
-    let (remote, mut has_worked) = (&mut entry.remote, false);
+    let (rail, remote, mut has_worked) = (entry.remote.peer.rail(), &mut entry.remote, false);
     for _ in 0..BURST {
         // SAFETY: the packet is consumed or forgotten below, and no handler frees a lane or a ring.
         let Some((packet, path)) = (unsafe { remote.peer.lane.peek() })? else { break };
@@ -412,7 +476,7 @@ fn drain(
             break;
         }
         // SAFETY: it is the packet that was peeked.
-        unsafe { remote.peer.lane.consume(rails, &packet, path) }?;
+        unsafe { remote.peer.lane.consume(&mut rails[rail], &packet, path) }?;
         (has_worked, entry.passed_over) = (true, 0);
         if remote.has_unmatched() {
             break;

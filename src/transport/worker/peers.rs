@@ -10,12 +10,14 @@ use std::{
 };
 
 use crate::{
-    transport::{proto::Remote, wire::PeerId},
+    transport::{peer::Fault, proto::Remote, wire::PeerId},
     verbs::raw::{NEVER, Time},
 };
 
 /// How soon a peer that has begun to wait for something is first looked at.
 const FIRST_TICK: Duration = Duration::from_micros(250);
+/// The slot of no peer.
+const NOWHERE: u32 = u32::MAX;
 
 pub struct Entry {
     pub remote: Remote,
@@ -26,15 +28,35 @@ pub struct Entry {
     /// The control task was asked to assist, and has had no reason to stop.
     pub is_assisted: bool,
     is_runnable: bool,
-    is_polled: bool,
+    /// The slots before and after it in the circle of polled lanes, or [`NOWHERE`].
+    neighbours: [u32; 2],
+
     is_starved: bool,
     timer: Time,
 }
 
-#[derive(Default)]
+impl Entry {
+    #[inline(always)]
+    pub fn slot(&self) -> u32 {
+        self.remote.peer.id().slot()
+    }
+
+    /// Whether its ring is to be polled, and no packet has come.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.remote.peer.lane.as_rc().is_some_and(|lane| lane.is_idle())
+    }
+
+    fn is_polled(&self) -> bool {
+        self.neighbours[1] != NOWHERE
+    }
+}
+
 pub struct Peers {
     entries: Vec<Option<Box<Entry>>>,
-    polled: Vec<u32>,
+    /// The lane whose turn it is, and how many are in the circle.
+    next_polled: u32,
+    polled: usize,
     runnable: VecDeque<u32>,
     /// Those that wait for a buffer or a UD slot, oldest first.
     starved: VecDeque<u32>,
@@ -45,6 +67,19 @@ pub struct Peers {
 }
 
 impl Peers {
+    pub fn new() -> Self {
+        let (entries, runnable, starved, timers) = Default::default();
+        Self {
+            entries,
+            next_polled: NOWHERE,
+            polled: 0,
+            runnable,
+            starved,
+            timers,
+            now: Time::ZERO,
+        }
+    }
+
     #[inline(always)]
     pub fn at(&mut self, slot: u32) -> Option<&mut Entry> {
         self.entries.get_mut(slot as usize)?.as_deref_mut()
@@ -84,7 +119,7 @@ impl Peers {
             stopped_at: None,
             is_assisted: false,
             is_runnable: false,
-            is_polled: false,
+            neighbours: [NOWHERE; 2],
             is_starved: false,
             timer: NEVER,
         }));
@@ -114,51 +149,73 @@ impl Peers {
         Some(slot)
     }
 
+    /// How many lanes are polled.
     #[inline(always)]
-    pub fn polled(&self) -> &[u32] {
-        &self.polled
+    pub fn polled(&self) -> usize {
+        self.polled
     }
 
-    /// Whether a polled lane has a packet, or needs polling no more.
+    /// The polled lanes in turn, round and round, which is fair to them under wildcard receives.
     #[inline(always)]
-    pub fn is_busy(&self, slot: u32) -> bool {
-        let entry = self.entries.get(slot as usize).and_then(|entry| entry.as_ref());
-        !entry.and_then(|entry| entry.remote.peer.lane.as_rc()).is_some_and(|lane| lane.is_idle())
+    pub fn next_polled(&mut self) -> Option<&mut Entry> {
+        let entry = self.entries.get_mut(self.next_polled as usize)?.as_deref_mut()?;
+        self.next_polled = entry.neighbours[1];
+        Some(entry)
     }
 
-    /// The place of the first polled lane that is busy. It takes at least that many `glances`.
+    /// Passes over idle lanes, for at least that many `glances`. Returns whether the next is busy.
     #[inline(always)]
-    pub fn first_busy(&self, mut glances: usize) -> Option<usize> {
-        loop {
-            let busy = self.polled.iter().position(|&slot| self.is_busy(slot));
-            if busy.is_some() || !(1..glances).contains(&self.polled.len()) {
-                return busy;
+    pub fn next_busy(&mut self, glances: usize) -> bool {
+        let mut looks = 0;
+        while let Some(Some(entry)) = self.entries.get(self.next_polled as usize) {
+            if !entry.is_idle() {
+                return true;
             }
-            glances -= self.polled.len();
+            (self.next_polled, looks) = (entry.neighbours[1], looks + 1);
+            if looks >= self.polled.max(glances) {
+                break;
+            }
+        }
+        false
+    }
+
+    /// Makes this lane the last to be polled, if it is polled.
+    pub fn poll_last(&mut self, slot: u32) {
+        if let Some(entry) = self.at(slot).filter(|entry| entry.is_polled()) {
+            self.next_polled = entry.neighbours[1];
         }
     }
 
     #[inline]
     pub fn start_polling(&mut self, slot: u32) {
-        let Some(entry) = self.at(slot).filter(|entry| !entry.is_polled) else { return };
-        if !entry.remote.peer.fault().is_some_and(|fault| fault.ends_reading()) {
-            entry.is_polled = true;
-            self.polled.push(slot);
+        let is_readable = |it: &Entry| !it.remote.peer.fault().is_some_and(Fault::ends_reading);
+        if self.at(slot).is_some_and(|entry| !entry.is_polled() && is_readable(entry)) {
+            let first = if self.polled == 0 { slot } else { self.next_polled };
+            let last =
+                self.at(first).filter(|it| it.is_polled()).map_or(slot, |it| it.neighbours[0]);
+            self.join(last, slot);
+            self.join(slot, first);
+            (self.next_polled, self.polled) = (first, self.polled + 1);
         }
     }
 
     pub fn stop_polling(&mut self, slot: u32) {
-        if self.at(slot).is_some_and(|entry| mem::take(&mut entry.is_polled)) {
-            self.polled.retain(|&polled| polled != slot);
+        let Some(entry) = self.at(slot).filter(|entry| entry.is_polled()) else { return };
+        let [before, after] = mem::replace(&mut entry.neighbours, [NOWHERE; 2]);
+        self.polled -= 1;
+        if self.polled == 0 {
+            self.next_polled = NOWHERE;
+            return;
+        }
+        self.join(before, after);
+        if self.next_polled == slot {
+            self.next_polled = after;
         }
     }
 
-    /// Moves the first `count` polled peers behind the others.
-    #[inline(always)]
-    pub fn rotate_polled(&mut self, count: usize) {
-        if count < self.polled.len() {
-            self.polled.rotate_left(count);
-        }
+    fn join(&mut self, before: u32, after: u32) {
+        self.at(before).into_iter().for_each(|entry| entry.neighbours[1] = after);
+        self.at(after).into_iter().for_each(|entry| entry.neighbours[0] = before);
     }
 
     pub fn starve(&mut self, slot: u32) {

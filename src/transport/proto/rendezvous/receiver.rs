@@ -138,7 +138,7 @@ impl Receiver {
         match fetch.entry {
             Some(entry) if is_timed => {
                 let rival = matching.posted.find(&mut matching.ops, peer.id(), tag);
-                matching.unexpected.lend(entry, rival.map(|id| (id, matching.ops[id].serial())));
+                matching.unexpected.lend(entry, rival.map(|id| matching.ops.ticket(id)));
                 // What does not fit this receive may be wanted by the next.
                 if room < len && fetch.comes_once() {
                     fetch.keep(matching, serial);
@@ -463,7 +463,7 @@ impl Receiver {
         // The next receive would get it out of order if another thread has got a later message, or
         // if it has passed earlier ones that are held back.
         let rival = matching.unexpected.rival(entry);
-        if rival.is_some_and(|(rival, serial)| !matching.ops.is_posted(rival, serial))
+        if rival.is_some_and(|rival| !matching.ops.is_posted(rival))
             || fetch.terms.has(Terms::FOUND)
         {
             return fetch.go_on(peer, serial);

@@ -80,10 +80,15 @@ pub(crate) unsafe fn offer<T>(out: *mut T, value: T) {
 /// The buffer's start, which is not null even if the buffer is empty.
 #[inline(always)]
 pub(crate) fn check_buffer(buffer: *const c_void, len: usize) -> Result<*mut u8> {
-    if buffer.is_null() || len > isize::MAX as usize {
+    // One test passes nearly all: a null pointer or too great a length sets the top bit.
+    if (buffer.addr().wrapping_sub(1) | len) > isize::MAX as usize {
         hint::cold_path();
-        return if len == 0 { Ok(ptr::dangling_mut()) } else { Err(bad_buffer(buffer, len)) };
+        if buffer.is_null() || len > isize::MAX as usize {
+            return if len == 0 { Ok(ptr::dangling_mut()) } else { Err(bad_buffer(buffer, len)) };
+        }
     }
+    // SAFETY: a null pointer has returned above.
+    unsafe { hint::assert_unchecked(!buffer.is_null()) };
     Ok(buffer.cast_mut().cast())
 }
 

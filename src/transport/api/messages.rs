@@ -51,10 +51,8 @@ impl Endpoint {
 
     #[inline(always)]
     fn send_short(&mut self, envelope: &Envelope, bytes: &[u8]) -> bool {
-        self.enter_at_once().is_some_and(
-            #[inline(always)]
-            |mut worker| worker.send::<true>(envelope, bytes),
-        )
+        let Some(mut worker) = self.enter_at_once() else { return false };
+        worker.send::<true>(envelope, bytes)
     }
 
     /// Sends up to [`Endpoint::EAGER_LIMIT`] bytes if they can go right now, and otherwise makes

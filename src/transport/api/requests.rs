@@ -89,6 +89,15 @@ impl Endpoint {
 
     #[inline(always)]
     fn lend_to_send(&mut self, envelope: Envelope, loan: Loan) -> Request {
+        // Each kind of header gets code of its own, which needs fewer registers.
+        match envelope.data {
+            None => self.lend_to_known_send(Envelope { data: None, ..envelope }, loan),
+            Some(data) => self.lend_to_known_send(envelope.data(data), loan),
+        }
+    }
+
+    #[inline(always)]
+    fn lend_to_known_send(&mut self, envelope: Envelope, loan: Loan) -> Request {
         if let Some(mut worker) = self.enter_at_once()
             && worker.send::<true>(&envelope, loan.bytes())
         {

@@ -71,19 +71,22 @@ impl Credits {
     /// Takes back credits that were spent.
     #[inline]
     pub fn regain(&mut self, credits: u8) -> Result<(), Violation> {
-        let sum = self.channel.checked_add(credits).filter(|&sum| sum <= MAX_WINDOW);
-        self.channel = sum.ok_or("more credits than were spent")?;
+        if u32::from(self.channel) + u32::from(credits) > MAX_WINDOW.into() {
+            return Err("more credits than were spent");
+        }
+        self.channel += credits;
         Ok(())
     }
 
-    /// Counts a receive as posted again.
-    #[inline]
-    pub fn free_receive(&mut self) -> Result<(), Violation> {
-        if self.news.channel_credits() >= self.window {
+    /// Counts a receive as posted again. Returns whether a packet is due for it.
+    #[inline(always)]
+    pub fn free_receive(&mut self) -> Result<bool, Violation> {
+        let is_due = self.news.channel_credits() >= self.window / 2;
+        if is_due && self.news.channel_credits() >= self.window {
             return Err("more packets than it had credits for");
         }
         self.news.0 += Word::CHANNEL_CREDIT;
-        Ok(())
+        Ok(is_due)
     }
 
     /// Counts ring cells as empty. Returns whether a packet is due for them.

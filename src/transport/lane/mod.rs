@@ -27,7 +27,7 @@ pub use self::{
 };
 use super::{
     rail::Rail,
-    wire::{Header, Incoming, Outgoing, Throttle, Violation},
+    wire::{Header, Incoming, Kind, Outgoing, Throttle, Violation},
 };
 use crate::{
     Error,
@@ -160,8 +160,9 @@ impl Lane {
             Self::Rc(lane) if path == Path::EagerRdma => _ = lane.consume_cells(packet)?,
             Self::Rc(lane) => {
                 if let Some((buffer, _)) = lane.pop_early() {
+                    let took_credit = packet.word.kind() != Kind::Reserved;
                     // SAFETY: the caller's contract.
-                    unsafe { lane.consume_buffer(rail, buffer, packet.word) }?;
+                    unsafe { lane.consume_buffer(rail, buffer, packet.word, took_credit) }?;
                 }
             }
             Self::Ud(lane) => lane.consume(),

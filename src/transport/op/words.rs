@@ -21,7 +21,8 @@ fn read<T: Copy>(field: &T) -> T {
 
 #[inline(always)]
 pub fn status(Status { peer, tag, data, len }: &Status) -> Status {
-    Status { peer: read(peer), tag: read(tag), data: data.as_ref().map(read), len: read(len) }
+    let data = data.is_some().then_some(data.unwrap_or(0));
+    Status { peer: read(peer), tag: read(tag), data, len: read(len) }
 }
 
 /// Leaks what was in `place`.

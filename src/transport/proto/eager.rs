@@ -60,12 +60,8 @@ pub enum Run {
 
 impl Run {
     #[inline(always)]
-    fn after(consumed: Result<bool, Violation>, peer: &Peer) -> Self {
-        match consumed {
-            Ok(false) if !peer.is_blocked() => Self::Delivered,
-            Ok(_) => Self::Runnable,
-            Err(violation) => Self::Refuted(violation),
-        }
+    fn delivered(peer: &Peer) -> Self {
+        if peer.is_blocked() { Self::Runnable } else { Self::Delivered }
     }
 }
 
@@ -78,18 +74,24 @@ pub fn deliver_ring<const SHORT: bool>(peer: &mut Peer, matching: &mut Matching)
     // SAFETY: each packet is consumed or forgotten below.
     let Some(mut packet) = (unsafe { lane.peek_ring::<SHORT>(routine) }) else { return Run::Empty };
     lane.expect_reply();
-    while deliver::<SHORT>(id, &mut peer.counters, matching, &packet, Path::EagerRdma) {
-        let consumed = lane.consume_cells(&packet);
-        left -= 1;
-        let goes_on =
-            consumed == Ok(false) && left != 0 && !matching.posted.is_empty(&matching.ops);
-        // SAFETY: as above.
-        match if goes_on { unsafe { lane.peek_ring::<SHORT>(routine) } } else { None } {
-            Some(next) => packet = next,
-            None => return Run::after(consumed, peer),
+    loop {
+        if !deliver::<SHORT>(id, &mut peer.counters, matching, &packet, Path::EagerRdma) {
+            return if left == LONGEST_RUN { Run::Empty } else { Run::delivered(peer) };
         }
+        match lane.consume_cells(&packet) {
+            Ok(false) => left -= 1,
+            Ok(true) => return Run::Runnable,
+            Err(violation) => return Run::Refuted(violation),
+        }
+        // A look at the next cell takes its cache line from the writer.
+        if left == 0 || matching.ops.next_posted(None).is_none() {
+            break;
+        }
+        // SAFETY: as above.
+        let Some(next) = (unsafe { lane.peek_ring::<SHORT>(routine) }) else { break };
+        packet = next;
     }
-    if left == LONGEST_RUN { Run::Empty } else { Run::after(Ok(false), peer) }
+    Run::delivered(peer)
 }
 
 /// Delivers the message in a receive buffer, if its turn has come and a receive waits for it.
@@ -97,7 +99,7 @@ pub fn deliver_ring<const SHORT: bool>(peer: &mut Peer, matching: &mut Matching)
 /// # Safety
 /// As for [`RcLane::arrive`]. Unless the run is empty, the buffer is given away.
 #[inline(always)]
-pub unsafe fn deliver_buffer(
+pub unsafe fn deliver_buffer<const SHORT: bool>(
     peer: &mut Peer,
     matching: &mut Matching,
     rail: &mut Rail,
@@ -107,15 +109,19 @@ pub unsafe fn deliver_buffer(
     let Lane::Rc(lane) = &mut peer.lane else { return Run::Empty };
     let lane: &mut RcLane = lane;
     // SAFETY: the caller's contract, and the packet is consumed or forgotten here.
-    unsafe {
-        match lane.peek_buffer(buffer, len, routine) {
-            Some(packet)
-                if deliver::<false>(id, &mut peer.counters, matching, &packet, Path::SendRecv) =>
-            {
-                Run::after(lane.consume_buffer(rail, buffer, packet.word), peer)
-            }
-            _ => Run::Empty,
-        }
+    let Some(packet) = (unsafe { lane.peek_buffer(buffer, len, routine) }) else {
+        return Run::Empty;
+    };
+    if SHORT && packet.len() >= SHORT_BELOW
+        || !deliver::<SHORT>(id, &mut peer.counters, matching, &packet, Path::SendRecv)
+    {
+        return Run::Empty;
+    }
+    // SAFETY: the same.
+    match unsafe { lane.consume_buffer(rail, buffer, packet.word, true) } {
+        Ok(false) => Run::delivered(peer),
+        Ok(true) => Run::Runnable,
+        Err(violation) => Run::Refuted(violation),
     }
 }
 
@@ -126,7 +132,7 @@ pub fn deliver_next(peer: &mut Peer, matching: &mut Matching, rails: &mut [Rail]
         return deliver_ring::<false>(peer, matching);
     };
     // SAFETY: the buffer came by `arrive`, and leaves the queue if it is given away.
-    let run = unsafe { deliver_buffer(peer, matching, &mut rails[peer.rail()], early) };
+    let run = unsafe { deliver_buffer::<false>(peer, matching, &mut rails[peer.rail()], early) };
     peer.lane.rc().filter(|_| !matches!(run, Run::Empty)).map(RcLane::pop_early);
     run
 }

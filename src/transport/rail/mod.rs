@@ -169,9 +169,9 @@ impl Rail {
     }
 
     pub fn has_room_for_datagrams(&mut self, count: usize, len: usize) -> bool {
-        let has_room = self.datagrams.has_room_for(count) && self.buffers.has(count, len, 0);
-        self.ran_dry |= !has_room;
-        has_room
+        let has_slots = self.datagrams.has_room_for(count);
+        self.ran_dry |= !has_slots;
+        has_slots && self.has_buffers(count, len, 0)
     }
 
     /// False is back-pressure.

@@ -1,10 +1,7 @@
 //! Receive buffers, posted ahead of any credit that relies on them.
 #![allow(unsafe_code)]
 
-use std::{
-    ptr,
-    sync::{Arc, OnceLock},
-};
+use std::{cell::UnsafeCell, io, ptr, slice, sync::Arc};
 
 use parking_lot::Mutex;
 
@@ -19,7 +16,7 @@ pub const RECEIVE_BATCH: usize = 16;
 
 const CACHE_LINE: usize = 64;
 
-/// A receive's id: its block, its offset there, and its queue.
+/// A receive's id: its number, above the bits for its queue.
 #[derive(Clone, Copy)]
 pub struct RecvBuffer(pub u64);
 
@@ -28,16 +25,26 @@ pub struct Receives {
     poster: RecvPoster,
     domain: Arc<dyn Domain>,
     queue: Queue,
-    depth: usize,
     room: usize,
     /// Takes what does not fit a buffer, where a receive that is too short would stop the queue.
     overflow: Option<(Block, u32)>,
-    /// Set one by one as the queue grows, so that posting reads them without a lock.
-    blocks: Box<[OnceLock<Block>]>,
-    buffers: Mutex<usize>,
+    /// One for each buffer that the queue may have, made once. It belongs to whoever has the buffer.
+    requests: Box<[UnsafeCell<Request>]>,
+    /// The memory, and how many buffers that is.
+    blocks: Mutex<(Vec<Block>, usize)>,
     /// Posted receives that no credit relies on yet.
     unpromised: Budget,
 }
+
+struct Request {
+    wr: RecvWr,
+    list: [Sge; 2],
+}
+
+// SAFETY: the pointers lead into `requests`, each of which one thread has at a time.
+unsafe impl Send for Receives {}
+// SAFETY: as above.
+unsafe impl Sync for Receives {}
 
 impl Receives {
     pub fn new(
@@ -51,11 +58,11 @@ impl Receives {
             poster,
             domain: domain.clone(),
             queue,
-            depth,
             room,
             overflow: None,
-            blocks: (0..depth / RECEIVE_BATCH).map(|_| OnceLock::new()).collect(),
-            buffers: Mutex::new(0),
+            // SAFETY: a request is integers and pointers.
+            requests: unsafe { Box::new_zeroed_slice(depth).assume_init() },
+            blocks: Mutex::default(),
             unpromised: Budget::new(0),
         }
     }
@@ -87,63 +94,67 @@ impl Receives {
 
     /// Posts `count` new buffers, a multiple of the batch, outside what can be promised.
     pub fn add(&self, count: usize) -> Result<()> {
-        let mut buffers = self.buffers.lock();
-        if *buffers + count > self.depth {
+        let (blocks, buffers) = &mut *self.blocks.lock();
+        let (first, stride) = (*buffers, self.room.next_multiple_of(CACHE_LINE));
+        let Some(requests) = self.requests.get(first..first + count) else {
             return Err(Error::new(ErrorKind::Exhausted, "the receive queue is full"));
-        }
-        let (index, stride) = (*buffers / RECEIVE_BATCH, self.room.next_multiple_of(CACHE_LINE));
+        };
         let len = count * stride;
         let block = Block::new(&self.domain, Pages::private(len)?, len, Access::LOCAL_WRITE)?;
-        self.blocks[index].get_or_init(|| block);
+        let element = |block: &Block, offset, length| Sge {
+            addr: (block.start().expose_provenance() + offset) as u64,
+            length,
+            lkey: block.lkey,
+        };
+        let overflow = self.overflow.as_ref().map(|(block, len)| element(block, 0, *len));
+        let mut ids = Vec::with_capacity(count);
+        for (at, request) in requests.iter().map(UnsafeCell::get).enumerate() {
+            let wr_id = ((first + at) as u64) << 3 | self.queue as u64;
+            let list =
+                [element(&block, at * stride, self.room as u32), overflow.unwrap_or_default()];
+            let (next, num_sge) = (ptr::null_mut(), 1 + i32::from(overflow.is_some()));
+            // SAFETY: nobody has this buffer yet.
+            unsafe {
+                let sg_list = (&raw mut (*request).list).cast();
+                request.write(Request { wr: RecvWr { wr_id, next, sg_list, num_sge }, list });
+            }
+            ids.push(RecvBuffer(wr_id));
+        }
+        blocks.push(block);
         *buffers += count;
-        let id = |offset| RecvBuffer((index as u64) << 32 | offset as u64 | self.queue as u64);
         // SAFETY: the buffers are this queue's, and new.
-        unsafe { self.post(&(0..len).step_by(stride).map(id).collect::<Vec<_>>()) }
+        ids.chunks(RECEIVE_BATCH).try_for_each(|batch| unsafe { self.post(batch) })
     }
 
-    /// Where the `room` bytes of one of this queue's buffers start, and their local key.
-    #[inline]
-    fn locate(&self, buffer: RecvBuffer) -> (*const u8, u32) {
-        let block = self.blocks[(buffer.0 >> 32) as usize].get().expect("a posted buffer");
-        (block.start().wrapping_add((buffer.0 & !Queue::BITS) as u32 as usize), block.lkey)
+    #[inline(always)]
+    fn request(&self, buffer: RecvBuffer) -> *mut Request {
+        self.requests[(buffer.0 >> 3) as usize].get()
     }
 
     /// # Safety
     /// A completion of this queue gave `buffer` back, and it is not posted again for `'a`, nor is
     /// `self` dropped.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn bytes<'a>(&self, buffer: RecvBuffer) -> &'a [u8] {
-        // SAFETY: the range lies within a block, to which no peer has a key.
-        unsafe { std::slice::from_raw_parts(self.locate(buffer).0, self.room) }
+        // SAFETY: the caller has the buffer. It lies within a block, to which no peer has a key.
+        unsafe {
+            let Sge { addr, length, .. } = (*self.request(buffer)).list[0];
+            slice::from_raw_parts(ptr::with_exposed_provenance(addr as usize), length as usize)
+        }
     }
 
     /// # Safety
     /// The buffers came from this queue's completions, and nothing reads them any more.
     pub unsafe fn post(&self, buffers: &[RecvBuffer]) -> Result<()> {
-        let overflow = self.overflow.as_ref().map_or(Sge::default(), |(block, length)| Sge {
-            addr: block.start() as u64,
-            length: *length,
-            lkey: block.lkey,
-        });
-        let num_sge = 1 + i32::from(self.overflow.is_some());
-        for batch in buffers.chunks(RECEIVE_BATCH) {
-            let mut requests =
-                [const { std::mem::MaybeUninit::<(RecvWr, [Sge; 2])>::uninit() }; RECEIVE_BATCH];
-            let mut next = ptr::null_mut();
-            for (request, buffer) in requests.iter_mut().zip(batch.iter().rev()) {
-                let (start, lkey) = self.locate(*buffer);
-                let sge =
-                    Sge { addr: start.expose_provenance() as u64, length: self.room as u32, lkey };
-                let wr = RecvWr { wr_id: buffer.0, next, sg_list: ptr::null_mut(), num_sge };
-                let (wr, list) = request.write((wr, [sge, overflow]));
-                wr.sg_list = list.as_mut_ptr();
-                next = wr;
+        let mut first = ptr::null_mut();
+        // SAFETY: the caller has the buffers, which stay registered as long as `self` lives.
+        unsafe {
+            for &buffer in buffers.iter().rev() {
+                let wr = &raw mut (*self.request(buffer)).wr;
+                (*wr).next = std::mem::replace(&mut first, wr);
             }
-            // SAFETY: the chain is local, and the buffers stay registered as long as `self` lives.
-            unsafe { self.poster.post(next) }.map_err(|refused| {
-                Error::os("post receives", std::io::Error::from_raw_os_error(refused.errno))
-            })?;
+            self.poster.post(first)
         }
-        Ok(())
+        .map_err(|refused| Error::os("post receives", io::Error::from_raw_os_error(refused.errno)))
     }
 }

@@ -113,14 +113,14 @@ impl Worker {
     #[inline(always)]
     pub fn can_post(&mut self, wanted: &Match) -> bool {
         self.matching.unexpected.bytes() == 0
-            && wanted.source().is_none_or(|peer| self.peers.get(peer).is_some())
+            && (wanted.peer == PeerId::ANY || self.peers.get(wanted.peer).is_some())
     }
 
     #[inline(always)]
     pub fn start_receive(&mut self, wanted: &Match, loan: Loan) -> OpId {
         self.matching.ops.make_room();
-        let (is_plain, id) = (self.can_post(wanted), self.matching.ops.post(wanted, loan));
-        if !is_plain {
+        let id = self.matching.ops.post(wanted, loan);
+        if !self.can_post(wanted) {
             self.match_new(id);
         }
         id

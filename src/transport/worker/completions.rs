@@ -1,6 +1,8 @@
 //! Polling the rails, and taking each completion to the peer that it is for.
 
-use super::{Worker, drain};
+use std::ops::Range;
+
+use super::{Entry, Worker, turn::drain};
 use crate::{
     Error, ErrorKind,
     transport::{
@@ -15,95 +17,80 @@ use crate::{
     verbs::raw::{Wc, status, wc_flag},
 };
 
+/// The completions of one rail's last poll.
+#[derive(Default)]
+pub(super) struct Batch {
+    rail: usize,
+    /// Those that are still to be handled.
+    rest: Range<usize>,
+    completions: [Wc; POLL_BATCH],
+}
+
 impl Worker {
-    /// Returns whether there was a completion.
+    /// Polls each rail once. Returns whether there was a completion.
+    ///
+    /// It stops at a message that takes the last posted receive, since the caller's next receive can
+    /// take the next message with less work. The next call goes on from there.
     #[inline(always)]
     pub(super) fn poll_queues(&mut self) -> bool {
-        let mut has_worked = false;
-        for rail in 0..self.rails.len() {
-            let count = self.rails[rail].poll(&mut self.completions);
-            if count != 0 {
-                has_worked |= self.on_completions(rail, count);
+        let (mut polls, mut has_worked) = (self.rails.len(), false);
+        loop {
+            while let Some(at) = self.batch.rest.next() {
+                if self.on_completion(at) {
+                    return true;
+                }
+                has_worked = true;
+            }
+            let Some(left) = polls.checked_sub(1) else { return has_worked };
+            let Batch { rail, rest, completions } = &mut self.batch;
+            (polls, *rail) = (left, rail.checked_sub(1).unwrap_or(self.rails.len() - 1));
+            match usize::try_from(self.rails[*rail].poll(completions)) {
+                Ok(count) => *rest = 0..count,
+                Err(_) => self.fail_queue(),
             }
         }
-        has_worked
     }
 
-    #[inline(always)]
-    fn on_completions(&mut self, rail: usize, count: i32) -> bool {
-        let Ok(count) = usize::try_from(count) else {
-            self.fail_rail(rail, &Error::new(ErrorKind::Io, "the completion queue failed"), |_| {
-                true
-            });
-            return false;
-        };
-        for at in 0..count.min(POLL_BATCH) {
-            let Wc { wr_id, status, imm_data, qp_num, byte_len, wc_flags, .. } =
-                self.completions[at];
-            // A packet names its sender's slot here in its immediate data.
-            let slot = u32::from_be(imm_data);
-            let is_packet = matches!(Queue::of(wr_id), Queue::SharedReceive | Queue::OwnReceive)
-                && status == status::SUCCESS
-                && wc_flags & wc_flag::WITH_IMM != 0;
-            if !is_packet
-            // SAFETY: the completion has just given the buffer back.
-                || !unsafe { self.on_packet(rail, slot, qp_num, RecvBuffer(wr_id), byte_len) }
-            {
-                self.on_other(rail, &{ self.completions[at] });
-            }
-        }
-        true
+    #[cold]
+    fn fail_queue(&mut self) {
+        let error = Error::new(ErrorKind::Io, "the completion queue failed");
+        self.fail_rail(self.batch.rail, &error, |_| true);
     }
 
-    /// Returns false if the peer in `slot` does not have that queue pair.
-    ///
-    /// # Safety
-    /// A completion of that queue pair has just given `buffer` back.
-    #[inline(always)]
-    unsafe fn on_packet(
-        &mut self,
-        rail: usize,
-        slot: u32,
-        qpn: u32,
-        buffer: RecvBuffer,
-        len: u32,
-    ) -> bool {
-        let peer = self.peers.at(slot).map(|entry| &mut entry.remote.peer);
-        let Some(peer) = peer.filter(|peer| peer.rail() == rail) else { return false };
-        let Some(lane) = peer.lane.rc().filter(|lane| lane.queue().number() == qpn) else {
-            return false;
-        };
-        if !lane.has_channel_packets() && peer.is_open() {
-            let (matching, rail) = (&mut self.matching, &mut self.rails[rail]);
-            // SAFETY: the caller's contract.
-            match unsafe { eager::deliver_buffer(peer, matching, rail, (buffer, len)) } {
-                Run::Empty => {}
-                Run::Delivered => return true,
-                run => return self.after_run(slot, run),
-            }
-        }
-        // SAFETY: the same.
-        unsafe { self.queue_packet(slot, buffer, len) };
-        true
-    }
-
-    /// # Safety
-    /// A completion of that peer's queue pair has just given `buffer` back.
+    /// Returns whether it was a message for the last posted receive.
     #[inline(never)]
-    unsafe fn queue_packet(&mut self, slot: u32, buffer: RecvBuffer, len: u32) {
-        let lane = self.peers.at(slot).and_then(|entry| entry.remote.peer.lane.rc());
-        // SAFETY: the caller's contract.
-        match lane.is_some_and(|lane| unsafe { lane.arrive(buffer, len) }) {
-            true => self.peers.start_polling(slot),
-            false => self.fail(slot, "more packets than it had credits for".into()),
+    fn on_completion(&mut self, at: usize) -> bool {
+        let Wc { wr_id, status, imm_data, qp_num, byte_len, wc_flags, .. } =
+            self.batch.completions[at % POLL_BATCH];
+        let is_packet = matches!(Queue::of(wr_id), Queue::SharedReceive | Queue::OwnReceive)
+            && status == status::SUCCESS
+            && wc_flags & wc_flag::WITH_IMM != 0;
+        // A packet names its sender's slot here in its immediate data.
+        let (slot, buffer) = (u32::from_be(imm_data), RecvBuffer(wr_id));
+        let peer = self.peers.at(slot).map(|entry| &mut entry.remote.peer).filter(|_| is_packet);
+        let Some(peer) = peer.filter(|peer| {
+            let lane = peer.lane.as_rc().filter(|lane| lane.is_at(self.batch.rail, qp_num));
+            lane.is_some_and(|lane| !lane.has_channel_packets()) && peer.is_open()
+        }) else {
+            return self.on_other(at);
+        };
+        let (matching, rail) = (&mut self.matching, &mut self.rails[self.batch.rail]);
+        // SAFETY: the completion has just given the buffer back.
+        match unsafe { eager::deliver_buffer::<true>(peer, matching, rail, (buffer, byte_len)) } {
+            Run::Empty => return self.on_other(at),
+            Run::Delivered => {}
+            run => _ = self.after_run(slot, run),
         }
+        self.matching.posted.is_empty(&self.matching.ops)
     }
 
+    /// Takes any completion, as [`Worker::on_completion`] does a short message's.
     #[inline(never)]
-    fn on_other(&mut self, rail: usize, completion: &Wc) {
+    fn on_other(&mut self, at: usize) -> bool {
+        let (rail, completion) = (self.batch.rail, &{ self.batch.completions[at] });
         let is_ud = |remote: &Remote| matches!(remote.peer.lane, Lane::Ud(_));
         match Queue::of(completion.wr_id) {
-            Queue::SharedReceive | Queue::OwnReceive => self.on_stray_receive(rail, completion),
+            Queue::SharedReceive | Queue::OwnReceive => return self.on_receive(rail, completion),
             Queue::MessageSend | Queue::AccessSend => self.on_sent(rail, completion),
             Queue::DatagramReceive if completion.status == status::SUCCESS => {
                 if let Err(error) = self.on_datagram(rail, completion) {
@@ -121,6 +108,7 @@ impl Worker {
                 self.fail_rail(rail, &Error::new(ErrorKind::Io, message), is_ud);
             }
         }
+        false
     }
 
     fn on_sent(&mut self, at: usize, completion: &Wc) {
@@ -146,24 +134,44 @@ impl Worker {
         }
     }
 
+    /// Queues a channel packet in its lane, and delivers it if it can.
+    fn on_receive(&mut self, rail: usize, completion: &Wc) -> bool {
+        let Wc { wr_id, status, imm_data, qp_num, byte_len, wc_flags, .. } = *completion;
+        let slot = u32::from_be(imm_data);
+        let is_its_own = |worker: &mut Self| {
+            let lane = worker.peers.at(slot).and_then(|entry| entry.remote.peer.lane.as_rc());
+            lane.is_some_and(|lane| lane.is_at(rail, qp_num))
+        };
+        if !is_its_own(self) {
+            // The control task hands over a lane before it lets the peer use it.
+            self.take_notices();
+        }
+        let is_packet = status == status::SUCCESS && wc_flags & wc_flag::WITH_IMM != 0;
+        let is_usable = is_packet && is_its_own(self);
+        let Some(Entry { remote: Remote { peer, .. }, .. }) =
+            self.peers.at(slot).filter(|_| is_usable)
+        else {
+            self.on_stray_receive(rail, completion);
+            return false;
+        };
+        // SAFETY: the completion has just given the buffer back.
+        if !peer.lane.rc().is_some_and(|lane| unsafe { lane.arrive(RecvBuffer(wr_id), byte_len) }) {
+            self.fail(slot, "more packets than it had credits for".into());
+            return false;
+        }
+        let is_delivered = peer.is_open() && self.deliver(slot);
+        if self.peers.at(slot).is_some_and(|entry| entry.remote.peer.lane.needs_polling()) {
+            self.peers.start_polling(slot);
+        }
+        is_delivered && self.matching.posted.is_empty(&self.matching.ops)
+    }
+
     /// Fails the connection of a receive that cannot be used, and keeps the buffer in service.
     #[cold]
     fn on_stray_receive(&mut self, rail: usize, completion: &Wc) {
-        let Wc { wr_id, status, imm_data, qp_num, byte_len, wc_flags, .. } = *completion;
-        // The control task hands over a lane before it lets the peer use it.
-        self.take_notices();
+        let Wc { wr_id, status, qp_num, .. } = *completion;
         let (is_whole, buffer) = (status == status::SUCCESS, RecvBuffer(wr_id));
-        if is_whole
-            && wc_flags & wc_flag::WITH_IMM != 0
-            // SAFETY: the completion has just given the buffer back.
-            && unsafe { self.on_packet(rail, u32::from_be(imm_data), qp_num, buffer, byte_len) }
-        {
-            return;
-        }
-        let owns = |remote: &&Remote| {
-            remote.peer.rail() == rail
-                && remote.peer.lane.as_rc().is_some_and(|it| it.queue().number() == qp_num)
-        };
+        let owns = |it: &&Remote| it.peer.lane.as_rc().is_some_and(|lane| lane.is_at(rail, qp_num));
         let owner = self.peers.iter().find(owns).map(|remote| remote.peer.id().slot());
         if let Some(slot) = owner {
             self.fail(

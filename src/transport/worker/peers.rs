@@ -87,7 +87,12 @@ impl Peers {
 
     #[inline(always)]
     pub fn get(&mut self, id: PeerId) -> Option<&mut Entry> {
-        self.at(id.slot()).filter(|entry| entry.remote.peer.id() == id)
+        let entry = self.at(id.slot())?;
+        if entry.remote.peer.id() != id {
+            std::hint::cold_path();
+            return None;
+        }
+        Some(entry)
     }
 
     pub fn find(&self, id: PeerId) -> Option<&Remote> {

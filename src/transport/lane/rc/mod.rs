@@ -1,15 +1,15 @@
 //! The RC connection to one peer: packets go into its ring, or by send and receive, in one order.
 #![allow(unsafe_code)]
 
+mod rings;
+mod window;
+
 use std::{collections::VecDeque, sync::Arc};
 
 use super::{
     Doorbell, Path,
-    credits::{
-        ALL_RESERVES, BASE_WINDOW, CHANNEL_RESERVE, Credits, FIRST_WINDOW, MAX_WINDOW,
-        READER_RESERVE, WRITER_RESERVE,
-    },
-    ring::{self, Reader, Writer, cells_of},
+    credits::{ALL_RESERVES, BASE_WINDOW, CHANNEL_RESERVE, Credits, FIRST_WINDOW, MAX_WINDOW},
+    ring::{Reader, Writer, cells_of},
 };
 use crate::{
     Error, Result,
@@ -19,11 +19,10 @@ use crate::{
             SendBuffer, SendQueue, Target,
         },
         wire::{
-            Flag, Incoming, Kind, Outgoing, PACKET_ROOM, RemoteMemory, Signal, Throttle, Violation,
-            Word,
+            Flag, Incoming, Outgoing, PACKET_ROOM, RemoteMemory, Signal, Throttle, Violation, Word,
         },
     },
-    verbs::raw::{Access, Block, Mapped, Pages, RdmaTarget},
+    verbs::raw::{Block, Mapped, RdmaTarget},
 };
 
 /// The most receives that a peer can have filled and we have not yet processed.
@@ -61,6 +60,7 @@ pub struct RcLane {
 
     /// The sequence number of the next packet to process, whichever path it comes by.
     expected: u16,
+
     stores: u64,
     reader: Reader,
     /// The peer may write to our ring.
@@ -70,7 +70,7 @@ pub struct RcLane {
     /// Channel packets, with their lengths, that wait for their turn.
     early: VecDeque<(RecvBuffer, u32)>,
     /// Channel packets that are still to come before the peer has earned a ring.
-    until_ring: usize,
+    until_ring: i64,
     offered: Option<Offered>,
     receives: Arc<Receives>,
     /// Our slot at the peer, by which it finds this lane.
@@ -110,7 +110,7 @@ impl RcLane {
             is_written: false,
             granted: None,
             early: VecDeque::with_capacity(MOST_EARLY + 1),
-            until_ring: usize::MAX,
+            until_ring: i64::MAX,
             queue,
             offered: None,
             receives,
@@ -129,6 +129,12 @@ impl RcLane {
     pub fn open(&mut self, credits: u8, remote_slot: u32) -> Result<(), Violation> {
         self.remote_slot = remote_slot;
         self.credits.regain(credits)
+    }
+
+    /// Whether it has this queue pair.
+    #[inline(always)]
+    pub fn is_at(&self, rail: usize, qpn: u32) -> bool {
+        self.queue.number() == qpn && self.rail == rail
     }
 
     pub fn queue(&self) -> &SendQueue {
@@ -176,9 +182,7 @@ impl RcLane {
     /// Lets the wait for a reply's cache line overlap the work that comes before the reply.
     #[inline(always)]
     pub fn expect_reply(&self) {
-        if self.is_storing() {
-            self.writer.prepare();
-        }
+        self.writer.prepare();
     }
 
     /// # Safety
@@ -415,8 +419,8 @@ impl RcLane {
     /// needs a flush.
     #[inline(always)]
     pub fn consume_cells(&mut self, packet: &Incoming<'_>) -> Result<bool, Violation> {
-        let is_due = self.credits.free_cells(self.reader.advance(packet));
-        self.pass(packet.word).and(is_due)
+        self.pass(packet.word)?;
+        self.credits.free_cells(self.reader.advance(packet))
     }
 
     /// The same for a channel packet.
@@ -429,6 +433,7 @@ impl RcLane {
         rail: &mut Rail,
         buffer: RecvBuffer,
         word: Word,
+        took_credit: bool,
     ) -> Result<bool, Violation> {
         // SAFETY: the caller's contract.
         let posted = unsafe {
@@ -437,17 +442,17 @@ impl RcLane {
                 false => self.receives.post(&[buffer]),
             }
         };
-        self.pass(word)?;
         if let Err(error) = posted {
             std::hint::cold_path();
             self.mishap = Some(error);
+            return self.pass(word).map(|()| true);
+        }
+        self.pass(word)?;
+        if !took_credit {
             return Ok(true);
         }
-        if word.kind() != Kind::Reserved {
-            self.credits.free_receive()?;
-            self.until_ring = self.until_ring.saturating_sub(1);
-        }
-        Ok(self.credits.channel_is_due() || self.until_ring == 0)
+        self.until_ring -= 1;
+        Ok(self.credits.free_receive()? || self.until_ring <= 0)
     }
 
     #[inline(always)]
@@ -502,175 +507,5 @@ impl RcLane {
             }
         }
         destroyed
-    }
-}
-
-/// The channel's window.
-impl RcLane {
-    pub fn window(&self) -> u8 {
-        self.credits.window()
-    }
-
-    /// Doubles the window of a peer that sends more than it receives.
-    fn widen(&mut self) {
-        let more = self.window().min(MAX_WINDOW - self.window());
-        if more != 0 && self.receives.is_shared() && self.spare_window.grow(more.into()) {
-            match self.receives.back(&mut self.backing, more.into()) {
-                Ok(()) => self.credits.widen(more),
-                Err(_) => self.spare_window.shrink(more.into()),
-            }
-        }
-    }
-
-    /// Whether it has receives that another peer could use.
-    pub fn is_wide(&self) -> bool {
-        self.window() > BASE_WINDOW && self.receives.is_shared()
-    }
-
-    pub fn surrender_credits(&mut self) -> u8 {
-        self.credits.surrender()
-    }
-
-    /// Frees the receives behind credits that the peer gave up.
-    pub fn narrow(&mut self, credits: u64) -> Result<(), Violation> {
-        let freed = self.credits.narrow(credits)?.into();
-        self.backing.shrink(freed);
-        self.spare_window.shrink(freed);
-        Ok(())
-    }
-
-    fn reserve(&mut self, role: usize) -> Result<()> {
-        if !self.reserves[role] {
-            self.receives.back(&mut self.backing, [WRITER_RESERVE, READER_RESERVE][role])?;
-            self.reserves[role] = true;
-        }
-        Ok(())
-    }
-}
-
-/// The peer's ring.
-impl RcLane {
-    /// Takes an offer, if there are receives for the ring's credits to come back to.
-    pub fn adopt_ring(
-        &mut self,
-        memory: RemoteMemory,
-        cells: u64,
-        patience: u64,
-    ) -> Result<bool, Violation> {
-        let (cells, len) = Writer::check(cells)?;
-        if self.offered.is_some() {
-            return Err("a second ring");
-        }
-        if self.reserve(0).is_ok() {
-            self.offered =
-                Some(Offered { memory, cells, len, resume_in: 0, patience, mapped: None });
-            self.writer = if self.maps { Writer::none() } else { Writer::new(memory.addr, cells) };
-        }
-        Ok(self.offered.is_some())
-    }
-
-    /// Goes back to the ring once enough packets have taken the channel, or `packets` more cannot.
-    fn resume_if_busy(&mut self, rail: &mut Rail, packets: usize) {
-        let Some(offered) = &mut self.offered else { return };
-        if offered.resume_in != 0 && packets <= self.credits.channel().into() {
-            offered.resume_in -= u64::from(packets != 0);
-            return;
-        }
-        if self.maps && offered.mapped.is_none() {
-            let RemoteMemory { addr, rkey } = offered.memory;
-            let mapped = self.queue.qp().map_for_writes(RdmaTarget { remote_addr: addr, rkey });
-            let Some(mapped) = mapped.filter(|mapped| {
-                mapped.covers(addr, offered.len as u64)
-                    && mapped.locate(addr).cast::<u64>().is_aligned()
-            }) else {
-                return;
-            };
-            self.writer =
-                Writer::new(mapped.locate(addr).expose_provenance() as u64, offered.cells);
-            offered.mapped = Some(mapped);
-        }
-        if self.send_reserved(rail, Signal::RingResume) {
-            self.route = if self.maps { Route::Store } else { Route::Write };
-        }
-    }
-
-    /// Whether the peer's ring will serve once the device has mapped it.
-    pub fn awaits_mapping(&self) -> bool {
-        self.maps && self.offered.as_ref().is_some_and(|offered| offered.mapped.is_none())
-    }
-
-    pub fn sends_by_ring(&self) -> bool {
-        self.route != Route::Channel
-    }
-
-    pub fn suspend_writing(&mut self) {
-        self.route = Route::Channel;
-        self.offered.iter_mut().for_each(|offered| offered.resume_in = offered.patience);
-    }
-
-    /// Returns whether there was one.
-    pub fn release_ring(&mut self) -> bool {
-        (self.route, self.writer) = (Route::Channel, Writer::none());
-        self.offered.take().is_some()
-    }
-}
-
-/// Our ring.
-impl RcLane {
-    /// Lets the peer earn a ring with at most that many more channel packets.
-    pub fn offer_ring_after(&mut self, packets: usize) {
-        self.until_ring = self.until_ring.min(packets.max(1));
-    }
-
-    /// Whether it has just done so.
-    pub fn take_earned_ring(&mut self) -> bool {
-        let has_earned = self.until_ring == 0;
-        self.until_ring = if has_earned { usize::MAX } else { self.until_ring };
-        has_earned && self.granted.is_none()
-    }
-
-    /// Makes a suspended ring, and returns its offer.
-    pub fn create_ring(&mut self, port: &Port, under_cap: Lease) -> Result<Signal> {
-        self.reserve(1)?;
-        let settings = port.device.settings();
-        let (cells, len) = ring::dimensions(settings.eager_rdma_num());
-        let pages = if self.maps { Pages::shareable(len) } else { Pages::private(len) }?;
-        // Never with relaxed ordering, which would let the flag overtake the payload.
-        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
-        let mut block = Block::new(port.device.domain(), pages, len, access)?;
-        block.share_once();
-        let ring = RemoteMemory { addr: block.start() as u64, rkey: block.rkey };
-        // SAFETY: the block is new, and stays with the reader.
-        self.reader = unsafe { Reader::new(block.start(), cells) };
-        (self.granted, self.is_written) = (Some((block, under_cap)), false);
-        self.credits.set_ring(Some(cells));
-        let patience = settings.eager_rdma_threshold().max(1) as u64;
-        Ok(Signal::RingOffer { ring, cells: cells.into(), patience })
-    }
-
-    pub fn ring_cells(&self) -> usize {
-        self.reader.cells() as usize
-    }
-
-    pub fn has_ring(&self) -> bool {
-        self.granted.is_some()
-    }
-
-    #[inline(always)]
-    pub fn ring_is_written(&self) -> bool {
-        self.is_written
-    }
-
-    pub fn set_ring_written(&mut self, is_written: bool) -> Result<(), Violation> {
-        self.granted.as_ref().ok_or("news of a ring that it does not have")?;
-        self.is_written = is_written;
-        Ok(())
-    }
-
-    /// # Safety
-    /// No packet from [`Lane::peek`](super::Lane::peek) is in use.
-    pub unsafe fn free_ring(&mut self) {
-        (self.reader, self.is_written, self.granted) = (Reader::none(), false, None);
-        self.credits.set_ring(None);
     }
 }

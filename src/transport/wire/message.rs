@@ -24,7 +24,6 @@ impl PeerId {
 
     /// The id as a number, to carry it through C.
     #[inline]
-
     pub fn to_bits(self) -> u64 {
         self.0
     }

@@ -1,13 +1,16 @@
 //! What peers, waiting messages and sleep cost an endpoint on `shm`.
 //!
 //! Latencies are taken in turn, in short rounds, and given as the median ratio to the plain case.
+//! `cargo bench --bench scaling -- queues` or `peers` runs one half.
 #![allow(unsafe_code)]
+
+mod queues;
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     env,
     io::{self, Read, Write},
-    process::{Child, Command, Stdio},
+    process::{Child, Command, ExitCode, Stdio},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
@@ -35,6 +38,12 @@ unsafe impl GlobalAlloc for Measuring {
         HEAP.fetch_add(layout.size(), Relaxed);
         // SAFETY: the same contract.
         unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn realloc(&self, start: *mut u8, layout: Layout, len: usize) -> *mut u8 {
+        HEAP.fetch_add(len.wrapping_sub(layout.size()), Relaxed);
+        // SAFETY: the same contract.
+        unsafe { System.realloc(start, layout, len) }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
@@ -221,12 +230,17 @@ fn cost_of_sleep() -> Result<()> {
     Ok(())
 }
 
-fn main() -> Result<()> {
-    match env::args().nth(1).as_deref() {
-        Some("idle") => be_idle(),
-        Some("--bench") => {
-            memory_of_unused_peers().and_then(|()| cost_of_sleep()).and_then(|()| latencies())
-        }
-        _ => Ok(()),
-    }
+fn peers() -> Result<()> {
+    memory_of_unused_peers().and_then(|()| cost_of_sleep()).and_then(|()| latencies())
+}
+
+fn main() -> Result<ExitCode> {
+    let holds = match env::args().nth(1).as_deref() {
+        Some("idle") => be_idle().map(|()| true)?,
+        Some("peers") => peers().map(|()| true)?,
+        Some("queues") => queues::compare()?,
+        Some("--bench") => queues::compare()? & peers().map(|()| true)?,
+        _ => true,
+    };
+    Ok(if holds { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -245,6 +245,9 @@ pub fn compare() -> Result<bool> {
         (flood, TIGHT),
         (known_peers, ROOMY),
     ];
+    // Otherwise the allocator keeps the pages of the smaller runs, and only the larger ones fault.
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10) };
     let mut all_hold = true;
     println!("{:<44} {:>9} {:>9}", "ns for one operation, among", COUNTS[0], COUNTS[1]);
     for (script, max_unexpected) in scripts {

@@ -112,3 +112,15 @@ fn an_output_is_never_an_input_or_the_other_output() {
         assert!(!run.path("new").exists());
     }
 }
+
+#[test]
+fn a_cap_on_address_space_is_an_error_that_names_it() {
+    for flags in ["bandwidth --sizes 1G --iters 1", "latency --iters 100000000 --samples /dev/null"]
+    {
+        let line = format!("ulimit -v 600000; exec \"$0\" bench {flags} --device shm");
+        let mut shell = Command::new("sh");
+        let output = shell.args(["-c", &line, env!("CARGO_BIN_EXE_eagerlink")]).output().unwrap();
+        assert_eq!(output.status.code(), Some(1), "{output:?}");
+        assert_mentions(String::from_utf8_lossy(&output.stderr).into_owned(), &["ulimit -v"]);
+    }
+}

@@ -72,6 +72,7 @@ struct World {
     queries: Vec<Query>,
     live: HashMap<(usize, Request), Started>,
     history: Vec<(usize, Request)>,
+    reused: [Option<Buffer>; 16],
     random: Random,
     /// Whether a call may block while a second thread drives the other endpoints.
     threaded: bool,
@@ -90,9 +91,20 @@ impl World {
         let ids = endpoints.iter_mut().map(add_all).collect();
         // A second thread ties a simulated fabric to real time, so most seeds do without, and repeat.
         let threaded = !endpoints[0].devices().any(Device::is_simulated) || seed % 3 == 2;
-        let (random, (messages, queries, live, history, succeeded)) =
+        let (random, (messages, queries, live, history, reused, succeeded)) =
             (Random(seed), Default::default());
-        Self { endpoints, ids, messages, queries, live, history, random, threaded, succeeded }
+        Self {
+            endpoints,
+            ids,
+            messages,
+            queries,
+            live,
+            history,
+            reused,
+            random,
+            threaded,
+            succeeded,
+        }
     }
 
     fn length(&mut self) -> usize {
@@ -376,12 +388,17 @@ impl World {
     }
 
     fn complete(&mut self, at: usize, completion: Completion) {
-        let buffer = completion.buffer.unwrap();
+        let mut buffer = completion.buffer.unwrap();
         match (self.live.remove(&(at, completion.request)).unwrap(), completion.result) {
             (Started::Send(number), Err(error)) if error.kind() == ErrorKind::Cancelled => {
                 self.messages[number].cancelled = true
             }
-            (Started::Send(_), result) => drop(result.unwrap()),
+            (Started::Send(_), result) => {
+                result.unwrap();
+                // A late read of it would find its key alive, and other bytes.
+                buffer.fill(0x55);
+                self.reused[self.messages.len() % 16] = Some(buffer);
+            }
             (Started::Query(query), Err(error)) if error.kind() == ErrorKind::Cancelled => {
                 self.queries[query].outcome = Outcome::Cancelled
             }

@@ -106,7 +106,7 @@ impl Crew {
         if keep_samples {
             host::check_memory(round.iterations * size_of::<u64>() as u64)?;
         }
-        let mut laps = Laps::new(keep_samples.then_some(round.iterations));
+        let mut laps = Laps::new(keep_samples.then_some(round.iterations))?;
         self.partners.iter_mut().for_each(|partner| partner.say(round.to_json()));
         self.own.iter_mut().try_for_each(|rank| rank.prepare(&round))?;
         // Each says when it is ready.

@@ -59,3 +59,15 @@ fn field(file: &str, label: &str) -> Option<String> {
     let text = fs::read_to_string(file).ok()?;
     Some(text.lines().find_map(|line| line.strip_prefix(label))?.trim().into())
 }
+
+/// A vector of a length that the user chose.
+pub fn filled<T: Copy>(len: usize, value: T) -> Result<Vec<T>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(len).map_err(|_| {
+        let bytes = len.saturating_mul(size_of::<T>());
+        let message = format!("cannot allocate {bytes} bytes; check `ulimit -v` and `ulimit -d`");
+        Error::new(ErrorKind::Exhausted, message)
+    })?;
+    values.resize(len, value);
+    Ok(values)
+}

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
+use eagerlink::Result;
 use hdrhistogram::Histogram;
+
+use super::host;
 
 /// The times between ticks, in nanoseconds.
 pub struct Laps {
@@ -12,15 +15,15 @@ pub struct Laps {
 }
 
 impl Laps {
-    pub fn new(samples: Option<u64>) -> Self {
+    pub fn new(samples: Option<u64>) -> Result<Self> {
         let histogram = Histogram::new_with_max(1 << 42, 3).expect("the bounds are valid");
-        let samples = samples.map(|count| {
+        let samples = samples.map(|count| -> Result<_> {
             // Written once now, so that no page faults in the timed loop.
-            let mut samples = vec![1; count as usize];
+            let mut samples = host::filled(count as usize, 1)?;
             samples.clear();
-            samples
+            Ok(samples)
         });
-        Self { histogram, samples, last: Duration::ZERO }
+        Ok(Self { histogram, samples: samples.transpose()?, last: Duration::ZERO })
     }
 
     pub fn start(&mut self, now: Duration) {

@@ -86,7 +86,7 @@ impl Rank {
             let size = round.size as usize;
             let mut buffer = match round.registered && size > 0 {
                 true => self.endpoint.alloc(size)?,
-                false => vec![0; size].into(),
+                false => host::filled(size, 0)?.into(),
             };
             // Untouched memory would all be one page of zeros, which is faster to read.
             buffer.fill(0xa5);

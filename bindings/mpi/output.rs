@@ -13,13 +13,21 @@ pub fn assert_netpipe_passed(output: &str, largest: usize) {
     assert_eq!(output.matches("Integrity check passed").count(), sizes.len(), "{output}");
 }
 
-/// How many messages each of `ranks` says that it sent by `path`. It must have said nothing else.
+/// How many messages each of `ranks` says that its endpoints sent by `path`. They must have said
+/// nothing else.
 #[track_caller]
 pub fn sent_by(output: &str, ranks: usize, path: &str) -> Vec<u64> {
-    assert_eq!(output.matches("eagerlink: ").count(), ranks, "{output}");
-    let count = |rank| {
-        let (_, line) = output.split_once(&format!("eagerlink: rank {rank}: on "))?;
-        line.split_once(&format!(" {path}="))?.1.split([' ', ',']).next()?.parse().ok()
+    assert_eq!(
+        output.matches("eagerlink: ").count(),
+        output.matches(", sent ").count(),
+        "{output}"
+    );
+    let count = |line: &str| {
+        line.split_once(&format!(" {path}="))?.1.split([' ', ',']).next()?.parse::<u64>().ok()
     };
-    (0..ranks).map(|rank| count(rank).unwrap_or_else(|| panic!("{output}"))).collect()
+    let of_rank = |rank| {
+        let start = format!("eagerlink: rank {rank}: on ");
+        output.split(&start).skip(1).filter_map(count).reduce(|a, b| a + b)
+    };
+    (0..ranks).map(|rank| of_rank(rank).unwrap_or_else(|| panic!("{output}"))).collect()
 }

@@ -1,13 +1,35 @@
-//! The libfabric provider `eagerlink`: `FI_EP_RDM` endpoints with `FI_TAGGED` and `FI_MSG`.
+//! The libfabric provider `eagerlink`: `FI_EP_RDM` endpoints with messages, RMA and atomics.
 //!
-//! `calls` is what libfabric sees. It checks C's arguments and passes them to `state`, where each
-//! libfabric endpoint is one [`eagerlink::Endpoint`]. See `docs/mpi.md` for how to use it.
+//! `docs/libfabric.md` says how to use it. Imports run down this list.
 
+/// What libfabric sees. It checks C's arguments, and takes the domain's lock.
 #[allow(unsafe_code)]
 mod calls;
-mod errno;
+
+mod state;
+
+mod endpoint;
+
+#[allow(unsafe_code)]
+mod messages;
+
+#[allow(unsafe_code)]
+mod rma;
+
+mod port;
+
+mod resources;
+
 mod offer;
+
+mod names;
+
+#[allow(unsafe_code)]
+mod access;
+
+mod errno;
+
 #[path = "../../report.rs"]
 mod report;
-mod state;
+
 mod sys;

@@ -4,34 +4,69 @@ use std::ffi::CStr;
 
 use eagerlink::Endpoint;
 
-use crate::sys::*;
+use crate::{access::INLINE, sys::*};
 
 /// Of the provider, its fabric and its domain.
 pub const NAME: &CStr = c"eagerlink";
 
-/// On an endpoint with `FI_MSG`, this tag bit marks the untagged messages.
-pub const UNTAGGED: u64 = 1 << 63;
+/// The provider's own tags on the wire.
+pub mod tags {
+    /// The bit that they all have.
+    pub const RESERVED: u64 = 1 << 63;
+    pub const UNTAGGED: u64 = RESERVED;
+    pub const REQUEST: u64 = RESERVED | 1 << 60;
+    pub const DATA: u64 = RESERVED | 2 << 60;
+    pub const REPLY: u64 = RESERVED | 3 << 60;
+    /// The bits that tell an initiator's accesses apart.
+    pub const NUMBER: u64 = (1 << 60) - 1;
+}
+
+/// The tag bit that an endpoint with `caps` keeps from its program, if any.
+pub fn reserved_tag(caps: u64) -> u64 {
+    if caps & (FI_MSG | ONE_SIDED) == 0 { 0 } else { tags::RESERVED }
+}
 
 pub const INJECT_SIZE: usize = Endpoint::EAGER_LIMIT;
 pub const MAX_MESSAGE: usize = isize::MAX as usize;
+/// Reads, writes and atomics under way. One more gets `-FI_EAGAIN`.
+pub const ACCESSES_PER_PEER: usize = 512;
+/// `FI_OPT_MIN_MULTI_RECV`, until it is set.
+pub const MIN_MULTI_RECV: usize = 64;
 
-const INTERFACES: u64 = FI_MSG | FI_TAGGED;
-const DIRECTIONS: u64 = FI_SEND | FI_RECV;
+const TWO_SIDED: u64 = FI_MSG | FI_TAGGED;
+const ONE_SIDED: u64 = FI_RMA | FI_ATOMIC;
+const ACCESSES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
-const CAPABILITIES: u64 = INTERFACES | DIRECTIONS | REACH | FI_DIRECTED_RECV | FI_REMOTE_CQ_DATA;
+const TRANSMIT_CAPS: u64 = TWO_SIDED | ONE_SIDED | FI_SEND | FI_READ | FI_WRITE;
+const RECEIVE_CAPS: u64 = TWO_SIDED
+    | ONE_SIDED
+    | (FI_RECV | FI_REMOTE_READ | FI_REMOTE_WRITE)
+    | (FI_DIRECTED_RECV | FI_MULTI_RECV | FI_SOURCE | FI_RMA_EVENT);
+const CAPABILITIES: u64 = TRANSMIT_CAPS | RECEIVE_CAPS | REACH | FI_REMOTE_CQ_DATA;
 
-/// The flags that may be an endpoint's defaults. `FI_TRANSMIT_COMPLETE` and `FI_DELIVERY_COMPLETE`
-/// are served by waiting for the match, which would stall a program that always sends first.
-const SEND_DEFAULTS: u64 = FI_COMPLETION | FI_INJECT | FI_INJECT_COMPLETE | FI_MATCH_COMPLETE;
-const RECV_DEFAULTS: u64 = FI_COMPLETION;
+/// A target serves requests in order, which orders the data of those up to [`INLINE`] bytes.
+const ORDERS: u64 = FI_ORDER_SAS
+    | (FI_ORDER_RAR | FI_ORDER_RAW | FI_ORDER_WAR | FI_ORDER_WAW)
+    | (FI_ORDER_RMA_RAR | FI_ORDER_RMA_RAW | FI_ORDER_RMA_WAR | FI_ORDER_RMA_WAW)
+    | (FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW | FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW);
+
+/// The flags that may be an endpoint's defaults.
+const SEND_DEFAULTS: u64 = FI_COMPLETION
+    | FI_INJECT
+    | (FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE);
+const RECV_DEFAULTS: u64 = FI_COMPLETION | FI_MULTI_RECV;
+/// The flags of any outgoing operation, and of any receive.
+pub const SEND_FLAGS: u64 = SEND_DEFAULTS | FI_REMOTE_CQ_DATA | FI_MORE;
+pub const RECV_FLAGS: u64 = FI_COMPLETION | FI_MORE;
 
 /// A tag format of alternating bits says that any mask will do.
 const ANY_MASK: u64 = 0xaaaa_aaaa_aaaa_aaaa;
 
 /// Queues grow as needed, so this is only what applications size their own by.
 const USUAL_DEPTH: usize = 4096;
-/// Nothing but memory and descriptors limits the endpoints and completion queues of a domain.
+/// Nothing but memory and descriptors limits the endpoints, queues and counters of a domain.
 const USUAL_OBJECTS: usize = 1024;
+const USUAL_REGIONS: usize = 1 << 20;
 /// The room for an error's text in `err_data`.
 pub const MAX_ERROR_TEXT: usize = 1024;
 
@@ -46,20 +81,26 @@ pub struct Attributes {
 }
 
 impl Attributes {
-    /// What the provider gives for these hints, if it can meet them all. `blank` is all zeros.
-    pub fn answer(&self, blank: Self) -> Option<Self> {
-        let caps = self.capabilities()?;
+    #[allow(unsafe_code)]
+    // SAFETY: it holds only numbers and raw pointers.
+    pub const BLANK: Self = unsafe { std::mem::zeroed() };
+
+    /// What the provider gives for these hints, if it can meet them all.
+    pub fn answer(&self) -> Option<Self> {
+        let (caps, blank) = (self.capabilities()?, Self::BLANK);
         let Self { tx, rx, ep, domain, .. } = *self;
-        let usable_tag = if caps & FI_MSG == 0 { u64::MAX } else { !UNTAGGED };
+        let usable_tag = !reserved_tag(caps);
         let possible = within(tx.op_flags, SEND_DEFAULTS)
             && within(rx.op_flags, RECV_DEFAULTS)
-            && within(tx.msg_order | rx.msg_order, FI_ORDER_SAS)
+            && within(tx.msg_order | rx.msg_order, ORDERS)
             && tx.comp_order | rx.comp_order == 0
             && tx.inject_size <= INJECT_SIZE
-            && tx.iov_limit.max(rx.iov_limit) <= 1
+            && tx.iov_limit.max(rx.iov_limit).max(tx.rma_iov_limit).max(domain.mr_iov_limit) <= 1
             && matches!(ep.type_, FI_EP_UNSPEC | FI_EP_RDM)
             && ep.protocol == 0
             && ep.max_msg_size <= MAX_MESSAGE
+            && ep.max_order_raw_size.max(ep.max_order_war_size).max(ep.max_order_waw_size)
+                <= INLINE
             && within(ep.mem_tag_format, usable_tag)
             && ep.tx_ctx_cnt.max(ep.rx_ctx_cnt) <= 1
             && ep.auth_key_size | domain.auth_key_size == 0
@@ -69,25 +110,26 @@ impl Attributes {
                 FI_PROGRESS_MANUAL | FI_PROGRESS_CONTROL_UNIFIED
             )
             && domain.av_type <= FI_AV_TABLE
-            && domain.cq_data_size <= size_of::<u64>()
+            && domain.cq_data_size.max(domain.mr_key_size) <= size_of::<u64>()
             && domain.max_ep_tx_ctx.max(domain.max_ep_rx_ctx) <= 1
-            && domain.max_ep_stx_ctx | domain.max_ep_srx_ctx | domain.cntr_cnt == 0
+            && domain.max_ep_stx_ctx | domain.max_ep_srx_ctx == 0
             && within(domain.caps, REACH);
         possible.then_some(Self {
             caps,
             tx: fi_tx_attr {
-                caps: caps & (INTERFACES | FI_SEND),
+                caps: caps & TRANSMIT_CAPS,
                 op_flags: tx.op_flags,
-                msg_order: FI_ORDER_SAS,
+                msg_order: ORDERS,
                 inject_size: INJECT_SIZE,
                 size: tx.size.max(USUAL_DEPTH),
                 iov_limit: 1,
+                rma_iov_limit: 1,
                 ..blank.tx
             },
             rx: fi_rx_attr {
-                caps: caps & (INTERFACES | FI_RECV | FI_DIRECTED_RECV),
+                caps: caps & RECEIVE_CAPS,
                 op_flags: rx.op_flags,
-                msg_order: FI_ORDER_SAS,
+                msg_order: ORDERS,
                 size: rx.size.max(USUAL_DEPTH),
                 iov_limit: 1,
                 ..blank.rx
@@ -95,6 +137,9 @@ impl Attributes {
             ep: fi_ep_attr {
                 type_: FI_EP_RDM,
                 max_msg_size: MAX_MESSAGE,
+                max_order_raw_size: INLINE,
+                max_order_war_size: INLINE,
+                max_order_waw_size: INLINE,
                 mem_tag_format: or(ep.mem_tag_format, ANY_MASK >> usable_tag.leading_zeros()),
                 tx_ctx_cnt: 1,
                 rx_ctx_cnt: 1,
@@ -107,6 +152,7 @@ impl Attributes {
                 data_progress: or(domain.data_progress, FI_PROGRESS_MANUAL),
                 resource_mgmt: FI_RM_ENABLED,
                 av_type: domain.av_type,
+                mr_key_size: size_of::<u64>(),
                 cq_data_size: size_of::<u64>(),
                 cq_cnt: domain.cq_cnt.max(USUAL_OBJECTS),
                 ep_cnt: domain.ep_cnt.max(USUAL_OBJECTS),
@@ -114,6 +160,9 @@ impl Attributes {
                 rx_ctx_cnt: domain.rx_ctx_cnt.max(USUAL_OBJECTS),
                 max_ep_tx_ctx: 1,
                 max_ep_rx_ctx: 1,
+                cntr_cnt: domain.cntr_cnt.max(USUAL_OBJECTS),
+                mr_iov_limit: 1,
+                mr_cnt: domain.mr_cnt.max(USUAL_REGIONS),
                 caps: REACH,
                 max_err_data: MAX_ERROR_TEXT,
                 ..blank.domain
@@ -124,12 +173,18 @@ impl Attributes {
     /// Primary capabilities are given only to those who ask for them, or for none at all.
     fn capabilities(&self) -> Option<u64> {
         let asked = or(self.caps, self.tx.caps | self.rx.caps);
-        let all_unless_named = |group| or(asked & group, group);
+        // A region's key is the program's, and peers name offsets into it.
+        let lacking = if self.domain.mr_mode == FI_MR_BASIC { ONE_SIDED } else { 0 };
+        let interfaces = or(asked & (TWO_SIDED | ONE_SIDED), (TWO_SIDED | ONE_SIDED) & !lacking);
+        let implied =
+            |by: u64, group| if interfaces & by == 0 { 0 } else { or(asked & group, group) };
         let caps = or(asked, FI_DIRECTED_RECV)
-            | all_unless_named(INTERFACES)
-            | all_unless_named(DIRECTIONS)
+            | interfaces
+            | implied(TWO_SIDED, FI_SEND | FI_RECV)
+            | implied(ONE_SIDED, ACCESSES)
+            | implied(FI_MSG, FI_MULTI_RECV)
             | REACH;
-        within(asked | self.tx.caps | self.rx.caps, CAPABILITIES).then_some(caps)
+        within(asked | self.tx.caps | self.rx.caps, CAPABILITIES & !lacking).then_some(caps)
     }
 }
 

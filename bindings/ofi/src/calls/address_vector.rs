@@ -8,18 +8,18 @@ use std::{
 use eagerlink::Address;
 
 use super::{
-    copy_sized, copy_text,
+    arguments::{copy_sized, copy_text, required, status, text},
     object::{Object, header, shared},
-    required, status,
 };
 use crate::{
     errno::{Errno, require},
+    names::{Bytes, Name},
     offer::within,
-    state::{AddressVector, State},
+    report,
+    resources::AddressVector,
+    state::State,
     sys::*,
 };
-
-type Name = [u8; Address::ENCODED_LEN];
 
 // Open MPI has no more room for a name.
 const _: () = assert!(Address::ENCODED_LEN <= FI_NAME_MAX as usize);
@@ -28,10 +28,11 @@ pub static FID: fi_ops =
     table!(fi_ops { close: close } refused bind control ops_open tostr ops_set);
 static CALLS: fi_ops_av = table!(fi_ops_av {
     insert: insert,
+    insertsvc: insert_service,
     remove: remove,
     lookup: lookup,
     straddr: describe,
-} refused insertsvc insertsym av_set);
+} refused insertsym av_set);
 
 pub unsafe extern "C" fn open(
     domain: *mut fid_domain,
@@ -49,7 +50,8 @@ pub unsafe extern "C" fn open(
         if type_ == FI_AV_UNSPEC {
             (*attributes).type_ = FI_AV_TABLE;
         }
-        let insert = |state: &mut State| state.targets.vectors.insert(AddressVector::default());
+        let insert =
+            |state: &mut State| Ok(state.resources.vectors.insert(AddressVector::default()));
         Object::open(handle, &Object::of(domain).domain, out, insert)
     })
 }
@@ -67,26 +69,59 @@ unsafe extern "C" fn insert(
     flags: u64,
     _: *mut c_void,
 ) -> c_int {
-    if !within(flags, FI_MORE) {
-        return -FI_EBADFLAGS;
-    }
     if (names.is_null() && count > 0) || c_int::try_from(count).is_err() {
         return -libc::EINVAL;
     }
-    // SAFETY: the contract: there are `count` names, and as many places in `out` unless it is null.
+    // SAFETY: the contract: there are `count` names.
+    let names = (0..count).map(|at| Name::from_bytes(unsafe { &*names.cast::<Bytes>().add(at) }));
+    // SAFETY: the contract.
+    unsafe { insert_all(handle, names, out, flags) }
+}
+
+unsafe extern "C" fn insert_service(
+    handle: *mut fid_av,
+    node: *const c_char,
+    service: *const c_char,
+    out: *mut fi_addr_t,
+    flags: u64,
+    _: *mut c_void,
+) -> c_int {
+    // SAFETY: the contract.
     unsafe {
-        Object::enter(handle, |state, slot| {
-            let mut inserted = 0;
-            for at in 0..count {
-                let index = state.targets.vectors[slot].insert(&*names.cast::<Name>().add(at));
-                inserted += c_int::from(index.is_ok());
+        let (Ok(node), Ok(service)) = (text(node), text(service)) else { return -libc::EINVAL };
+        let Some(place) = Name::place(node, service, false) else { return -libc::EINVAL };
+        insert_all(handle, [Ok(place)].into_iter(), out, flags)
+    }
+}
+
+/// Returns how many of the names were good.
+///
+/// # Safety
+/// `handle` is open, and `out` is null or has a place for each name.
+unsafe fn insert_all(
+    handle: *mut fid_av,
+    names: impl Iterator<Item = eagerlink::Result<Name>>,
+    out: *mut fi_addr_t,
+    flags: u64,
+) -> c_int {
+    if !within(flags, FI_MORE) {
+        return -FI_EBADFLAGS;
+    }
+    // Resolving may wait, so it is done outside the domain's lock.
+    let addresses: Vec<_> =
+        names.map(|name| name.and_then(Name::resolve).map_err(report::once).ok()).collect();
+    // SAFETY: the caller's contract.
+    unsafe {
+        Object::control(handle, |state, slot| {
+            for (at, &address) in addresses.iter().enumerate() {
+                let index = state.resources.vectors[slot].insert(address);
                 if !out.is_null() {
                     out.add(at).write(index.unwrap_or(FI_ADDR_UNSPEC));
                 }
             }
-            inserted
-        })
+        });
     }
+    addresses.iter().flatten().count() as c_int
 }
 
 unsafe extern "C" fn remove(
@@ -100,7 +135,7 @@ unsafe extern "C" fn remove(
         require(!addresses.is_null() || count == 0, Errno::INVALID)?;
         // SAFETY: the contract: there are `count` addresses.
         unsafe {
-            Object::enter(handle, |state, slot| {
+            Object::control(handle, |state, slot| {
                 (0..count).try_for_each(|at| state.remove_address(slot, addresses.add(at).read()))
             })
         }
@@ -115,14 +150,13 @@ unsafe extern "C" fn lookup(
 ) -> c_int {
     // SAFETY: the contract.
     status(|| unsafe {
-        let found = Object::enter(handle, |state, slot| {
-            state.targets.vectors[slot].get(address).map(Address::to_bytes)
+        let found = Object::control(handle, |state, slot| {
+            state.resources.vectors[slot].get(address).map(Address::to_bytes)
         });
         copy_sized(&found?, name.cast(), len).map(drop)
     })
 }
 
-/// The text leaves out the address's key.
 unsafe extern "C" fn describe(
     _: *mut fid_av,
     name: *const c_void,
@@ -130,10 +164,10 @@ unsafe extern "C" fn describe(
     len: *mut usize,
 ) -> *const c_char {
     // SAFETY: the contract.
-    let (Some(name), Some(len)) = (unsafe { (name.cast::<Name>().as_ref(), len.as_mut()) }) else {
+    let (Some(name), Some(len)) = (unsafe { (name.cast::<Bytes>().as_ref(), len.as_mut()) }) else {
         return ptr::null();
     };
-    let text = Address::from_bytes(name).map_or_else(|it| it.to_string(), |it| format!("{it:?}"));
+    let text = Name::from_bytes(name).map_or_else(|it| it.to_string(), |it| it.to_string());
     // SAFETY: the contract: the buffer has `*len` bytes.
     unsafe { copy_text(text.as_bytes(), buffer, *len) };
     *len = text.len() + 1;

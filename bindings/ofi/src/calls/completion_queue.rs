@@ -2,25 +2,33 @@
 
 use std::{
     ffi::{CStr, c_char, c_int, c_void},
-    thread,
+    mem, ptr, thread,
 };
 
 use super::{
-    copy_text,
+    arguments::{copy_text, required, status},
     object::{Object, header, shared},
-    required, status,
+    waiting,
 };
 use crate::{
     errno::{Errno, require},
     offer::{MAX_ERROR_TEXT, within},
-    state::{CompletionQueue, State},
+    resources::CompletionQueue,
+    state::State,
     sys::*,
 };
 
 pub static FID: fi_ops =
     table!(fi_ops { close: close } refused bind control ops_open tostr ops_set);
-static CALLS: fi_ops_cq = table!(fi_ops_cq { read: read, readerr: read_error, strerror: describe }
-    refused readfrom sread sreadfrom signal);
+static CALLS: fi_ops_cq = table!(fi_ops_cq {
+    read: read,
+    readfrom: read_from,
+    readerr: read_error,
+    sread: wait,
+    sreadfrom: wait_from,
+    signal: signal,
+    strerror: describe,
+});
 
 pub unsafe extern "C" fn open(
     domain: *mut fid_domain,
@@ -32,7 +40,7 @@ pub unsafe extern "C" fn open(
     // SAFETY: the contract.
     status(|| unsafe {
         let fi_cq_attr { format, wait_obj, flags, .. } = *required(attributes)?;
-        require(wait_obj == FI_WAIT_NONE && within(flags, FI_AFFINITY), Errno::NO_SUCH_CALL)?;
+        require(waiting::is_offered(wait_obj) && within(flags, FI_AFFINITY), Errno::NO_SUCH_CALL)?;
         let entry_size = match format {
             FI_CQ_FORMAT_UNSPEC | FI_CQ_FORMAT_CONTEXT => size_of::<fi_cq_entry>(),
             FI_CQ_FORMAT_MSG => size_of::<fi_cq_msg_entry>(),
@@ -41,7 +49,7 @@ pub unsafe extern "C" fn open(
             _ => return Err(Errno::INVALID),
         };
         let insert =
-            |state: &mut State| state.targets.queues.insert(CompletionQueue::new(entry_size));
+            |state: &mut State| Ok(state.resources.queues.insert(CompletionQueue::new(entry_size)));
         Object::open(handle, &Object::of(domain).domain, out, insert)
     })
 }
@@ -55,38 +63,33 @@ const AGAIN: isize = -libc::EAGAIN as isize;
 
 unsafe extern "C" fn read(handle: *mut fid_cq, entries: *mut c_void, count: usize) -> isize {
     // SAFETY: the contract.
-    unsafe {
-        // Apart from the rest, a read that rests saves no registers.
-        let rests = |state: &mut State, slot: usize| state.targets.queues[slot].rests();
-        if count > 0 && !Object::of(handle).domain.has_lock() && Object::enter(handle, rests) {
-            return AGAIN;
-        }
-        poll_and_read(handle, entries.cast(), count)
-    }
+    unsafe { read_from(handle, entries, count, ptr::null_mut()) }
 }
 
-/// # Safety
-/// `handle` may be entered, and `entries` is null or has room for `count` in the queue's format.
-#[inline(never)]
-unsafe extern "C" fn poll_and_read(handle: *mut fid_cq, entries: *mut u8, count: usize) -> isize {
+#[inline(always)]
+unsafe extern "C" fn read_from(
+    handle: *mut fid_cq,
+    entries: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+) -> isize {
     if entries.is_null() && count > 0 {
         return -libc::EINVAL as isize;
     }
     let mut should_yield = false;
-    // SAFETY: the caller's contract.
+    // SAFETY: the contract.
     let result = unsafe {
-        Object::enter(
+        Object::operate(
             handle,
             #[inline(always)]
             |state, slot| {
-                let queue = &mut state.targets.queues[slot];
-                let empty = queue.is_empty();
+                let queue = &mut state.resources.queues[slot];
                 if count > 0 && queue.rests() {
                     return AGAIN;
                 }
-
-                should_yield = (empty || count == 0) && state.poll();
-                take(&mut state.targets.queues[slot], entries, count)
+                let has_news = count > 0 && !queue.is_empty();
+                should_yield = state.poll(has_news);
+                take(&mut state.resources.queues[slot], entries.cast(), count, sources)
             },
         )
     };
@@ -96,19 +99,72 @@ unsafe extern "C" fn poll_and_read(handle: *mut fid_cq, entries: *mut u8, count:
     result
 }
 
+unsafe extern "C" fn wait(
+    handle: *mut fid_cq,
+    entries: *mut c_void,
+    count: usize,
+    condition: *const c_void,
+    timeout: c_int,
+) -> isize {
+    // SAFETY: the contract.
+    unsafe { wait_from(handle, entries, count, ptr::null_mut(), condition, timeout) }
+}
+
+/// A threshold is a hint, so the first entry ends the wait.
+unsafe extern "C" fn wait_from(
+    handle: *mut fid_cq,
+    entries: *mut c_void,
+    count: usize,
+    sources: *mut fi_addr_t,
+    _: *const c_void,
+    timeout: c_int,
+) -> isize {
+    if entries.is_null() && count > 0 {
+        return -libc::EINVAL as isize;
+    }
+    let look = |state: &mut State, slot: usize| {
+        let worked = state.poll_fully();
+        let queue = &mut state.resources.queues[slot];
+        let is_over = !queue.is_empty() || mem::take(&mut queue.is_signalled);
+        // SAFETY: the contract.
+        (is_over.then(|| unsafe { take(queue, entries.cast(), count, sources) }), worked)
+    };
+    // SAFETY: the contract.
+    waiting::until(waiting::milliseconds(timeout), || unsafe { Object::operate(handle, look) })
+        .unwrap_or(AGAIN)
+}
+
+unsafe extern "C" fn signal(handle: *mut fid_cq) -> c_int {
+    // SAFETY: the contract.
+    unsafe {
+        Object::control(handle, |state, slot| state.resources.queues[slot].is_signalled = true)
+    };
+    0
+}
+
 /// # Safety
-/// `entries` has room for `count` entries of the queue's format.
-#[inline(never)]
-unsafe fn take(queue: &mut CompletionQueue, entries: *mut u8, count: usize) -> isize {
+/// `entries` has room for `count` entries of the queue's format, and so has `sources` unless it is null.
+#[inline(always)]
+unsafe fn take(
+    queue: &mut CompletionQueue,
+    entries: *mut u8,
+    count: usize,
+    sources: *mut fi_addr_t,
+) -> isize {
     if queue.is_empty() {
         return AGAIN;
     }
     let mut taken = 0;
     while taken < count
-        && let Some(entry) = queue.take_success()
+        && let Some(event) = queue.take_success()
     {
         // SAFETY: the caller's contract.
-        unsafe { write_entry(entry, entries.add(taken * queue.entry_size), queue.entry_size) };
+        unsafe {
+            write_entry(event.entry, entries.add(taken * queue.entry_size), queue.entry_size);
+            if !sources.is_null() {
+                sources.add(taken).write(event.source);
+            }
+        }
         taken += 1;
     }
     if taken == 0 && count > 0 { -FI_EAVAIL as isize } else { taken as isize }
@@ -133,7 +189,7 @@ unsafe extern "C" fn read_error(handle: *mut fid_cq, out: *mut fi_cq_err_entry, 
     // SAFETY: the contract.
     let Some(out) = (unsafe { out.as_mut() }) else { return -libc::EINVAL as isize };
     let report = |state: &mut State, slot: usize| {
-        let queue = &mut state.targets.queues[slot];
+        let queue = &mut state.resources.queues[slot];
         let Some((entry, failure)) = queue.take_failure() else { return AGAIN };
         // Open MPI passes the same entry again, with the queue's buffer still in it.
         let own = queue.error_text.as_mut_ptr().cast::<c_void>();
@@ -141,7 +197,11 @@ unsafe extern "C" fn read_error(handle: *mut fid_cq, out: *mut fi_cq_err_entry, 
             (theirs, room @ 1..) if !theirs.is_null() && theirs != own => (theirs, room),
             _ => (own, MAX_ERROR_TEXT),
         };
-        let text = failure.cause.map(|cause| cause.to_string()).unwrap_or_default();
+        // Programs that expect a peek to find nothing pass an entry that they never set.
+        let err_data_size = failure.cause.map_or(0, |cause| {
+            // SAFETY: either buffer has `room` bytes.
+            unsafe { copy_text(cause.to_string().as_bytes(), err_data.cast(), room) }
+        });
         let fi_cq_tagged_entry { op_context, flags, len, buf, data, tag } = entry;
         *out = fi_cq_err_entry {
             op_context,
@@ -152,18 +212,17 @@ unsafe extern "C" fn read_error(handle: *mut fid_cq, out: *mut fi_cq_err_entry, 
             tag,
             olen: failure.overflow,
             err: failure.errno.0,
-            prov_errno: failure.errno.0,
+            prov_errno: if err_data_size == 0 { -failure.errno.0 } else { failure.errno.0 },
             err_data,
-            // SAFETY: either buffer has `room` bytes.
-            err_data_size: unsafe { copy_text(text.as_bytes(), err_data.cast(), room) },
+            err_data_size,
         };
         1
     };
     // SAFETY: the contract.
-    unsafe { Object::enter(handle, report) }
+    unsafe { Object::operate(handle, report) }
 }
 
-/// An error entry's `err_data` is already its text.
+/// An error entry's `err_data` is already its text. A negative `prov_errno` says that it has none.
 unsafe extern "C" fn describe(
     _: *mut fid_cq,
     errno: c_int,
@@ -172,9 +231,11 @@ unsafe extern "C" fn describe(
     room: usize,
 ) -> *const c_char {
     // SAFETY: the contract: `err_data` is null or what `read_error` wrote, which ends in a NUL.
-    let known = (!err_data.is_null()).then(|| unsafe { CStr::from_ptr(err_data.cast()) });
-    let text = known.filter(|text| !text.is_empty()).unwrap_or(match errno {
+    let known =
+        (errno > 0 && !err_data.is_null()).then(|| unsafe { CStr::from_ptr(err_data.cast()) });
+    let text = known.filter(|text| !text.is_empty()).unwrap_or(match errno.wrapping_abs() {
         libc::ENOMSG => c"no message matches",
+        libc::ECANCELED => c"the request was cancelled",
         _ => c"the cause is in the error entry's err_data",
     });
     // SAFETY: the contract.

@@ -6,9 +6,10 @@ use std::{
 };
 
 use super::{
-    address_vector, completion_queue, endpoint, fabric, info,
-    object::{Domain, Object, header, shared},
-    required, status,
+    address_vector,
+    arguments::{required, status},
+    atomics, completion_queue, counter, endpoint, info, memory_region,
+    object::{Domain, Fabric, Object, header, shared},
 };
 use crate::{
     errno::{Errno, require},
@@ -20,8 +21,9 @@ static CALLS: fi_ops_domain = table!(fi_ops_domain {
     av_open: address_vector::open,
     cq_open: completion_queue::open,
     endpoint: endpoint::open,
-} refused scalable_ep cntr_open poll_open stx_ctx srx_ctx query_atomic query_collective endpoint2);
-static MEMORY: fi_ops_mr = table!(fi_ops_mr {} refused reg regv regattr);
+    cntr_open: counter::open,
+    query_atomic: atomics::query,
+} refused scalable_ep poll_open stx_ctx srx_ctx query_collective endpoint2);
 
 pub unsafe extern "C" fn open(
     fabric: *mut fid_fabric,
@@ -30,12 +32,13 @@ pub unsafe extern "C" fn open(
     context: *mut c_void,
 ) -> c_int {
     let fid = header(FI_CLASS_DOMAIN, context, &FID);
-    let handle = fid_domain { fid, ops: shared(&CALLS), mr: shared(&MEMORY) };
-    // SAFETY: the contract, and nobody else has the new domain.
+    let handle = fid_domain { fid, ops: shared(&CALLS), mr: shared(&memory_region::CALLS) };
+    // SAFETY: the contract.
     status(|| unsafe {
         let attributes = info::negotiate(required(info)?).ok_or(Errno::INVALID)?;
-        let domain = Domain::new(attributes.domain.threading, fabric::hold(fabric));
-        Object::open(handle, &Arc::new(domain), out, |_| 0)
+        let domain =
+            Domain::new(attributes.domain.threading, (*fabric.cast::<Fabric>()).family.clone());
+        Object::open(handle, &Arc::new(domain), out, |_| Ok(0usize))
     })
 }
 

@@ -7,13 +7,16 @@ use std::{
 };
 
 use super::{
-    address_vector, completion_queue, copy_sized, info, messages,
+    address_vector,
+    arguments::{copy_sized, required, status},
+    atomics, completion_queue, counter, info, messages,
     object::{Object, header, shared},
-    required, status,
+    rma,
 };
 use crate::{
+    endpoint::Endpoint,
     errno::{Errno, Result, require},
-    state::{Binding, Port, Targets},
+    names::Name,
     sys::*,
 };
 
@@ -23,28 +26,18 @@ static CALLS: fi_ops_ep = table!(fi_ops_ep { cancel: cancel, getopt: get_option,
     refused tx_ctx rx_ctx rx_size_left tx_size_left);
 static CONNECTIONS: fi_ops_cm = table!(fi_ops_cm { getname: name }
     refused setname getpeer connect listen accept reject shutdown join);
-static RMA: fi_ops_rma = table!(fi_ops_rma {}
-    refused read readv readmsg write writev writemsg inject writedata injectdata);
-static ATOMICS: fi_ops_atomic = table!(fi_ops_atomic {}
-    refused write writev writemsg inject readwrite readwritev readwritemsg compwrite compwritev
-    compwritemsg writevalid readwritevalid compwritevalid);
 static COLLECTIVES: fi_ops_collective = table!(fi_ops_collective {}
     refused barrier broadcast alltoall allreduce allgather reduce_scatter reduce scatter gather msg
     barrier2);
 
-/// Runs `act` on an endpoint's state.
+/// Runs a control call on an endpoint.
 ///
 /// # Safety
-/// As for [`Object::enter`].
-#[inline(always)]
-pub unsafe fn enter<T>(handle: *mut fid_ep, act: impl FnOnce(&mut Port, &mut Targets) -> T) -> T {
+/// `handle` is an open endpoint.
+unsafe fn configure<T>(handle: *mut fid, act: impl FnOnce(&mut Endpoint) -> T) -> T {
     // SAFETY: the caller's contract.
     unsafe {
-        Object::enter(
-            handle,
-            #[inline(always)]
-            |state, slot| act(&mut state.ports[slot], &mut state.targets),
-        )
+        Object::control(handle.cast::<fid_ep>(), |state, slot| act(&mut state.endpoints[slot]))
     }
 }
 
@@ -59,46 +52,53 @@ pub unsafe extern "C" fn open(
         ops: shared(&CALLS),
         cm: shared(&CONNECTIONS),
         msg: shared(&messages::UNTAGGED),
-        rma: shared(&RMA),
+        rma: shared(&rma::CALLS),
         tagged: shared(&messages::TAGGED),
-        atomic: shared(&ATOMICS),
+        atomic: shared(&atomics::CALLS),
         collective: shared(&COLLECTIVES),
     };
     // SAFETY: the contract.
     status(|| unsafe {
-        let port = Port::open(&info::negotiate(required(info)?).ok_or(Errno::INVALID)?)?;
-        Object::open(handle, &Object::of(domain).domain, out, |state| state.ports.insert(port))
+        let info = required(info)?;
+        // An endpoint's address is its own, so a source that names another's is no more than a hint.
+        let place = match info::names(info) {
+            Some([Some(Name::Place(place)), _]) if place.port() != 0 => Some(place),
+            _ => None,
+        };
+        let endpoint = Endpoint::open(&info::negotiate(info).ok_or(Errno::INVALID)?, place)?;
+        let domain = &Object::of(domain).domain;
+        Object::open(handle, domain, out, |state| Ok(state.endpoints.insert(endpoint)))
     })
 }
 
 unsafe extern "C" fn close(handle: *mut fid) -> c_int {
-    status(|| {
-        let handle = handle.cast::<fid_ep>();
-        // SAFETY: the contract.
-        let port = unsafe { Object::close(handle, |state, slot| Ok(state.ports.remove(slot))) }?;
-        // Closing may wait, so it is done outside the domain's lock.
-        port.into_iter().for_each(Port::close);
-        Ok(())
-    })
+    let handle = handle.cast::<fid_ep>();
+    // SAFETY: the contract.
+    let endpoint = unsafe { Object::close(handle, |state, slot| Ok(state.endpoints.remove(slot))) };
+    // Closing may wait, so it is done outside the domain's lock.
+    status(|| endpoint.map(Endpoint::close))
 }
 
 unsafe extern "C" fn bind(handle: *mut fid, target: *mut fid, flags: u64) -> c_int {
-    let handle = handle.cast::<fid_ep>();
     // SAFETY: the contract. A handle's table shows whether it is ours, and what it is.
     status(|| unsafe {
         let fid { fclass, ops, .. } = *required(target)?;
-        if ptr::eq(ops, &address_vector::FID) {
-            let vector = sibling(handle, target.cast::<fid_av>())?;
-            require(flags == 0, Errno(FI_EBADFLAGS))?;
-            enter(handle, |port, _| port.bind_vector(vector))
-        } else if ptr::eq(ops, &completion_queue::FID) {
-            let queue = sibling(handle, target.cast::<fid_cq>())?;
-            let binding = Binding { queue, selective: flags & FI_SELECTIVE_COMPLETION != 0 };
-            enter(handle, |port, _| port.bind_queue(binding, flags & !FI_SELECTIVE_COMPLETION))
-        } else {
-            // No event ever comes, so there is nothing to remember of an event queue.
-            require(fclass == FI_CLASS_EQ as usize, Errno::INVALID)
-        }
+        let own = handle.cast();
+        configure(handle, |Endpoint { port, .. }| {
+            port.require_disabled()?;
+            if ptr::eq(ops, &address_vector::FID) {
+                let vector = sibling(own, target.cast::<fid_av>())?;
+                require(flags == 0, Errno(FI_EBADFLAGS))?;
+                require(*port.peers.vector.get_or_insert(vector) == vector, Errno::INVALID)
+            } else if ptr::eq(ops, &completion_queue::FID) {
+                port.outputs.bind_queue(sibling(own, target.cast::<fid_cq>())?, flags)
+            } else if ptr::eq(ops, &counter::FID) {
+                port.outputs.bind_counter(sibling(own, target.cast::<fid_cntr>())?, flags)
+            } else {
+                // No event ever comes, so there is nothing to remember of an event queue.
+                require(fclass == FI_CLASS_EQ as usize, Errno::INVALID)
+            }
+        })
     })
 }
 
@@ -116,31 +116,61 @@ unsafe extern "C" fn control(handle: *mut fid, command: c_int, _: *mut c_void) -
     status(|| {
         require(command == FI_ENABLE, Errno::NO_SUCH_CALL)?;
         // SAFETY: the contract.
-        unsafe { enter(handle.cast(), |port, _| port.enable()) }
+        unsafe { configure(handle, |endpoint| endpoint.port.enable()) }
     })
 }
 
 unsafe extern "C" fn name(handle: *mut fid, name: *mut c_void, len: *mut usize) -> c_int {
     // SAFETY: the contract.
     status(|| unsafe {
-        let address = enter(handle.cast(), |port, _| port.address());
+        let address = configure(handle, |endpoint| endpoint.port.transport.address());
         require(copy_sized(&address.to_bytes(), name.cast(), len)?, Errno(FI_ETOOSMALL))
     })
 }
 
 unsafe extern "C" fn cancel(handle: *mut fid, context: *mut c_void) -> isize {
     // SAFETY: the contract.
-    status(|| unsafe { enter(handle.cast(), |port, targets| port.cancel(context, targets)) })
-        as isize
+    status(|| unsafe {
+        Object::operate(handle.cast::<fid_ep>(), |state, slot| {
+            state.endpoints[slot].cancel(context, &mut state.resources)
+        })
+    }) as isize
 }
 
-/// An endpoint has no options. Programs take this error, and no other, to mean "use the default".
-const NO_SUCH_OPTION: c_int = -libc::ENOPROTOOPT;
-
-extern "C" fn get_option(_: *mut fid, _: c_int, _: c_int, _: *mut c_void, _: *mut usize) -> c_int {
-    NO_SUCH_OPTION
+/// Programs take `-FI_ENOPROTOOPT`, and no other error, to mean "use the default".
+fn require_min_multi_recv(level: c_int, option: c_int) -> Result {
+    let is_known = (level as u32, option as u32) == (FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV);
+    require(is_known, Errno(libc::ENOPROTOOPT))
 }
 
-extern "C" fn set_option(_: *mut fid, _: c_int, _: c_int, _: *const c_void, _: usize) -> c_int {
-    NO_SUCH_OPTION
+unsafe extern "C" fn get_option(
+    handle: *mut fid,
+    level: c_int,
+    option: c_int,
+    value: *mut c_void,
+    len: *mut usize,
+) -> c_int {
+    // SAFETY: the contract.
+    status(|| unsafe {
+        require_min_multi_recv(level, option)?;
+        let least = configure(handle, |endpoint| endpoint.multi_receives.least_room);
+        require(copy_sized(&least.to_ne_bytes(), value.cast(), len)?, Errno(FI_ETOOSMALL))
+    })
+}
+
+unsafe extern "C" fn set_option(
+    handle: *mut fid,
+    level: c_int,
+    option: c_int,
+    value: *const c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: the contract.
+    status(|| unsafe {
+        require_min_multi_recv(level, option)?;
+        require(len == size_of::<usize>(), Errno::INVALID)?;
+        let least = usize::from_ne_bytes(*required(value.cast())?);
+        configure(handle, |endpoint| endpoint.multi_receives.least_room = least);
+        Ok(())
+    })
 }

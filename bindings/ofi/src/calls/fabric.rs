@@ -6,21 +6,14 @@ use std::{
 };
 
 use super::{
+    arguments::{required, status},
     domain,
-    object::{header, shared},
-    required, status,
+    object::{Fabric, header, shared},
 };
 use crate::{
     errno::{Errno, require},
     sys::*,
 };
-
-#[repr(C)]
-struct Fabric {
-    handle: fid_fabric,
-    /// Each child holds a clone.
-    family: Arc<()>,
-}
 
 #[repr(C)]
 struct EventQueue {
@@ -53,15 +46,6 @@ pub unsafe extern "C" fn open(
     })
 }
 
-/// What a child holds to keep `fabric` from closing.
-///
-/// # Safety
-/// `fabric` came from [`open`] and is still open.
-pub unsafe fn hold(fabric: *mut fid_fabric) -> Arc<()> {
-    // SAFETY: the handle is a `Fabric`'s first field.
-    unsafe { (*fabric.cast::<Fabric>()).family.clone() }
-}
-
 unsafe extern "C" fn close(handle: *mut fid) -> c_int {
     let fabric = handle.cast::<Fabric>();
     // SAFETY: the contract; `open` boxed the fabric.
@@ -86,7 +70,8 @@ unsafe extern "C" fn open_events(
         require(!out.is_null(), Errno::INVALID)?;
         let fid = header(FI_CLASS_EQ, context, &EVENTS_FID);
         let handle = fid_eq { fid, ops: shared(&EVENTS_CALLS) };
-        out.write(Box::into_raw(Box::new(EventQueue { handle, _fabric: hold(fabric) })).cast());
+        let _fabric = (*fabric.cast::<Fabric>()).family.clone();
+        out.write(Box::into_raw(Box::new(EventQueue { handle, _fabric })).cast());
         Ok(())
     })
 }

@@ -1,9 +1,8 @@
-//! The handles of a domain and of its children, and the lock that they may share.
+//! What the handles of a fabric, a domain and a domain's children point to.
 
 use std::{cell::UnsafeCell, ffi::c_void, sync::Arc};
 
-use parking_lot::Mutex;
-
+use super::lock::Lock;
 use crate::{
     errno::{Errno, Result, require},
     state::State,
@@ -11,62 +10,59 @@ use crate::{
 };
 
 pub struct Domain {
-    /// `None` under `FI_THREAD_DOMAIN`, where the application takes turns.
-    lock: Option<Mutex<()>>,
+    lock: Lock,
     state: UnsafeCell<State>,
     /// Keeps the fabric from closing.
     _fabric: Arc<()>,
 }
 
-// SAFETY: the state's pointers are the application's contexts, which any thread may report.
+// SAFETY: the state's pointers are the application's contexts and buffers, which any thread may use.
 unsafe impl Send for Domain {}
-// SAFETY: the state is reached only by `enter`, whose callers hold the lock or take turns.
+// SAFETY: the state is reached only under the lock.
 unsafe impl Sync for Domain {}
 
 impl Domain {
     pub fn new(threading: fi_threading, fabric: Arc<()>) -> Self {
-        let lock = (threading != FI_THREAD_DOMAIN).then(Mutex::default);
+        let lock = Lock::new(threading == FI_THREAD_DOMAIN);
         Self { lock, state: UnsafeCell::default(), _fabric: fabric }
     }
 
-    #[inline(always)]
-    pub fn has_lock(&self) -> bool {
-        self.lock.is_some()
+    /// For a control call, which any thread may make at any time.
+    pub fn control<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
+        // SAFETY: the lock makes this the only reference.
+        self.lock.control(|| act(unsafe { &mut *self.state.get() }))
     }
+}
 
-    /// # Safety
-    /// `act` does not enter again. If the domain has no lock, no other thread is in it.
-    #[inline(always)]
-    pub unsafe fn enter<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
-        let _turn = self.lock.as_ref().map(Mutex::lock);
-        // SAFETY: the lock or the caller's contract makes this the only reference.
-        act(unsafe { &mut *self.state.get() })
-    }
+/// The fabric's handle, and what each of its children holds to keep it from closing.
+#[repr(C)]
+pub struct Fabric {
+    pub handle: fid_fabric,
+    pub family: Arc<()>,
 }
 
 /// What a handle points to: libfabric's structure `F`, which begins with an `fid`, and then ours.
 #[repr(C)]
-pub struct Object<F> {
+pub struct Object<F, S = usize> {
     handle: F,
     pub domain: Arc<Domain>,
     /// Its place in the domain's state.
-    pub slot: usize,
+    pub slot: S,
 }
 
-impl<F> Object<F> {
+impl<F, S> Object<F, S> {
     /// Makes an object whose state is what `insert` adds, and gives its handle to the application.
     ///
     /// # Safety
-    /// `out` is null or writable, and the domain may be entered.
+    /// `out` is null or writable.
     pub unsafe fn open(
         handle: F,
         domain: &Arc<Domain>,
         out: *mut *mut F,
-        insert: impl FnOnce(&mut State) -> usize,
+        insert: impl FnOnce(&mut State) -> Result<S>,
     ) -> Result {
         require(!out.is_null(), Errno::INVALID)?;
-        // SAFETY: the caller's contract.
-        let slot = unsafe { domain.enter(insert) };
+        let slot = domain.control(insert)?;
         let object = Box::new(Self { handle, domain: domain.clone(), slot });
         // SAFETY: `out` is not null, so it is writable.
         unsafe { out.write(Box::into_raw(object).cast()) };
@@ -74,41 +70,67 @@ impl<F> Object<F> {
     }
 
     /// # Safety
-    /// `handle` came from [`Object::open`] and stays open for `'a`.
+    /// `handle` came from [`Object::open`] with this `S`, and stays open for `'a`.
     #[inline(always)]
-    pub unsafe fn of<'a>(handle: *mut F) -> &'a Self {
+    pub unsafe fn behind<'a>(handle: *mut F) -> &'a Self {
         // SAFETY: the handle is the object's first field.
         unsafe { &*handle.cast() }
     }
 
-    /// Runs `act` on the domain's state and the object's slot.
+    /// # Safety
+    /// As for [`Object::behind`], and the handle is not used again.
+    pub unsafe fn free(handle: *mut F) {
+        // SAFETY: `open` boxed the object.
+        drop(unsafe { Box::from_raw(handle.cast::<Self>()) });
+    }
+}
+
+impl<F> Object<F> {
+    /// # Safety
+    /// As for [`Object::behind`].
+    #[inline(always)]
+    pub unsafe fn of<'a>(handle: *mut F) -> &'a Self {
+        // SAFETY: the caller's contract.
+        unsafe { Self::behind(handle) }
+    }
+
+    /// Runs a data call on the domain's state and the object's slot.
     ///
     /// # Safety
-    /// As for [`Object::of`] and [`Domain::enter`].
+    /// As for [`Object::behind`] and [`Lock::data`].
     #[inline(always)]
-    pub unsafe fn enter<T>(handle: *mut F, act: impl FnOnce(&mut State, usize) -> T) -> T {
-        // SAFETY: the caller's contract.
+    pub unsafe fn operate<T>(handle: *mut F, act: impl FnOnce(&mut State, usize) -> T) -> T {
+        // SAFETY: the caller's contract, and the lock makes this the only reference to the state.
         unsafe {
-            let object = Self::of(handle);
-            object.domain.enter(
+            let Self { domain, slot, .. } = Self::of(handle);
+            let (Domain { lock, state, .. }, slot) = (&**domain, *slot);
+            lock.data(
                 #[inline(always)]
-                |state| act(state, object.slot),
+                || act(&mut *state.get(), slot),
             )
         }
+    }
+
+    /// Runs a control call on the domain's state and the object's slot.
+    ///
+    /// # Safety
+    /// As for [`Object::behind`].
+    pub unsafe fn control<T>(handle: *mut F, act: impl FnOnce(&mut State, usize) -> T) -> T {
+        // SAFETY: the caller's contract.
+        let object = unsafe { Self::of(handle) };
+        object.domain.control(|state| act(state, object.slot))
     }
 
     /// Frees the object, if `remove` can take its state out.
     ///
     /// # Safety
-    /// As for [`Object::enter`], and after a success the handle is not used again.
+    /// As for [`Object::behind`], and after a success the handle is not used again.
     pub unsafe fn close<T>(
         handle: *mut F,
         remove: impl FnOnce(&mut State, usize) -> Result<T>,
     ) -> Result<T> {
-        // SAFETY: the caller's contract; `open` boxed the object.
-        unsafe {
-            Self::enter(handle, remove).inspect(|_| drop(Box::from_raw(handle.cast::<Self>())))
-        }
+        // SAFETY: the caller's contract.
+        unsafe { Self::control(handle, remove).inspect(|_| Self::free(handle)) }
     }
 }
 

@@ -1,106 +1,12 @@
-/* The provider through libfabric's own interface: what Open MPI does not reach, and wrong use. */
+/* Messages and control calls through libfabric's own interface: what MPI does not reach, and wrong use. */
 #include <dlfcn.h>
-#include <rdma/fabric.h>
-#include <rdma/fi_atomic.h>
-#include <rdma/fi_cm.h>
-#include <rdma/fi_rma.h>
-#include <rdma/fi_tagged.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "ends.h"
 #include <rdma/providers/fi_prov.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
-#define CHECK(condition)                                           \
-    do {                                                           \
-        if (!(condition)) {                                        \
-            fprintf(stderr, "line %d: %s\n", __LINE__, #condition); \
-            exit(1);                                               \
-        }                                                          \
-    } while (0)
-/* Once is not enough while a connection is being made, or credits are under way. */
-#define RETRY(call)                                  \
-    do {                                             \
-        ssize_t result;                              \
-        while ((result = (call)) == -FI_EAGAIN)      \
-            fi_cq_read(a.cq, NULL, 0);               \
-        CHECK(result == 0);                          \
-    } while (0)
-
-struct end {
-    struct fid_ep *ep;
-    struct fid_cq *cq;
-    fi_addr_t address;
-};
-
-static struct fid_fabric *fabric;
-static struct fid_domain *domain;
-static struct fid_av *av;
-static struct end a, b;
-static struct fi_context first, second;
 static char text[16];
-
-static struct fi_info *hints_for(uint64_t caps)
-{
-    struct fi_info *hints = fi_allocinfo();
-    hints->fabric_attr->prov_name = strdup("eagerlink");
-    hints->caps = caps;
-    return hints;
-}
-
-/* Frees the hints. */
-static struct fi_info *ask(struct fi_info *hints)
-{
-    struct fi_info *info = NULL;
-    fi_getinfo(fi_version(), NULL, NULL, 0, hints, &info);
-    fi_freeinfo(hints);
-    return info;
-}
-
-static struct end open_end(uint64_t caps, uint64_t bind_flags)
-{
-    struct end end;
-    struct fi_info *info = ask(hints_for(caps));
-    struct fi_cq_attr attr = {.format = FI_CQ_FORMAT_TAGGED, .flags = FI_AFFINITY};
-    char name[FI_NAME_MAX];
-    size_t len = 1;
-    CHECK(fi_endpoint(domain, info, &end.ep, NULL) == 0);
-    CHECK(fi_cq_open(domain, &attr, &end.cq, NULL) == 0);
-    CHECK(fi_tinject(end.ep, NULL, 0, 0, 0) == -FI_EOPBADSTATE);
-    CHECK(fi_enable(end.ep) == -FI_ENOCQ);
-    CHECK(fi_ep_bind(end.ep, &end.cq->fid, FI_TRANSMIT | FI_RECV | bind_flags) == 0);
-    CHECK(fi_enable(end.ep) == -FI_ENOAV);
-    CHECK(fi_ep_bind(end.ep, &av->fid, 0) == 0 && fi_enable(end.ep) == 0);
-    CHECK(fi_getname(&end.ep->fid, name, &len) == -FI_ETOOSMALL && len <= sizeof name);
-    CHECK(fi_getname(&end.ep->fid, name, &len) == 0);
-    CHECK(fi_av_insert(av, name, 1, &end.address, 0, NULL) == 1);
-    fi_freeinfo(info);
-    return end;
-}
-
-static void close_end(struct end end)
-{
-    CHECK(fi_close(&end.ep->fid) == 0 && fi_close(&end.cq->fid) == 0);
-}
-
-/* The next completion, or the next error. */
-static struct fi_cq_err_entry next(struct end end)
-{
-    struct fi_cq_err_entry entry = {0};
-    ssize_t read;
-    while ((read = fi_cq_read(end.cq, &entry, 1)) == -FI_EAGAIN)
-        ;
-    CHECK(read == 1 || (read == -FI_EAVAIL && fi_cq_readerr(end.cq, &entry, 0) == 1));
-    return entry;
-}
-
-static int stays_empty(struct end end)
-{
-    struct fi_cq_tagged_entry entry;
-    for (int polls = 0; polls < 200; polls++)
-        if (fi_cq_read(end.cq, &entry, 1) != -FI_EAGAIN)
-            return 0;
-    return 1;
-}
 
 static ssize_t send_with(uint64_t tag, uint64_t flags)
 {
@@ -128,8 +34,8 @@ static void the_provider_is_not_hidden_from_open_mpi_5_or_libfabric_2(void)
 
 static void getinfo_offers_only_what_works(void)
 {
-    const uint64_t lacking[] = {FI_RMA, FI_ATOMIC, FI_MULTI_RECV, FI_SOURCE, FI_HMEM, FI_TRIGGER};
-    for (size_t at = 0; at < sizeof lacking / sizeof *lacking; at++)
+    const uint64_t lacking[] = {FI_FENCE, FI_COLLECTIVE, FI_MULTICAST, FI_HMEM, FI_TRIGGER};
+    for (size_t at = 0; at < COUNT_OF(lacking); at++)
         CHECK(!ask(hints_for(FI_MSG | lacking[at])));
     struct fi_info *hints, *info;
 #define REFUSED(field, value) CHECK((hints = hints_for(FI_MSG), hints->field = value, !ask(hints)))
@@ -137,8 +43,9 @@ static void getinfo_offers_only_what_works(void)
     REFUSED(ep_attr->mem_tag_format, UINT64_MAX);
     REFUSED(tx_attr->inject_size, 8193);
     REFUSED(tx_attr->iov_limit, 2);
-    REFUSED(tx_attr->op_flags, FI_DELIVERY_COMPLETE);
-    REFUSED(rx_attr->msg_order, FI_ORDER_RAW);
+    REFUSED(tx_attr->op_flags, FI_COMMIT_COMPLETE);
+    REFUSED(rx_attr->msg_order, FI_ORDER_SAW);
+    REFUSED(ep_attr->max_order_waw_size, 8161);
     REFUSED(domain_attr->data_progress, FI_PROGRESS_AUTO);
     REFUSED(domain_attr->name, strdup("other"));
     REFUSED(addr_format, FI_SOCKADDR_IN);
@@ -153,16 +60,14 @@ static void getinfo_offers_only_what_works(void)
 
     hints = hints_for(FI_TAGGED);
     CHECK((info = ask(hints)) && !info->next && info->domain_attr->threading == FI_THREAD_SAFE);
-    CHECK(info->ep_attr->mem_tag_format >> 63 && !(info->caps & (FI_MSG | FI_DIRECTED_RECV)));
+    CHECK(info->ep_attr->mem_tag_format >> 63 && !(info->caps & (FI_MSG | FI_RMA | FI_DIRECTED_RECV)));
     fi_freeinfo(info);
 
-    struct fi_av_attr table = {.type = FI_AV_TABLE, .flags = FI_SYMMETRIC};
-    hints = hints_for(0);
-    hints->domain_attr->threading = FI_THREAD_DOMAIN;
-    CHECK((info = ask(hints)) && info->ep_attr->mem_tag_format >> 62 == 1);
-    CHECK(info->domain_attr->threading == FI_THREAD_DOMAIN);
-    CHECK(fi_fabric(info->fabric_attr, &fabric, NULL) == 0);
-    CHECK(fi_domain(fabric, info, &domain, NULL) == 0 && fi_av_open(domain, &table, &av, NULL) == 0);
+    /* MPICH asks for exactly what comes without hints. */
+    const uint64_t needed = FI_MSG | FI_MULTI_RECV | FI_TAGGED | FI_DIRECTED_RECV | FI_RMA | FI_ATOMIC;
+    CHECK((info = ask(NULL)) && (info->caps & needed) == needed && info->src_addr);
+    CHECK(info->ep_attr->mem_tag_format >> 62 == 1 && info->domain_attr->mr_mode == 0);
+    CHECK((info = ask(info)));
     fi_freeinfo(info);
 }
 
@@ -264,13 +169,168 @@ static void receives_match_in_the_order_posted_on_a_busy_connection(void)
     CHECK(recv_with(8, FI_PEEK).err + next(b).err == FI_ENOMSG);
 }
 
+static void a_peek_that_finds_nothing_writes_through_no_pointer_of_the_error_entry(void)
+{
+    struct fi_msg_tagged message = {.addr = FI_ADDR_UNSPEC, .tag = 9, .context = &first};
+    struct fi_cq_err_entry error;
+    memset(&error, 0x5a, sizeof error);
+    CHECK(fi_trecvmsg(b.ep, &message, FI_PEEK) == 0 && fi_cq_readerr(b.cq, &error, 0) == 1);
+    CHECK(error.err == FI_ENOMSG && error.err_data_size == 0);
+    CHECK(strstr(fi_cq_strerror(b.cq, error.prov_errno, error.err_data, NULL, 0), "no message"));
+}
+
+static ssize_t post_for_many(char *buffer, size_t len, void *context)
+{
+    struct iovec iov = {buffer, len};
+    struct fi_msg message = {&iov, NULL, 1, FI_ADDR_UNSPEC, context, 0};
+    return fi_recvmsg(b.ep, &message, FI_MULTI_RECV);
+}
+
+static void multi_receive_buffers_fill_in_the_order_posted_and_say_when_they_are_released(void)
+{
+    static char buffers[2][30000], message[10000];
+    const size_t lens[] = {5, 0, 9000, 10000, 1001, 10000, 10000, 1, 3};
+    size_t least = 10000, got = 0, len = sizeof got, used = 0, filling = 0;
+    CHECK(fi_setopt(&b.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &least, len) == 0);
+    CHECK(fi_getopt(&b.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &got, &len) == 0 && got == least);
+    CHECK(post_for_many(buffers[0], 30000, buffers[0]) == 0);
+    CHECK(post_for_many(buffers[1], 30000, buffers[1]) == 0);
+    CHECK(fi_recv(b.ep, text, sizeof text, NULL, a.address, text) == 0);
+    for (size_t at = 0; at < COUNT_OF(lens); at++) {
+        struct iovec iov = {memset(message, at + 1, sizeof message), lens[at]};
+        struct fi_msg sent = {&iov, NULL, 1, b.address, &first, 0};
+        CHECK(fi_sendmsg(a.ep, &sent, FI_COMPLETION) == 0 && next(a).err == 0);
+    }
+    for (size_t at = 0; filling < 2; at++) {
+        struct fi_cq_err_entry entry = next(b);
+        CHECK(!entry.err && entry.op_context == buffers[filling] && entry.len == lens[at]);
+        CHECK(entry.buf == buffers[filling] + used);
+        CHECK(!memcmp(entry.buf, memset(message, at + 1, sizeof message), entry.len));
+        used += entry.len;
+        int is_released = 30000 - used < least;
+        CHECK(entry.flags == (FI_MSG | FI_RECV | (is_released ? FI_MULTI_RECV : 0)));
+        if (is_released)
+            filling++, used = 0;
+    }
+    CHECK(next(b).op_context == text && text[0] == 9);
+
+    CHECK(post_for_many(buffers[0], 30000, &first) == 0 && post_for_many(buffers[1], 4, &second) == 0);
+    CHECK(post_for_many(text, sizeof text, text) == 0 && fi_cancel(&b.ep->fid, text) == 0);
+    CHECK(fi_cancel(&b.ep->fid, &first) == 0);
+    for (int at = 0; at < 2; at++) {
+        struct fi_cq_err_entry error = next(b);
+        CHECK(error.err == FI_ECANCELED && error.flags & FI_MULTI_RECV);
+        CHECK(error.op_context == (at ? (void *)&first : text));
+    }
+    RETRY(fi_inject(a.ep, "too long", 9, b.address));
+    struct fi_cq_err_entry error = next(b);
+    CHECK(error.err == FI_ETRUNC && error.flags & FI_MULTI_RECV && error.len == 4 && error.olen == 5);
+}
+
+static void a_counter_counts_what_has_no_entry_and_an_error_ends_its_wait(void)
+{
+    struct fid_cntr *counter = open_counter();
+    struct end c = open_end_with(ask(hints_for(FI_MSG)), FI_SELECTIVE_COMPLETION, counter, FI_SEND | FI_RECV);
+    CHECK(fi_cntr_wait(counter, 1, 0) == -FI_ETIMEDOUT && fi_cntr_wait(counter, 1, 5) == -FI_ETIMEDOUT);
+    CHECK(fi_recv(c.ep, text, sizeof text, NULL, 0, &first) == 0);
+    RETRY(fi_inject(c.ep, "counted", 8, c.address));
+    CHECK(fi_cntr_wait(counter, 2, -1) == 0 && fi_cntr_read(counter) == 2 && stays_empty(c));
+    CHECK(fi_recv(c.ep, text, 1, NULL, 0, &first) == 0);
+    RETRY(fi_inject(c.ep, "cut", 4, c.address));
+    CHECK(fi_cntr_wait(counter, 4, -1) == -FI_EAVAIL && next(c).err == FI_ETRUNC);
+    CHECK(fi_cntr_add(counter, 4) == 0 && fi_cntr_read(counter) == 7 && fi_cntr_readerr(counter) == 1);
+    CHECK(fi_cntr_set(counter, 1) == 0 && fi_cntr_seterr(counter, 5) == 0);
+    CHECK(fi_cntr_adderr(counter, 1) == 0 && fi_cntr_read(counter) == 1 && fi_cntr_readerr(counter) == 6);
+    CHECK(fi_close(&counter->fid) == -FI_EBUSY);
+    close_end(c);
+    CHECK(fi_close(&counter->fid) == 0);
+}
+
+static fi_addr_t sender_to(struct end c)
+{
+    struct fi_cq_tagged_entry entry;
+    fi_addr_t source;
+    CHECK(fi_recv(c.ep, NULL, 0, NULL, 0, &first) == 0);
+    RETRY(fi_inject(b.ep, NULL, 0, c.address));
+    CHECK(fi_cq_sreadfrom(c.cq, &entry, 1, &source, NULL, -1) == 1);
+    return source;
+}
+
+static void a_completion_names_its_source_while_the_address_vector_has_it(void)
+{
+    struct end c = open_end(FI_MSG | FI_SOURCE, 0);
+    char name[FI_NAME_MAX];
+    size_t len = sizeof name;
+    CHECK(sender_to(c) == b.address && sender_to(c) == b.address);
+    CHECK(fi_av_lookup(av, b.address, name, &len) == 0 && fi_av_remove(av, &b.address, 1, 0) == 0);
+    CHECK(sender_to(c) == FI_ADDR_NOTAVAIL);
+    CHECK(fi_av_insert(av, name, 1, &b.address, 0, NULL) == 1 && sender_to(c) == b.address);
+    close_end(c);
+}
+
+static void a_node_and_a_service_lead_to_the_endpoint_that_was_opened_with_them(const char *port)
+{
+    struct fi_info *hints = hints_for(FI_MSG), *server, *client;
+    fi_addr_t found[2];
+    CHECK(fi_getinfo(fi_version(), "127.0.0.1", "none", 0, hints, &client) == -FI_ENODATA);
+    CHECK(fi_getinfo(fi_version(), "127.0.0.1", port, FI_SOURCE, hints, &server) == 0);
+    CHECK(fi_getinfo(fi_version(), "127.0.0.1", port, 0, hints, &client) == 0);
+    struct end c = open_end_with(server, 0, NULL, 0);
+    CHECK(fi_av_insert(av, client->dest_addr, 1, &found[0], 0, NULL) == 1);
+    CHECK(fi_av_insertsvc(av, "127.0.0.1", port, &found[1], 0, NULL) == 1);
+    for (int at = 0; at < 2; at++) {
+        CHECK(fi_recv(c.ep, text, sizeof text, NULL, 0, &first) == 0);
+        RETRY(fi_inject(a.ep, "by name", 8, found[at]));
+        CHECK(next(c).len == 8);
+    }
+    close_end(c);
+    fi_freeinfo(hints), fi_freeinfo(client);
+}
+
+static atomic_int control_rounds;
+
+/* Each of these moves a table that the other thread's data calls use. */
+static void *make_control_calls(void *name)
+{
+    static struct fid_cq *queues[300];
+    struct fi_cq_attr attr = {0};
+    for (size_t at = 0; at < COUNT_OF(queues); at++, control_rounds++) {
+        fi_addr_t address;
+        CHECK(fi_cq_open(domain, &attr, &queues[at], NULL) == 0);
+        CHECK(fi_av_insert(av, name, 1, &address, 0, NULL) == 1 && fi_av_remove(av, &address, 1, 0) == 0);
+        if (at % 50 == 0)
+            close_end(open_end(FI_MSG, 0));
+    }
+    for (size_t at = 0; at < COUNT_OF(queues); at++)
+        CHECK(fi_close(&queues[at]->fid) == 0);
+    control_rounds = -1;
+    CHECK(fi_cq_signal(b.cq) == 0);
+    return NULL;
+}
+
+static void another_thread_may_make_control_calls_under_fi_thread_domain(void)
+{
+    char name[FI_NAME_MAX];
+    size_t len = sizeof name;
+    pthread_t thread;
+    struct fi_cq_tagged_entry entry;
+    CHECK(fi_getname(&a.ep->fid, name, &len) == 0);
+    CHECK(pthread_create(&thread, NULL, make_control_calls, name) == 0);
+    for (int sent = 0, got; control_rounds >= 0; sent++) {
+        CHECK(fi_trecv(b.ep, &got, sizeof got, NULL, a.address, 10, 0, &first) == 0);
+        RETRY(fi_tinject(a.ep, &sent, sizeof sent, b.address, 10));
+        CHECK(next(b).op_context == &first && got == sent);
+    }
+    CHECK(fi_cq_sread(b.cq, &entry, 1, NULL, -1) == -FI_EAGAIN && pthread_join(thread, NULL) == 0);
+    CHECK(fi_cq_sread(b.cq, &entry, 1, NULL, 5) == -FI_EAGAIN);
+}
+
 static void wrong_arguments_are_refused_and_missing_calls_say_so(void)
 {
     static char big[8193], name[FI_NAME_MAX];
     struct iovec two[2] = {{text, 1}, {text, 1}};
     struct fi_cq_attr waiting = {.wait_obj = FI_WAIT_FD};
     struct fid_cq *cq;
-    struct fid_mr *mr;
     fi_addr_t address;
     CHECK(fi_tsend(a.ep, NULL, 1, NULL, b.address, 0, &first) == -FI_EINVAL);
     CHECK(fi_recv(a.ep, NULL, 1, NULL, b.address, &first) == -FI_EINVAL);
@@ -280,13 +340,11 @@ static void wrong_arguments_are_refused_and_missing_calls_say_so(void)
     CHECK(send_with(0, FI_FENCE) == -FI_EBADFLAGS);
     CHECK(fi_av_insert(av, name, 1, &address, 0, NULL) == 0 && address == FI_ADDR_NOTAVAIL);
     CHECK(fi_cq_open(domain, &waiting, &cq, NULL) == -FI_ENOSYS);
-    CHECK(fi_mr_reg(domain, text, 1, FI_SEND, 0, 0, 0, &mr, NULL) == -FI_ENOSYS);
-    CHECK(fi_write(a.ep, text, 1, NULL, b.address, 0, 0, &first) == -FI_ENOSYS);
-    CHECK(fi_inject_atomic(a.ep, text, 1, b.address, 0, 0, FI_UINT8, FI_SUM) == -FI_ENOSYS);
-    CHECK(fi_cq_sread(a.cq, big, 1, NULL, 0) == -FI_ENOSYS && fi_shutdown(a.ep, 0) == -FI_ENOSYS);
+    CHECK(fi_write(a.ep, text, 1, NULL, b.address, 0, 0, &first) == -FI_EOPNOTSUPP);
+    CHECK(fi_shutdown(a.ep, 0) == -FI_ENOSYS);
     size_t option = 0, len = sizeof option;
-    CHECK(fi_getopt(&a.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &option, &len) == -FI_ENOPROTOOPT);
-    CHECK(fi_setopt(&a.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &option, len) == -FI_ENOPROTOOPT);
+    CHECK(fi_getopt(&a.ep->fid, FI_OPT_ENDPOINT, FI_OPT_CM_DATA_SIZE, &option, &len) == -FI_ENOPROTOOPT);
+    CHECK(fi_setopt(&a.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &option, 1) == -FI_EINVAL);
     CHECK(fi_close(&a.cq->fid) == -FI_EBUSY && fi_close(&av->fid) == -FI_EBUSY);
     CHECK(fi_close(&domain->fid) == -FI_EBUSY && fi_close(&fabric->fid) == -FI_EBUSY);
     CHECK(stays_empty(a));
@@ -300,10 +358,13 @@ static void a_receive_from_a_closed_peer_ends_with_the_cause(void)
     CHECK(error.err == FI_ECONNRESET && strstr(error.err_data, "closed"));
 }
 
-int main(void)
+/* The argument is a free TCP port. */
+int main(int argc, char **argv)
 {
+    CHECK(argc == 2);
     the_provider_is_not_hidden_from_open_mpi_5_or_libfabric_2();
     getinfo_offers_only_what_works();
+    open_domain();
     a = open_end(FI_MSG | FI_TAGGED, FI_SELECTIVE_COMPLETION);
     b = open_end(FI_MSG | FI_TAGGED | FI_DIRECTED_RECV, 0);
     CHECK(a.address == 0 && b.address == 1);
@@ -313,9 +374,15 @@ int main(void)
     a_peek_leaves_a_claim_hides_and_a_discard_drops();
     receives_match_in_the_order_posted_on_a_busy_connection();
     truncation_and_cancellation_come_by_the_error_queue();
+    a_peek_that_finds_nothing_writes_through_no_pointer_of_the_error_entry();
+    multi_receive_buffers_fill_in_the_order_posted_and_say_when_they_are_released();
+    a_counter_counts_what_has_no_entry_and_an_error_ends_its_wait();
+    a_completion_names_its_source_while_the_address_vector_has_it();
+    a_node_and_a_service_lead_to_the_endpoint_that_was_opened_with_them(argv[1]);
+    another_thread_may_make_control_calls_under_fi_thread_domain();
     wrong_arguments_are_refused_and_missing_calls_say_so();
     a_receive_from_a_closed_peer_ends_with_the_cause();
     close_end(b);
-    CHECK(fi_close(&av->fid) == 0 && fi_close(&domain->fid) == 0 && fi_close(&fabric->fid) == 0);
+    close_domain();
     return 0;
 }

@@ -1,4 +1,4 @@
-//! The provider under programs that we did not write: libfabric, its tools and Open MPI.
+//! The provider under programs that we did not write: libfabric, its tools, Open MPI and MPICH.
 
 mod host_rig;
 mod jobs;
@@ -12,7 +12,10 @@ mod support;
 mod rxe_in_order {
     use std::fs;
 
-    use crate::{jobs::Jobs, rxe::netpipe_between_devices};
+    use crate::{
+        jobs::{Jobs, Mpi},
+        rxe::netpipe_between_devices,
+    };
 
     #[test]
     #[ignore = "needs the in-order Soft-RoCE VM and a release build: run scripts/test"]
@@ -21,7 +24,7 @@ mod rxe_in_order {
         let vouching = "[in-order rxe]\nvendor_id = 0xffffff\nvendor_part_id = 0\n\
                         use_eager_rdma = 1\nin_order_placement = guaranteed\n";
         fs::write(jobs.path("rxe.ini"), vouching).unwrap();
-        let mut mpirun = jobs.mpirun();
+        let mut mpirun = jobs.mpirun(Mpi::OpenMpi4);
         mpirun.env("EAGERLINK_PARAMS", jobs.path("rxe.ini"));
         let by_ring = netpipe_between_devices(mpirun);
         assert!(by_ring.iter().all(|&messages| messages > 0), "{by_ring:?}");

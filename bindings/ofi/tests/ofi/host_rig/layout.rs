@@ -95,10 +95,22 @@ fn structures_have_the_layout_of_the_c_headers() {
             compwrite compwritev compwritemsg writevalid readwritevalid compwritevalid;
         fi_ops_collective: size barrier broadcast alltoall allreduce allgather reduce_scatter
             reduce scatter gather msg barrier2;
+        fi_ioc: addr count;
+        fi_cntr_attr: events wait_obj wait_set flags;
+        fi_ops_cntr: size read readerr add set wait adderr seterr;
+        fid_cntr: fid ops;
+        fid_mr: fid mem_desc key;
+        fi_rma_iov: addr len key;
+        fi_rma_ioc: addr count key;
+        fi_msg_rma: msg_iov desc iov_count addr rma_iov rma_iov_count context data;
+        fi_atomic_attr: count size;
+        fi_msg_atomic: msg_iov desc iov_count addr rma_iov rma_iov_count datatype op context data;
         fi_provider: version fi_version context name getinfo fabric cleanup;
     }
     let declared = |line: &&str| line.starts_with("pub struct ") || line.starts_with("    pub ");
     assert_eq!(facts.len(), GENERATED.lines().filter(declared).count(), "the list is out of date");
+    // It is written by hand, and ends before C's does.
+    facts.push(("offsetof(struct fi_mr_attr, iface)".into(), size_of::<fi_mr_attr>() as u64));
     assert_in_c(&facts);
 }
 

@@ -8,16 +8,22 @@ use crate::{errno::Errno, offer::MAX_ERROR_TEXT, sys::*};
 
 pub struct CompletionQueue {
     events: VecDeque<Event>,
+    /// Why the events that are marked have failed, in their order.
+    failures: VecDeque<Failure>,
     /// The bytes of an entry in the queue's format. Each format begins as the tagged one does.
     pub entry_size: usize,
     /// What `err_data` points to, for a reader who brings no buffer.
     pub error_text: Box<[u8; MAX_ERROR_TEXT]>,
+    /// `fi_cq_signal` was called, and no blocking read has returned for it yet.
+    pub is_signalled: bool,
     just_emptied: bool,
 }
 
+#[derive(Clone, Copy)]
 pub struct Event {
     pub entry: fi_cq_tagged_entry,
-    pub failure: Option<Failure>,
+    /// The sender, for `fi_cq_readfrom`.
+    pub source: fi_addr_t,
 }
 
 pub struct Failure {
@@ -27,20 +33,35 @@ pub struct Failure {
     pub cause: Option<Error>,
 }
 
+/// Marks an event's flags. It is a bit that libfabric leaves to providers.
+const FAILED: u64 = 1 << 63;
+
 impl CompletionQueue {
     pub fn new(entry_size: usize) -> Self {
-        let error_text = Box::new([0; MAX_ERROR_TEXT]);
-        Self { events: VecDeque::with_capacity(64), entry_size, error_text, just_emptied: false }
+        Self {
+            events: VecDeque::with_capacity(64),
+            failures: VecDeque::new(),
+            entry_size,
+            error_text: Box::new([0; MAX_ERROR_TEXT]),
+            is_signalled: false,
+            just_emptied: false,
+        }
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, event: Event) {
+    pub fn push(&mut self, event: Event) {
         self.events.push_back(event);
+    }
+
+    pub fn push_failure(&mut self, mut event: Event, failure: Failure) {
+        event.entry.flags |= FAILED;
+        self.events.push_back(event);
+        self.failures.push_back(failure);
     }
 
     /// Whether this read should give `-FI_EAGAIN` without polling, because the last one took all.
     ///
-    /// Open MPI reads until it gets `-FI_EAGAIN`. Polling in that last read would delay the answer
+    /// Open MPI 4 reads until it gets `-FI_EAGAIN`. Polling in that last read would delay the answer
     /// to the message just taken, and copy the next ones aside before their receives are posted.
     #[inline]
     pub fn rests(&mut self) -> bool {
@@ -54,31 +75,32 @@ impl CompletionQueue {
 
     /// The oldest event, unless it is a failure.
     #[inline]
-    pub fn take_success(&mut self) -> Option<fi_cq_tagged_entry> {
-        let event = self.events.pop_front_if(|event| event.failure.is_none())?;
+    pub fn take_success(&mut self) -> Option<Event> {
+        let event = self.events.pop_front_if(|event| event.entry.flags & FAILED == 0)?;
         self.just_emptied = self.events.is_empty();
-        Some(event.entry)
+        Some(event)
     }
 
     /// The oldest event, if it is a failure.
     pub fn take_failure(&mut self) -> Option<(fi_cq_tagged_entry, Failure)> {
-        let event = self.events.pop_front_if(|event| event.failure.is_some())?;
-        Some((event.entry, event.failure?))
+        let mut entry = self.events.pop_front_if(|event| event.entry.flags & FAILED != 0)?.entry;
+        entry.flags &= !FAILED;
+        Some((entry, self.failures.pop_front()?))
     }
 }
 
 impl Event {
-    /// A success that describes no message.
+    /// One that describes no message.
     #[inline]
-    pub(super) fn new(op_context: *mut c_void, flags: u64) -> Self {
+    pub fn new(op_context: *mut c_void, flags: u64) -> Self {
         let buf = ptr::null_mut();
         let entry = fi_cq_tagged_entry { op_context, flags, len: 0, buf, data: 0, tag: 0 };
-        Self { entry, failure: None }
+        Self { entry, source: FI_ADDR_UNSPEC }
     }
 
     /// Adds what is known of a message that has arrived.
     #[inline]
-    pub(super) fn describing(mut self, status: &Status) -> Self {
+    pub fn describing(mut self, status: &Status) -> Self {
         self.entry.len = status.len;
         if self.entry.flags & FI_TAGGED != 0 {
             self.entry.tag = status.tag;
@@ -89,20 +111,16 @@ impl Event {
         }
         self
     }
+}
 
-    pub(super) fn failing(self, errno: Errno) -> Self {
-        Self { failure: Some(Failure { errno, overflow: 0, cause: None }), ..self }
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { errno: Errno::reporting(&error), overflow: 0, cause: Some(error) }
     }
+}
 
-    /// For an operation whose buffer had `room`.
-    #[cold]
-    pub(super) fn failing_with(mut self, error: Error, room: usize) -> Self {
-        if let Some(status) = error.status() {
-            self = self.describing(&status);
-        }
-        let overflow = self.entry.len.saturating_sub(room);
-        self.entry.len -= overflow;
-        let failure = Failure { errno: Errno::reporting(&error), overflow, cause: Some(error) };
-        Self { failure: Some(failure), ..self }
+impl From<Errno> for Failure {
+    fn from(errno: Errno) -> Self {
+        Self { errno, overflow: 0, cause: None }
     }
 }

@@ -1,5 +1,5 @@
-//! Calls that the provider does not have. libfabric's inline functions call through a table
-//! without looking, so each entry needs a function that returns `-FI_ENOSYS`.
+//! Tables of calls. libfabric's inline functions call through one without looking, so a call that
+//! the provider does not have needs a function that returns `-FI_ENOSYS`.
 
 use std::ffi::{c_char, c_int};
 
@@ -9,9 +9,28 @@ macro_rules! table {
         $table {
             size: size_of::<$table>(),
             $($name: Some($function),)*
-            $($($refused: $crate::calls::refusal::Refusal::REFUSAL,)+)?
+            $($($refused: $crate::calls::tables::Refusal::REFUSAL,)+)?
         }
     };
+}
+
+/// A table of data calls. After `=>` comes the method of `Endpoint` that serves the call, with its
+/// arguments and where its flags come from. After `also` come entries that are written out.
+macro_rules! data_calls {
+    ($table:ident { $(
+        $name:ident($($argument:tt: $kind:ty),*) => $serve:ident($input:expr, $flags:expr);
+    )* } $(also $($other:ident: $function:expr),+)?) => {{
+        $(unsafe extern "C" fn $name(handle: *mut fid_ep, $($argument: $kind),*) -> isize {
+            // SAFETY: the contract.
+            $crate::calls::arguments::status(#[inline(always)] || unsafe {
+                let input = $input;
+                $crate::calls::object::Object::operate(handle, #[inline(always)] |state, slot| {
+                    state.endpoints[slot].$serve(input, $flags, &mut state.resources)
+                })
+            }) as isize
+        })*
+        table!($table { $($name: $name,)* $($($other: $function),+)? })
+    }};
 }
 
 /// A table entry, or what it returns.

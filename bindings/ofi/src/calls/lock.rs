@@ -1,0 +1,68 @@
+//! A domain's lock, which costs data calls no atomic operation under `FI_THREAD_DOMAIN`.
+//!
+//! In that model a program serialises its data calls, and may still make a control call from any
+//! thread. A data call then only raises a flag and looks at another, and the control call fences for
+//! both threads with `membarrier`. In other models, and where that is refused, all take the mutex.
+
+use std::{
+    sync::atomic::{AtomicBool, Ordering, compiler_fence},
+    thread,
+};
+
+use parking_lot::{Mutex, MutexGuard};
+use rustix::thread::{MembarrierCommand, membarrier};
+
+pub struct Lock {
+    mutex: Mutex<()>,
+    /// Data calls take the mutex only while a control call has it.
+    is_biased: bool,
+    needs_mutex: AtomicBool,
+    in_data_call: AtomicBool,
+}
+
+impl Lock {
+    pub fn new(data_calls_take_turns: bool) -> Self {
+        let is_biased = data_calls_take_turns
+            && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok();
+        let needs_mutex = AtomicBool::new(!is_biased);
+        Self { mutex: Mutex::new(()), is_biased, needs_mutex, in_data_call: AtomicBool::new(false) }
+    }
+
+    /// Runs `act` while no other call runs.
+    ///
+    /// # Safety
+    /// If data calls were said to take turns, no other is under way.
+    #[inline(always)]
+    pub unsafe fn data<T>(&self, act: impl FnOnce() -> T) -> T {
+        self.in_data_call.store(true, Ordering::Relaxed);
+        compiler_fence(Ordering::SeqCst);
+        let _turn = self.needs_mutex.load(Ordering::Acquire).then(|| self.wait_for_turn());
+        let result = act();
+        self.in_data_call.store(false, Ordering::Release);
+        result
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wait_for_turn(&self) -> MutexGuard<'_, ()> {
+        self.in_data_call.store(false, Ordering::Release);
+        self.mutex.lock()
+    }
+
+    /// Runs `act` while no other call runs.
+    pub fn control<T>(&self, act: impl FnOnce() -> T) -> T {
+        let _turn = self.mutex.lock();
+        if !self.is_biased {
+            return act();
+        }
+        self.needs_mutex.store(true, Ordering::Relaxed);
+        // Now a data call has either seen that, or its flag is seen here.
+        membarrier(MembarrierCommand::PrivateExpedited).expect("the process is registered for it");
+        while self.in_data_call.load(Ordering::Acquire) {
+            thread::yield_now();
+        }
+        let result = act();
+        self.needs_mutex.store(false, Ordering::Release);
+        result
+    }
+}

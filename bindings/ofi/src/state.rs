@@ -1,0 +1,108 @@
+//! Everything that belongs to one domain, and its progress.
+
+use std::{cell::Cell, mem, sync::Arc, time::Duration};
+
+use slab::Slab;
+
+use crate::{
+    access::Region,
+    endpoint::Endpoint,
+    errno::{Errno, Result, require},
+    port::Port,
+    resources::Resources,
+};
+
+/// One read of a queue in this many polls even if it has entries, and looks for first requests.
+const FULL_POLL: u8 = 16;
+/// Polls that find nothing before the first yield, about 20 µs. From then on each full poll yields.
+const SPINS_BEFORE_YIELD: u32 = 512;
+
+thread_local! {
+    /// Over all domains: Open MPI 5 polls one for its windows, which is idle while the other works.
+    static IDLE_POLLS: Cell<u32> = const { Cell::new(0) };
+}
+
+#[derive(Default)]
+pub struct State {
+    pub endpoints: Slab<Endpoint>,
+    pub resources: Resources,
+    reads: u8,
+    /// Since the last full poll.
+    has_worked: bool,
+}
+
+impl State {
+    /// Gives each endpoint a turn, unless the caller `has_news` to take first. Returns whether the
+    /// caller, who is spinning, should yield: the rank that it waits for may need this core.
+    #[inline(always)]
+    pub fn poll(&mut self, has_news: bool) -> bool {
+        self.reads = self.reads.wrapping_add(1);
+        if self.reads.is_multiple_of(FULL_POLL) {
+            self.has_worked |= has_news;
+            return self.poll_and_pace();
+        }
+        if has_news || self.progress() {
+            self.has_worked = true;
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn poll_and_pace(&mut self) -> bool {
+        let has_worked = self.poll_fully() | mem::take(&mut self.has_worked);
+        let idle = if has_worked { 0 } else { IDLE_POLLS.get().saturating_add(FULL_POLL.into()) };
+        IDLE_POLLS.set(idle);
+        idle >= SPINS_BEFORE_YIELD
+    }
+
+    /// Returns whether anything happened.
+    pub fn poll_fully(&mut self) -> bool {
+        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.watch());
+        self.progress()
+    }
+
+    #[inline(never)]
+    fn progress(&mut self) -> bool {
+        let mut worked = false;
+        for (_, endpoint) in &mut self.endpoints {
+            worked |= endpoint.progress(&mut self.resources);
+        }
+        worked
+    }
+
+    fn require_unused(&self, uses: impl Fn(&Port) -> bool) -> Result {
+        require(!self.endpoints.iter().any(|(_, endpoint)| uses(&endpoint.port)), Errno::BUSY)
+    }
+
+    pub fn close_queue(&mut self, queue: usize) -> Result {
+        self.require_unused(|port| port.outputs.has_queue(queue))?;
+        self.resources.queues.remove(queue);
+        Ok(())
+    }
+
+    pub fn close_counter(&mut self, counter: usize) -> Result {
+        self.require_unused(|port| port.outputs.has_counter(counter))?;
+        self.resources.counters.remove(counter);
+        Ok(())
+    }
+
+    pub fn close_vector(&mut self, vector: usize) -> Result {
+        self.require_unused(|port| port.peers.vector == Some(vector))?;
+        self.resources.vectors.remove(vector);
+        Ok(())
+    }
+
+    pub fn remove_address(&mut self, vector: usize, address: u64) -> Result {
+        self.resources.vectors[vector].remove(address)?;
+        let all = self.endpoints.iter_mut().map(|(_, endpoint)| &mut endpoint.port.peers);
+        all.filter(|peers| peers.vector == Some(vector)).for_each(|peers| peers.forget(address));
+        Ok(())
+    }
+
+    /// Refuses further accesses to a region. Returns how long to wait for those that have begun.
+    pub fn withdraw_region(&mut self, key: u64, region: &Arc<Region>) -> Duration {
+        self.resources.regions.remove(key, region);
+        self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.let_go(region));
+        self.endpoints.iter().map(|(_, endpoint)| endpoint.port.linger()).max().unwrap_or_default()
+    }
+}

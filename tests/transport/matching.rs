@@ -61,6 +61,22 @@ fn a_synchronous_send_ends_only_once_it_is_matched() {
 }
 
 #[test]
+fn an_acknowledged_send_ends_once_the_peer_has_it_and_needs_no_receive() {
+    Pair::each(&[], |mut pair| {
+        pair.deliver(0, b"connected");
+        for len in [0, 8, 8192, 8193, 65536] {
+            let envelope = Envelope::new(pair.to_b, 1).acknowledged();
+            let send = pair.a.start_send(envelope, vec![7; len]);
+            assert_eq!(pair.a.wait(send, Some(MOMENT)).unwrap_err().kind(), ErrorKind::TimedOut);
+            pair.finish_on_a(send).result.unwrap();
+            let mut bytes = vec![0; len];
+            let status = pair.b.try_recv_fast(Match::any().tag(1), &mut bytes);
+            assert_eq!((status.map(|it| it.len), bytes), (Some(len), vec![7; len]));
+        }
+    });
+}
+
+#[test]
 fn a_claimed_message_goes_to_its_claimer_alone_and_only_once() {
     Pair::each(&[], |mut pair| {
         pair.deliver(1, b"mine");

@@ -136,8 +136,10 @@ impl World {
     fn compose(&mut self, from: usize, to: usize, tag: u64) -> (usize, Envelope, Buffer) {
         let (number, len) = (self.messages.len(), self.length());
         let mut envelope = Envelope::new(self.ids[from][to], tag).data(number as u64);
-        if self.random.below(10) == 0 {
-            envelope = envelope.synchronous();
+        match self.random.below(10) {
+            0 => envelope = envelope.synchronous(),
+            1 => envelope = envelope.acknowledged(),
+            _ => {}
         }
         self.messages.push(Message { from, to, tag, len, cancelled: false });
         (number, envelope, self.buffer(from, pattern(number as u64, len)))

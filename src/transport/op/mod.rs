@@ -13,7 +13,7 @@ pub use self::{
 };
 use super::{
     memory::Buffer,
-    wire::{Envelope, Match, Status},
+    wire::{Envelope, Match, Mode, Status},
 };
 use crate::Error;
 
@@ -105,7 +105,7 @@ pub struct Op {
     request: Request,
     state: State,
     owner: Owner,
-    synchronous: bool,
+    mode: Mode,
     /// What a receive wants until it has matched, and then what it got.
     pub status: Status,
     /// A posted receive's mask, a queued send's place in the backlog, or a transfer's serial.
@@ -174,7 +174,7 @@ impl Op {
     /// Of a send.
     pub fn envelope(&self) -> Envelope {
         let Status { peer, tag, data, .. } = self.status;
-        Envelope { peer, tag, data, synchronous: self.synchronous }
+        Envelope { peer, tag, data, mode: self.mode }
     }
 
     /// Of a posted receive.

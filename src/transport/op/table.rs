@@ -12,7 +12,7 @@ use std::{
 use super::{Completion, Loan, Op, Owner, Request, State, words};
 use crate::{
     Error, ErrorKind,
-    transport::wire::{Envelope, Match, PeerId, Status},
+    transport::wire::{Envelope, Match, Mode, PeerId, Status},
 };
 
 /// Records are allocated this many at a time.
@@ -133,7 +133,7 @@ impl Operations {
         self.make_room();
         let id = self.insert(state, loan.owner, loan.buffer);
         let op = &mut self[id];
-        (op.status, op.synchronous) = (envelope.status(loan.len), envelope.synchronous);
+        (op.status, op.mode) = (envelope.status(loan.len), envelope.mode);
         (op.start, op.room) = (loan.start, loan.len);
         id
     }
@@ -358,7 +358,7 @@ fn chunk(first: u32, generation: u32) -> impl Iterator<Item = OpId> {
         request: Request(u64::from(generation) * GENERATION + u64::from(index)),
         state: State::Free,
         owner: Owner::Call,
-        synchronous: false,
+        mode: Mode::Standard,
         status: Envelope::new(PeerId::ANY, 0).status(0),
         detail: 0,
         start: std::ptr::null_mut(),

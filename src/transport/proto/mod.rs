@@ -321,7 +321,7 @@ impl Remote {
             let (envelope, bytes) = (ops[id].envelope(), ops[id].bytes());
             // SAFETY: the caller's contract.
             let has_gone = unsafe {
-                if peer.takes_eagerly(bytes.len()) && !envelope.synchronous {
+                if peer.takes_eagerly(bytes.len()) && envelope.is_standard() {
                     eager::send::<false>(peer, rails, &envelope, bytes, Doorbell::Later)
                         .map(|_| ops.finish(id))
                 } else {

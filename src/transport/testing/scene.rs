@@ -187,8 +187,12 @@ impl Scene {
         let wanted =
             choices.pick(&[Match::peer(peer), Match::peer(peer).tag(tag), Match::any().tag(tag)]);
         let envelope = Envelope::new(peer, tag);
-        let envelope =
-            choices.pick(&[envelope, envelope, envelope.data(1), envelope.synchronous()]);
+        let envelope = choices.pick(&[
+            envelope,
+            envelope.acknowledged(),
+            envelope.data(1),
+            envelope.synchronous(),
+        ]);
         let start = self.lend(len);
         // SAFETY: the scene keeps the memory until after the endpoint, and lends it only once.
         let (endpoint, bytes) =

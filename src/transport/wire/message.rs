@@ -66,14 +66,22 @@ pub struct Envelope {
     pub(in crate::transport) peer: PeerId,
     pub(in crate::transport) tag: u64,
     pub(in crate::transport) data: Option<u64>,
-    pub(in crate::transport) synchronous: bool,
+    pub(in crate::transport) mode: Mode,
+}
+
+/// What a send waits for, besides its buffer being free.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(in crate::transport) enum Mode {
+    Standard,
+    Acknowledged,
+    Synchronous,
 }
 
 impl Envelope {
     /// A message for `peer` with `tag`.
     #[inline]
     pub fn new(peer: PeerId, tag: u64) -> Self {
-        Self { peer, tag, data: None, synchronous: false }
+        Self { peer, tag, data: None, mode: Mode::Standard }
     }
 
     /// Adds 64 bits that take no part in matching and arrive in [`Status::data`].
@@ -87,13 +95,28 @@ impl Envelope {
     #[inline]
     #[must_use]
     pub fn synchronous(self) -> Self {
-        Self { synchronous: true, ..self }
+        Self { mode: Mode::Synchronous, ..self }
+    }
+
+    /// The send completes only once the peer has the whole message, which takes a call of the peer's.
+    /// Like any send of up to `rendezvous_threshold` it needs no receive, unless the peer is flooded.
+    ///
+    /// One with a timeout completes when the peer has asked for its bytes and the last has left.
+    #[inline]
+    #[must_use]
+    pub fn acknowledged(self) -> Self {
+        if self.mode == Mode::Standard { Self { mode: Mode::Acknowledged, ..self } } else { self }
+    }
+
+    #[inline(always)]
+    pub(in crate::transport) fn is_standard(&self) -> bool {
+        self.mode == Mode::Standard
     }
 
     /// A copy that is made here, so that the original can stay in registers until then.
     #[inline(always)]
     pub(in crate::transport) fn copy(&self) -> Self {
-        Self { peer: self.peer, tag: self.tag, data: self.data, synchronous: self.synchronous }
+        Self { peer: self.peer, tag: self.tag, data: self.data, mode: self.mode }
     }
 
     #[inline(always)]

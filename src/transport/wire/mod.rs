@@ -7,6 +7,7 @@ mod reader;
 mod signal;
 
 pub(super) use self::address::Contact;
+pub(super) use self::message::Mode;
 pub use self::{
     address::Address,
     message::{Envelope, Match, PeerId, Status},

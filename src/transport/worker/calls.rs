@@ -22,7 +22,7 @@ impl Worker {
     #[inline(always)]
     pub fn send<const SHORT: bool>(&mut self, envelope: &Envelope, bytes: &[u8]) -> bool {
         let Some(Entry { remote, .. }) = self.peers.get(envelope.peer) else { return false };
-        if envelope.synchronous || !remote.peer.can_send(bytes.len()) {
+        if !envelope.is_standard() || !remote.peer.can_send(bytes.len()) {
             return false;
         }
         // SAFETY: the doorbell is rung at once.

@@ -79,7 +79,11 @@ impl Sender {
         flags: u64,
         receipt: Receipt,
     ) -> Result {
-        let envelope = if flags & CONFIRMED == 0 { envelope } else { envelope.synchronous() };
+        let envelope = match flags & CONFIRMED {
+            0 => envelope,
+            levels if levels & FI_MATCH_COMPLETE == 0 => envelope.acknowledged(),
+            _ => envelope.synchronous(),
+        };
         let request = if flags & FI_INJECT != 0 {
             self.send_copy(&mut port.transport, peer, envelope, bytes)?
         } else {

@@ -112,6 +112,21 @@ static void a_selective_sender_hears_only_what_it_asks_for(void)
     CHECK(recv_with(3, 0).len == 6 && next(a).op_context == &second);
 }
 
+static void delivery_is_complete_once_the_peer_has_the_message_and_needs_no_receive(void)
+{
+    static char message[65536];
+    struct fi_info *hints = hints_for(FI_TAGGED);
+    hints->tx_attr->op_flags = FI_DELIVERY_COMPLETE;
+    struct end c = open_end_with(ask(hints), 0, NULL, 0);
+    for (size_t len = 1; len <= sizeof message; len *= 16) {
+        CHECK(fi_tsend(c.ep, message, len, NULL, b.address, 11, &second) == 0 && next(c).err == 0);
+        CHECK(recv_with(11, FI_PEEK | FI_DISCARD).len == len);
+    }
+    close_end(c);
+    CHECK(send_with(11, FI_COMPLETION | FI_TRANSMIT_COMPLETE) == 0 && next(a).op_context == &second);
+    CHECK(recv_with(11, FI_PEEK | FI_DISCARD).len == 6);
+}
+
 static void a_peek_leaves_a_claim_hides_and_a_discard_drops(void)
 {
     CHECK(recv_with(4, FI_PEEK).err == FI_ENOMSG);
@@ -371,6 +386,7 @@ int main(int argc, char **argv)
     tagged_and_untagged_messages_stay_apart();
     without_fi_msg_a_tag_has_64_bits_and_without_directed_receive_any_source_matches();
     a_selective_sender_hears_only_what_it_asks_for();
+    delivery_is_complete_once_the_peer_has_the_message_and_needs_no_receive();
     a_peek_leaves_a_claim_hides_and_a_discard_drops();
     receives_match_in_the_order_posted_on_a_busy_connection();
     truncation_and_cancellation_come_by_the_error_queue();

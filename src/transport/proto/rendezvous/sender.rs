@@ -17,7 +17,8 @@ use crate::{
         peer::Peer,
         rail::Rail,
         wire::{
-            Announcement, Outgoing, RemoteMemory, SEGMENT, Signal, Terms, Throttle, Violation, Way,
+            Announcement, Mode, Outgoing, RemoteMemory, SEGMENT, Signal, Terms, Throttle,
+            Violation, Way,
         },
     },
     verbs::raw::{Access, NEVER, Time},
@@ -76,7 +77,10 @@ impl Sender {
         let (envelope, (start, len)) = (ops[id].envelope(), ops[id].memory());
         let (device, is_mapped) = (rail.device(), rail.port().is_mapped());
         let is_timed = ops[id].owner() == Owner::TimedCall;
-        let is_buffered = len <= device.settings().rendezvous_threshold() && !envelope.synchronous;
+        let is_synchronous = envelope.mode == Mode::Synchronous;
+        let is_buffered = len <= device.settings().rendezvous_threshold() && !is_synchronous;
+        // It may complete without word from the receiver.
+        let is_unanswered = is_buffered && envelope.is_standard();
 
         // A key cannot be taken back from a reader, so a send that may time out gives none.
         let is_readable = len > SEGMENT && !is_timed && peer.lane.as_rc().is_some();
@@ -92,7 +96,7 @@ impl Sender {
         let is_pushed = !is_found
             && !prefers_read
             && peer.throttle() == Throttle::Off
-            && (is_buffered || len <= SEGMENT && !is_timed)
+            && (is_unanswered || len <= SEGMENT && !is_timed)
             && peer.lane.has_room_for(rail, len.div_ceil(SEGMENT));
 
         let is_registered = registered.is_some() && !is_pushed;
@@ -102,12 +106,12 @@ impl Sender {
             unsafe { pinned.register(peer.rail(), rail.device(), Access::REMOTE_READ) }.ok()?;
             Some(Arc::new(pinned))
         });
-        let commits = source.is_none() && (is_timed || is_buffered);
+        let commits = source.is_none() && (is_timed || is_unanswered);
         let terms = Terms::default()
             .and(Terms::PUSHED, is_pushed)
             .and(Terms::COMMITS, commits)
             .and(Terms::BUFFERED, is_buffered)
-            .and(Terms::SYNCHRONOUS, envelope.synchronous || len <= SEGMENT && !is_buffered)
+            .and(Terms::SYNCHRONOUS, is_synchronous || len <= SEGMENT && !is_buffered)
             .and(Terms::REGISTERED, is_registered)
             .and(Terms::FOUND, is_found);
         let key = source.as_ref().and_then(|pinned| pinned.region(peer.rail()));
@@ -134,7 +138,7 @@ impl Sender {
                 return Some(serial);
             }
             self.streams.push_back(serial);
-        } else if is_buffered
+        } else if is_unanswered
             && !is_found
             && peer.throttle() == Throttle::Off
             && (commits || is_mapped && !is_registered)

@@ -172,3 +172,18 @@ fn a_bad_setting_stops_the_job_and_is_named() {
         assert!(ours.is_some_and(|line| line.contains(value)), "{output}");
     }
 }
+
+#[test]
+#[ignore = "needs both Open MPIs, MPICH and a release build: run scripts/test"]
+fn a_killed_rank_ends_the_job_and_is_named_by_the_rank_that_waits_for_it() {
+    for mpi in Mpi::ALL {
+        let jobs = Jobs::new();
+        // A launcher that saw the death first would end the other rank before it could speak.
+        let outlive = r#""$0" killed || { [ $? = 137 ] && sleep 60; exit 1; }"#;
+        let mut mpirun = jobs.mpirun(mpi);
+        mpirun.args(["-np", "2", "sh", "-c", outlive]).arg(jobs.compile_for(mpi, "lives"));
+        let output = run_to_failure(&mut mpirun);
+        let ours = output.lines().find(|line| line.starts_with("eagerlink: rank 0: peer"));
+        assert!(ours.is_some_and(|line| line.contains("(rank 1, process ")), "{mpi:?}: {output}");
+    }
+}

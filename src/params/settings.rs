@@ -96,6 +96,11 @@ impl Settings {
         self.values.rendezvous_threshold.value.0
     }
 
+    /// Whether registered memory keeps one readable key on an adapter.
+    pub(crate) fn trusted_peers(&self) -> bool {
+        self.values.trusted_peers.value
+    }
+
     /// The size from which unregistered memory is registered for one transfer instead of
     /// pipelined; `usize::MAX` is never.
     pub(crate) fn register_threshold(&self) -> usize {

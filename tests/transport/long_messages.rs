@@ -131,3 +131,25 @@ fn a_call_that_does_not_block_copies_only_a_part_of_a_long_message() {
     });
     assert_eq!(arrived, LEN);
 }
+
+#[test]
+#[allow(unsafe_code)]
+fn a_message_finds_the_registration_that_covers_it_among_others_that_overlap() {
+    let fabric = Fabric::new("").unwrap();
+    let mut pair = Pair::on(&fabric.device_name(), &[("register_threshold", "1G")]);
+    let (mut bytes, mut into) = (pattern(1, 400_000), pair.b.alloc(100_000).unwrap());
+    let _registrations =
+        [(0, 400_000), (0, 4096), (90_000, 20_000), (100_000, 99_999)].map(|(at, len)| {
+            // SAFETY: the bytes outlive the registrations.
+            unsafe { pair.a.register(bytes.as_mut_ptr().add(at), len) }.unwrap()
+        });
+    for at in [0, 100_000, 300_000] {
+        let (recv, message) = (pair.b.start_recv(Match::any(), into), &bytes[at..][..100_000]);
+        into = std::thread::scope(|scope| {
+            scope.spawn(|| pair.a.send(pair.to_b, 1, message).unwrap());
+            pair.b.wait(recv, None).unwrap().buffer.unwrap()
+        });
+        assert!(into[..] == *message);
+    }
+    assert_eq!(pair.b.counters().zero_copy_receives, 3);
+}

@@ -112,8 +112,8 @@ typedef struct eagerlink_config eagerlink_config;
 typedef struct eagerlink_endpoint eagerlink_endpoint;
 
 /**
- * Registered memory, from and to which long messages move without a copy. Peers that were sent
- * a part of it can read all of it for as long as it lives.
+ * Registered memory, from and to which long messages move without a copy. Through an adapter a
+ * peer can read only the bytes that it is sent, unless `trusted_peers` is set.
  */
 typedef struct eagerlink_memory eagerlink_memory;
 

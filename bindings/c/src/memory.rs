@@ -10,8 +10,8 @@ use crate::{
     result::eagerlink_result,
 };
 
-/// Registered memory, from and to which long messages move without a copy. Peers that were sent
-/// a part of it can read all of it for as long as it lives.
+/// Registered memory, from and to which long messages move without a copy. Through an adapter a
+/// peer can read only the bytes that it is sent, unless `trusted_peers` is set.
 pub struct eagerlink_memory {
     _allocated: Option<Buffer>,
     _registered: Option<Registration>,

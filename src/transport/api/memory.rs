@@ -11,11 +11,8 @@ use crate::{
         proto::Verb,
         worker::Worker,
     },
-    verbs::raw::Access,
+    verbs::{Device, raw::Access},
 };
-
-/// Rendezvous reads the sender's memory into the receiver's. No peer can write either.
-const RENDEZVOUS: Access = Access(Access::LOCAL_WRITE.0 | Access::REMOTE_READ.0);
 
 impl Endpoint {
     /// Zeroed, registered memory, from which long messages move without a copy.
@@ -27,7 +24,9 @@ impl Endpoint {
     /// [`Exhausted`](crate::ErrorKind::Exhausted) at either limit, until something is freed.
     pub fn alloc(&mut self, len: usize) -> Result<Buffer> {
         self.check()?;
-        let pinned = Arc::new(Pinned::allocate(self.all_devices().iter(), len, |_| RENDEZVOUS)?);
+        let pinned = Arc::new(Pinned::allocate(self.all_devices().iter(), len, |rail, device| {
+            self.access_for(rail, device)
+        })?);
         self.enter()?.registry().insert(&pinned);
         Ok(Buffer::registered(pinned))
     }
@@ -37,7 +36,8 @@ impl Endpoint {
     ///
     /// # Safety
     /// The range stays mapped, writable and backed by the same pages until the registration is
-    /// dropped and every operation within it has completed. Peers may read all of it meanwhile.
+    /// dropped and every operation within it has completed. With `trusted_peers`, or on `shm`,
+    /// peers may read all of it meanwhile.
     pub unsafe fn register(&mut self, start: *mut u8, len: usize) -> Result<Registration> {
         if start.is_null() || len == 0 || start.addr().checked_add(len).is_none() {
             return Err(Error::invalid(format!("cannot register {len} bytes at {start:p}")));
@@ -49,12 +49,16 @@ impl Endpoint {
                 && device.settings().register_threshold() != usize::MAX
             {
                 // SAFETY: the caller's contract. The device writes only for a receive into the range.
-                unsafe { pinned.register(rail, device, RENDEZVOUS) }?;
+                unsafe { pinned.register(rail, device, self.access_for(rail, device)) }?;
             }
         }
         let pinned = Arc::new(pinned);
         self.enter()?.registry().insert(&pinned);
         Ok(Registration(pinned))
+    }
+
+    fn access_for(&self, rail: usize, device: &Device) -> Access {
+        self.view().map_or(Access::LOCAL_WRITE, |mut worker| worker.registry().access(rail, device))
     }
 
     /// A window of `len` zeroed bytes. It has the costs and errors of [`Endpoint::alloc`].

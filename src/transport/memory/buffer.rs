@@ -15,7 +15,8 @@ use crate::{Error, Result};
 /// [`Endpoint::alloc`](crate::Endpoint::alloc).
 ///
 /// Long messages move without a copy from any slice of registered memory, in blocking calls too.
-/// Peers that were sent a part of such a buffer can read all of it for as long as it lives.
+/// Through an adapter a peer can read only the bytes that it is sent, and only until the send ends,
+/// unless `trusted_peers` is set.
 ///
 /// # Panics
 /// A forked child that uses a registered buffer panics: the bytes are its parent's.

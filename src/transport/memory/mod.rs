@@ -2,12 +2,16 @@
 
 mod buffer;
 mod fork;
+mod keys;
 mod pinned;
+mod registry;
 mod window;
 
+use self::keys::Keys;
 pub use self::{
     buffer::{Buffer, Registration},
     fork::{Origin, inherited, wiped_on_fork},
-    pinned::{MAX_RAILS, Pinned, Registry, device_out_of_control},
+    pinned::{MAX_RAILS, Pinned, device_out_of_control},
+    registry::Registry,
     window::{RemoteWindow, Window},
 };

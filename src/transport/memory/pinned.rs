@@ -1,11 +1,7 @@
-//! Memory that is registered with an endpoint's devices, and finding it again by address.
+//! Memory that is registered with an endpoint's devices.
 #![allow(unsafe_code)]
 
-use std::{
-    collections::BTreeMap,
-    mem,
-    sync::{Arc, Weak},
-};
+use std::mem;
 
 use super::Origin;
 use crate::{
@@ -22,7 +18,7 @@ pub const MAX_RAILS: usize = 2;
 pub struct Pinned {
     start: usize,
     len: usize,
-    regions: [Option<Box<dyn Region>>; MAX_RAILS],
+    regions: [Option<(Box<dyn Region>, Access)>; MAX_RAILS],
     /// `None` for the caller's memory.
     pages: Option<Pages>,
     /// A forked child shares the pages with its parent, or lacks them.
@@ -34,7 +30,7 @@ impl Pinned {
     pub fn allocate<'a>(
         devices: impl Iterator<Item = &'a Device> + Clone,
         len: usize,
-        access: impl Fn(&Device) -> Access,
+        mut access: impl FnMut(usize, &Device) -> Access,
     ) -> Result<Self> {
         let on_shm = devices.clone().any(|device| device.attributes().host_id.is_some());
         let pages = Pages::at_new_address(len, on_shm)?;
@@ -42,7 +38,7 @@ impl Pinned {
         pinned.pages = Some(pages);
         for (rail, device) in devices.enumerate() {
             // SAFETY: the pages are ours, and `drop` frees them only after deregistering.
-            unsafe { pinned.register(rail, device, access(device)) }?;
+            unsafe { pinned.register(rail, device, access(rail, device)) }?;
         }
         Ok(pinned)
     }
@@ -59,7 +55,8 @@ impl Pinned {
         let file = self.pages.as_ref().and_then(Pages::file);
         let span = Span { start: self.start(), len: self.len.max(1), file };
         // SAFETY: the caller's contract.
-        self.regions[rail] = Some(unsafe { device.domain().clone().register(span, access) }?);
+        self.regions[rail] =
+            Some((unsafe { device.domain().clone().register(span, access) }?, access));
         Ok(())
     }
 
@@ -74,7 +71,12 @@ impl Pinned {
     }
 
     pub fn region(&self, rail: usize) -> Option<&dyn Region> {
-        self.regions[rail].as_deref()
+        self.region_for(rail, Access::LOCAL_READ)
+    }
+
+    /// Its region on `rail`, if that allows `access`.
+    pub fn region_for(&self, rail: usize, access: Access) -> Option<&dyn Region> {
+        self.regions[rail].as_ref().filter(|it| it.1.contains(access)).map(|it| &*it.0)
     }
 }
 
@@ -85,38 +87,11 @@ impl Drop for Pinned {
             mem::forget(self.pages.take());
         }
         let regions = self.regions.iter_mut().filter_map(Option::take);
-        if let Some(error) = regions.filter_map(|region| region.deregister().err()).last() {
+        if let Some(error) = regions.filter_map(|(region, _)| region.deregister().err()).last() {
             // First, because a subscriber may panic.
             mem::forget(self.pages.take());
             tracing::warn!(%error, "leaking memory that cannot be deregistered");
         }
-    }
-}
-
-/// Buffers that the endpoint allocated or was told to register. Nothing else is ever found by its
-/// address, so there is no cache to go stale.
-#[derive(Default)]
-pub struct Registry {
-    by_start: BTreeMap<usize, Weak<Pinned>>,
-    sweep_at: usize,
-}
-
-impl Registry {
-    pub fn insert(&mut self, pinned: &Arc<Pinned>) {
-        if self.by_start.len() >= self.sweep_at {
-            self.by_start.retain(|_, pinned| pinned.strong_count() > 0);
-            self.sweep_at = 2 * self.by_start.len() + 16;
-        }
-        self.by_start.insert(pinned.start, Arc::downgrade(pinned));
-    }
-
-    /// The registration on `rail` that covers this range.
-    pub fn find(&self, rail: usize, start: *const u8, len: usize) -> Option<Arc<Pinned>> {
-        let start = start as usize;
-        let nearest =
-            self.by_start.range(..=start).rev().find_map(|(_, pinned)| pinned.upgrade())?;
-        (start + len <= nearest.start + nearest.len && nearest.region(rail).is_some())
-            .then_some(nearest)
     }
 }
 

@@ -64,7 +64,7 @@ impl Window {
     pub const KEY_LEN: usize = 64;
 
     pub(in crate::transport) fn new(devices: &[Device], owner: u64, len: usize) -> Result<Self> {
-        let access = |device: &Device| {
+        let access = |_, device: &Device| {
             let plain = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
             if device.attributes().atomics { plain | Access::REMOTE_ATOMIC } else { plain }
         };

@@ -239,6 +239,7 @@ impl Remote {
             self.limiter.review(peer, matching, receiver.len());
             // SAFETY: the lane is flushed next.
             let has_sent_all = unsafe { self.send_queued(rails, &mut matching.ops, registry) };
+            self.sender.close_windows(&mut self.peer, &mut matching.ops);
             let has_flushed = self.peer.lane.flush(&mut rails[at]);
             self.peer.set_stalled(!has_sent_all || !has_flushed);
         } else if let Lane::Ud(_) = self.peer.lane {
@@ -358,7 +359,10 @@ impl Remote {
 
     /// Whether the completion of a request on its lane lets it advance.
     pub fn awaits_completions(&self) -> bool {
-        self.peer.is_blocked() || self.receiver.is_timed() || self.close != Close::NotAsked
+        self.peer.is_blocked()
+            || self.sender.awaits_completions()
+            || self.receiver.is_timed()
+            || self.close != Close::NotAsked
     }
 
     pub fn is_throttled(&self) -> bool {
@@ -436,9 +440,9 @@ impl Remote {
                 has_lost |= rma.take_lost_put().is_some();
             }
         }
+        std::mem::take(&mut self.sender).fail(&mut matching.ops, error);
         let is_stopped = self.peer.lane.destroy(&mut rails[self.peer.rail()]);
         self.cancel_backlog(&mut matching.ops, error);
-        self.sender.fail(&mut matching.ops, error);
         self.receiver.fail(matching, error, is_stopped);
         has_lost
     }

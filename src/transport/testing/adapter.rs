@@ -124,6 +124,18 @@ impl Adapter {
         assert!(unsafe { qp.recv_poster().post(&mut request) }.is_ok());
     }
 
+    /// Whether the endpoint's device lets `len` bytes be read. A refusal ends the connection.
+    #[cfg(test)]
+    pub fn can_read(&mut self, RemoteMemory { addr, rkey }: RemoteMemory, len: usize) -> bool {
+        let (mut request, mut sge) = (SendWr::new(opcode::READ), self.sge(0, len));
+        (request.sg_list, request.num_sge) = (&mut sge, 1);
+        request.target.rdma = RdmaTarget { remote_addr: addr, rkey };
+        // SAFETY: the buffer outlives the queue pair, and no send is under way.
+        assert!(unsafe { self.rc.send_poster().post(&mut request) }.is_ok());
+        self.device.sleep(std::time::Duration::from_millis(1));
+        self.rc.state().unwrap() == QpState::Rts
+    }
+
     /// Posts as much of the end of `bytes` as fits. Returns false if the queue pair took nothing.
     pub fn send(&mut self, target: Target, bytes: &[u8]) -> bool {
         let Some(&buffer) = self.free.last() else { return false };

@@ -78,7 +78,7 @@ impl Route {
 }
 
 pub(super) struct Rogue {
-    adapter: Adapter,
+    pub adapter: Adapter,
     pub caller: Caller,
     /// It answers hellos and probes.
     pub is_polite: bool,
@@ -93,7 +93,7 @@ pub(super) struct Rogue {
     granted: Option<(Cursor, u32, bool)>,
     offered: Option<Cursor>,
     /// What the endpoint has announced, and the serials and ranges that it awaits.
-    announced: Vec<Announcement>,
+    pub announced: Vec<Announcement>,
     pulled: Vec<(u64, u64, u64)>,
 }
 

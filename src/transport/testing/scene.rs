@@ -98,7 +98,7 @@ impl Scene {
     }
 
     /// The rogue, under each name that it has used.
-    fn suspects(&self) -> Vec<PeerId> {
+    pub fn suspects(&self) -> Vec<PeerId> {
         self.endpoint.peers().into_iter().filter(|&peer| peer != self.ids.0).collect()
     }
 

@@ -3,8 +3,9 @@ use super::{
     scene::{MOST_IN_FLIGHT, Scene, Setup},
 };
 use crate::{
-    fuzz::run_scripts,
-    transport::wire::{SEGMENT, Signal},
+    Envelope,
+    fuzz::{Choices, run_scripts},
+    transport::wire::{RemoteMemory, SEGMENT, Signal},
 };
 
 const RC: Setup = Setup { rogue_wants_rc: true, shared_receives: true, datagrams_only: false };
@@ -62,4 +63,31 @@ fn only_the_endpoint_itself_shakes_hands_in_its_name() {
     let window = endpoint.create_window(8).unwrap();
     let remote = endpoint.remote_window(&window.key()).unwrap();
     assert_eq!([5, 0].map(|by| endpoint.fetch_add(&remote, 0, by).unwrap()), [0, 5]);
+}
+
+#[test]
+fn the_key_of_a_send_from_registered_memory_reaches_its_bytes_alone_and_only_until_it_ends() {
+    const LEN: usize = 40_000;
+    for (offset, has_ended) in [(-1, false), (LEN as i64, false), (0, true)] {
+        let mut scene = Scene::new(RC);
+        scene.connect();
+        let (peer, buffer) = (scene.suspects()[0], scene.endpoint.alloc(3 * LEN).unwrap());
+        #[allow(unsafe_code)]
+        // SAFETY: the buffer is left alone, and outlives the request.
+        let send =
+            unsafe { scene.endpoint.start_send_raw(Envelope::new(peer, 0), &buffer[LEN], LEN) };
+        (0..2).for_each(|_| scene.exchange());
+        let announced = scene.rogue.announced[0];
+        let source = announced.source.unwrap();
+        let at = |offset| RemoteMemory { addr: source.addr.wrapping_add_signed(offset), ..source };
+        assert!(
+            [0, LEN as i64 - 1].iter().all(|&offset| scene.rogue.adapter.can_read(at(offset), 1))
+        );
+        if has_ended {
+            let done = Forgery::signal(Signal::Done { serial: announced.serial, way: None });
+            scene.rogue.send(&done, Route::Channel, &mut Choices(&[]));
+            scene.endpoint.wait(send, None).unwrap().result.unwrap();
+        }
+        assert!(!scene.rogue.adapter.can_read(at(offset), 1), "at {offset}");
+    }
 }

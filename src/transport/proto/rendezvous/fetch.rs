@@ -115,7 +115,9 @@ impl Fetch {
         let (device, at) = (rail.device(), rail.port().rail);
         let (start, len) = (self.destination(matching), self.wanted);
         let lkey = device.domain().universal_lkey().or_else(|| {
-            self.pinned = registry.find(at, start, len).or_else(|| {
+            // A runtime's cache may still hold a registration of pages that the heap has since reused.
+            let registered = registry.find(at, start, len).filter(|_| self.copy.is_none());
+            self.pinned = registered.or_else(|| {
                 let is_worth_it =
                     len >= threshold.max(1) && device.settings().register_threshold() != usize::MAX;
                 let mut pinned = is_worth_it.then(|| Pinned::borrowed(start, len))?;

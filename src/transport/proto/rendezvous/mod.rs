@@ -14,6 +14,7 @@ mod chooser;
 mod fetch;
 mod receiver;
 mod sender;
+mod source;
 
 use std::time::Duration;
 

@@ -4,24 +4,23 @@
 use std::{
     collections::{BTreeMap, VecDeque},
     ops::Range,
-    sync::Arc,
 };
 
-use super::{Chooser, Watch};
+use super::{
+    Chooser, Watch,
+    source::{Source, Windows},
+};
 use crate::{
     Error,
     transport::{
         lane::{Doorbell, Path},
-        memory::{Pinned, Registry},
+        memory::Registry,
         op::{OpId, Operations, Owner, State},
         peer::Peer,
         rail::Rail,
-        wire::{
-            Announcement, Mode, Outgoing, RemoteMemory, SEGMENT, Signal, Terms, Throttle,
-            Violation, Way,
-        },
+        wire::{Announcement, Mode, Outgoing, SEGMENT, Signal, Terms, Throttle, Violation, Way},
     },
-    verbs::raw::{Access, NEVER, Time},
+    verbs::raw::{NEVER, Time},
 };
 
 #[derive(Default)]
@@ -32,6 +31,7 @@ pub struct Sender {
     streams: VecDeque<u64>,
     /// Those that need no matching receive, and may be pushed if nobody comes for them.
     offers: VecDeque<u64>,
+    windows: Windows,
     watch: Watch,
     is_stopped: bool,
 }
@@ -39,7 +39,7 @@ pub struct Sender {
 struct Send {
     op: OpId,
     /// Lets the receiver read it.
-    source: Option<Arc<Pinned>>,
+    source: Option<Source>,
     /// It ends with its last packet.
     commits: bool,
     /// What is left of a push or a pull.
@@ -100,12 +100,21 @@ impl Sender {
             && peer.lane.has_room_for(rail, len.div_ceil(SEGMENT));
 
         let is_registered = registered.is_some() && !is_pushed;
-        let source = registered.filter(|_| !is_pushed).or_else(|| {
-            let mut pinned = (may_register && !is_pushed).then(|| Pinned::borrowed(start, len))?;
-            // SAFETY: the memory is lent to the operation, and this is dropped before that ends.
-            unsafe { pinned.register(peer.rail(), rail.device(), Access::REMOTE_READ) }.ok()?;
-            Some(Arc::new(pinned))
-        });
+        let mut source =
+            registered.as_ref().and_then(|pinned| Source::standing(pinned, rail, start));
+        // One that is found may go back to the backlog, which cannot wait for a window to close.
+        if let (None, Some(pinned), Some(lane)) = (&source, registered, peer.lane.rc())
+            && !is_pushed
+            && !is_found
+        {
+            if !lane.queue().has_room_for(2) {
+                return None;
+            }
+            source = self.windows.bind(&pinned, rail, lane.queue_mut(), (start, len));
+        }
+        // SAFETY: the memory is lent to the operation, and this is dropped before that ends.
+        let register = || may_register.then(|| unsafe { Source::register(rail, (start, len)) })?;
+        let source = if is_pushed { None } else { source.or_else(register) };
         let commits = source.is_none() && (is_timed || is_unanswered);
         let terms = Terms::default()
             .and(Terms::PUSHED, is_pushed)
@@ -114,15 +123,18 @@ impl Sender {
             .and(Terms::SYNCHRONOUS, is_synchronous || len <= SEGMENT && !is_buffered)
             .and(Terms::REGISTERED, is_registered)
             .and(Terms::FOUND, is_found);
-        let key = source.as_ref().and_then(|pinned| pinned.region(peer.rail()));
-        let memory = key.map(|region| RemoteMemory { addr: start as u64, rkey: region.rkey() });
+        let memory = source.as_ref().map(|source| source.memory);
 
         let (serial, first) = (self.next_serial, if is_pushed { len.min(SEGMENT) } else { 0 });
         let signal =
             Signal::Announce(Announcement { serial, len: len as u64, source: memory, terms });
         let packet = Outgoing::eager(envelope.tag, envelope.data, &ops[id].bytes()[..first]);
         // SAFETY: the doorbell is rung at once.
-        let path = unsafe { peer.lane.send(rails, packet.with(&signal), Doorbell::Now) }?;
+        let Some(path) = (unsafe { peer.lane.send(rails, packet.with(&signal), Doorbell::Now) })
+        else {
+            self.windows.close(source, None, ops);
+            return None;
+        };
         if !is_found {
             peer.counters
                 .count_sent(if is_pushed && commits { path } else { Path::Rendezvous }, len);
@@ -134,7 +146,7 @@ impl Sender {
         if is_pushed && commits {
             send.stream = Some(first..len);
             if first == len || send.stream_to(peer, rails, ops, serial) {
-                send.finish(peer, rails, ops, chooser);
+                self.finish(send, peer, rails, ops, chooser);
                 return Some(serial);
             }
             self.streams.push_back(serial);
@@ -183,9 +195,35 @@ impl Sender {
         way: Option<Way>,
     ) {
         if let Some(send) = self.sends.remove(&serial) {
-            Send { way, ..send }.finish(peer, rails, ops, chooser);
+            self.finish(Send { way, ..send }, peer, rails, ops, chooser);
         }
         self.watch.note_movement();
+    }
+
+    fn finish(
+        &mut self,
+        send: Send,
+        peer: &mut Peer,
+        rails: &[Rail],
+        ops: &mut Operations,
+        chooser: &mut Chooser,
+    ) {
+        let (len, now) = (ops[send.op].status.len, || rails[peer.rail()].device().now());
+        self.windows.close(send.source, Some(send.op), ops);
+        if let Some(signal) = send.way.and_then(|way| chooser.record(len, way, now)) {
+            peer.signal(signal);
+        }
+    }
+
+    /// Ends the sends that wait only for their keys to die.
+    pub fn close_windows(&mut self, peer: &mut Peer, ops: &mut Operations) {
+        if let Some(lane) = peer.lane.rc() {
+            self.windows.advance(lane.queue_mut(), ops);
+        }
+    }
+
+    pub fn awaits_completions(&self) -> bool {
+        self.windows.is_closing()
     }
 
     /// Sends what was pulled, as far as there is room. Returns false if some is left.
@@ -208,7 +246,7 @@ impl Sender {
                 if send.commits
                     && let Some(send) = self.sends.remove(&serial)
                 {
-                    send.finish(peer, rails, ops, chooser);
+                    self.finish(send, peer, rails, ops, chooser);
                 }
             }
             self.streams.pop_front();
@@ -266,9 +304,10 @@ impl Sender {
         self.sends.get(&serial).is_some_and(|send| send.source.is_some())
     }
 
-    /// Ends every send, once the queue pair is gone.
-    pub fn fail(&mut self, ops: &mut Operations, error: &Error) {
-        for Send { op, source, .. } in std::mem::take(self).sends.into_values() {
+    /// Kills every key and ends every send. The queue pair is destroyed next.
+    pub fn fail(self, ops: &mut Operations, error: &Error) {
+        self.windows.destroy(ops);
+        for Send { op, source, .. } in self.sends.into_values() {
             drop(source);
             ops.fail(op, error.clone());
         }
@@ -295,14 +334,5 @@ impl Send {
             self.stream.take_if(|rest| rest.start == rest.end);
         }
         true
-    }
-
-    fn finish(self, peer: &mut Peer, rails: &[Rail], ops: &mut Operations, chooser: &mut Chooser) {
-        drop(self.source);
-        ops.finish(self.op);
-        let (len, now) = (ops[self.op].status.len, || rails[peer.rail()].device().now());
-        if let Some(signal) = self.way.and_then(|way| chooser.record(len, way, now)) {
-            peer.signal(signal);
-        }
     }
 }

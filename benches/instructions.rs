@@ -63,12 +63,12 @@ impl Case {
     /// The most instructions for the send, and for the receive.
     fn limits(self) -> [f64; 2] {
         match (self.0, self.1) {
-            (Link::ShmRing, Calls::Blocking) => [120.0, 395.0],
-            (Link::ShmRing, _) => [280.0, 495.0],
-            (Link::Mlx5Ring, Calls::Blocking) => [285.0, 385.0],
-            (Link::Mlx5Ring, _) => [430.0, 495.0],
-            (Link::Mlx5Channel, Calls::Blocking) => [415.0, 700.0],
-            (Link::Mlx5Channel, _) => [515.0, 685.0],
+            (Link::ShmRing, Calls::Blocking) => [100.0, 245.0],
+            (Link::ShmRing, _) => [225.0, 340.0],
+            (Link::Mlx5Ring, Calls::Blocking) => [315.0, 250.0],
+            (Link::Mlx5Ring, _) => [465.0, 350.0],
+            (Link::Mlx5Channel, Calls::Blocking) => [460.0, 425.0],
+            (Link::Mlx5Channel, _) => [560.0, 515.0],
         }
     }
 

@@ -29,7 +29,7 @@ pub struct Receives {
     /// Takes what does not fit a buffer, where a receive that is too short would stop the queue.
     overflow: Option<(Block, u32)>,
     /// One for each buffer that the queue may have, made once. It belongs to whoever has the buffer.
-    requests: Box<[UnsafeCell<Request>]>,
+    requests: Vec<UnsafeCell<Request>>,
     /// The memory, and how many buffers that is.
     blocks: Mutex<(Vec<Block>, usize)>,
     /// Posted receives that no credit relies on yet.
@@ -61,7 +61,7 @@ impl Receives {
             room,
             overflow: None,
             // SAFETY: a request is integers and pointers.
-            requests: unsafe { Box::new_zeroed_slice(depth).assume_init() },
+            requests: unsafe { Box::new_zeroed_slice(depth).assume_init() }.into_vec(),
             blocks: Mutex::default(),
             unpromised: Budget::new(0),
         }

@@ -1,6 +1,6 @@
 //! Starting and ending operations. Every call of the API, blocking or not, comes down to these.
 
-use super::{Entry, Worker};
+use super::{Entry, Worker, turn::BURST};
 use crate::{
     Error, ErrorKind, Result,
     transport::{
@@ -76,12 +76,19 @@ impl Worker {
     fn join_backlog(&mut self, id: OpId) {
         let Status { peer, len, .. } = self.matching.ops[id].status;
         // The caller may compute next, so the credits that have come are needed now.
-        if let Some(Entry { remote, .. }) = self.peers.get(peer) {
+        for _ in 0..BURST {
+            let Some(Entry { remote, .. }) = self.peers.get(peer) else { break };
             let rail = &mut self.rails[remote.peer.rail()];
             let is_buffered = len <= rail.device().settings().rendezvous_threshold();
             let packets = if is_buffered { len.div_ceil(SEGMENT).max(1) } else { 1 };
-            if remote.peer.is_blocked() || !remote.peer.lane.has_room_for(rail, packets) {
-                self.progress();
+            if !remote.peer.is_blocked() && remote.peer.lane.has_room_for(rail, packets) {
+                break;
+            }
+            let ended = self.matching.ops.ended();
+            self.progress();
+            // Only a turn that has ended an operation may have stopped short of them.
+            if self.matching.ops.ended() == ended {
+                break;
             }
         }
         if let Err(error) = self.connect_if_needed(peer) {

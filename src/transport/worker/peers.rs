@@ -117,6 +117,7 @@ impl Peers {
 
     pub fn insert(&mut self, remote: Remote) {
         let index = remote.peer.id().index();
+        self.stop_polling(remote.peer.id().slot());
         self.entries.resize_with(self.entries.len().max(index + 1), || None);
         self.entries[index] = Some(Box::new(Entry {
             remote,

@@ -174,8 +174,11 @@ impl Writer {
             // store by the processor, and the second by the `sfence` with which it ends.
             memory::store_word(field(1), word.0.to_le(), Release);
         }
-        // Owning the lines ahead keeps stores from queueing up.
-        prefetch_to_write(end.wrapping_sub(WRITE_AHEAD * CELL + 1));
+        // Owning the lines ahead keeps a stream's stores from queueing up. A packet that returns
+        // credits is an answer, which fetching them would only delay.
+        if word.ring_credits() == 0 {
+            prefetch_to_write(end.wrapping_sub(WRITE_AHEAD * CELL + 1));
+        }
     }
 }
 

@@ -91,6 +91,9 @@ pub fn deliver_ring<const SHORT: bool>(peer: &mut Peer, matching: &mut Matching)
         let Some(next) = (unsafe { lane.peek_ring::<SHORT>(routine) }) else { break };
         packet = next;
     }
+    // The peer may have polled the line away meanwhile.
+    lane.expect_reply();
+
     Run::delivered(peer)
 }
 

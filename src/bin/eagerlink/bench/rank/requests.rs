@@ -71,9 +71,8 @@ impl Rank {
     #[inline(always)]
     fn poll_recv(&mut self, request: Request) -> Poll<Result<()>> {
         let Poll::Ready(completion) = self.poll(request)? else { return Poll::Pending };
-        let buffer = completion.buffer.expect("the request had a buffer");
-        self.payloads.read(&buffer, &completion.result?);
-        self.buffers.push(buffer);
+        let buffer = self.buffers.push_mut(completion.buffer.expect("the request had a buffer"));
+        self.payloads.read(buffer, &completion.result?);
         Poll::Ready(Ok(()))
     }
 
@@ -81,7 +80,7 @@ impl Rank {
     fn poll(&mut self, request: Request) -> Poll<Result<Completion>> {
         if self.takes_turns {
             hint::cold_path();
-            return self.poll_simulated(request);
+            return *self.poll_simulated(request);
         }
         loop {
             match self.endpoint.wait(request, self.patience) {
@@ -91,8 +90,13 @@ impl Rank {
         }
     }
 
+    /// The box lets a real device's completion stay in registers.
     #[inline(never)]
-    fn poll_simulated(&mut self, request: Request) -> Poll<Result<Completion>> {
+    fn poll_simulated(&mut self, request: Request) -> Box<Poll<Result<Completion>>> {
+        Box::new(self.test_simulated(request))
+    }
+
+    fn test_simulated(&mut self, request: Request) -> Poll<Result<Completion>> {
         if let Some(completion) = self.endpoint.test(request)? {
             self.stuck_since = None;
             return Poll::Ready(Ok(completion));

@@ -1,7 +1,7 @@
 /* What Open MPI loads: opening and closing the endpoint, and meeting processes and communicators. */
 #include "cache.h"
 #include "calls.h"
-#include "request.h"
+#include "progress.h"
 
 #include "ompi/mca/pml/base/base.h"
 #include "opal/mca/pmix/pmix.h"
@@ -25,23 +25,29 @@ static eagerlink_result add_address(ompi_proc_t *proc, const void *address, size
     return result;
 }
 
-eagerlink_peer peer_add(ompi_communicator_t *comm, int rank)
+static void add_proc(ompi_proc_t *proc)
 {
-    ompi_proc_t *proc = ompi_comm_peer_lookup(comm, rank);
     void *address;
     size_t len;
     int error;
 
-    if (peer_of_proc(proc) != EAGERLINK_ANY_PEER)
-        return peer_of_proc(proc);
     OPAL_MODEX_RECV(error, key, &proc->super.proc_name, &address, &len);
     if (error != OPAL_SUCCESS) {
         report_unreachable(proc, "it has published no address; start every rank with --mca pml eagerlink");
-        return EAGERLINK_ANY_PEER;
+        return;
     }
     if (add_address(proc, address, len) != EAGERLINK_OK)
         report_unreachable(proc, eagerlink_last_error());
     free(address);
+}
+
+APART eagerlink_peer peer_add(ompi_communicator_t *comm, int rank)
+{
+    ompi_proc_t *proc = ompi_comm_peer_lookup(comm, rank);
+
+    if (peer_of_proc(proc) == EAGERLINK_ANY_PEER)
+        add_proc(proc);
+    comm->c_pml_comm->inverted_peers[rank] = ~peer_of_proc(proc);
     return peer_of_proc(proc);
 }
 
@@ -67,7 +73,15 @@ static int enable(bool enables)
 
 static int add_comm(ompi_communicator_t *comm)
 {
-    return comm->c_contextid <= mca_pml.pml_max_contextid ? OMPI_SUCCESS : OMPI_ERR_OUT_OF_RESOURCE;
+    uint64_t context = comm->c_contextid, rank = comm->c_my_rank;
+    size_t peers = comm->c_remote_group->grp_proc_count;
+
+    if (context > mca_pml.pml_max_contextid ||
+        !(comm->c_pml_comm = calloc(1, sizeof *comm->c_pml_comm + peers * sizeof(eagerlink_peer))))
+        return OMPI_ERR_OUT_OF_RESOURCE;
+    comm->c_pml_comm->tag = context << CONTEXT_SHIFT | rank % RANK_LIMIT << RANK_SHIFT;
+    comm->c_pml_comm->flags = rank < RANK_LIMIT ? 0 : EAGERLINK_HAS_DATA;
+    return OMPI_SUCCESS;
 }
 
 static int del_comm(ompi_communicator_t *comm)
@@ -76,10 +90,12 @@ static int del_comm(ompi_communicator_t *comm)
 
     /* MPI_Finalize destroys this one first, while those of the other requests still exist. */
     if (comm == &ompi_mpi_comm_self.comm)
-        requests_settle();
+        settle_orphans();
     /* Messages that were never received must not turn up in the next communicator with this context. */
     match_for(comm, MPI_ANY_SOURCE, MPI_ANY_TAG, &match);
-    requests_discard(match.tag, match.mask);
+    discard_messages(match.tag, match.mask);
+    free(comm->c_pml_comm);
+    comm->c_pml_comm = NULL;
     return OMPI_SUCCESS;
 }
 
@@ -93,7 +109,7 @@ static mca_pml_base_module_t module = {
     .pml_add_procs = add_procs,
     .pml_del_procs = del_procs,
     .pml_enable = enable,
-    .pml_progress = requests_progress,
+    .pml_progress = progress,
     .pml_add_comm = add_comm,
     .pml_del_comm = del_comm,
     .pml_irecv_init = pml_irecv_init,
@@ -144,19 +160,20 @@ static mca_pml_base_module_t *init(int *priority, bool has_progress_threads, boo
         return NULL;
     }
     requests_open();
+    progress_open();
     *priority = 100;
     return &module;
 }
 
 static int finalize(void)
 {
-    opal_progress_unregister(requests_progress);
     /* Their senders would wait for a receive until the timeout. */
-    requests_discard(0, EAGERLINK_ANY_TAG);
+    discard_messages(0, EAGERLINK_ANY_TAG);
     cache_close();
     eagerlink_result result = eagerlink_close(endpoint, CLOSE_TIMEOUT_MS);
     if (result != EAGERLINK_OK)
         report_failure(result);
+    progress_close();
     requests_close();
     return OMPI_SUCCESS;
 }

@@ -15,11 +15,17 @@ HOT size_t data_len(data_t data)
     return data.count * data.datatype->super.size;
 }
 
+/* Whether any count of its datatype is contiguous. */
+HOT bool data_is_dense(data_t data)
+{
+    return (~data.datatype->super.flags & (OPAL_DATATYPE_FLAG_CONTIGUOUS | OPAL_DATATYPE_FLAG_NO_GAPS)) == 0;
+}
+
 HOT bool data_is_contiguous(data_t data)
 {
-    unsigned flags = data.datatype->super.flags, dense = OPAL_DATATYPE_FLAG_CONTIGUOUS | OPAL_DATATYPE_FLAG_NO_GAPS;
-    return OPAL_LIKELY((flags & dense) == dense) || (flags & OPAL_DATATYPE_FLAG_CONTIGUOUS && data.count == 1) ||
-           data_len(data) == 0;
+    if (OPAL_LIKELY(data_is_dense(data)))
+        return true;
+    return (data.datatype->super.flags & OPAL_DATATYPE_FLAG_CONTIGUOUS && data.count == 1) || data_len(data) == 0;
 }
 
 /* The first byte of contiguous data. Its base may be MPI_BOTTOM, which is null. */

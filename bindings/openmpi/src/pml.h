@@ -20,6 +20,9 @@
 _Static_assert(sizeof(void *) == sizeof(uint64_t), "peers and claims are kept in Open MPI's pointers");
 
 #define HOT static inline __attribute__((always_inline))
+/* As HOT, across files: the link-time optimiser does it. */
+#define INLINED inline __attribute__((always_inline))
+#define APART __attribute__((noinline))
 #define COLD __attribute__((cold, noinline))
 
 OMPI_MODULE_DECLSPEC extern mca_pml_base_component_t mca_pml_eagerlink_component;
@@ -46,39 +49,49 @@ typedef struct {
     uint64_t tag, mask;
 } match_t;
 
-/* Gets a rank's address from the launcher. Returns EAGERLINK_ANY_PEER if it cannot be reached. */
-COLD eagerlink_peer peer_add(ompi_communicator_t *comm, int rank);
+/* What the component keeps for a communicator. */
+struct mca_pml_comm_t {
+    /* Of this rank's envelopes. */
+    uint64_t tag, flags;
+    /* By rank, and inverted, so that zeroed memory says EAGERLINK_ANY_PEER: not yet used. */
+    eagerlink_peer inverted_peers[];
+};
 
-/* The peer of a process, or EAGERLINK_ANY_PEER before its first use: a zeroed slot gives that. */
+/* A process has its peer in the same way. */
 HOT eagerlink_peer peer_of_proc(const ompi_proc_t *proc)
 {
     return ~(uintptr_t)proc->proc_endpoints[OMPI_PROC_ENDPOINT_TAG_PML];
 }
 
+/* Gets a rank's address from the launcher. Returns EAGERLINK_ANY_PEER if it cannot be reached. */
+eagerlink_peer peer_add(ompi_communicator_t *comm, int rank);
+
+/* This and the next two return false if the rank cannot be reached. */
 HOT bool peer_find(ompi_communicator_t *comm, int rank, eagerlink_peer *peer)
 {
-    ompi_proc_t *proc = ompi_group_peer_lookup_existing(comm->c_remote_group, rank);
-    return OPAL_LIKELY(proc && (*peer = peer_of_proc(proc)) != EAGERLINK_ANY_PEER) ||
-           (*peer = peer_add(comm, rank)) != EAGERLINK_ANY_PEER;
+    *peer = ~comm->c_pml_comm->inverted_peers[rank];
+    if (OPAL_UNLIKELY(*peer == EAGERLINK_ANY_PEER))
+        *peer = peer_add(comm, rank);
+    return OPAL_LIKELY(*peer != EAGERLINK_ANY_PEER);
 }
 
-/* This and `match_for` return false if the rank cannot be reached. */
 HOT bool envelope_for(ompi_communicator_t *comm, int rank, int tag, eagerlink_envelope *envelope)
 {
-    uint64_t sender = (uint32_t)comm->c_my_rank;
     envelope->size = sizeof *envelope;
-    envelope->tag = (uint64_t)comm->c_contextid << CONTEXT_SHIFT | sender % RANK_LIMIT << RANK_SHIFT | (uint32_t)tag;
-    envelope->flags = sender < RANK_LIMIT ? 0 : EAGERLINK_HAS_DATA;
-    envelope->data = sender;
+    envelope->tag = comm->c_pml_comm->tag | (uint32_t)tag;
+    envelope->flags = comm->c_pml_comm->flags;
+    envelope->data = (uint32_t)comm->c_my_rank;
     return peer_find(comm, rank, &envelope->peer);
 }
 
 HOT bool match_for(ompi_communicator_t *comm, int rank, int tag, match_t *match)
 {
+    match->peer = EAGERLINK_ANY_PEER;
+    if (rank != MPI_ANY_SOURCE && !peer_find(comm, rank, &match->peer))
+        return false;
     match->tag = (uint64_t)comm->c_contextid << CONTEXT_SHIFT | (tag == MPI_ANY_TAG ? 0 : (uint32_t)tag);
     match->mask = CONTEXT_MASK | (tag == MPI_ANY_TAG ? SIGN_MASK : UINT32_MAX);
-    match->peer = EAGERLINK_ANY_PEER;
-    return rank == MPI_ANY_SOURCE || peer_find(comm, rank, &match->peer);
+    return true;
 }
 
 /* Fills all but MPI_ERROR, which calls that give one status leave alone. */
@@ -96,6 +109,8 @@ HOT void describe(const eagerlink_status *message, ompi_status_public_t *status)
 COLD void report(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Prints the library's last error, with ranks in place of peers, and returns MPI's class for `result`. */
 COLD int report_failure(eagerlink_result result);
+/* For an operation that has started, and that nothing could ever complete. */
+COLD _Noreturn void abort_for_memory(void);
 /* For a process that cannot become a peer. */
 COLD void report_unreachable(ompi_proc_t *proc, const char *why);
 

@@ -87,3 +87,9 @@ void report_unreachable(ompi_proc_t *proc, const char *why)
     name(proc, rank, sizeof rank);
     report("cannot reach %s on %s: %s", rank, opal_get_proc_hostname(&proc->super), why);
 }
+
+void abort_for_memory(void)
+{
+    report("no memory for another request");
+    ompi_rte_abort(MPI_ERR_NO_MEM, NULL);
+}

@@ -1,4 +1,4 @@
-/* The life of a request, and progress. */
+/* The life of a request. */
 #ifndef PML_EAGERLINK_REQUEST_H
 #define PML_EAGERLINK_REQUEST_H
 
@@ -20,6 +20,7 @@ typedef enum {
 typedef struct request {
     ompi_request_t super;
     eagerlink_request handle;
+    size_t index;
     /* From its start until it is completed for MPI. */
     bool is_running;
     /* It was freed while it ran, or never had an owner. */
@@ -40,9 +41,9 @@ typedef struct request {
     struct request *next_ended;
 } request_t;
 
+extern size_t orphans;
+
 void requests_open(void);
-/* Gives the requests that were freed while they ran a last chance to end. */
-void requests_settle(void);
 void requests_close(void);
 
 /* A request that has not started, or NULL if memory is short. */
@@ -50,20 +51,14 @@ request_t *request_new(ompi_communicator_t *comm);
 /* As `request_new`. `start` returns an MPI error class, and on success has tracked or completed it. */
 request_t *request_new_persistent(ompi_communicator_t *comm, data_t data, int rank, int tag, int (*start)(request_t *));
 void request_keep_data(request_t *request, data_t data);
-void request_release(request_t *request);
-
-/* Follows the library's call that gave `result` and set the handle, under the same hold of the lock.
- * Returns an MPI error class. */
-int request_track(request_t *request, eagerlink_result result);
+int requests_start(size_t count, ompi_request_t **requests);
 /* Completes a request that never went to the library. */
 void request_complete_now(request_t *request, int error);
-/* Waits for a blocking call's request, releases it, and returns its error class. */
-int request_finish(request_t *request, ompi_status_public_t *status);
 
-/* Receives into nothing the unexpected messages with this tag. */
-void requests_discard(uint64_t tag, uint64_t mask);
-
-int requests_start(size_t count, ompi_request_t **requests);
-int requests_progress(void);
+/* MPI_Request_free: it releases the request, or abandons one that is running. */
+int request_free(ompi_request_t **handle);
+void request_release(request_t *request);
+/* Its end will release it. The caller holds the lock. */
+void request_abandon(request_t *request);
 
 #endif

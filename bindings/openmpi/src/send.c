@@ -1,8 +1,15 @@
 #include "cache.h"
 #include "calls.h"
-#include "request.h"
+#include "progress.h"
 
 #include "ompi/mca/pml/base/pml_base_bsend.h"
+
+APART static void try_send_locked(const eagerlink_envelope *envelope, const void *bytes, size_t len, bool *sent)
+{
+    opal_mutex_lock(&endpoint_lock);
+    eagerlink_try_send(endpoint, envelope, bytes, len, sent);
+    opal_mutex_unlock(&endpoint_lock);
+}
 
 /* Sends a short message that needs no request, if nothing stands in its way. Whatever does, an error
  * included, is met again by `start`. */
@@ -13,9 +20,10 @@ HOT bool send_at_once(data_t data, const eagerlink_envelope *envelope, mca_pml_b
 
     if (OPAL_UNLIKELY(len > EAGERLINK_EAGER_LIMIT || mode == MCA_PML_BASE_SEND_SYNCHRONOUS || !data_is_contiguous(data)))
         return false;
-    OPAL_THREAD_LOCK(&endpoint_lock);
-    eagerlink_try_send(endpoint, envelope, data_start(data), len, &sent);
-    OPAL_THREAD_UNLOCK(&endpoint_lock);
+    if (OPAL_UNLIKELY(opal_using_threads()))
+        try_send_locked(envelope, data_start(data), len, &sent);
+    else
+        eagerlink_try_send(endpoint, envelope, data_start(data), len, &sent);
     return sent;
 }
 
@@ -52,7 +60,7 @@ static int start(request_t *request, data_t data, eagerlink_envelope *envelope, 
 }
 
 /* Starts a send on a new request. A buffered one goes on by itself, and the caller's has ended. */
-__attribute__((noinline)) static int start_new(data_t data, eagerlink_envelope *envelope, int rank,
+APART static int start_new(data_t data, eagerlink_envelope *envelope, int rank,
                                                mca_pml_base_send_mode_t mode, ompi_communicator_t *comm,
                                                ompi_request_t **handle)
 {
@@ -86,7 +94,7 @@ int pml_isend(const void *base, size_t count, ompi_datatype_t *datatype, int ran
     return MPI_SUCCESS;
 }
 
-__attribute__((noinline)) static int send_and_wait(data_t data, eagerlink_envelope *envelope, int rank,
+APART static int send_and_wait(data_t data, eagerlink_envelope *envelope, int rank,
                                                    mca_pml_base_send_mode_t mode, ompi_communicator_t *comm)
 {
     ompi_request_t *request;

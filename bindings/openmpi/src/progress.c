@@ -1,0 +1,305 @@
+#include "progress.h"
+
+#include "cache.h"
+
+#include "ompi/mca/pml/base/pml_base_bsend.h"
+#include "ompi/runtime/mpiruntime.h"
+
+#include <sched.h>
+
+enum {
+    /* Completions that one call of the library gives. */
+    BATCH = 16,
+    /* About a microsecond's worth. */
+    OWN_POLLS = 64,
+    /* Open MPI yields only if it knows that ranks share cores. A yield this rare costs nothing if they do not. */
+    IDLE_POLLS_PER_YIELD = 2048,
+    /* How long MPI_Finalize waits for a message for a receive that was freed. */
+    SETTLE_SECONDS = 1,
+};
+
+int polls_left;
+
+/* The requests that the library has, by eagerlink_request_index(). */
+static request_t **tracked;
+static size_t tracked_room;
+/* Requests whose end runs code of others, which may call the component: so it runs outside the lock. */
+static request_t *first_ended, **last_ended = &first_ended;
+static int idle_polls;
+static ompi_request_wait_fn_t open_mpi_wait;
+
+COLD static void make_room(size_t index)
+{
+    size_t room = 2 * index + 64;
+
+    tracked = realloc(tracked, room * sizeof *tracked);
+    if (!tracked)
+        abort_for_memory();
+    memset(tracked + tracked_room, 0, (room - tracked_room) * sizeof *tracked);
+    tracked_room = room;
+}
+
+APART static void run_epilogue(request_t *request, size_t received)
+{
+    switch (request->epilogue) {
+    case UNPACK_COPY:
+        data_unpack(request->data, request->bytes, received);
+        /* fall through */
+    case FREE_COPY:
+        free(request->bytes);
+        break;
+    case RETURN_COPY:
+        mca_pml_base_bsend_request_free(request->bytes);
+        break;
+    case REGISTER:
+        cache_prepare(request->super.req_mpi_object.comm, request->super.req_status.MPI_SOURCE, request->bytes, received);
+        break;
+    case NOTHING:
+        break;
+    }
+    request->epilogue = NOTHING;
+}
+
+INLINED int request_track(request_t *request, eagerlink_result result)
+{
+    if (OPAL_UNLIKELY(result != EAGERLINK_OK)) {
+        int error = report_failure(result);
+        run_epilogue(request, 0);
+        return error;
+    }
+    size_t index = request->index = eagerlink_request_index(request->handle);
+    if (OPAL_UNLIKELY(index >= tracked_room))
+        make_room(index);
+    tracked[index] = request;
+    request->is_running = true;
+    return MPI_SUCCESS;
+}
+
+COLD static void describe_failure(request_t *request, eagerlink_result result)
+{
+    ompi_status_public_t *status = &request->super.req_status;
+
+    if (result == EAGERLINK_ERR_TRUNCATED) {
+        status->_ucount = request->len;
+        status->MPI_ERROR = MPI_ERR_TRUNCATE;
+        return;
+    }
+    *status = ompi_status_empty;
+    if (result == EAGERLINK_ERR_CANCELLED)
+        status->_cancelled = true;
+    /* A receive that the program has left behind ends when a quicker rank finalizes. */
+    else if (result != EAGERLINK_ERR_PEER_CLOSED || ompi_mpi_state < OMPI_MPI_STATE_FINALIZE_STARTED)
+        status->MPI_ERROR = report_failure(result);
+}
+
+/* Under the lock, so that no other thread frees the request halfway. */
+INLINED void request_end(request_t *request, eagerlink_result result, const eagerlink_status *message)
+{
+    describe(message, &request->super.req_status);
+    request->super.req_status.MPI_ERROR = MPI_SUCCESS;
+    if (OPAL_UNLIKELY(result != EAGERLINK_OK))
+        describe_failure(request, result);
+    if (OPAL_UNLIKELY(request->epilogue != NOTHING))
+        run_epilogue(request, request->super.req_status._ucount);
+
+    if (OPAL_UNLIKELY(request->is_orphan || request->super.req_complete_cb)) {
+        request->next_ended = NULL;
+        *last_ended = request;
+        last_ended = &request->next_ended;
+    } else {
+        request->is_running = false;
+        ompi_request_complete(&request->super, true);
+    }
+}
+
+/* Takes one at a time, since a callback may wait for the next. Called and left with the lock held. */
+APART static void hand_over_ended(void)
+{
+    for (request_t *request; (request = first_ended);) {
+        if (!(first_ended = request->next_ended))
+            last_ended = &first_ended;
+        bool is_orphan = request->is_orphan;
+        request->is_running = request->is_orphan = false;
+        orphans -= is_orphan;
+        OPAL_THREAD_UNLOCK(&endpoint_lock);
+        if (is_orphan)
+            request_release(request);
+        else
+            ompi_request_complete(&request->super, true);
+        OPAL_THREAD_LOCK(&endpoint_lock);
+    }
+}
+
+int progress(void)
+{
+    eagerlink_completion completions[BATCH];
+    eagerlink_status messages[BATCH];
+    size_t count, all = 0;
+
+    if (OPAL_THREAD_TRYLOCK(&endpoint_lock))
+        return 0;
+    do {
+        eagerlink_result result = eagerlink_test_some(endpoint, completions, messages, BATCH, &count);
+        /* No request would ever end again. */
+        if (OPAL_UNLIKELY(result != EAGERLINK_OK))
+            ompi_rte_abort(report_failure(result), NULL);
+        for (size_t at = 0; at < count; at++) {
+            request_t **slot = &tracked[eagerlink_request_index(completions[at].request)], *request = *slot;
+            *slot = NULL;
+            request_end(request, completions[at].result, &messages[at]);
+        }
+        all += count;
+    } while (count == BATCH || (count != 0 && completions[count - 1].result != EAGERLINK_OK));
+    if (OPAL_UNLIKELY(first_ended != NULL))
+        hand_over_ended();
+
+    if (!opal_using_threads() && !opal_progress_yield_when_idle) {
+        idle_polls += OWN_POLLS - polls_left;
+        polls_left = OWN_POLLS;
+    }
+    bool yields = all == 0 && ++idle_polls >= IDLE_POLLS_PER_YIELD;
+    if (all != 0 || yields)
+        idle_polls = 0;
+    OPAL_THREAD_UNLOCK(&endpoint_lock);
+    if (OPAL_UNLIKELY(yields))
+        sched_yield();
+    return all;
+}
+
+INLINED bool poll_for(eagerlink_request handle, eagerlink_completion *completion, eagerlink_status *message)
+{
+    for (bool done = false; polls_left > 0;) {
+        polls_left--;
+        eagerlink_test(endpoint, handle, &done, completion, message);
+        if (done) {
+            idle_polls = 0;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* For a request without a callback. */
+static void await(request_t *request)
+{
+    eagerlink_completion completion;
+    eagerlink_status message;
+
+    if (opal_using_threads())
+        return ompi_request_wait_completion(&request->super);
+    while (!REQUEST_COMPLETE(&request->super)) {
+        if (poll_for(request->handle, &completion, &message)) {
+            tracked[request->index] = NULL;
+            return request_end(request, completion.result, &message);
+        }
+        opal_progress();
+    }
+}
+
+HOT void copy_status(const ompi_request_t *request, ompi_status_public_t *status)
+{
+    if (status != MPI_STATUS_IGNORE)
+        OMPI_COPY_STATUS(status, request->req_status, false);
+}
+
+int request_finish(request_t *request, ompi_status_public_t *status)
+{
+    await(request);
+    int error = request->super.req_status.MPI_ERROR;
+    copy_status(&request->super, status);
+    request_release(request);
+    return error;
+}
+
+/* `completion` is NULL if the request is still running. */
+APART static int wait_in_full(ompi_request_t **handle, ompi_status_public_t *status, const eagerlink_completion *completion,
+                              const eagerlink_status *message)
+{
+    if (completion)
+        request_end((request_t *)*handle, completion->result, message);
+    else
+        await((request_t *)*handle);
+    return open_mpi_wait(handle, status);
+}
+
+/* A request that ends well while its only owner watches needs no status or completion of its own. */
+APART static int wait_for_own(ompi_request_t **handle, ompi_status_public_t *status)
+{
+    request_t *request = (request_t *)*handle;
+    eagerlink_completion completion;
+    eagerlink_status message;
+
+    if (OPAL_UNLIKELY(!poll_for(request->handle, &completion, &message)))
+        return wait_in_full(handle, status, NULL, NULL);
+    tracked[request->index] = NULL;
+    if (OPAL_UNLIKELY(completion.result != EAGERLINK_OK || request->epilogue != NOTHING || request->super.req_persistent))
+        return wait_in_full(handle, status, &completion, &message);
+    if (status != MPI_STATUS_IGNORE)
+        describe(&message, status);
+    *handle = MPI_REQUEST_NULL;
+    request->is_running = false;
+    request_release(request);
+    return MPI_SUCCESS;
+}
+
+/* MPI_Wait, and the waits of Open MPI's collectives. */
+static int wait_for_any_kind(ompi_request_t **handle, ompi_status_public_t *status)
+{
+    ompi_request_t *request = *handle;
+
+    if (request == &ompi_request_empty) {
+        copy_status(request, status);
+        *handle = MPI_REQUEST_NULL;
+        return MPI_SUCCESS;
+    }
+    if (OPAL_LIKELY(request->req_free == request_free && !REQUEST_COMPLETE(request) && !request->req_complete_cb))
+        return wait_for_own(handle, status);
+    return open_mpi_wait(handle, status);
+}
+
+void progress_open(void)
+{
+    open_mpi_wait = ompi_request_wait;
+    ompi_request_wait = wait_for_any_kind;
+}
+
+void progress_close(void)
+{
+    opal_progress_unregister(progress);
+    ompi_request_wait = open_mpi_wait;
+    free(tracked);
+}
+
+void discard_messages(uint64_t tag, uint64_t mask)
+{
+    eagerlink_claim claim;
+    request_t *request;
+    bool found;
+
+    OPAL_THREAD_LOCK(&endpoint_lock);
+    /* The messages' own communicator is gone. */
+    while (eagerlink_matched_probe(endpoint, EAGERLINK_ANY_PEER, tag, mask, &found, &claim, NULL) == EAGERLINK_OK &&
+           found && (request = request_new(&ompi_mpi_comm_null.comm))) {
+        request->is_send = false;
+        request->len = 0;
+        if (request_track(request, eagerlink_start_recv_claimed(endpoint, claim, NULL, 0, &request->handle)) == MPI_SUCCESS)
+            request_abandon(request);
+    }
+    OPAL_THREAD_UNLOCK(&endpoint_lock);
+}
+
+void settle_orphans(void)
+{
+    /* Every rank is in MPI_Finalize, so every message has been started. */
+    for (double deadline = PMPI_Wtime() + SETTLE_SECONDS; orphans != 0 && PMPI_Wtime() < deadline;)
+        opal_progress();
+    /* A receive that has matched cannot be cancelled, and gets the rest. Closing waits for the sends. */
+    for (size_t index = 0; index < tracked_room; index++) {
+        request_t *request = tracked[index];
+        if (request && request->is_orphan && !request->is_send) {
+            ompi_request_cancel(&request->super);
+            while (tracked[index] == request)
+                opal_progress();
+        }
+    }
+}

@@ -1,7 +1,12 @@
 //! A libfabric endpoint: one [`eagerlink::Endpoint`], and the protocols that share it.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_void, net::SocketAddr, sync::Arc};
+use std::{
+    ffi::c_void,
+    mem::{self, MaybeUninit},
+    net::SocketAddr,
+    sync::Arc,
+};
 
 use eagerlink::{Completion, ErrorKind};
 
@@ -157,7 +162,7 @@ impl Endpoint {
     }
 
     /// Returns whether anything happened.
-    #[inline(always)]
+    #[inline(never)]
     pub fn progress(&mut self, resources: &mut Resources) -> bool {
         self.collect(resources) || {
             let worked = self.port.transport.progress();
@@ -165,22 +170,70 @@ impl Endpoint {
         }
     }
 
-    /// Passes on the requests that have ended. Returns whether there were any.
+    /// As [`Endpoint::progress`], but the receives that end first go to `entries` and not through
+    /// `queue`, if that is all that becomes of them. Returns how many did.
     #[inline(always)]
+    pub fn progress_into(
+        &mut self,
+        queue: usize,
+        entries: &mut [MaybeUninit<fi_cq_tagged_entry>],
+        resources: &mut Resources,
+        has_worked: &mut bool,
+    ) -> usize {
+        if self.port.plain_queue() != queue {
+            std::hint::cold_path();
+            *has_worked |= self.progress(resources);
+            return 0;
+        }
+        let (mut written, mut next) = (0, self.port.transport.test_any());
+        while let Some(completion) = next {
+            *has_worked = true;
+            let (Some(receipt), Ok(status), Some(entry)) = (
+                self.port.plain_receive(completion.request),
+                &completion.result,
+                entries.get_mut(written),
+            ) else {
+                std::hint::cold_path();
+                self.finish_all(completion, resources);
+                break;
+            };
+            entry.write(receipt.event().describing(status).entry);
+            written += 1;
+            let is_last = self.port.untrack_plain(completion.request);
+            // It succeeded and had no buffer, so it owns nothing.
+            mem::forget(completion);
+            if is_last {
+                break;
+            }
+            next = self.port.transport.take_any();
+        }
+        written
+    }
+
+    #[inline(never)]
+    fn finish_all(&mut self, first: Completion, resources: &mut Resources) {
+        let purpose = self.port.untrack(first.request);
+        self.finish(purpose, first, resources);
+        self.collect(resources);
+    }
+
+    /// Passes on the requests that have ended. Returns whether there were any.
     fn collect(&mut self, resources: &mut Resources) -> bool {
         let mut left = MOST_PER_TURN;
         while left > 0
             && let Some(completion) = self.port.transport.take_any()
         {
-            self.finish(completion, resources);
+            let purpose = self.port.untrack(completion.request);
+            self.finish(purpose, completion, resources);
             left -= 1;
         }
         left != MOST_PER_TURN
     }
 
-    fn finish(&mut self, completion: Completion, resources: &mut Resources) {
+    #[inline(never)]
+    fn finish(&mut self, purpose: Purpose, completion: Completion, resources: &mut Resources) {
         let port = &mut self.port;
-        match port.untrack(completion.request) {
+        match purpose {
             Purpose::Receive(receipt, room) => match completion.result {
                 Ok(status) => {
                     let event = port.arrival(receipt, &status, resources);

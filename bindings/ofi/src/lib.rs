@@ -27,6 +27,9 @@ mod names;
 #[allow(unsafe_code)]
 mod access;
 
+#[allow(unsafe_code)]
+mod owned;
+
 mod errno;
 
 #[path = "../../report.rs"]

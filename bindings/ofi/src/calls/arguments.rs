@@ -17,7 +17,9 @@ pub const fn version(major: u32, minor: u32) -> u32 {
 /// The return value of a call: 0, or the negated error.
 #[inline(always)]
 pub fn status(call: impl FnOnce() -> Result) -> c_int {
-    call().map_or_else(|Errno(number)| -number, |()| 0)
+    let Err(Errno(number)) = call() else { return 0 };
+    std::hint::cold_path();
+    -number
 }
 
 /// An argument that must not be null.

@@ -16,11 +16,11 @@ type Descriptors = *mut Descriptor;
 type Datatype = fi_datatype;
 
 pub static CALLS: fi_ops_atomic = data_calls!(fi_ops_atomic {
-    write(buf: Source, count: usize, _: Descriptor, to: u64, offset: u64, key: u64,
+    write(buf: Source, count: usize, _desc: Descriptor, to: u64, offset: u64, key: u64,
         datatype: Datatype, op: fi_op, context: Context)
         => access(Access::new(update(flat(buf, count)).of(datatype, op)?, [to, offset, key], context),
             Flags::Default);
-    writev(iov: List, _: Descriptors, count: usize, to: u64, offset: u64, key: u64,
+    writev(iov: List, _desc: Descriptors, count: usize, to: u64, offset: u64, key: u64,
         datatype: Datatype, op: fi_op, context: Context)
         => access(Access::new(update(listed(iov, count)?).of(datatype, op)?, [to, offset, key], context),
             Flags::Default);
@@ -30,34 +30,34 @@ pub static CALLS: fi_ops_atomic = data_calls!(fi_ops_atomic {
         => access(Access::new(update(flat(buf, count)).of(datatype, op)?, [to, offset, key],
             ptr::null_mut()), Flags::Inject);
 
-    readwrite(buf: Source, count: usize, _: Descriptor, result: Sink, _: Descriptor, to: u64,
+    readwrite(buf: Source, count: usize, _desc: Descriptor, result: Sink, _desc2: Descriptor, to: u64,
         offset: u64, key: u64, datatype: Datatype, op: fi_op, context: Context)
         => access(Access::new(fetch(flat(buf, count), flat(result, count)).of(datatype, op)?,
             [to, offset, key], context), Flags::Default);
-    readwritev(iov: List, _: Descriptors, count: usize, results: *mut fi_ioc, _: Descriptors,
+    readwritev(iov: List, _desc: Descriptors, count: usize, results: *mut fi_ioc, _desc2: Descriptors,
         result_count: usize, to: u64, offset: u64, key: u64, datatype: Datatype, op: fi_op,
         context: Context)
         => access(Access::new(fetch(listed(iov, count)?, listed(results, result_count)?)
             .of(datatype, op)?, [to, offset, key], context), Flags::Default);
-    readwritemsg(message: *const fi_msg_atomic, results: *mut fi_ioc, _: Descriptors,
+    readwritemsg(message: *const fi_msg_atomic, results: *mut fi_ioc, _desc: Descriptors,
         result_count: usize, flags: u64)
         => access({
             let results = listed(results, result_count)?;
             described(message, flags, |operands| fetch(operands, results))?
         }, Flags::Given(flags));
 
-    compwrite(buf: Source, count: usize, _: Descriptor, compares: Source, _: Descriptor, result: Sink,
-        _: Descriptor, to: u64, offset: u64, key: u64, datatype: Datatype, op: fi_op, context: Context)
+    compwrite(buf: Source, count: usize, _desc: Descriptor, compares: Source, _desc2: Descriptor, result: Sink,
+        _desc3: Descriptor, to: u64, offset: u64, key: u64, datatype: Datatype, op: fi_op, context: Context)
         => access(Access::new(compare(flat(buf, count), flat(compares, count), flat(result, count))
             .of(datatype, op)?, [to, offset, key], context), Flags::Default);
-    compwritev(iov: List, _: Descriptors, count: usize, compares: List, _: Descriptors,
-        compare_count: usize, results: *mut fi_ioc, _: Descriptors, result_count: usize, to: u64,
+    compwritev(iov: List, _desc: Descriptors, count: usize, compares: List, _desc2: Descriptors,
+        compare_count: usize, results: *mut fi_ioc, _desc3: Descriptors, result_count: usize, to: u64,
         offset: u64, key: u64, datatype: Datatype, op: fi_op, context: Context)
         => access(Access::new(compare(listed(iov, count)?, listed(compares, compare_count)?,
             listed(results, result_count)?).of(datatype, op)?, [to, offset, key], context),
             Flags::Default);
-    compwritemsg(message: *const fi_msg_atomic, compares: List, _: Descriptors, compare_count: usize,
-        results: *mut fi_ioc, _: Descriptors, result_count: usize, flags: u64)
+    compwritemsg(message: *const fi_msg_atomic, compares: List, _desc: Descriptors, compare_count: usize,
+        results: *mut fi_ioc, _desc2: Descriptors, result_count: usize, flags: u64)
         => access({
             let (compares, results) = (listed(compares, compare_count)?, listed(results, result_count)?);
             described(message, flags, |operands| compare(operands, compares, results))?

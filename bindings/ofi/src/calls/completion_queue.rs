@@ -2,21 +2,28 @@
 
 use std::{
     ffi::{CStr, c_char, c_int, c_void},
-    mem, ptr, thread,
+    hint, mem,
+    ptr::{self, NonNull},
+    slice, thread,
 };
 
 use super::{
     arguments::{copy_text, required, status},
+    lock::Turn,
     object::{Object, header, shared},
     waiting,
 };
 use crate::{
     errno::{Errno, require},
     offer::{MAX_ERROR_TEXT, within},
+    owned::Owned,
     resources::CompletionQueue,
     state::State,
     sys::*,
 };
+
+/// Its slot, and the queue in that slot.
+pub type QueueObject = Object<fid_cq, (usize, NonNull<CompletionQueue>)>;
 
 pub static FID: fi_ops =
     table!(fi_ops { close: close } refused bind control ops_open tostr ops_set);
@@ -30,13 +37,14 @@ static CALLS: fi_ops_cq = table!(fi_ops_cq {
     strerror: describe,
 });
 
+static TAGGED_CALLS: fi_ops_cq = fi_ops_cq { read: Some(read_tagged), ..CALLS };
+
 pub unsafe extern "C" fn open(
     domain: *mut fid_domain,
     attributes: *mut fi_cq_attr,
     out: *mut *mut fid_cq,
     context: *mut c_void,
 ) -> c_int {
-    let handle = fid_cq { fid: header(FI_CLASS_CQ, context, &FID), ops: shared(&CALLS) };
     // SAFETY: the contract.
     status(|| unsafe {
         let fi_cq_attr { format, wait_obj, flags, .. } = *required(attributes)?;
@@ -48,19 +56,107 @@ pub unsafe extern "C" fn open(
             FI_CQ_FORMAT_TAGGED => size_of::<fi_cq_tagged_entry>(),
             _ => return Err(Errno::INVALID),
         };
-        let insert =
-            |state: &mut State| Ok(state.resources.queues.insert(CompletionQueue::new(entry_size)));
+        let calls = if format == FI_CQ_FORMAT_TAGGED { &TAGGED_CALLS } else { &CALLS };
+        let handle = fid_cq { fid: header(FI_CLASS_CQ, context, &FID), ops: shared(calls) };
+        let queue = Owned::new(CompletionQueue::new(entry_size));
+        let pointer = queue.pointer();
+        let insert = |state: &mut State| Ok((state.resources.queues.insert(queue), pointer));
         Object::open(handle, &Object::of(domain).domain, out, insert)
     })
 }
 
 unsafe extern "C" fn close(handle: *mut fid) -> c_int {
     // SAFETY: the contract.
-    status(|| unsafe { Object::close(handle.cast::<fid_cq>(), State::close_queue) })
+    status(|| unsafe {
+        let QueueObject { domain, slot: (slot, _), .. } = QueueObject::behind(handle.cast());
+        domain.control(|state| state.close_queue(*slot)).map(|()| QueueObject::free(handle.cast()))
+    })
+}
+
+/// Runs a data call on the domain's state and the queue's slot.
+///
+/// # Safety
+/// The contract.
+#[inline(always)]
+unsafe fn operate<T>(handle: *mut fid_cq, act: impl FnOnce(&mut State, usize) -> T) -> T {
+    // SAFETY: the contract.
+    unsafe {
+        let QueueObject { domain, slot: (slot, _), .. } = QueueObject::behind(handle);
+        domain.operate(|state| act(state, *slot))
+    }
 }
 
 const AGAIN: isize = -libc::EAGAIN as isize;
 
+/// As [`read`], but a receive that ends meanwhile is written straight to the caller's entries.
+unsafe extern "C" fn read_tagged(handle: *mut fid_cq, entries: *mut c_void, count: usize) -> isize {
+    // SAFETY: the contract, and the turn makes these the only references to the state.
+    unsafe {
+        let object @ QueueObject { domain, slot: (_, queue), .. } = QueueObject::behind(handle);
+        if count > 0
+            && !entries.is_null()
+            && let Some(turn) = domain.lock.try_enter()
+        {
+            let queue = &mut *queue.as_ptr();
+            if !queue.is_empty() {
+                if (*domain.state.get()).admit_read() {
+                    return take_tagged(queue, entries, count, turn);
+                }
+            } else if queue.rests() {
+                return AGAIN;
+            } else if (*domain.state.get()).admit_read() {
+                return poll_tagged(object, entries, count, turn);
+            }
+        }
+        read(handle, entries, count)
+    }
+}
+
+/// The two ways on from [`read_tagged`], which are kept apart so that it saves no registers.
+///
+/// # Safety
+/// `entries` has room for `count`, which is not 0.
+#[inline(never)]
+unsafe extern "C" fn take_tagged(
+    queue: &mut CompletionQueue,
+    entries: *mut c_void,
+    count: usize,
+    _: Turn<'_>,
+) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe {
+        hint::assert_unchecked(count > 0 && queue.entry_size == size_of::<fi_cq_tagged_entry>());
+        take(queue, entries.cast(), count, ptr::null_mut())
+    }
+}
+
+/// # Safety
+/// As for [`take_tagged`], and the turn is that of the queue's domain.
+#[inline(never)]
+unsafe extern "C" fn poll_tagged(
+    object: &QueueObject,
+    entries: *mut c_void,
+    count: usize,
+    turn: Turn<'_>,
+) -> isize {
+    let QueueObject { domain, slot: (slot, queue), .. } = object;
+    // SAFETY: the caller's contract. The queue is used only after the state.
+    unsafe {
+        let room = slice::from_raw_parts_mut(entries.cast(), count);
+        let written = (*domain.state.get()).progress_into(*slot, room);
+        let queue = &mut *queue.as_ptr();
+        match written {
+            0 if queue.is_empty() => AGAIN,
+            0 => take_tagged(queue, entries, count, turn),
+            _ => {
+                queue.note_emptied();
+                written as isize
+            }
+        }
+    }
+}
+
+#[inline(never)]
 unsafe extern "C" fn read(handle: *mut fid_cq, entries: *mut c_void, count: usize) -> isize {
     // SAFETY: the contract.
     unsafe { read_from(handle, entries, count, ptr::null_mut()) }
@@ -79,7 +175,7 @@ unsafe extern "C" fn read_from(
     let mut should_yield = false;
     // SAFETY: the contract.
     let result = unsafe {
-        Object::operate(
+        operate(
             handle,
             #[inline(always)]
             |state, slot| {
@@ -130,15 +226,14 @@ unsafe extern "C" fn wait_from(
         (is_over.then(|| unsafe { take(queue, entries.cast(), count, sources) }), worked)
     };
     // SAFETY: the contract.
-    waiting::until(waiting::milliseconds(timeout), || unsafe { Object::operate(handle, look) })
+    waiting::until(waiting::milliseconds(timeout), || unsafe { operate(handle, look) })
         .unwrap_or(AGAIN)
 }
 
 unsafe extern "C" fn signal(handle: *mut fid_cq) -> c_int {
     // SAFETY: the contract.
-    unsafe {
-        Object::control(handle, |state, slot| state.resources.queues[slot].is_signalled = true)
-    };
+    let QueueObject { domain, slot: (slot, _), .. } = unsafe { QueueObject::behind(handle) };
+    domain.control(|state| state.resources.queues[*slot].is_signalled = true);
     0
 }
 
@@ -219,7 +314,7 @@ unsafe extern "C" fn read_error(handle: *mut fid_cq, out: *mut fi_cq_err_entry, 
         1
     };
     // SAFETY: the contract.
-    unsafe { Object::operate(handle, report) }
+    unsafe { operate(handle, report) }
 }
 
 /// An error entry's `err_data` is already its text. A negative `prov_errno` says that it has none.

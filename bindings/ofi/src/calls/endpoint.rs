@@ -9,8 +9,10 @@ use std::{
 use super::{
     address_vector,
     arguments::{copy_sized, required, status},
-    atomics, completion_queue, counter, info, messages,
-    object::{Object, header, shared},
+    atomics,
+    completion_queue::{self, QueueObject},
+    counter, info, messages,
+    object::{EndpointObject, Object, header, shared},
     rma,
 };
 use crate::{
@@ -36,9 +38,9 @@ static COLLECTIVES: fi_ops_collective = table!(fi_ops_collective {}
 /// `handle` is an open endpoint.
 unsafe fn configure<T>(handle: *mut fid, act: impl FnOnce(&mut Endpoint) -> T) -> T {
     // SAFETY: the caller's contract.
-    unsafe {
-        Object::control(handle.cast::<fid_ep>(), |state, slot| act(&mut state.endpoints[slot]))
-    }
+    let object = unsafe { EndpointObject::behind(handle.cast()) };
+    // SAFETY: this has the lock, and leaves the rest of the state alone.
+    object.domain.control(|_| act(unsafe { &mut *object.slot.as_ptr() }))
 }
 
 pub unsafe extern "C" fn open(
@@ -67,33 +69,37 @@ pub unsafe extern "C" fn open(
         };
         let endpoint = Endpoint::open(&info::negotiate(info).ok_or(Errno::INVALID)?, place)?;
         let domain = &Object::of(domain).domain;
-        Object::open(handle, domain, out, |state| Ok(state.endpoints.insert(endpoint)))
+        Object::open(handle, domain, out, |state| Ok(state.add_endpoint(endpoint)))
     })
 }
 
 unsafe extern "C" fn close(handle: *mut fid) -> c_int {
-    let handle = handle.cast::<fid_ep>();
     // SAFETY: the contract.
-    let endpoint = unsafe { Object::close(handle, |state, slot| Ok(state.endpoints.remove(slot))) };
+    let EndpointObject { domain, slot, .. } = unsafe { EndpointObject::behind(handle.cast()) };
     // Closing may wait, so it is done outside the domain's lock.
-    status(|| endpoint.map(Endpoint::close))
+    domain.control(|state| state.remove_endpoint(*slot)).close();
+    // SAFETY: the contract.
+    unsafe { EndpointObject::free(handle.cast()) };
+    0
 }
 
 unsafe extern "C" fn bind(handle: *mut fid, target: *mut fid, flags: u64) -> c_int {
     // SAFETY: the contract. A handle's table shows whether it is ours, and what it is.
     status(|| unsafe {
         let fid { fclass, ops, .. } = *required(target)?;
-        let own = handle.cast();
+        let own = EndpointObject::behind(handle.cast());
         configure(handle, |Endpoint { port, .. }| {
             port.require_disabled()?;
             if ptr::eq(ops, &address_vector::FID) {
-                let vector = sibling(own, target.cast::<fid_av>())?;
+                let vector = *sibling(own, Object::of(target.cast::<fid_av>()))?;
                 require(flags == 0, Errno(FI_EBADFLAGS))?;
                 require(*port.peers.vector.get_or_insert(vector) == vector, Errno::INVALID)
             } else if ptr::eq(ops, &completion_queue::FID) {
-                port.outputs.bind_queue(sibling(own, target.cast::<fid_cq>())?, flags)
+                let queue = sibling(own, QueueObject::behind(target.cast()))?.0;
+                port.outputs.bind_queue(queue, flags)
             } else if ptr::eq(ops, &counter::FID) {
-                port.outputs.bind_counter(sibling(own, target.cast::<fid_cntr>())?, flags)
+                port.outputs
+                    .bind_counter(*sibling(own, Object::of(target.cast::<fid_cntr>()))?, flags)
             } else {
                 // No event ever comes, so there is nothing to remember of an event queue.
                 require(fclass == FI_CLASS_EQ as usize, Errno::INVALID)
@@ -103,13 +109,8 @@ unsafe extern "C" fn bind(handle: *mut fid, target: *mut fid, flags: u64) -> c_i
 }
 
 /// The slot of `other`, if it is in the endpoint's domain.
-///
-/// # Safety
-/// Both handles are open objects of this provider.
-unsafe fn sibling<F>(endpoint: *mut fid_ep, other: *mut F) -> Result<usize> {
-    // SAFETY: the caller's contract.
-    let (endpoint, other) = unsafe { (Object::of(endpoint), Object::of(other)) };
-    require(Arc::ptr_eq(&endpoint.domain, &other.domain), Errno(FI_EDOMAIN)).map(|()| other.slot)
+fn sibling<'a, F, S>(endpoint: &EndpointObject, other: &'a Object<F, S>) -> Result<&'a S> {
+    require(Arc::ptr_eq(&endpoint.domain, &other.domain), Errno(FI_EDOMAIN)).map(|()| &other.slot)
 }
 
 unsafe extern "C" fn control(handle: *mut fid, command: c_int, _: *mut c_void) -> c_int {
@@ -131,9 +132,8 @@ unsafe extern "C" fn name(handle: *mut fid, name: *mut c_void, len: *mut usize) 
 unsafe extern "C" fn cancel(handle: *mut fid, context: *mut c_void) -> isize {
     // SAFETY: the contract.
     status(|| unsafe {
-        Object::operate(handle.cast::<fid_ep>(), |state, slot| {
-            state.endpoints[slot].cancel(context, &mut state.resources)
-        })
+        let object = EndpointObject::behind(handle.cast());
+        object.domain.operate(|state| (*object.slot.as_ptr()).cancel(context, &mut state.resources))
     }) as isize
 }
 

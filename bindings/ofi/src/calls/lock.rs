@@ -28,24 +28,20 @@ impl Lock {
         Self { mutex: Mutex::new(()), is_biased, needs_mutex, in_data_call: AtomicBool::new(false) }
     }
 
-    /// Runs `act` while no other call runs.
+    /// Lets a data call in, unless it must [wait](Lock::wait).
     ///
     /// # Safety
     /// If data calls were said to take turns, no other is under way.
     #[inline(always)]
-    pub unsafe fn data<T>(&self, act: impl FnOnce() -> T) -> T {
+    pub unsafe fn try_enter(&self) -> Option<Turn<'_>> {
         self.in_data_call.store(true, Ordering::Relaxed);
         compiler_fence(Ordering::SeqCst);
-        let _turn = self.needs_mutex.load(Ordering::Acquire).then(|| self.wait_for_turn());
-        let result = act();
-        self.in_data_call.store(false, Ordering::Release);
-        result
+        let turn = Turn(self);
+        (!self.needs_mutex.load(Ordering::Acquire)).then_some(turn)
     }
 
-    #[cold]
-    #[inline(never)]
-    fn wait_for_turn(&self) -> MutexGuard<'_, ()> {
-        self.in_data_call.store(false, Ordering::Release);
+    /// Lets a data call in that could not enter at once.
+    pub fn wait(&self) -> MutexGuard<'_, ()> {
         self.mutex.lock()
     }
 
@@ -64,5 +60,16 @@ impl Lock {
         let result = act();
         self.needs_mutex.store(false, Ordering::Release);
         result
+    }
+}
+
+/// While it lives, no other call runs.
+#[repr(transparent)]
+pub struct Turn<'a>(&'a Lock);
+
+impl Drop for Turn<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.in_data_call.store(false, Ordering::Release);
     }
 }

@@ -6,19 +6,19 @@ use super::arguments::{Context, Descriptor, Sink, Source, buffer, required};
 use crate::{endpoint::Flags, errno::Result, messages::Transfer, sys::*};
 
 pub static TAGGED: fi_ops_tagged = data_calls!(fi_ops_tagged {
-    recv(buf: Sink, len: usize, _: Descriptor, from: u64, tag: u64, ignore: u64, context: Context)
+    recv(buf: Sink, len: usize, _desc: Descriptor, from: u64, tag: u64, ignore: u64, context: Context)
         => recv(flat(buf, len, from, context).tagged(tag, ignore), Flags::Default);
-    recvv(iov: *const iovec, _: *mut Descriptor, count: usize, from: u64, tag: u64, ignore: u64,
+    recvv(iov: *const iovec, _desc: *mut Descriptor, count: usize, from: u64, tag: u64, ignore: u64,
         context: Context) => recv(vectored(iov, count, from, context)?.tagged(tag, ignore), Flags::Default);
     recvmsg(message: *const fi_msg_tagged, flags: u64)
         => recv(tagged_message(message, flags)?, Flags::Given(flags));
-    send(buf: Source, len: usize, _: Descriptor, to: u64, tag: u64, context: Context)
+    send(buf: Source, len: usize, _desc: Descriptor, to: u64, tag: u64, context: Context)
         => send(flat(buf, len, to, context).tagged(tag, 0), Flags::Default);
-    sendv(iov: *const iovec, _: *mut Descriptor, count: usize, to: u64, tag: u64, context: Context)
+    sendv(iov: *const iovec, _desc: *mut Descriptor, count: usize, to: u64, tag: u64, context: Context)
         => send(vectored(iov, count, to, context)?.tagged(tag, 0), Flags::Default);
     sendmsg(message: *const fi_msg_tagged, flags: u64)
         => send(tagged_message(message, flags)?, Flags::Given(flags));
-    senddata(buf: Source, len: usize, _: Descriptor, data: u64, to: u64, tag: u64, context: Context)
+    senddata(buf: Source, len: usize, _desc: Descriptor, data: u64, to: u64, tag: u64, context: Context)
         => send(flat(buf, len, to, context).tagged(tag, 0).carrying(data), Flags::Default);
     inject(buf: Source, len: usize, to: u64, tag: u64)
         => send(flat(buf, len, to, ptr::null_mut()).tagged(tag, 0), Flags::Inject);
@@ -27,19 +27,19 @@ pub static TAGGED: fi_ops_tagged = data_calls!(fi_ops_tagged {
 });
 
 pub static UNTAGGED: fi_ops_msg = data_calls!(fi_ops_msg {
-    recv(buf: Sink, len: usize, _: Descriptor, from: u64, context: Context)
+    recv(buf: Sink, len: usize, _desc: Descriptor, from: u64, context: Context)
         => recv(flat(buf, len, from, context), Flags::Default);
-    recvv(iov: *const iovec, _: *mut Descriptor, count: usize, from: u64, context: Context)
+    recvv(iov: *const iovec, _desc: *mut Descriptor, count: usize, from: u64, context: Context)
         => recv(vectored(iov, count, from, context)?, Flags::Default);
     recvmsg(message: *const fi_msg, flags: u64)
         => recv(plain_message(required(message)?, flags)?, Flags::Given(flags));
-    send(buf: Source, len: usize, _: Descriptor, to: u64, context: Context)
+    send(buf: Source, len: usize, _desc: Descriptor, to: u64, context: Context)
         => send(flat(buf, len, to, context), Flags::Default);
-    sendv(iov: *const iovec, _: *mut Descriptor, count: usize, to: u64, context: Context)
+    sendv(iov: *const iovec, _desc: *mut Descriptor, count: usize, to: u64, context: Context)
         => send(vectored(iov, count, to, context)?, Flags::Default);
     sendmsg(message: *const fi_msg, flags: u64)
         => send(plain_message(required(message)?, flags)?, Flags::Given(flags));
-    senddata(buf: Source, len: usize, _: Descriptor, data: u64, to: u64, context: Context)
+    senddata(buf: Source, len: usize, _desc: Descriptor, data: u64, to: u64, context: Context)
         => send(flat(buf, len, to, context).carrying(data), Flags::Default);
     inject(buf: Source, len: usize, to: u64) => send(flat(buf, len, to, ptr::null_mut()), Flags::Inject);
     injectdata(buf: Source, len: usize, data: u64, to: u64)

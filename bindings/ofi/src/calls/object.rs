@@ -1,17 +1,19 @@
 //! What the handles of a fabric, a domain and a domain's children point to.
 
-use std::{cell::UnsafeCell, ffi::c_void, sync::Arc};
+use std::{cell::UnsafeCell, ffi::c_void, ptr::NonNull, sync::Arc};
 
 use super::lock::Lock;
 use crate::{
+    endpoint::Endpoint,
     errno::{Errno, Result, require},
+    resources::Resources,
     state::State,
     sys::*,
 };
 
 pub struct Domain {
-    lock: Lock,
-    state: UnsafeCell<State>,
+    pub lock: Lock,
+    pub state: UnsafeCell<State>,
     /// Keeps the fabric from closing.
     _fabric: Arc<()>,
 }
@@ -25,6 +27,19 @@ impl Domain {
     pub fn new(threading: fi_threading, fabric: Arc<()>) -> Self {
         let lock = Lock::new(threading == FI_THREAD_DOMAIN);
         Self { lock, state: UnsafeCell::default(), _fabric: fabric }
+    }
+
+    /// For a data call.
+    ///
+    /// # Safety
+    /// As for [`Lock::try_enter`].
+    #[inline(always)]
+    pub unsafe fn operate<T>(&self, act: impl FnOnce(&mut State) -> T) -> T {
+        // SAFETY: the caller's contract, and the lock makes this the only reference.
+        unsafe {
+            let _turn = self.lock.try_enter().ok_or_else(|| self.lock.wait());
+            act(&mut *self.state.get())
+        }
     }
 
     /// For a control call, which any thread may make at any time.
@@ -97,17 +112,13 @@ impl<F> Object<F> {
     /// Runs a data call on the domain's state and the object's slot.
     ///
     /// # Safety
-    /// As for [`Object::behind`] and [`Lock::data`].
+    /// As for [`Object::behind`] and [`Domain::operate`].
     #[inline(always)]
     pub unsafe fn operate<T>(handle: *mut F, act: impl FnOnce(&mut State, usize) -> T) -> T {
-        // SAFETY: the caller's contract, and the lock makes this the only reference to the state.
+        // SAFETY: the caller's contract.
         unsafe {
-            let Self { domain, slot, .. } = Self::of(handle);
-            let (Domain { lock, state, .. }, slot) = (&**domain, *slot);
-            lock.data(
-                #[inline(always)]
-                || act(&mut *state.get(), slot),
-            )
+            let object = Self::of(handle);
+            object.domain.operate(|state| act(state, object.slot))
         }
     }
 
@@ -131,6 +142,19 @@ impl<F> Object<F> {
     ) -> Result<T> {
         // SAFETY: the caller's contract.
         unsafe { Self::control(handle, remove).inspect(|_| Self::free(handle)) }
+    }
+}
+
+/// An endpoint's handle points straight to its part of the state.
+pub type EndpointObject = Object<fid_ep, NonNull<Endpoint>>;
+
+impl EndpointObject {
+    /// # Safety
+    /// The caller has the domain's lock for `'a`, and no other reference into its state.
+    #[inline(always)]
+    pub unsafe fn parts<'a>(&self) -> (&'a mut Endpoint, &'a mut Resources) {
+        // SAFETY: the caller's contract, and the endpoint is no part of the resources.
+        unsafe { (&mut *self.slot.as_ptr(), &mut (*self.domain.state.get()).resources) }
     }
 }
 

@@ -11,24 +11,24 @@ use crate::{
 };
 
 pub static CALLS: fi_ops_rma = data_calls!(fi_ops_rma {
-    read(buf: Sink, len: usize, _: Descriptor, from: u64, offset: u64, key: u64, context: Context)
+    read(buf: Sink, len: usize, _desc: Descriptor, from: u64, offset: u64, key: u64, context: Context)
         => access(Access::new(reading((buf, len)), [from, offset, key], context), Flags::Default);
-    readv(iov: *const iovec, _: *mut Descriptor, count: usize, from: u64, offset: u64, key: u64,
+    readv(iov: *const iovec, _desc: *mut Descriptor, count: usize, from: u64, offset: u64, key: u64,
         context: Context)
         => access(Access::new(reading(buffer(iov, count)?), [from, offset, key], context),
             Flags::Default);
     readmsg(message: *const fi_msg_rma, flags: u64)
         => access(described(message, reading, 0)?, Flags::Given(flags));
-    write(buf: Source, len: usize, _: Descriptor, to: u64, offset: u64, key: u64, context: Context)
+    write(buf: Source, len: usize, _desc: Descriptor, to: u64, offset: u64, key: u64, context: Context)
         => access(Access::new(writing((buf.cast_mut(), len)), [to, offset, key], context),
             Flags::Default);
-    writev(iov: *const iovec, _: *mut Descriptor, count: usize, to: u64, offset: u64, key: u64,
+    writev(iov: *const iovec, _desc: *mut Descriptor, count: usize, to: u64, offset: u64, key: u64,
         context: Context)
         => access(Access::new(writing(buffer(iov, count)?), [to, offset, key], context),
             Flags::Default);
     writemsg(message: *const fi_msg_rma, flags: u64)
         => access(described(message, writing, flags)?, Flags::Given(flags));
-    writedata(buf: Source, len: usize, _: Descriptor, data: u64, to: u64, offset: u64, key: u64,
+    writedata(buf: Source, len: usize, _desc: Descriptor, data: u64, to: u64, offset: u64, key: u64,
         context: Context)
         => access(Access::new(writing((buf.cast_mut(), len)), [to, offset, key], context)
             .carrying(data, FI_REMOTE_CQ_DATA), Flags::Default);

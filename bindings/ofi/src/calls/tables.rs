@@ -18,16 +18,41 @@ macro_rules! table {
 /// arguments and where its flags come from. After `also` come entries that are written out.
 macro_rules! data_calls {
     ($table:ident { $(
-        $name:ident($($argument:tt: $kind:ty),*) => $serve:ident($input:expr, $flags:expr);
+        $name:ident($($argument:ident: $kind:ty),*) => $serve:ident($input:expr, $flags:expr);
     )* } $(also $($other:ident: $function:expr),+)?) => {{
-        $(unsafe extern "C" fn $name(handle: *mut fid_ep, $($argument: $kind),*) -> isize {
+        $(#[allow(clippy::too_many_arguments)]
+        unsafe extern "C" fn $name(handle: *mut fid_ep, $($argument: $kind),*) -> isize {
+            use $crate::calls::{arguments::status, object::EndpointObject};
+
+            /// The caller has the domain's lock.
+            #[inline(always)]
+            unsafe fn serve(object: &EndpointObject, $($argument: $kind),*) -> isize {
+                // SAFETY: the contract.
+                status(#[inline(always)] || unsafe {
+                    let (endpoint, resources) = object.parts();
+                    endpoint.$serve($input, $flags, resources)
+                }) as isize
+            }
+
+            /// Kept apart, since waiting would cost every call registers.
+            #[inline(never)]
+            unsafe extern "C" fn wait_and_serve(object: &EndpointObject, $($argument: $kind),*) -> isize {
+                let _turn = object.domain.lock.wait();
+                // SAFETY: the contract.
+                unsafe { serve(object, $($argument),*) }
+            }
+
             // SAFETY: the contract.
-            $crate::calls::arguments::status(#[inline(always)] || unsafe {
-                let input = $input;
-                $crate::calls::object::Object::operate(handle, #[inline(always)] |state, slot| {
-                    state.endpoints[slot].$serve(input, $flags, &mut state.resources)
-                })
-            }) as isize
+            unsafe {
+                let object = EndpointObject::behind(handle);
+                match object.domain.lock.try_enter() {
+                    Some(_turn) => serve(object, $($argument),*),
+                    None => {
+                        std::hint::cold_path();
+                        wait_and_serve(object, $($argument),*)
+                    }
+                }
+            }
         })*
         table!($table { $($name: $name,)* $($($other: $function),+)? })
     }};

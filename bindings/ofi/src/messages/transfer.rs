@@ -32,7 +32,7 @@ impl Transfer {
 
     #[inline(always)]
     pub(super) fn wire_tag(&self, port: &Port) -> u64 {
-        if self.interface == FI_MSG { tags::UNTAGGED } else { self.tag & !port.reserved_tag() }
+        if self.interface == FI_MSG { tags::UNTAGGED } else { self.tag & port.usable_tag() }
     }
 
     /// The one peer that a receive takes messages from, if it names one.
@@ -45,6 +45,6 @@ impl Transfer {
     #[inline(always)]
     pub(super) fn wanted(&self, port: &Port, source: Option<PeerId>) -> Match {
         let source = source.map_or(Match::any(), Match::peer);
-        source.masked_tag(self.wire_tag(port), !self.ignore | port.reserved_tag())
+        source.masked_tag(self.wire_tag(port), !(self.ignore & port.usable_tag()))
     }
 }

@@ -12,7 +12,7 @@ use self::{outputs::Outputs, peers::Peers};
 pub use self::{outputs::Receipt, table::Table};
 use crate::{
     errno::{Errno, Result, require},
-    offer::{self, Attributes, MAX_MESSAGE, within},
+    offer::{self, Attributes, MAX_MESSAGE},
     report,
     resources::{Event, Failure, Resources},
     sys::*,
@@ -23,12 +23,15 @@ pub struct Port {
     pub outputs: Outputs,
     pub peers: Peers,
     caps: u64,
-    /// The capabilities once it is enabled, and none until then.
-    enabled: u64,
-    /// The bit that marks the provider's own tags, or 0 if it has none and the program's have all 64.
-    reserved_tag: u64,
+    /// Every bit until it is enabled, and then all but its capabilities.
+    lacking: u64,
+    /// The queue for receives, if they are not counted and need no source.
+    plain_queue: usize,
+    /// The bits of a tag that are the program's.
+    usable_tag: u64,
     /// By the request's index.
     pending: Table<(Request, Purpose)>,
+    under_way: usize,
 }
 
 /// What a request of the transport was started for.
@@ -59,8 +62,10 @@ impl Port {
             outputs: Outputs::new(),
             peers: Peers::default(),
             caps: attributes.caps,
-            enabled: 0,
-            reserved_tag: offer::reserved_tag(attributes.caps),
+            lacking: u64::MAX,
+            plain_queue: usize::MAX,
+            under_way: 0,
+            usable_tag: !offer::reserved_tag(attributes.caps),
             pending: Table::default(),
         })
     }
@@ -80,25 +85,32 @@ impl Port {
 
     /// Bindings are made before it is enabled.
     pub fn require_disabled(&self) -> Result {
-        require(self.enabled == 0, Errno(FI_EOPBADSTATE))
+        require(self.lacking == u64::MAX, Errno(FI_EOPBADSTATE))
     }
 
     pub fn enable(&mut self) -> Result {
         require(self.outputs.suffice_for(self.caps), Errno(FI_ENOCQ))?;
         require(self.peers.vector.is_some(), Errno(FI_ENOAV))?;
-        self.enabled = self.caps;
+        self.lacking = !self.caps;
+        let plain = self.outputs.uncounted_queue(FI_RECV).filter(|_| !self.can(FI_SOURCE));
+        self.plain_queue = plain.unwrap_or(usize::MAX);
         Ok(())
     }
 
     /// Whether it is enabled, and has all of `caps`.
     #[inline(always)]
     pub fn can(&self, caps: u64) -> bool {
-        within(caps, self.enabled)
+        caps & self.lacking == 0
     }
 
     #[inline(always)]
-    pub fn reserved_tag(&self) -> u64 {
-        self.reserved_tag
+    pub fn usable_tag(&self) -> u64 {
+        self.usable_tag
+    }
+
+    #[inline(always)]
+    pub fn plain_queue(&self) -> usize {
+        self.plain_queue
     }
 
     /// Checks what all operations have in common. `kind` is an interface and a direction.
@@ -113,7 +125,7 @@ impl Port {
     #[cold]
     fn objection(&self, kind: u64, len: usize) -> Errno {
         match () {
-            () if self.enabled == 0 => Errno(FI_EOPBADSTATE),
+            () if self.lacking == u64::MAX => Errno(FI_EOPBADSTATE),
             () if !self.can(kind) => Errno(libc::EOPNOTSUPP),
             () if len > MAX_MESSAGE => Errno(libc::EMSGSIZE),
             () => Errno::INVALID,
@@ -128,12 +140,34 @@ impl Port {
     #[inline(always)]
     pub fn track(&mut self, request: Request, purpose: Purpose) {
         self.pending.set(request.index(), (request, purpose));
+        self.under_way += 1;
     }
 
     /// Forgets a request that has ended.
     #[inline(always)]
     pub fn untrack(&mut self, request: Request) -> Purpose {
+        self.under_way -= 1;
         self.pending.take(request.index()).expect("every request is tracked").1
+    }
+
+    /// The receipt of a tagged receive whose success has an entry.
+    #[inline(always)]
+    pub fn plain_receive(&self, request: Request) -> Option<Receipt> {
+        const PLAIN: u64 = FI_TAGGED | FI_RECV | FI_COMPLETION;
+        match *self.pending.get(request.index())? {
+            (_, Purpose::Receive(Receipt { context, flags: PLAIN }, _)) => {
+                Some(Receipt { context, flags: PLAIN })
+            }
+            _ => None,
+        }
+    }
+
+    /// Forgets such a receive. Returns whether no other request is left.
+    #[inline(always)]
+    pub fn untrack_plain(&mut self, request: Request) -> bool {
+        self.pending.take(request.index());
+        self.under_way -= 1;
+        self.under_way == 0
     }
 
     /// Cancels one send or receive that was posted with `context`, unless it is too late for all.

@@ -83,6 +83,11 @@ impl Outputs {
         self.queues.contains(&queue)
     }
 
+    /// The queue for operations of `kind`, unless they have a counter too.
+    pub fn uncounted_queue(&self, kind: u64) -> Option<usize> {
+        (kind & self.counted == 0).then(|| self.queues[side(kind)])
+    }
+
     pub fn has_counter(&self, counter: usize) -> bool {
         self.counters.contains(&Some(counter))
     }

@@ -11,11 +11,12 @@ pub use self::{
     queue::{CompletionQueue, Event, Failure},
     regions::Regions,
 };
+use crate::owned::Owned;
 
 /// Objects name each other by their slots here.
 #[derive(Default)]
 pub struct Resources {
-    pub queues: Slab<CompletionQueue>,
+    pub queues: Slab<Owned<CompletionQueue>>,
     pub counters: Slab<Counter>,
     pub vectors: Slab<AddressVector>,
     pub regions: Regions,

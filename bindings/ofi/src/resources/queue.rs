@@ -7,7 +7,9 @@ use eagerlink::{Error, Status};
 use crate::{errno::Errno, offer::MAX_ERROR_TEXT, sys::*};
 
 pub struct CompletionQueue {
-    events: VecDeque<Event>,
+    events: Vec<Event>,
+    /// How many of those have been taken.
+    taken: usize,
     /// Why the events that are marked have failed, in their order.
     failures: VecDeque<Failure>,
     /// The bytes of an entry in the queue's format. Each format begins as the tagged one does.
@@ -39,7 +41,8 @@ const FAILED: u64 = 1 << 63;
 impl CompletionQueue {
     pub fn new(entry_size: usize) -> Self {
         Self {
-            events: VecDeque::with_capacity(64),
+            events: Vec::with_capacity(64),
+            taken: 0,
             failures: VecDeque::new(),
             entry_size,
             error_text: Box::new([0; MAX_ERROR_TEXT]),
@@ -50,12 +53,22 @@ impl CompletionQueue {
 
     #[inline(always)]
     pub fn push(&mut self, event: Event) {
-        self.events.push_back(event);
+        if self.events.len() == self.events.capacity() {
+            self.make_room();
+        }
+        self.events.push(event);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn make_room(&mut self) {
+        self.events.drain(..mem::take(&mut self.taken));
+        self.events.reserve(self.events.len().max(1));
     }
 
     pub fn push_failure(&mut self, mut event: Event, failure: Failure) {
         event.entry.flags |= FAILED;
-        self.events.push_back(event);
+        self.push(event);
         self.failures.push_back(failure);
     }
 
@@ -68,6 +81,12 @@ impl CompletionQueue {
         mem::take(&mut self.just_emptied) && self.events.is_empty()
     }
 
+    /// The entries of a read did not pass through here.
+    #[inline(always)]
+    pub fn note_emptied(&mut self) {
+        self.just_emptied = true;
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.events.is_empty()
@@ -76,16 +95,28 @@ impl CompletionQueue {
     /// The oldest event, unless it is a failure.
     #[inline]
     pub fn take_success(&mut self) -> Option<Event> {
-        let event = self.events.pop_front_if(|event| event.entry.flags & FAILED == 0)?;
+        let event = self.take_if(false)?;
         self.just_emptied = self.events.is_empty();
         Some(event)
     }
 
     /// The oldest event, if it is a failure.
     pub fn take_failure(&mut self) -> Option<(fi_cq_tagged_entry, Failure)> {
-        let mut entry = self.events.pop_front_if(|event| event.entry.flags & FAILED != 0)?.entry;
+        let mut entry = self.take_if(true)?.entry;
         entry.flags &= !FAILED;
         Some((entry, self.failures.pop_front()?))
+    }
+
+    #[inline(always)]
+    fn take_if(&mut self, has_failed: bool) -> Option<Event> {
+        let oldest = self.events.get(self.taken);
+        let event = *oldest.filter(|event| (event.entry.flags & FAILED != 0) == has_failed)?;
+        self.taken += 1;
+        if self.taken == self.events.len() {
+            self.events.clear();
+            self.taken = 0;
+        }
+        Some(event)
     }
 }
 

@@ -64,8 +64,9 @@ impl Target {
     /// Starts to serve if a request waits. Until then no receive of ours stands in line before the
     /// program's, so one that only sends messages pays nothing.
     pub fn watch(&mut self, port: &mut Port) {
-        let may_be_asked =
-            !self.is_listening && port.can(FI_LOCAL_COMM) && port.reserved_tag() != 0;
+        let may_be_asked = !self.is_listening
+            && port.can(FI_LOCAL_COMM)
+            && port.usable_tag() & tags::RESERVED == 0;
         // An error says that a flood hides the request.
         if may_be_asked
             && port.transport.unexpected_bytes() != 0

@@ -13,6 +13,7 @@ use crate::{
     access::{Action, PACKET, Refusal, Region, Request},
     endpoint::{Endpoint, Flags},
     offer::{ACCESSES_PER_PEER, Attributes, tags},
+    owned::Owned,
     resources::{AddressVector, CompletionQueue},
     state::State,
     sys::*,
@@ -39,10 +40,10 @@ impl Scene {
         let mut vector = AddressVector::default();
         vector.insert(Some(rogue.address()));
         endpoint.port.peers.vector = Some(state.resources.vectors.insert(vector));
-        let queue = state.resources.queues.insert(CompletionQueue::new(0));
+        let queue = state.resources.queues.insert(Owned::new(CompletionQueue::new(0)));
         endpoint.port.outputs.bind_queue(queue, FI_SEND | FI_RECV).unwrap();
         endpoint.port.enable().unwrap();
-        state.endpoints.insert(endpoint);
+        state.add_endpoint(endpoint);
         let start = memory.as_mut_ptr().expose_provenance() + LEN;
         let region = Arc::new(Region { start, len: LEN, is_readable: true, is_writable: true });
         state.resources.regions.insert(KEY, region.clone()).unwrap();

@@ -3,7 +3,9 @@
 //! | To | Start at |
 //! |---|---|
 //! | Send tagged messages by MPI's rules | [`Endpoint`] |
-//! | Swap addresses with many callers over TCP | [`exchange`] |
+//! | Do so from async code | [`AsyncEndpoint`] |
+//! | Serve many clients | [`Listener`] |
+//! | Swap anything else over TCP | [`exchange`] |
 //! | Write verbs code without `unsafe` | [`verbs`] |
 //! | Set retries, or permit the eager ring on an adapter | [`params`] |
 //! | Test a protocol against loss and reordering | [`sim`] |
@@ -35,7 +37,7 @@ pub mod verbs;
 
 pub use error::{Error, ErrorKind, Result};
 pub use transport::{
-    Address, Buffer, Claim, Completion, Config, Counters, Endpoint, Envelope, Match, Path, PeerId,
-    PeerInfo, Registration, RemoteWindow, Request, SharedEndpoint, Status, Traffic, Transport,
-    Window,
+    Address, AsyncEndpoint, Buffer, Claim, Completion, Config, Counters, Endpoint, Envelope, Event,
+    Listener, Match, Path, PeerId, PeerInfo, Registration, RemoteWindow, Request, SharedEndpoint,
+    Status, Traffic, Transport, Window,
 };

@@ -3,15 +3,20 @@
 use std::{
     collections::VecDeque,
     io::{self, Write},
+    mem,
     net::{SocketAddr, TcpListener, TcpStream},
-    os::fd::AsFd,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use rustix::net::sockopt;
 
 use super::{Frame, frame, hand_over, host, wait_readable};
-use crate::{Error, ErrorKind, Result, provider::process::above_stdio};
+use crate::{
+    Error, ErrorKind, Result,
+    provider::{process::above_stdio, real_time::Epoll},
+};
 
 /// Callers that have yet to finish their greeting. One more pushes out the oldest.
 pub(super) const MAX_PENDING: usize = 64;
@@ -23,6 +28,17 @@ pub struct Listener {
     sockets: Vec<TcpListener>,
     address: SocketAddr,
     pending: VecDeque<(Caller, Frame)>,
+    /// Watches the sockets and the pending callers.
+    epoll: Arc<Epoll>,
+    /// Why the last greeting was refused, until a timeout has told of it.
+    refusal: String,
+}
+
+/// Readable when [`Listener::accept`] has something to look at.
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
 }
 
 /// A connection that awaits its answer. Dropping it hangs up without a word.
@@ -50,8 +66,10 @@ impl Listener {
             }
         }
         let address = bound.first().ok_or_else(|| failed(last))?.1;
-        let sockets = bound.into_iter().map(|(socket, _)| socket).collect();
-        Ok(Self { sockets, address, pending: VecDeque::new() })
+        let sockets: Vec<_> = bound.into_iter().map(|(socket, _)| socket).collect();
+        let epoll = Arc::new(Epoll::new()?);
+        sockets.iter().try_for_each(|socket| epoll.watch(socket, 0))?;
+        Ok(Self { sockets, address, pending: VecDeque::new(), epoll, refusal: String::new() })
     }
 
     /// Where it listens.
@@ -70,24 +88,50 @@ impl Listener {
         timeout: Duration,
         mut check: impl FnMut(SocketAddr, &[u8]) -> Result<T>,
     ) -> Result<(T, Caller)> {
-        let (started, address, mut refusal) = (Instant::now(), self.address, String::new());
-        let failed = |cause| Error::os(format_args!("listen on {address}"), cause);
+        let started = Instant::now();
         loop {
-            self.admit().map_err(failed)?;
-            while let Some((caller, greeting)) = self.next_greeting() {
-                match check(caller.address, &greeting) {
-                    Ok(checked) => return Ok((checked, caller)),
-                    Err(why) => refusal = format!("; {} was refused: {why}", caller.address),
-                }
+            if let Some(accepted) = self.try_accept(&mut check)? {
+                return Ok(accepted);
             }
-            let Some(left) = timeout.checked_sub(started.elapsed()) else {
-                let message = format!("nobody connected to {address} within {timeout:?}{refusal}");
-                return Err(Error::new(ErrorKind::TimedOut, message));
-            };
-            let callers = self.pending.iter().map(|(caller, _)| caller.stream.as_fd());
-            wait_readable(self.sockets.iter().map(AsFd::as_fd).chain(callers), left)
-                .map_err(failed)?;
+            let left =
+                timeout.checked_sub(started.elapsed()).ok_or_else(|| self.timed_out(timeout))?;
+            self.wait(None, left)?;
         }
+    }
+
+    pub(crate) fn try_accept<T>(
+        &mut self,
+        mut check: impl FnMut(SocketAddr, &[u8]) -> Result<T>,
+    ) -> Result<Option<(T, Caller)>> {
+        self.admit().map_err(|cause| self.failed(cause))?;
+        while let Some((caller, greeting)) = self.next_greeting() {
+            match check(caller.address, &greeting) {
+                Ok(checked) => return Ok(Some((checked, caller))),
+                Err(why) => self.refusal = format!("; {} was refused: {why}", caller.address),
+            }
+        }
+        Ok(None)
+    }
+
+    /// Returns once it or `other` is readable, and perhaps earlier.
+    pub(crate) fn wait(&self, other: Option<BorrowedFd<'_>>, timeout: Duration) -> Result<()> {
+        let waited = wait_readable([self.as_fd()].into_iter().chain(other), timeout);
+        waited.map(drop).map_err(|cause| self.failed(cause))
+    }
+
+    /// What another thread can wait on. It keeps no socket open.
+    pub(crate) fn readiness(&self) -> Arc<Epoll> {
+        self.epoll.clone()
+    }
+
+    pub(crate) fn timed_out(&mut self, timeout: Duration) -> Error {
+        let (address, refusal) = (self.address, mem::take(&mut self.refusal));
+        let message = format!("nobody connected to {address} within {timeout:?}{refusal}");
+        Error::new(ErrorKind::TimedOut, message)
+    }
+
+    fn failed(&self, cause: io::Error) -> Error {
+        Error::os(format_args!("listen on {}", self.address), cause)
     }
 
     /// Takes few enough new connections that each is read before it can be pushed out.
@@ -99,10 +143,13 @@ impl Listener {
                     break;
                 }
                 match above_stdio(|| socket.accept()).and_then(Caller::new) {
-                    Ok(caller) => self.pending.push_back((caller, Frame::default())),
+                    Ok(caller) if self.epoll.watch(&caller.stream, 0).is_ok() => {
+                        self.pending.push_back((caller, Frame::default()));
+                    }
+                    Ok(_) => break,
                     Err(cause) if is_shortage(&cause) => {
-                        if admitted == 0 && self.pending.pop_front().is_none() {
-                            return Err(cause);
+                        if admitted == 0 {
+                            self.epoll.forget(self.pending.pop_front().ok_or(cause)?.0.stream);
                         }
                         break;
                     }
@@ -110,7 +157,8 @@ impl Listener {
                 }
             }
         }
-        self.pending.drain(..self.pending.len().saturating_sub(MAX_PENDING));
+        let excess = self.pending.len().saturating_sub(MAX_PENDING);
+        self.pending.drain(..excess).for_each(|(caller, _)| self.epoll.forget(caller.stream));
         Ok(())
     }
 
@@ -122,6 +170,7 @@ impl Listener {
                 continue;
             };
             let (caller, _) = self.pending.remove(at)?;
+            self.epoll.forget(&caller.stream);
             match heard.and_then(|greeting| caller.heard_out().map(|()| greeting)) {
                 Ok(greeting) => return Some((caller, greeting)),
                 Err(cause) => tracing::debug!("ignored {}: {cause}", caller.address),

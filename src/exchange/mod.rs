@@ -2,7 +2,7 @@
 //!
 //! The caller speaks first. A [`Listener`] sends nothing until its owner has accepted the caller's
 //! greeting, so a port check, a silent caller or another protocol neither learns an address nor
-//! ends the wait. [`Endpoint::listen`](crate::Endpoint::listen) is one use of it.
+//! ends the wait. [`eagerlink::Listener`](crate::Listener) is its use for endpoints.
 //!
 //! ```
 //! use std::{thread, time::Duration};
@@ -46,7 +46,7 @@ use rustix::{
     net::sockopt,
 };
 
-use crate::{Address, Error, ErrorKind, Result, provider::process::above_stdio};
+use crate::{Error, ErrorKind, Result, provider::process::above_stdio};
 use frame::Frame;
 #[cfg(fuzzing)]
 pub use frame::fuzz;
@@ -85,7 +85,7 @@ pub fn connect(
         match call(peer, &greeting, left) {
             Ok(answered) => return Ok(answered),
             Err(cause) if matches!(cause.kind(), InvalidData | UnexpectedEof) => {
-                let advice = "check that both ends run the same program and version";
+                let advice = "check that both ends run the same program and version, and have the same secret";
                 let message = format!("cannot greet {peer}: {cause}; {advice}");
                 return Err(Error::new(ErrorKind::Rejected, message));
             }
@@ -145,21 +145,4 @@ fn wait_readable<'a>(
         Err(rustix::io::Errno::INTR) => Ok(false),
         Err(cause) => Err(cause.into()),
     }
-}
-
-/// Gives `own` to the first caller that sends an endpoint's address, and returns that.
-pub(crate) fn listen_for_address(place: &str, own: &Address, timeout: Duration) -> Result<Address> {
-    let (mut listener, started) = (Listener::bind(place)?, Instant::now());
-    loop {
-        let left = timeout.saturating_sub(started.elapsed());
-        let (address, caller) = listener.accept(left, |_, bytes| Address::from_bytes(bytes))?;
-        if caller.answer(&own.to_bytes()).is_ok() {
-            return Ok(address);
-        }
-    }
-}
-
-/// The other end of [`listen_for_address`].
-pub(crate) fn call_for_address(place: &str, own: &Address, timeout: Duration) -> Result<Address> {
-    Address::from_bytes(&connect(place, &own.to_bytes(), timeout)?.0)
 }

@@ -181,6 +181,7 @@ impl AsFd for TimerFd {
 }
 
 /// A descriptor that is readable while one of those that it watches is readable or closed.
+#[derive(Debug)]
 pub(crate) struct Epoll(OwnedFd);
 
 impl Epoll {

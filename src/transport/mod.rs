@@ -28,10 +28,10 @@ mod wire;
 pub(crate) mod testing;
 
 pub use self::{
-    api::{Config, Endpoint, PeerInfo, SharedEndpoint, Transport},
+    api::{AsyncEndpoint, Config, Endpoint, Listener, PeerInfo, SharedEndpoint, Transport},
     lane::Path,
     memory::{Buffer, Registration, RemoteWindow, Window},
     op::{Claim, Completion, Request},
-    peer::{Counters, Traffic},
+    peer::{Counters, Event, Traffic},
     wire::{Address, Envelope, Match, PeerId, Status},
 };

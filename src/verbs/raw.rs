@@ -11,6 +11,7 @@ pub(crate) use crate::provider::{
     copy::{SHORT_BELOW, copy, prefetch, prefetch_to_write},
     mapped::Mapped,
     pages::*,
+    real_time::spawn_without_signals,
     schedule::*,
     work::*,
 };

@@ -16,6 +16,7 @@ mod processes;
 mod rings;
 mod scale;
 mod scarcity;
+mod servers;
 mod soundness;
 #[path = "../standin/mod.rs"]
 mod standin;
@@ -23,6 +24,7 @@ mod starvation;
 mod stops;
 mod support;
 mod surroundings;
+mod tasks;
 mod timeouts;
 mod waiting;
 mod windows;

@@ -1,10 +1,10 @@
 //! Sleeping, event loops and threads.
 
-use std::{os::fd::AsRawFd, thread, time::Duration};
+use std::{fs, os::fd::AsRawFd, sync::mpsc, thread, time::Duration};
 
 use eagerlink::{Endpoint, Envelope, Match, Path, SharedEndpoint};
 
-use crate::support::{PATIENCE, Pair, config, eventually, pattern};
+use crate::support::{MOMENT, PATIENCE, Pair, config, eventually, pattern};
 
 #[allow(unsafe_code)]
 fn is_readable(endpoint: &Endpoint, within: Duration) -> bool {
@@ -104,4 +104,62 @@ fn threads_that_share_endpoints_each_get_their_own_messages() {
             }
         });
     }
+}
+
+#[test]
+fn a_busy_event_loop_keeps_the_ring_and_still_reaches_its_other_descriptors() {
+    let open = || Endpoint::open(config("shm", &[]).sleep_after(PATIENCE)).unwrap();
+    let Pair { mut a, mut b, to_b, .. } = Pair::of(open(), open()).warm();
+    let before = b.counters().received(Path::EagerRdma).messages;
+    for tag in 0..500 {
+        let recv = b.start_recv(Match::any(), vec![]);
+        eventually(|| b.prepare_to_wait().then_some(()));
+        a.progress();
+        a.send(to_b, tag, b"").unwrap();
+        assert!(is_readable(&b, PATIENCE));
+        assert_eq!(b.wait(recv, None).unwrap().result.unwrap().tag, tag);
+    }
+    assert_eq!(b.counters().received(Path::EagerRdma).messages, before + 500);
+}
+
+#[test]
+fn a_message_for_one_thread_leaves_the_others_asleep() {
+    const THREADS: u64 = 64;
+    const ROUNDS: u64 = 40;
+    let Pair { mut a, b, to_b, .. } = Pair::on("shm", &[]);
+    let b = &SharedEndpoint::new(b);
+    let sleeps = |thread: &std::path::Path| {
+        let status = fs::read_to_string(thread.join("status")).unwrap();
+        let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+        count.unwrap().trim().parse::<u64>().unwrap()
+    };
+    thread::scope(|scope| {
+        let (tell, threads) = mpsc::channel();
+        for tag in 1..=THREADS {
+            let tell = tell.clone();
+            scope.spawn(move || {
+                tell.send(fs::canonicalize("/proc/thread-self").unwrap()).unwrap();
+                b.recv_timeout(Match::any().tag(tag), &mut [], PATIENCE).unwrap();
+            });
+        }
+        let threads: Vec<_> = threads.iter().take(THREADS as usize).collect();
+        let counts = || threads.iter().map(|thread| sleeps(thread)).collect::<Vec<_>>();
+        let before = eventually(|| {
+            let before = counts();
+            thread::sleep(10 * MOMENT);
+            (counts() == before).then_some(before)
+        });
+        for _ in 0..ROUNDS {
+            a.send(to_b, 0, b"").unwrap();
+            b.recv_timeout(Match::any().tag(0), &mut [], PATIENCE).unwrap();
+            thread::sleep(MOMENT);
+        }
+        let woken = counts()
+            .iter()
+            .zip(before)
+            .filter(|(after, before)| **after > before + ROUNDS / 4)
+            .count();
+        (1..=THREADS).for_each(|tag| a.send(to_b, tag, b"").unwrap());
+        assert!(woken <= 1, "{woken} threads woke for messages of another");
+    });
 }

@@ -8,9 +8,9 @@ use super::wait::Waits;
 use crate::{
     Error, ErrorKind, Result,
     transport::{
-        op::{Claim, Loan, OpId, Owner, State},
+        op::{Claim, Completion, Loan, OpId, Owner, State},
         wire::{Envelope, Match, Status},
-        worker::Worker,
+        worker::{Reception, Worker},
     },
 };
 
@@ -92,6 +92,7 @@ pub(super) unsafe fn call(
         #[inline(always)]
         |worker| start(worker, loan),
     );
+    waiter.sleep_on(id);
     let guard = Borrowed(waiter, id);
     if guard.0.wait_for(timeout, is_done(id)).is_none() {
         expire(guard.0, id, timeout.unwrap_or_default());
@@ -132,6 +133,32 @@ fn expire(waiter: &mut impl Waits, id: OpId, timeout: Duration) {
     while !waiter.with(|worker| worker.give_up(id, timed_out)) {
         waiter.wait_for(Some(STALL_LIMIT), is_done(id));
     }
+}
+
+/// Waits for a receive or a probe that owns its memory. As for any other, a transfer that is moving
+/// outlasts the timeout.
+pub(super) fn receive(
+    worker: &mut Worker,
+    mut reception: Reception,
+    timeout: Option<Duration>,
+) -> Result<Completion> {
+    let (mut patience, mut last) = (timeout, None);
+    let ended = loop {
+        if let Some(ended) = worker.wait_for(patience, |worker| reception.step(worker)) {
+            break Some(ended);
+        }
+        let moved = reception.moved(worker);
+        let has_stalled = moved.is_none() || mem::replace(&mut last, moved) == moved;
+        if has_stalled && reception.abandon(worker) {
+            break None;
+        }
+        patience = Some(STALL_LIMIT);
+    };
+    ended.ok_or_else(|| {
+        let (timeout, peer) = (timeout.unwrap_or_default(), reception.wanted().peer);
+        let message = format!("timed out after {timeout:?} waiting for a message from {peer}");
+        Error::new(ErrorKind::TimedOut, message).about_peer(peer)
+    })
 }
 
 /// Ends the operation if the wait for it unwinds.

@@ -32,13 +32,21 @@ pub struct Config {
     gid_index: Option<u32>,
     pub(in crate::transport) transport: Transport,
     pub(in crate::transport) pace: Pace,
+    pub(in crate::transport) peer_events: bool,
 }
 
 impl Default for Config {
     fn default() -> Self {
         let pace =
             Pace { yield_after: Duration::from_micros(20), sleep_after: Duration::from_millis(2) };
-        Self { device: None, params: None, gid_index: None, transport: Transport::Rc, pace }
+        Self {
+            device: None,
+            params: None,
+            gid_index: None,
+            transport: Transport::Rc,
+            pace,
+            peer_events: false,
+        }
     }
 }
 
@@ -74,6 +82,11 @@ impl Config {
     pub fn sleep_after(mut self, idle: Duration) -> Self {
         self.pace.sleep_after = idle;
         self
+    }
+
+    /// Keeps an [`Event`](crate::Event) for each peer that joins, closes or fails, until it is taken.
+    pub fn peer_events(self, peer_events: bool) -> Self {
+        Self { peer_events, ..self }
     }
 
     /// The device that must work, and the adapter to add if it does.

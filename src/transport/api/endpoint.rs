@@ -7,7 +7,6 @@ use std::{
     hash::{BuildHasher, RandomState},
     marker::PhantomData,
     mem::ManuallyDrop,
-    os::fd::BorrowedFd,
     process,
     sync::{Arc, Weak},
     time::Duration,
@@ -15,7 +14,7 @@ use std::{
 
 use super::{Config, Transport, closing, exit};
 use crate::{
-    Error, Result, exchange,
+    Error, Result,
     params::GateDecision,
     transport::{
         control::{Assistant, Control, Running},
@@ -35,7 +34,8 @@ use crate::{
 /// Sends and receives tagged messages, with MPI's rules of matching and order.
 ///
 /// An endpoint belongs to one thread at a time and makes progress when it is called;
-/// [`SharedEndpoint`](crate::SharedEndpoint) lets threads share one. While its owner computes it still
+/// [`SharedEndpoint`](crate::SharedEndpoint) lets threads share one, and
+/// [`AsyncEndpoint`](crate::AsyncEndpoint) tasks. While its owner computes it still
 /// answers handshakes and probes, sends the first messages to a new peer, and takes in the last of
 /// one that leaves.
 ///
@@ -67,7 +67,9 @@ pub struct Endpoint {
     pub(super) refused: Vec<Completion>,
     /// Tells a forked child on any kernel, at the cost of a system call.
     process: u32,
-    is_closed: bool,
+    pub(super) is_closed: bool,
+    /// When an event loop was last let wait.
+    pub(super) last_wait: Time,
     /// Calls by `&self` use the worker too.
     _one_thread: PhantomData<Cell<()>>,
 }
@@ -124,10 +126,9 @@ impl Endpoint {
         let (control, _running) =
             Control::start(&rails, &**devices[0].scheduler(), random_key()?, salt)?;
         let habits = Habits { pace: config.pace, shares_waiter: false };
-        let worker = Arc::new(Handoff::new(
-            Worker::new(rails, control.clone(), salt, habits, no_adapter),
-            has_barrier,
-        ));
+        let mut worker = Worker::new(rails, control.clone(), salt, habits, no_adapter);
+        worker.events = config.peer_events.then(Default::default);
+        let worker = Arc::new(Handoff::new(worker, has_barrier));
         control.set_assistant(Arc::downgrade(&worker) as Weak<dyn Assistant>);
         let endpoint = Self {
             parts: ManuallyDrop::new(Parts { _running, worker, control, devices }),
@@ -135,6 +136,7 @@ impl Endpoint {
             refused: Vec::new(),
             process: process::id(),
             is_closed: false,
+            last_wait: Time::ZERO,
             _one_thread: PhantomData,
         };
         // A simulated fabric ends with its process.
@@ -177,20 +179,6 @@ impl Endpoint {
         let (peer, listing) = directory.add(address)?;
         (listing.retry, listing.is_known) = (retry.or(listing.retry), true);
         Ok(peer)
-    }
-
-    /// Swaps addresses with the first [`Endpoint::connect`] to `host:port`, and adds that peer.
-    ///
-    /// Nothing is authenticated: whoever connects first gets this endpoint's address.
-    pub fn listen(&mut self, host_and_port: &str, timeout: Duration) -> Result<PeerId> {
-        self.check()?;
-        self.add_peer(&exchange::listen_for_address(host_and_port, &self.address(), timeout)?)
-    }
-
-    /// Swaps addresses with the [`Endpoint::listen`] at `host:port`, and adds that peer.
-    pub fn connect(&mut self, host_and_port: &str, timeout: Duration) -> Result<PeerId> {
-        self.check()?;
-        self.add_peer(&exchange::call_for_address(host_and_port, &self.address(), timeout)?)
     }
 
     /// Disconnects a peer and frees all that it holds, its unreceived messages included.
@@ -270,25 +258,6 @@ impl Endpoint {
         self.try_enter().is_some_and(|mut worker| worker.progress())
     }
 
-    /// A descriptor for event loops. After [`Endpoint::prepare_to_wait`] has returned true, it
-    /// becomes readable when the endpoint next needs [`Endpoint::progress`].
-    pub fn event_fd(&self) -> Result<BorrowedFd<'_>> {
-        self.check()?;
-        self.parts.control.owner().fd()
-    }
-
-    /// Call before each wait on [`Endpoint::event_fd`]. False means that something has happened:
-    /// look at your requests, then call it again.
-    pub fn prepare_to_wait(&mut self) -> bool {
-        let Some(mut worker) = self.try_enter() else { return false };
-        worker.control().owner().wait(Time::ZERO);
-        let naps = worker.habits.shares_waiter;
-        worker
-            .prepare_to_sleep(naps)
-            .map(|until| worker.control().owner().set_alarm(until))
-            .is_some()
-    }
-
     /// Waits until all that was sent is acknowledged, and tells the peers. The error names the
     /// peers that may have missed messages.
     ///
@@ -302,7 +271,7 @@ impl Endpoint {
         closing::close(&mut *self.waiter()?, timeout, None)
     }
 
-    fn linger(&self) -> Duration {
+    pub(super) fn linger(&self) -> Duration {
         self.devices().map(|device| device.settings().linger()).max().unwrap_or_default()
     }
 

@@ -8,6 +8,7 @@ use crate::{
     transport::{
         op::Claim,
         wire::{Envelope, Match, PeerId, Status},
+        worker::Reception,
     },
 };
 
@@ -98,6 +99,21 @@ impl Endpoint {
         blocking::recv(&mut *self.waiter()?, &wanted, buffer, Some(timeout))
     }
 
+    /// Receives a message of any length up to `limit` into a new vector.
+    ///
+    /// # Errors
+    /// As for [`Endpoint::recv_timeout`]. A longer message is discarded, and gives
+    /// [`Truncated`](crate::ErrorKind::Truncated). If there is no memory for it, it is kept.
+    pub fn recv_vec(
+        &mut self,
+        wanted: Match,
+        limit: usize,
+        timeout: Option<Duration>,
+    ) -> Result<(Status, Vec<u8>)> {
+        let reception = Reception::allocating(wanted, limit);
+        blocking::receive(&mut *self.enter()?, reception, timeout)?.into_message()
+    }
+
     /// Receives a message if it is here whole and fits, after making progress if need be.
     ///
     /// `Some` is exactly what [`Endpoint::recv`] would have returned. `None` means only that nothing
@@ -135,6 +151,12 @@ impl Endpoint {
     /// `max_unexpected`. A receive would get it.
     pub fn probe(&mut self, wanted: Match) -> Result<Option<Status>> {
         Ok(self.waiter()?.probe(&wanted)?.map(|(_, status)| status))
+    }
+
+    /// Waits for a message that a receive for `wanted` would take, without taking it. It also finds
+    /// one that its sender holds back.
+    pub fn wait_probe(&mut self, wanted: Match, timeout: Option<Duration>) -> Result<Status> {
+        blocking::receive(&mut *self.enter()?, Reception::probing(wanted), timeout)?.result
     }
 
     /// A matched probe: as [`Endpoint::probe`], and no other receive or probe sees the message again.

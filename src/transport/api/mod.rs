@@ -4,15 +4,18 @@ mod blocking;
 mod closing;
 mod config;
 mod endpoint;
+mod event_loop;
 mod exit;
 mod memory;
 mod messages;
 mod requests;
-mod shared;
+mod server;
+mod sharing;
 mod wait;
 
 pub use self::{
     config::{Config, Transport},
     endpoint::{Endpoint, PeerInfo},
-    shared::SharedEndpoint,
+    server::Listener,
+    sharing::{AsyncEndpoint, SharedEndpoint},
 };

@@ -215,14 +215,15 @@ impl Endpoint {
         Some(worker.ops().take(id))
     }
 
-    /// Cancels a receive that has not matched, or a send that has not left. It then completes with
+    /// Cancels a receive or a send that has not matched. It then completes with
     /// [`ErrorKind::Cancelled`]. Returns false if it is too late, and the request runs its course.
+    ///
+    /// A long or synchronous send that its receiver knows of ends with that receiver's answer. It
+    /// succeeds after all if the receiver had taken it first.
     pub fn cancel(&mut self, request: Request) -> bool {
-        let cancelled = || Error::new(ErrorKind::Cancelled, "the request was cancelled");
         let Some(mut worker) = self.try_enter() else { return false };
         // No turn comes first, which would let the request run its course.
-        let is_cancelled =
-            worker.ops().find(request).is_some_and(|id| worker.cancel(id, cancelled));
+        let is_cancelled = worker.ops().find(request).is_some_and(|id| worker.cancel_or_recall(id));
         worker.count_call();
         is_cancelled
     }

@@ -3,7 +3,10 @@
 use std::{mem, ops::DerefMut, thread, time::Duration};
 
 use crate::{
-    transport::worker::{Pace, Worker},
+    transport::{
+        op::OpId,
+        worker::{Pace, Worker},
+    },
     verbs::raw::{NEVER, Scheduler, Time},
 };
 
@@ -61,13 +64,12 @@ pub(super) trait Waits {
         idle();
     }
 
-    /// Wakes whoever else waits on the worker, since it has changed.
+    /// Says which operation's end is to wake it from its sleeps.
     #[inline(always)]
-    fn rouse_others(&self) {}
+    fn sleep_on(&mut self, _id: OpId) {}
 
     #[inline(always)]
     fn with<T>(&mut self, act: impl FnOnce(&mut Worker) -> T) -> T {
-        self.rouse_others();
         act(&mut self.worker())
     }
 
@@ -81,18 +83,9 @@ pub(super) trait Waits {
         if let Some(found) = ready(&mut self.worker()) {
             return Some(found);
         }
-        let has_worked = self.turn(Worker::progress);
+        let has_worked = self.with(Worker::progress);
         let found = ready(&mut self.worker());
         found.or_else(|| self.keep_waiting(timeout, has_worked, ready))
-    }
-
-    #[inline(always)]
-    fn turn(&mut self, turn: impl FnOnce(&mut Worker) -> bool) -> bool {
-        let has_worked = turn(&mut self.worker());
-        if has_worked {
-            self.rouse_others();
-        }
-        has_worked
     }
 
     #[inline(never)]
@@ -114,7 +107,7 @@ pub(super) trait Waits {
             for _ in 0..if step == Step::Spin { TURNS_PER_CLOCK } else { 1 } {
                 self.pause(|| ());
 
-                has_worked |= self.turn(Worker::spin);
+                has_worked |= self.with(Worker::spin);
                 if let Some(found) = ready(&mut self.worker()) {
                     return Some(found);
                 }

@@ -20,7 +20,7 @@ pub use self::{
 };
 use super::{
     op::Operations,
-    wire::{Match, PeerId},
+    wire::{Match, PeerId, Status},
 };
 
 /// Where receives and messages meet.
@@ -28,6 +28,21 @@ pub struct Matching {
     pub ops: Operations,
     pub posted: Posted,
     pub unexpected: Unexpected,
+}
+
+impl Matching {
+    /// Tells the receive that has left it there of a message that is now among the unexpected ones.
+    #[inline]
+    pub fn notice(&mut self, status: Status) {
+        let Self { ops, posted, .. } = self;
+        if ops.has_deferred()
+            && let Some(id) =
+                posted.find(ops, status.peer, status.tag).filter(|&id| ops[id].watch.defers())
+        {
+            posted.remove(ops, id);
+            ops.notice(id, status, false);
+        }
+    }
 }
 
 /// Up to this many entries are searched without a table.

@@ -42,10 +42,11 @@ impl Posted {
         Some(id)
     }
 
-    /// Matches a message with the earliest receive that takes it.
+    /// Matches a message with the earliest receive that takes it, unless that one defers.
     #[inline(always)]
     pub fn take(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
         match self.find_near(ops, peer, tag) {
+            Some(id) if ops[id].watch.defers() => None,
             Some(id) => Some(id).inspect(|&id| ops.unpost(id, State::Fetching)),
             None if self.is_empty(ops) => None,
             None => self.take_far(ops, peer, tag),
@@ -54,7 +55,8 @@ impl Posted {
 
     #[inline(never)]
     fn take_far(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
-        self.find(ops, peer, tag).inspect(|&id| self.remove(ops, id))
+        let id = self.find(ops, peer, tag).filter(|&id| !ops[id].watch.defers());
+        id.inspect(|&id| self.remove(ops, id))
     }
 
     /// The earliest receive that takes this message.

@@ -63,8 +63,13 @@ impl<T> MessageQueue<T> {
 
     /// The earliest message that `wanted` takes.
     pub fn find(&mut self, wanted: &Match) -> Option<u32> {
+        self.find_where(wanted, |_| true)
+    }
+
+    /// The earliest of those that `holds` for.
+    pub fn find_where(&mut self, wanted: &Match, holds: impl Fn(&T) -> bool) -> Option<u32> {
         let first = self.order.iter(0).next()?;
-        if self.entries[first].fits(wanted) {
+        if self.entries[first].fits(wanted) && holds(&self.entries[first].value) {
             return Some(first);
         }
         let class = Class::of(wanted);
@@ -73,7 +78,8 @@ impl<T> MessageQueue<T> {
             table = Some(self.tables.len());
             self.tables.push(self.table_for(class));
         }
-        let fits = |&entry: &u32| self.entries[entry].fits(wanted);
+        let fits =
+            |&entry: &u32| self.entries[entry].fits(wanted) && holds(&self.entries[entry].value);
         match table {
             Some(at) => self.tables[at].candidates(wanted.peer, wanted.tag).find(fits),
             None => self.order.iter(0).find(fits),

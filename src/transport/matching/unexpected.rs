@@ -114,11 +114,22 @@ impl Unexpected {
         self.queue.find(wanted)
     }
 
+    /// The message that has come whole, and whose sender waits for the match of this serial.
+    pub fn find_awaited(&mut self, wanted: &Match, serial: u64) -> Option<u32> {
+        self.queue
+            .find_where(wanted, |it| matches!(it.body, Body::Whole(_, it) if it == Some(serial)))
+    }
+
     /// Hides a message that a receive with a timeout has matched. `rival` is a later receive that
     /// would take it too.
     pub fn lend(&mut self, entry: u32, rival: Option<Ticket>) {
         self.queue.hide(entry, true);
         self.lent.push((entry, rival));
+    }
+
+    /// Leaves a message that was lent hidden, with no more use for its rivals.
+    pub fn keep_hidden(&mut self, entry: u32) {
+        self.lent.retain(|lent| lent.0 != entry);
     }
 
     /// Shows a message again, in its old place.

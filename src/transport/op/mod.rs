@@ -15,7 +15,7 @@ use super::{
     memory::Buffer,
     wire::{Envelope, Match, Mode, Status},
 };
-use crate::Error;
+use crate::{Error, ErrorKind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
@@ -32,6 +32,9 @@ pub enum State {
     Announced,
     /// An access to a window.
     Accessing,
+    /// A receive that [defers](Watch::Defers), for which a message has come. Its status describes that, and
+    /// `detail` is 1 if its sender holds it back.
+    Noticed,
     Free,
 }
 
@@ -40,10 +43,37 @@ pub enum State {
 pub enum Owner {
     /// The holder of its [`Request`], through the queue of completions.
     Request,
-    /// A blocking call.
+    /// A blocking call, or a future.
     Call,
-    /// A blocking call with a timeout, which may want its memory back early.
+    /// One that may give up, as after a timeout.
     TimedCall,
+}
+
+/// What an operation does for a task or a thread that is away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Watch {
+    None,
+    /// Its end is listed for [`Operations::next_woken`].
+    Wakes,
+    /// The same, and it is a receive that may be dropped. So a message that it matches stays among
+    /// the unexpected ones, and it is only [noticed](State::Noticed). If it must take a long one, that
+    /// keeps its place there.
+    Defers,
+    /// As [`Watch::Defers`], and it never takes a message that does not fit.
+    Probes,
+    /// Either of those once it is done, and `detail` is that place.
+    HoldsPlace,
+}
+
+impl Watch {
+    #[inline(always)]
+    pub fn defers(self) -> bool {
+        matches!(self, Self::Defers | Self::Probes)
+    }
+}
+
+pub fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the request was cancelled")
 }
 
 /// The memory of an operation, and whose it is.
@@ -60,6 +90,11 @@ impl Loan {
     pub fn owned(mut buffer: Buffer) -> Self {
         let ((start, len), owner) = (buffer.memory(), Owner::Request);
         Self { start, len, buffer: ManuallyDrop::new(Some(buffer)), owner }
+    }
+
+    /// For a caller that takes the completion by its handle.
+    pub fn for_owner(self, owner: Owner) -> Self {
+        Self { owner, ..self }
     }
 
     /// # Safety
@@ -105,6 +140,7 @@ pub struct Op {
     request: Request,
     state: State,
     owner: Owner,
+    pub watch: Watch,
     mode: Mode,
     /// What a receive wants until it has matched, and then what it got.
     pub status: Status,
@@ -149,6 +185,11 @@ impl Op {
         let is_listed = |state| matches!(state, State::Done | State::Posted | State::Free);
         assert!(!is_listed(self.state) && !is_listed(state));
         (self.state, self.detail) = (state, detail);
+    }
+
+    /// Lets a receive that defers keep its message's place among the unexpected ones.
+    pub fn hold_place(&mut self, entry: u32) {
+        (self.watch, self.detail) = (Watch::HoldsPlace, entry.into());
     }
 
     /// The lent memory, which is the caller's again once the operation is done.

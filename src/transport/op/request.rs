@@ -75,3 +75,9 @@ pub struct Completion {
     /// The buffer that the request was started with, also after an error. Raw requests have none.
     pub buffer: Option<Buffer>,
 }
+
+impl Completion {
+    pub(in crate::transport) fn into_message(self) -> Result<(Status, Vec<u8>)> {
+        Ok((self.result?, self.buffer.map(Buffer::into_vec).unwrap_or_default()))
+    }
+}

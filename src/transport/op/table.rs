@@ -4,12 +4,13 @@
 //! joining and leaving takes no branch. Records never move, so a handle is a pointer.
 
 use std::{
+    collections::VecDeque,
     mem::ManuallyDrop,
     ops::{Index, IndexMut},
     ptr::NonNull,
 };
 
-use super::{Completion, Loan, Op, Owner, Request, State, words};
+use super::{Completion, Loan, Op, Owner, Request, State, Watch, words};
 use crate::{
     Error, ErrorKind,
     transport::wire::{Envelope, Match, Mode, PeerId, Status},
@@ -46,6 +47,12 @@ pub struct Operations {
     free: OpId,
     next_serial: u64,
     ended: u64,
+    /// The indices of watched operations that have ended.
+    woken: VecDeque<u32>,
+    /// Whether anybody takes them.
+    pub lists_woken: bool,
+    /// Whether any receive has ever deferred.
+    has_deferred: bool,
     /// Where new records start, which is past all that were trimmed.
     generation: u32,
 }
@@ -55,8 +62,18 @@ impl Operations {
     pub fn new(salt: u32) -> Self {
         let records: Vec<_> = chunk(0, salt).collect();
         let (done, posted) = (records[0], records[1]);
-        let mut this =
-            Self { records, done, posted, free: done, next_serial: 0, ended: 0, generation: salt };
+        let mut this = Self {
+            records,
+            done,
+            posted,
+            free: done,
+            next_serial: 0,
+            ended: 0,
+            woken: VecDeque::new(),
+            lists_woken: false,
+            has_deferred: false,
+            generation: salt,
+        };
         for head in [done, posted] {
             (this[head].next, this[head].previous) = (head, head);
         }
@@ -157,7 +174,7 @@ impl Operations {
         let id = self.free;
         self.free = self[id].next;
         let op = &mut self[id];
-        (op.state, op.owner) = (state, owner);
+        (op.state, op.owner, op.watch, op.mode) = (state, owner, Watch::None, Mode::Standard);
         if buffer.is_some() {
             // A free record has no buffer to drop.
             words::write(&mut op.buffer, ManuallyDrop::into_inner(buffer));
@@ -206,9 +223,56 @@ impl Operations {
     pub fn finish(&mut self, id: OpId) {
         debug_assert!(!matches!(self[id].state, State::Done | State::Posted | State::Free));
         self.end(id);
+        if self[id].watch != Watch::None {
+            self.wake(id);
+        }
     }
 
-    /// Ends a receive in the line, which got all of the message with this status.
+    #[cold]
+    fn wake(&mut self, id: OpId) {
+        let index = self.index_of(id);
+        if self.lists_woken {
+            self.woken.push_back(index);
+        }
+    }
+
+    pub fn watch(&mut self, id: OpId, watch: Watch) {
+        self.has_deferred |= watch.defers();
+        self[id].watch = watch;
+    }
+
+    #[inline(always)]
+    pub fn has_deferred(&self) -> bool {
+        self.has_deferred
+    }
+
+    /// Tells a receive that defers, and is in no list, of a message.
+    pub fn notice(&mut self, id: OpId, status: Status, is_held_back: bool) {
+        self[id].enter(State::Noticed, is_held_back.into());
+        (self[id].status, self.ended) = (status, self.ended + 1);
+        self.wake(id);
+    }
+
+    #[inline(always)]
+    pub fn has_woken(&self) -> bool {
+        !self.woken.is_empty()
+    }
+
+    /// The index of a watched operation that has ended. It may have been taken since.
+    pub fn next_woken(&mut self) -> Option<u32> {
+        self.woken.pop_front()
+    }
+
+    /// Takes a request away from [`Operations::find`] and [`Operations::oldest_done`].
+    #[inline(always)]
+    pub fn adopt(&mut self, id: OpId) {
+        if self[id].state == State::Done {
+            self.unlink(id);
+        }
+        self[id].owner = Owner::Call;
+    }
+
+    /// Ends a receive in the line that is not watched, and got all of the message with this status.
     #[inline(always)]
     pub fn finish_posted(&mut self, id: OpId, status: Status) {
         debug_assert_eq!(self[id].state, State::Posted);
@@ -228,8 +292,13 @@ impl Operations {
 
     #[cold]
     pub fn fail(&mut self, id: OpId, error: Error) {
-        self[id].error = Some(error);
+        self.set_error(id, error);
         self.finish(id);
+    }
+
+    /// Makes it fail when it is finished.
+    pub fn set_error(&mut self, id: OpId, error: Error) {
+        self[id].error = Some(error);
     }
 
     /// Leaves the operation's buffer to a device that may yet write it. Returns false if it has none.
@@ -259,6 +328,13 @@ impl Operations {
     pub fn find(&self, request: Request) -> Option<OpId> {
         let id = *self.records.get(request.index())?;
         (self[id].request == request && self[id].owner == Owner::Request).then_some(id)
+    }
+
+    /// As [`Operations::find`], for any owner. The bits must not come from outside.
+    #[inline(always)]
+    pub fn find_own(&self, request: Request) -> Option<OpId> {
+        let id = *self.records.get(request.index())?;
+        (self[id].request == request && self[id].state != State::Free).then_some(id)
     }
 
     /// A small number for indexing tables.
@@ -297,6 +373,12 @@ impl Operations {
     pub fn take(&mut self, id: OpId) -> Completion {
         debug_assert_eq!(self[id].owner, Owner::Request);
         self.unlink(id);
+        self.take_own(id)
+    }
+
+    /// Takes the completion of an operation that is done or noticed, and in no list.
+    #[inline(always)]
+    pub fn take_own(&mut self, id: OpId) -> Completion {
         let op = &mut self[id];
         let (request, buffer) = (op.request, words::take(&mut op.buffer));
         // No request finds a free record.
@@ -309,7 +391,9 @@ impl Operations {
     pub fn take_result(&mut self, id: OpId) -> crate::Result<Status> {
         let free = std::mem::replace(&mut self.free, id);
         let op = &mut self[id];
-        debug_assert!(op.state == State::Done && op.owner != Owner::Request);
+        debug_assert!(
+            matches!(op.state, State::Done | State::Noticed) && op.owner != Owner::Request
+        );
         (op.state, op.next) = (State::Free, free);
         match op.error.take_if(|_| true) {
             None => Ok(words::status(&op.status)),
@@ -333,6 +417,7 @@ impl Operations {
         self.generation = self.generation.wrapping_add_signed(ahead);
         self.truncate_to(kept);
         self.records.shrink_to_fit();
+        self.woken.shrink_to_fit();
         self.collect_free(2);
     }
 
@@ -358,6 +443,7 @@ fn chunk(first: u32, generation: u32) -> impl Iterator<Item = OpId> {
         request: Request(u64::from(generation) * GENERATION + u64::from(index)),
         state: State::Free,
         owner: Owner::Call,
+        watch: Watch::None,
         mode: Mode::Standard,
         status: Envelope::new(PeerId::ANY, 0).status(0),
         detail: 0,

@@ -2,6 +2,7 @@
 
 mod counters;
 mod directory;
+mod event;
 mod fault;
 mod process;
 
@@ -10,6 +11,7 @@ use std::{collections::VecDeque, sync::Arc};
 pub use self::{
     counters::{Counters, Traffic},
     directory::{Departure, Directory, Listing},
+    event::Event,
     fault::{Ends, Fault},
     process::Process,
 };

@@ -9,6 +9,7 @@ use crate::{
     transport::{
         lane::{Doorbell, Lane, Path, RcLane},
         matching::{Body, Matching},
+        op::Watch,
         peer::{Counters, Fault, Peer},
         rail::{Rail, RecvBuffer},
         wire::{Envelope, Incoming, Outgoing, PeerId, Status, Violation},
@@ -157,7 +158,7 @@ pub fn deliver<const SHORT: bool>(
     };
     let Some(id) = found else { return false };
     let (start, room) = ops[id].memory();
-    if SHORT && packet.len() > room {
+    if SHORT && (packet.len() > room || ops[id].watch != Watch::None) {
         return false;
     }
     // SAFETY: a receive's memory is writable until it is done.
@@ -180,9 +181,9 @@ pub fn keep(
 ) -> Result<(), Fault> {
     let bytes =
         matching.unexpected.copy(packet).ok_or_else(|| Fault::out_of_memory(packet.len()))?;
-    matching
-        .unexpected
-        .push(arrived(peer.id(), &mut peer.counters, packet, path), Body::Whole(bytes, None));
+    let status = arrived(peer.id(), &mut peer.counters, packet, path);
+    matching.unexpected.push(status, Body::Whole(bytes, None));
+    matching.notice(status);
     Ok(())
 }
 

@@ -10,9 +10,9 @@ use std::collections::VecDeque;
 
 use crate::transport::{
     matching::{ANNOUNCEMENT_COST, Matching, Unexpected},
-    op::OpId,
+    op::{OpId, Watch},
     peer::Peer,
-    wire::{Match, Signal, Throttle, Violation},
+    wire::{Match, Signal, Status, Throttle, Violation},
 };
 
 /// Announcements that a peer may always have here, whatever the cap.
@@ -141,7 +141,7 @@ impl Limiter {
         &mut self,
         peer: &mut Peer,
         matching: &mut Matching,
-        tag: u64,
+        status @ Status { tag, len, .. }: Status,
     ) -> Result<Option<OpId>, Violation> {
         let asked = self.asked.take().ok_or("an answer to no question")?;
         let Matching { ops, posted, .. } = matching;
@@ -156,8 +156,13 @@ impl Limiter {
             }
         }
         let taker = earliest.filter(|_| its_question == Some(asked));
+        taker.inspect(|&id| posted.remove(ops, id));
+        let only_looks =
+            |&id: &OpId| ops[id].watch == Watch::Probes && ops[id].memory().1 < len.max(1);
+        let (looker, taker) = (taker.filter(only_looks), taker.filter(|id| !only_looks(id)));
+        looker.inspect(|&id| ops.notice(id, status, true));
         peer.signal(Signal::Verdict { taken: taker.is_some() });
-        Ok(taker.inspect(|&id| posted.remove(ops, id)))
+        Ok(taker)
     }
 }
 

@@ -157,7 +157,11 @@ impl Remote {
                 let (is_found, serial) =
                     (announcement.terms.has(Terms::FOUND), announcement.serial);
                 let receive = match is_found {
-                    true => self.limiter.on_found(peer, matching, packet.tag)?,
+                    true => self.limiter.on_found(
+                        peer,
+                        matching,
+                        announcement.status(peer.id(), packet),
+                    )?,
                     false => matching.posted.take(ops, peer.id(), packet.tag),
                 };
                 if receive.is_none() && (is_found || !keeps) {
@@ -175,6 +179,12 @@ impl Remote {
             Signal::Withdraw { serial } => {
                 self.unmatched = self.receiver.on_withdraw(matching, serial)?;
             }
+            Signal::Recall { serial, tag } => {
+                if self.receiver.on_recall(matching, &Match::peer(peer.id()).tag(tag), serial) {
+                    peer.signal(Signal::Recalled { serial });
+                }
+            }
+            Signal::Recalled { serial } => self.sender.on_recalled(ops, serial)?,
             Signal::Prefer { class, way } => self.chooser.follow(class, way),
             Signal::Find { tag, mask } => self.finder.on_find(peer, tag, mask)?,
             Signal::NotFound => self.limiter.on_not_found()?,
@@ -338,6 +348,11 @@ impl Remote {
     pub fn withdraw(&mut self, serial: u64) -> bool {
         let is_free = !self.sender.may_be_read(serial) && self.sender.retract(serial).is_some();
         is_free.then(|| self.peer.signal(Signal::Withdraw { serial })).is_some()
+    }
+
+    /// Cancels an announced send, or asks the receiver to. Returns false if it is too late.
+    pub fn recall(&mut self, ops: &mut Operations, id: OpId) -> bool {
+        self.sender.recall(&mut self.peer, ops, ops[id].detail())
     }
 
     /// How far the transfer of an operation has come, if it has begun.

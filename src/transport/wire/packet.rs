@@ -12,7 +12,7 @@
 
 use std::{array, marker::PhantomData};
 
-use super::{SEGMENT, Signal, Violation};
+use super::{Announcement, PeerId, SEGMENT, Signal, Status, Violation};
 use crate::verbs::raw::{SHORT_BELOW, copy};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -352,6 +352,14 @@ impl<'a> Incoming<'a> {
             array::from_fn(|at| field(self.end.sub(self.word.header_len() - 8 * at)))
         });
         fields.and_then(Signal::decode).ok_or("a packet of an unknown kind")
+    }
+}
+
+impl Announcement {
+    /// The message that it stands for, given the packet that it came in.
+    pub fn status(&self, peer: PeerId, packet: &Incoming<'_>) -> Status {
+        let len = usize::try_from(self.len).unwrap_or(usize::MAX);
+        Status { peer, tag: packet.tag, data: packet.data(), len }
     }
 }
 

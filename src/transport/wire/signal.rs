@@ -81,6 +81,15 @@ pub enum Signal {
     Withdraw {
         serial: u64,
     },
+    /// The sender would like an announced message back. If it is too late, that runs its course.
+    Recall {
+        serial: u64,
+        tag: u64,
+    },
+    /// The receiver has dropped it.
+    Recalled {
+        serial: u64,
+    },
     /// The way that messages of a size class are to take in both directions.
     Prefer {
         class: u64,
@@ -128,6 +137,7 @@ impl Signal {
             Self::Pull { .. }
                 | Self::Done { .. }
                 | Self::Withdraw { .. }
+                | Self::Recalled { .. }
                 | Self::Verdict { taken: true }
         )
     }
@@ -159,6 +169,8 @@ impl Signal {
             Self::RingReleased => (16, [0; 4]),
             Self::Shrink => (17, [0; 4]),
             Self::Release { credits } => (18, [credits, 0, 0, 0]),
+            Self::Recall { serial, tag } => (19, [serial, tag, 0, 0]),
+            Self::Recalled { serial } => (20, [serial, 0, 0, 0]),
         };
         [a, b, c, number << 56 | d]
     }
@@ -191,6 +203,8 @@ impl Signal {
             16 => Self::RingReleased,
             17 => Self::Shrink,
             18 => Self::Release { credits: a },
+            19 => Self::Recall { serial: a, tag: b },
+            20 => Self::Recalled { serial: a },
             _ => return None,
         })
     }

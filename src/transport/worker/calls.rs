@@ -8,7 +8,7 @@ use crate::{
         lane::{Doorbell, Path},
         matching::{Arrival, Body, Matching},
         memory::RemoteWindow,
-        op::{Claim, Loan, OpId, Owner, State},
+        op::{Claim, Loan, OpId, Owner, State, cancelled},
         peer::Fault,
         proto::{Verb, eager, withdrawn},
         wire::{Envelope, Match, PeerId, SEGMENT, Signal, Status},
@@ -155,6 +155,9 @@ impl Worker {
         if let Some(outcome) = found.map(Ok).or_else(|| self.ask_for(&wanted).err().map(Err)) {
             self.matching.posted.remove(&mut self.matching.ops, id);
             match outcome {
+                Ok(entry) if self.matching.ops[id].watch.defers() => {
+                    self.matching.ops.notice(id, self.matching.unexpected[entry].status, false);
+                }
                 Ok(entry) => self.take_unexpected(id, entry, false),
                 Err(error) => self.matching.ops.fail(id, error),
             }
@@ -184,7 +187,7 @@ impl Worker {
         id
     }
 
-    fn take_unexpected(&mut self, id: OpId, entry: u32, is_claimed: bool) {
+    pub(super) fn take_unexpected(&mut self, id: OpId, entry: u32, is_claimed: bool) {
         let Arrival { status, ref body } = self.matching.unexpected[entry];
         let remote = self.peers.get(status.peer).map(|entry| &mut entry.remote);
         match (body, remote) {
@@ -280,6 +283,18 @@ impl Worker {
         }
         ops.fail(id, error());
         true
+    }
+
+    /// As [`Worker::cancel`], and an announced send is cancelled unless its receiver has matched it.
+    pub fn cancel_or_recall(&mut self, id: OpId) -> bool {
+        let (state, peer) = (self.matching.ops[id].state(), self.matching.ops[id].status.peer);
+        let Some(Entry { remote, .. }) = self.peers.get(peer).filter(|_| state == State::Announced)
+        else {
+            return self.cancel(id, cancelled);
+        };
+        let is_in_time = remote.recall(&mut self.matching.ops, id);
+        self.advance(peer.slot(), true);
+        is_in_time
     }
 
     /// How far the transfer of an operation has come, if it has begun.

@@ -9,7 +9,7 @@ use crate::{
         control::{Command, Counts, Notice},
         lane::Lane,
         matching::Matching,
-        peer::{Counters, Departure, Ends, Fault, Listing, Peer},
+        peer::{Counters, Departure, Ends, Event, Fault, Listing, Peer},
         proto::{Remote, RingGrant, close, close::Close},
         wire::{Address, Match, PeerId},
     },
@@ -100,6 +100,7 @@ impl Worker {
                     let reason = gate.as_ref().map(|gate| gate.reason().to_owned());
                     remote.peer.connect(lane, gate, process);
                     self.welcome(id.slot());
+                    self.tell(Event::Joined(id));
                     tracing::debug!(peer = %id, %process, rc = reason.is_some(), gate = reason, "connected");
                 }
                 Notice::Ready => remote.peer.open(),
@@ -110,6 +111,26 @@ impl Worker {
             self.peers.wake(id.slot());
         }
         any
+    }
+
+    /// Leaves out those about peers that have been removed since.
+    pub fn next_event(&mut self) -> Result<Option<Event>> {
+        let events = self.events.as_mut().ok_or_else(|| {
+            Error::invalid("this endpoint keeps no events; open it with `peer_events`")
+        })?;
+        let is_listed = |event: &Event| self.control.directory().get(event.peer()).is_ok();
+        let event = std::iter::from_fn(|| events.pop_front()).find(is_listed);
+        if events.is_empty() {
+            events.shrink_to(64);
+        }
+        Ok(event)
+    }
+
+    fn tell(&mut self, event: Event) {
+        if let Some(events) = &mut self.events {
+            let _ = self.control.directory().get(event.peer()).map(|it| it.is_known = true);
+            events.push_back(event);
+        }
     }
 
     fn welcome(&mut self, slot: u32) {
@@ -217,6 +238,11 @@ impl Worker {
         self.cancel_receives(|wanted| wanted.peer == id, &error);
         departure.is_reported = !was_asked && self.matching.ops.ended() != ended;
         self.departed.add(counters);
+        if !was_asked {
+            self.tell(
+                departure.error.clone().map_or(Event::Closed(id), |it| Event::Failed(id, it)),
+            );
+        }
         self.control.command(id, &address, Command::Leave(counts));
         let mut directory = self.control.directory();
         match directory.get(id) {

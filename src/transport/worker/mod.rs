@@ -6,22 +6,26 @@ mod completions;
 mod handoff;
 mod membership;
 mod peers;
+mod reception;
 mod turn;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-pub use self::handoff::{Entered, Handoff, register_barrier};
 use self::{
     completions::Batch,
     peers::{Entry, Peers},
     turn::{BURST, CALLS_PER_TURN},
+};
+pub use self::{
+    handoff::{Entered, Handoff, register_barrier},
+    reception::Reception,
 };
 use super::{
     control::{Assistant, Command, Control},
     matching::{Matching, Posted, Unexpected},
     memory::{MAX_RAILS, Registry},
     op::Operations,
-    peer::Counters,
+    peer::{Counters, Event},
     proto::Demand,
     rail::Rail,
 };
@@ -69,6 +73,10 @@ pub struct Worker {
     next_housekeeping: Time,
     nap: Duration,
     batch: Batch,
+    /// `None` unless the program has asked for them.
+    pub events: Option<VecDeque<Event>>,
+    /// How many operations had ended when it was last seen to be busy, and when that was.
+    last_busy: (u64, Option<Time>),
     /// The counts of lost peers.
     departed: Counters,
     /// Why the adapter is not in use, if there is one.
@@ -103,6 +111,8 @@ impl Worker {
             next_housekeeping: Time::ZERO,
             nap: Duration::ZERO,
             batch: Batch::default(),
+            events: None,
+            last_busy: (0, None),
             departed: Counters::default(),
             no_adapter,
             rails,
@@ -219,6 +229,21 @@ impl Worker {
         }
         self.matching.ops.trim();
         self.matching.posted.trim();
+    }
+
+    /// Counts it as busy, although no operation may have ended.
+    #[inline(always)]
+    pub fn note_work(&mut self) {
+        self.last_busy.0 = u64::MAX;
+    }
+
+    /// How long ago a call of this first saw the latest work.
+    pub fn idle_for(&mut self) -> Duration {
+        let (now, ended) = (self.scheduler.now(), self.matching.ops.ended());
+        if self.last_busy.0 != ended {
+            self.last_busy = (ended, Some(now));
+        }
+        self.last_busy.1.map_or(Duration::MAX, |then| now.saturating_sub(then))
     }
 
     /// Makes sure that whatever happens next wakes the owner's waiter. Returns when to look again at

@@ -72,13 +72,13 @@ impl Receiver {
         path: Path,
         receive: Option<OpId>,
     ) {
-        let Announcement { serial, len, source, terms } = announcement;
-        let (len, is_pushed) =
-            (usize::try_from(len).unwrap_or(usize::MAX), terms.has(Terms::PUSHED));
+        let Announcement { serial, source, terms, .. } = announcement;
+        let status @ Status { len, .. } = announcement.status(peer.id(), packet);
+        let is_pushed = terms.has(Terms::PUSHED);
         self.next_serial = serial.saturating_add(1);
         let is_eager = is_pushed && terms.has(Terms::COMMITS);
         peer.counters.count_received(if is_eager { path } else { Path::Rendezvous }, len);
-        let status = Status { peer: peer.id(), tag: packet.tag, data: packet.data(), len };
+
         let is_hidden = receive.is_some_and(|id| matching.ops[id].owner() == Owner::TimedCall);
         let entry = (receive.is_none() || is_hidden)
             .then(|| matching.unexpected.push(status, Body::Announced { serial, kept: 0 }));
@@ -97,6 +97,9 @@ impl Receiver {
             copy: None,
         };
         self.fetches.insert(serial, fetch);
+        if receive.is_none() {
+            matching.notice(status);
+        }
         match receive {
             Some(id) => self.attach(peer, matching, serial, id, false),
             None if terms.has(Terms::BUFFERED) && !is_pushed => {
@@ -230,7 +233,14 @@ impl Receiver {
                     matching.ops[id].fill(&copy);
                     matching.unexpected.recycle(copy);
                 }
-                entry.into_iter().for_each(|entry| _ = matching.unexpected.remove(entry));
+                match entry {
+                    Some(entry) if matching.ops[id].watch.defers() => {
+                        matching.unexpected.keep_hidden(entry);
+                        matching.ops[id].hold_place(entry);
+                    }
+                    Some(entry) => _ = matching.unexpected.remove(entry),
+                    None => {}
+                }
                 matching.ops.finish_receive(id, status);
             }
             (None, Some(entry)) => {
@@ -279,6 +289,20 @@ impl Receiver {
             matching.ops.fail(id, withdrawn(status));
         }
         Ok(receive.and_then(|(id, wanted)| Some((id, wanted?))))
+    }
+
+    /// Drops a message whose sender wants it back, unless a receive or a claim has it, or it is being
+    /// read. Returns whether it did.
+    pub fn on_recall(&mut self, matching: &mut Matching, wanted: &Match, serial: u64) -> bool {
+        let entry = match self.fetches.get(&serial) {
+            Some(fetch) if fetch.receive.is_some() || fetch.requested > fetch.moved => None,
+            Some(fetch) => fetch.entry.filter(|&entry| !matching.unexpected.is_claimed(entry)),
+            None => matching.unexpected.find_awaited(wanted, serial),
+        };
+        entry
+            .inspect(|_| _ = self.remove(serial))
+            .map(|it| matching.unexpected.remove(it))
+            .is_some()
     }
 
     /// Starts and advances transfers. Returns whether it could go on at once.
@@ -491,12 +515,15 @@ impl Receiver {
         fetch.receive = None;
         self.matched -= 1;
         matching.unexpected.take_back(entry);
-        let Status { peer: from, tag, .. } = fetch.status;
-        if let Some(next) = matching.posted.take(&mut matching.ops, from, tag) {
+        let status = fetch.status;
+        if let Some(next) = matching.posted.take(&mut matching.ops, status.peer, status.tag) {
             self.attach(peer, matching, serial, next, false);
-        } else if fetch.copy.is_some() {
+            return true;
+        }
+        if fetch.copy.is_some() {
             self.begin(peer, serial);
         }
+        matching.notice(status);
         true
     }
 

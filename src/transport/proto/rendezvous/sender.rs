@@ -15,7 +15,7 @@ use crate::{
     transport::{
         lane::{Doorbell, Path},
         memory::Registry,
-        op::{OpId, Operations, Owner, State},
+        op::{OpId, Operations, Owner, State, cancelled},
         peer::Peer,
         rail::Rail,
         wire::{Announcement, Mode, Outgoing, SEGMENT, Signal, Terms, Throttle, Violation, Way},
@@ -46,6 +46,8 @@ struct Send {
     stream: Option<Range<usize>>,
     /// The way to count it for when it commits, if there was a choice.
     way: Option<Way>,
+    /// The receiver was asked to drop it.
+    is_recalled: bool,
 }
 
 impl Sender {
@@ -142,7 +144,7 @@ impl Sender {
         self.next_serial += 1;
         ops[id].enter(State::Announced, serial);
         let way = (has_choice && is_pushed).then_some(Way::Pipeline);
-        let mut send = Send { op: id, source, commits, stream: None, way };
+        let mut send = Send { op: id, source, commits, stream: None, way, is_recalled: false };
         if is_pushed && commits {
             send.stream = Some(first..len);
             if first == len || send.stream_to(peer, rails, ops, serial) {
@@ -264,8 +266,9 @@ impl Sender {
         let (has_stalled, next) = self.watch.tick(now);
         let mut packets = 0;
         while has_stalled && let Some(&serial) = self.offers.front() {
-            let is_due =
-                |send: &&mut Send| send.stream.is_none() && peer.throttle() == Throttle::Off;
+            let is_due = |send: &&mut Send| {
+                send.stream.is_none() && !send.is_recalled && peer.throttle() == Throttle::Off
+            };
             if let Some(send) = self.sends.get_mut(&serial).filter(is_due) {
                 let len = ops[send.op].memory().1;
                 // A part would leave the rest without a key, and waiting for this end's next call.
@@ -280,6 +283,32 @@ impl Sender {
             self.offers.pop_front();
         }
         if self.is_timed() { next } else { NEVER }
+    }
+
+    /// Returns false if it is too late. A send that its last packet would commit is withdrawn at once,
+    /// and any other ends with the receiver's answer.
+    pub fn recall(&mut self, peer: &mut Peer, ops: &mut Operations, serial: u64) -> bool {
+        let send = self.sends.get_mut(&serial).filter(|send| send.stream.is_none());
+        let Some(send) = send else { return false };
+        if send.commits {
+            ops.fail(send.op, cancelled());
+            self.sends.remove(&serial);
+            peer.signal(Signal::Withdraw { serial });
+        } else if !std::mem::replace(&mut send.is_recalled, true) {
+            peer.signal(Signal::Recall { serial, tag: ops[send.op].status.tag });
+        }
+        true
+    }
+
+    pub fn on_recalled(&mut self, ops: &mut Operations, serial: u64) -> Result<(), Violation> {
+        if self.sends.get(&serial).is_some_and(|send| !send.is_recalled) {
+            return Err("the return of a message that was not recalled");
+        }
+        if let Some(Send { op, source, .. }) = self.sends.remove(&serial) {
+            ops.set_error(op, cancelled());
+            self.windows.close(source, Some(op), ops);
+        }
+        Ok(())
     }
 
     /// Takes back a send that the receiver will not read.

@@ -1,0 +1,262 @@
+//! A receive or a probe that can be dropped at any moment, and loses no message then.
+//!
+//! Between two steps its operation [defers](Watch::Defers). So a message that has left its place among
+//! the unexpected ones has always been handed over in that same step.
+
+use super::Worker;
+use crate::{
+    Error, ErrorKind, Result,
+    transport::{
+        matching::Body,
+        memory::Buffer,
+        op::{Completion, Loan, OpId, Owner, Request, State, Watch, cancelled},
+        wire::{Match, Status},
+    },
+};
+
+pub struct Reception {
+    wanted: Match,
+    goal: Goal,
+    /// While it has no operation.
+    buffer: Option<Buffer>,
+    op: Option<Request>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Goal {
+    Fill,
+    /// A buffer of the message's length, if that is at most this.
+    Allocate(usize),
+    Probe,
+}
+
+impl Reception {
+    #[inline]
+    pub fn into(wanted: Match, buffer: Buffer) -> Self {
+        Self { wanted, goal: Goal::Fill, buffer: Some(buffer), op: None }
+    }
+
+    pub fn allocating(wanted: Match, limit: usize) -> Self {
+        Self { wanted, goal: Goal::Allocate(limit), buffer: None, op: None }
+    }
+
+    pub fn probing(wanted: Match) -> Self {
+        Self { wanted, goal: Goal::Probe, buffer: None, op: None }
+    }
+
+    pub fn wanted(&self) -> Match {
+        self.wanted
+    }
+
+    /// Its buffer, unless an operation has that.
+    pub fn into_buffer(self) -> Option<Buffer> {
+        self.buffer
+    }
+
+    /// Its operation, once it has taken a step.
+    #[inline]
+    pub fn request(&self) -> Option<Request> {
+        self.op
+    }
+
+    #[inline]
+    fn id(&self, worker: &mut Worker) -> Option<OpId> {
+        worker.ops().find_own(self.op?)
+    }
+
+    /// Whether it may not go on until `dropped` has given its message back, which it would overtake.
+    pub fn follows(&self, dropped: &Self, worker: &mut Worker) -> bool {
+        let is_matched = self
+            .id(worker)
+            .is_some_and(|id| matches!(worker.ops()[id].state(), State::Fetching | State::Done));
+        let status = dropped.id(worker).map(|id| worker.ops()[id].status);
+        !is_matched && status.is_some_and(|it| self.wanted.accepts(it.peer, it.tag))
+    }
+
+    /// Goes as far as it can without a turn. Until [`Reception::rest`], it takes messages as any receive.
+    #[inline]
+    pub fn step(&mut self, worker: &mut Worker) -> Option<Completion> {
+        loop {
+            let Some(id) = self.id(worker) else {
+                if let Some(ended) = self.start(worker, None) {
+                    return Some(ended);
+                }
+                continue;
+            };
+            let op = &mut worker.ops()[id];
+            match op.state() {
+                State::Done => return Some(self.finish(worker, id)),
+                State::Noticed => {
+                    if let Some(ended) = self.restart(worker, id) {
+                        return Some(ended);
+                    }
+                }
+                _ => {
+                    if self.goal == Goal::Fill {
+                        op.watch = Watch::None;
+                    }
+                    return None;
+                }
+            }
+        }
+    }
+
+    /// Call after a step that has not ended it, before anybody else has the worker.
+    pub fn rest(&self, worker: &mut Worker) {
+        if let Some(id) = self.id(worker).filter(|_| self.goal == Goal::Fill) {
+            worker.ops().watch(id, Watch::Defers);
+        }
+    }
+
+    #[inline]
+    fn finish(&mut self, worker: &mut Worker, id: OpId) -> Completion {
+        if worker.ops()[id].watch == Watch::HoldsPlace {
+            let entry = worker.ops()[id].detail() as u32;
+            worker.matching.unexpected.remove(entry);
+            worker.review_throttles(None);
+        }
+        self.op = None;
+        let mut ended = worker.ops().take_own(id);
+        if let Goal::Allocate(limit) = self.goal {
+            match (&mut ended.result, &mut ended.buffer) {
+                (Ok(status), Some(buffer)) => _ = buffer.set_len(status.len),
+                (Err(error), _) if error.kind() == ErrorKind::Truncated => {
+                    *error = error.status().map_or(error.clone(), |status| too_long(status, limit));
+                }
+                _ => {}
+            }
+        }
+        ended
+    }
+
+    #[cold]
+    fn restart(&mut self, worker: &mut Worker, id: OpId) -> Option<Completion> {
+        let (noticed, is_held_back) = (worker.ops()[id].status, worker.ops()[id].detail() != 0);
+        (self.buffer, self.op) = (worker.ops().take_own(id).buffer, None);
+        let ended = self.start(worker, is_held_back.then_some(noticed));
+        let has_matched = |id| {
+            let op = &worker.matching.ops[id];
+            matches!(op.state(), State::Fetching | State::Done)
+                && (op.status.peer, op.status.tag) == (noticed.peer, noticed.tag)
+        };
+        if !self.op.and_then(|op| worker.matching.ops.find_own(op)).is_some_and(has_matched) {
+            worker.offer(noticed);
+        }
+        ended
+    }
+
+    /// Starts an operation, unless the outcome is known without one.
+    #[inline]
+    fn start(&mut self, worker: &mut Worker, held_back: Option<Status>) -> Option<Completion> {
+        worker.count_call();
+        if self.goal != Goal::Fill {
+            return self.look(worker, held_back);
+        }
+        let id = worker.start_receive(&{ self.wanted }, self.loan());
+        self.op = Some(worker.ops()[id].request());
+        None
+    }
+
+    #[inline]
+    fn loan(&mut self) -> Loan {
+        Loan::owned(self.buffer.take().unwrap_or_else(|| Vec::new().into()))
+            .for_owner(Owner::TimedCall)
+    }
+
+    fn look(&mut self, worker: &mut Worker, held_back: Option<Status>) -> Option<Completion> {
+        let ended = |result| Some(Completion { request: Request(0), result, buffer: None });
+        let entry = worker.matching.unexpected.find(&self.wanted);
+        let found = entry.map(|entry| worker.matching.unexpected[entry].status).or(held_back);
+        let mut watch = Watch::Probes;
+        match (self.goal, found) {
+            (Goal::Probe, Some(status)) => return ended(Ok(status)),
+            (Goal::Allocate(limit), Some(status)) if status.len > limit => {
+                (self.buffer, watch) = (None, Watch::Defers);
+            }
+            (Goal::Allocate(_), Some(status)) => match allocate(status) {
+                Ok(buffer) => self.buffer = Some(buffer),
+                Err(error) => return ended(Err(error)),
+            },
+            _ => {}
+        }
+        worker.ops().make_room();
+        let id = worker.ops().post(&{ self.wanted }, self.loan());
+        worker.ops().watch(id, watch);
+        self.op = Some(worker.ops()[id].request());
+        match entry {
+            Some(entry) => {
+                worker.matching.posted.remove(&mut worker.matching.ops, id);
+                worker.take_unexpected(id, entry, false);
+            }
+            None => worker.match_posted(id),
+        }
+        if worker.peers.runnable() != 0 {
+            worker.run();
+        }
+        None
+    }
+
+    /// Ends it, and leaves its message for the next receive. Returns false if that cannot be done yet.
+    pub fn abandon(&mut self, worker: &mut Worker) -> bool {
+        let Some(id) = self.id(worker) else { return true };
+        if worker.ops()[id].watch == Watch::None {
+            worker.ops().watch(id, Watch::Defers);
+        }
+        let op = &worker.ops()[id];
+        if op.state() != State::Noticed && !worker.give_up(id, |_| cancelled()) {
+            return false;
+        }
+        let op = &worker.ops()[id];
+        let (status, is_noticed) = (op.status, op.state() == State::Noticed);
+        let place = (op.watch == Watch::HoldsPlace).then_some(op.detail() as u32);
+        let Completion { result, buffer, .. } = worker.ops().take_own(id);
+        self.op = None;
+        let is_listed = || worker.control.directory().get(status.peer).is_ok();
+        match (place, buffer.filter(|_| place.is_some() && result.is_ok() && is_listed())) {
+            (Some(entry), Some(mut buffer)) => {
+                let _ = buffer.set_len(status.len);
+                worker.matching.unexpected.replace(entry, Body::Whole(buffer.into_vec(), None));
+                worker.matching.unexpected.take_back(entry);
+                worker.offer(status);
+            }
+            (Some(entry), None) => _ = worker.matching.unexpected.remove(entry),
+            (None, _) if is_noticed => worker.offer(status),
+            (None, _) => {}
+        }
+        true
+    }
+
+    /// How far its transfer has come, if that has begun.
+    pub fn moved(&self, worker: &mut Worker) -> Option<usize> {
+        self.id(worker).and_then(|id| worker.moved(id))
+    }
+}
+
+impl Worker {
+    /// Shows the unexpected messages like this one to the posted receives, after the one that was told
+    /// of it has left it there.
+    fn offer(&mut self, Status { peer, tag, .. }: Status) {
+        while let Some(entry) = self.matching.unexpected.find(&Match::peer(peer).tag(tag)) {
+            match self.matching.posted.take(&mut self.matching.ops, peer, tag) {
+                Some(id) => self.take_unexpected(id, entry, false),
+                None => return self.matching.notice(self.matching.unexpected[entry].status),
+            }
+        }
+    }
+}
+
+fn allocate(status @ Status { peer, len, .. }: Status) -> Result<Buffer> {
+    // An empty buffer would be taken for a probe's.
+    let bytes = bytemuck::allocation::try_zeroed_vec(len.max(1));
+    bytes.map(Buffer::from).map_err(|()| {
+        let action = format!("allocate {len} bytes for the message from {peer}, which is kept");
+        Error::out_of_memory(action).about_message(status)
+    })
+}
+
+fn too_long(status @ Status { peer, tag, len, .. }: Status, limit: usize) -> Error {
+    let message = format!(
+        "the message from {peer} with tag {tag:#x} was discarded: it has {len} bytes, and the limit is {limit}"
+    );
+    Error::new(ErrorKind::Truncated, message).about_message(status)
+}

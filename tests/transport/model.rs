@@ -9,7 +9,7 @@ use std::{
 
 use eagerlink::{
     Buffer, Completion, Config, Counters, Endpoint, Envelope, ErrorKind, Match, Path, PeerId,
-    Request, Result, Status, Transport, sim::Fabric, verbs::Device,
+    Request, Result, Status, Traffic, Transport, sim::Fabric, verbs::Device,
 };
 
 use crate::support::{
@@ -316,7 +316,7 @@ impl World {
                 self.endpoints[at].cancel(request);
             }
             // Suspends the rings.
-            10 if other == 0 => drop(self.endpoints[at].prepare_to_wait()),
+            10 if other == 0 => drop(self.endpoints[0].prepare_to_wait()),
             11 => (0..=self.random.below(4)).for_each(|_| self.try_send(at, other)),
             12..14 => {
                 let (query, wanted) = self.query(at, true);
@@ -411,13 +411,16 @@ impl World {
     }
 
     fn finish(&mut self) {
-        let arrived = |endpoint: &Endpoint| {
-            Path::ALL.iter().map(|&path| endpoint.counters().received(path).messages).sum::<u64>()
-        };
+        // A send that was cancelled after its announcement counts too.
         eventually(|| {
             self.turn();
-            let sent = self.messages.iter().filter(|message| !message.cancelled).count() as u64;
-            (self.endpoints.iter().map(arrived).sum::<u64>() == sent).then_some(())
+            let count = |traffic: fn(&Counters, Path) -> Traffic| {
+                let all = self.endpoints.iter().map(Endpoint::counters);
+                all.flat_map(|it| Path::ALL.iter().map(move |&path| traffic(&it, path).messages))
+                    .sum::<u64>()
+            };
+            let due = self.messages.iter().filter(|message| !message.cancelled).count() as u64;
+            (count(Counters::received) >= due.max(count(Counters::sent))).then_some(())
         });
         for (at, request) in self.history.clone() {
             if matches!(self.live.get(&(at, request)), Some(Started::Query(_)))
@@ -427,6 +430,20 @@ impl World {
                 self.live.remove(&(at, request));
             }
         }
+        eventually(|| {
+            self.receive_the_rest();
+            self.turn();
+            let received = self
+                .queries
+                .iter()
+                .filter(|it| it.consumes && matches!(it.outcome, Outcome::Found(_)));
+            let due = self.messages.iter().filter(|message| !message.cancelled);
+            let is_sending = self.live.values().any(|started| matches!(started, Started::Send(_)));
+            (!is_sending && received.count() >= due.count()).then_some(())
+        });
+    }
+
+    fn receive_the_rest(&mut self) {
         for at in 0..self.endpoints.len() {
             while self.endpoints[at].probe(Match::any()).unwrap().is_some() {
                 let query = Query {
@@ -442,10 +459,6 @@ impl World {
                 });
             }
         }
-        eventually(|| {
-            self.turn();
-            self.live.is_empty().then_some(())
-        });
     }
 
     /// The reference: in the order posted, each receive takes its sender's first message that fits.
@@ -456,6 +469,9 @@ impl World {
         for (number, query) in self.queries.iter().enumerate() {
             let from = match query.outcome {
                 Outcome::Cancelled => continue,
+                Outcome::Found(message) if !query.consumes && self.messages[message].cancelled => {
+                    continue;
+                }
                 Outcome::Found(message) => query.from.or(Some(self.messages[message].from)),
                 Outcome::Unmatched => query.from,
             };
@@ -477,7 +493,8 @@ impl World {
     }
 }
 
-fn play(configs: Vec<Config>, seed: u64, steps: usize) -> World {
+fn play(mut configs: Vec<Config>, seed: u64, steps: usize) -> World {
+    configs[0] = configs[0].clone().sleep_after(Duration::ZERO);
     println!("seed {seed}");
     let mut world = World::new(configs, seed);
     (0..steps).for_each(|_| world.step());

@@ -4,7 +4,7 @@ use std::{thread, time::Duration};
 
 use eagerlink::{Config, Endpoint, Envelope, Match, Path, sim::Fabric};
 
-use crate::support::{PATIENCE, Pair, Random, eventually, open, params, scale};
+use crate::support::{PATIENCE, Pair, Random, config, eventually, open, params, scale};
 
 /// Mostly the bytes that a flag can be, and different from message to message.
 fn fill_with_false_flags(bytes: &mut [u8], number: u64) {
@@ -99,9 +99,15 @@ fn an_idle_ring_goes_to_a_busy_peer_when_the_cap_is_reached() {
     Pair { a: idle, b: busy.b, to_b: idle_to_hub, to_a: hub_to_idle }.transfer(2, 8);
 }
 
+/// Its receiver suspends the ring whenever it prepares to wait.
+fn sleepy_pair() -> Pair {
+    let receiver = Endpoint::open(config("shm", &[]).sleep_after(Duration::ZERO));
+    Pair::of(open("shm", &[]), receiver.unwrap()).warm()
+}
+
 #[test]
 fn a_suspended_ring_is_resumed_and_order_holds_across_both_changes() {
-    let mut pair = Pair::on("shm", &[]).warm();
+    let mut pair = sleepy_pair();
     pair.a.send(pair.to_b, 1, b"by ring").unwrap();
     eventually(|| pair.b.prepare_to_wait().then_some(()));
     pair.a.send(pair.to_b, 2, b"by ring, not knowing").unwrap();
@@ -187,7 +193,7 @@ fn packets_left_in_a_ring_keep_their_order_for_every_kind_of_receive() {
 
 #[test]
 fn a_reader_may_sleep_between_all_the_messages_of_a_sender_that_only_sends() {
-    let mut pair = Pair::on("shm", &[]).warm();
+    let mut pair = sleepy_pair();
     for _ in 0..12_000 {
         pair.a.send(pair.to_b, 1, &[0; 8]).unwrap();
         pair.b.recv(Match::peer(pair.to_a), &mut [0; 8]).unwrap();

@@ -178,7 +178,7 @@ mod tests {
     fn decodes(qpn: u32, psn: u32, datagram_qpn: u32, bits: u8) -> bool {
         let [datagram_qpn, qpn, psn] = [datagram_qpn, qpn, psn].map(u32::to_le_bytes);
         let bytes =
-            [&[0, bits, 1][..], &datagram_qpn, &[0; 9], &qpn, &psn, &[BASE_WINDOW, 1]].concat();
+            [&[0, bits, 1][..], &datagram_qpn, &[0; 13], &qpn, &psn, &[BASE_WINDOW, 1]].concat();
         Hello::decode(&mut Reader(&bytes)).is_some()
     }
 

@@ -134,7 +134,7 @@ impl Endpoint {
         let started = unsafe { self.initiator.start(&mut self.port, access, flags, resources) };
         // Two programs that only try again must still answer each other.
         if started == Err(Errno::AGAIN) {
-            self.watch();
+            self.watch(resources);
             self.progress(resources);
         }
         started
@@ -156,9 +156,9 @@ impl Endpoint {
         self.target.let_go(&mut self.port, region);
     }
 
-    /// Looks for the first request of an initiator. It is enough to do so now and then.
-    pub fn watch(&mut self) {
-        self.target.watch(&mut self.port);
+    /// Starts to serve accesses if there may be any. It is enough to do so now and then.
+    pub fn watch(&mut self, resources: &Resources) {
+        self.target.watch(&mut self.port, !resources.regions.is_empty());
     }
 
     /// Returns whether anything happened.

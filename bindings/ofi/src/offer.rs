@@ -55,9 +55,11 @@ const SEND_DEFAULTS: u64 = FI_COMPLETION
     | FI_INJECT
     | (FI_INJECT_COMPLETE | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE | FI_MATCH_COMPLETE);
 const RECV_DEFAULTS: u64 = FI_COMPLETION | FI_MULTI_RECV;
-/// The flags of any outgoing operation, and of any receive.
+/// The flags of any outgoing operation.
 pub const SEND_FLAGS: u64 = SEND_DEFAULTS | FI_REMOTE_CQ_DATA | FI_MORE;
-pub const RECV_FLAGS: u64 = FI_COMPLETION | FI_MORE;
+/// The flags of any receive. It always completes with its bytes in place and any remote CQ data.
+pub const RECV_FLAGS: u64 =
+    FI_COMPLETION | FI_MORE | FI_REMOTE_CQ_DATA | FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE;
 
 /// A tag format of alternating bits says that any mask will do.
 const ANY_MASK: u64 = 0xaaaa_aaaa_aaaa_aaaa;

@@ -87,8 +87,13 @@ impl State {
 
     /// Returns whether anything happened.
     pub fn poll_fully(&mut self) -> bool {
-        self.endpoints.iter_mut().for_each(|endpoint| endpoint.watch());
+        self.watch();
         self.progress()
+    }
+
+    /// After a region was registered or an endpoint enabled, the very next poll must serve.
+    pub fn watch(&mut self) {
+        self.endpoints.iter_mut().for_each(|endpoint| endpoint.watch(&self.resources));
     }
 
     #[inline(never)]

@@ -19,6 +19,7 @@ use crate::{
     endpoint::Endpoint,
     errno::{Errno, Result, require},
     names::Name,
+    state::State,
     sys::*,
 };
 
@@ -117,7 +118,11 @@ unsafe extern "C" fn control(handle: *mut fid, command: c_int, _: *mut c_void) -
     status(|| {
         require(command == FI_ENABLE, Errno::NO_SUCH_CALL)?;
         // SAFETY: the contract.
-        unsafe { configure(handle, |endpoint| endpoint.port.enable()) }
+        unsafe {
+            configure(handle, |endpoint| endpoint.port.enable())?;
+            EndpointObject::behind(handle.cast()).domain.control(State::watch);
+        }
+        Ok(())
     })
 }
 

@@ -40,6 +40,7 @@ unsafe extern "C" fn register(
         // One for local use needs no key, and programs give them all the same.
         if is_readable || is_writable {
             state.resources.regions.insert(key, region.clone())?;
+            state.watch();
         }
         Ok((key, region))
     };

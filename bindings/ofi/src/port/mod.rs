@@ -85,7 +85,11 @@ impl Port {
 
     /// Bindings are made before it is enabled.
     pub fn require_disabled(&self) -> Result {
-        require(self.lacking == u64::MAX, Errno(FI_EOPBADSTATE))
+        require(!self.is_enabled(), Errno(FI_EOPBADSTATE))
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.lacking != u64::MAX
     }
 
     pub fn enable(&mut self) -> Result {
@@ -125,7 +129,7 @@ impl Port {
     #[cold]
     fn objection(&self, kind: u64, len: usize) -> Errno {
         match () {
-            () if self.lacking == u64::MAX => Errno(FI_EOPBADSTATE),
+            () if !self.is_enabled() => Errno(FI_EOPBADSTATE),
             () if !self.can(kind) => Errno(libc::EOPNOTSUPP),
             () if len > MAX_MESSAGE => Errno(libc::EMSGSIZE),
             () => Errno::INVALID,

@@ -22,6 +22,10 @@ impl Regions {
         Ok(())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn get(&self, key: u64) -> Option<&Arc<Region>> {
         self.0.get(&key)
     }

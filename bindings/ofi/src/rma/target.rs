@@ -61,18 +61,16 @@ fn data_of(origin: &Status) -> Match {
 }
 
 impl Target {
-    /// Starts to serve if a request waits. Until then no receive of ours stands in line before the
-    /// program's, so one that only sends messages pays nothing.
-    pub fn watch(&mut self, port: &mut Port) {
-        let may_be_asked = !self.is_listening
-            && port.can(FI_LOCAL_COMM)
-            && port.usable_tag() & tags::RESERVED == 0;
-        // An error says that a flood hides the request.
-        if may_be_asked
-            && port.transport.unexpected_bytes() != 0
-            && !matches!(port.transport.probe(requests()), Ok(None))
-        {
-            self.is_listening = true;
+    /// Starts to serve once the domain `has_regions`, or a request waits. Until then no receive of
+    /// ours stands in line before the program's, so one that only sends messages pays nothing.
+    pub fn watch(&mut self, port: &mut Port, has_regions: bool) {
+        if self.is_listening || !port.is_enabled() || port.usable_tag() & tags::RESERVED != 0 {
+            return;
+        }
+        self.is_listening = has_regions && (port.can(FI_REMOTE_READ) || port.can(FI_REMOTE_WRITE))
+            // An error says that a flood hides the request.
+            || port.transport.unexpected_bytes() != 0 && !matches!(port.transport.probe(requests()), Ok(None));
+        if self.is_listening {
             listen(port, vec![0; PACKET].into());
         }
     }

@@ -254,6 +254,20 @@ static void an_atomic_may_be_as_long_as_its_query_says_and_others_are_refused(vo
     CHECK(fi_atomicvalid(a.ep, FI_LONG_DOUBLE, FI_SUM, &most) == -FI_EOPNOTSUPP);
 }
 
+static void a_new_target_serves_an_access_within_a_few_polls(void)
+{
+    struct end c = open_end(FI_RMA | FI_TAGGED, 0);
+    CHECK(fi_trecv(c.ep, NULL, 0, NULL, 0, 0, 0, &second) == 0);
+    RETRY(fi_tinject(a.ep, NULL, 0, c.address, 0));
+    CHECK(next(c).op_context == &second);
+    region[0] = 0;
+    CHECK(fi_write(a.ep, out, 1, NULL, c.address, 0, KEY, &first) == 0);
+    for (int polls = 0; polls < 3; polls++)
+        fi_cq_read(c.cq, NULL, 0);
+    CHECK(region[0] == out[0] && completes(FI_RMA | FI_WRITE));
+    close_end(c);
+}
+
 static void a_wildcard_receive_takes_no_part_of_an_access(void)
 {
     CHECK(fi_trecv(a.ep, in, 8, NULL, FI_ADDR_UNSPEC, 0, UINT64_MAX, &second) == 0);
@@ -289,6 +303,7 @@ int main(void)
     a_region_may_be_the_whole_address_space();
     every_atomic_computes_what_c_does();
     an_atomic_may_be_as_long_as_its_query_says_and_others_are_refused();
+    a_new_target_serves_an_access_within_a_few_polls();
     a_wildcard_receive_takes_no_part_of_an_access();
     an_access_that_its_target_never_serves_ends_when_that_closes();
 

@@ -123,8 +123,11 @@ static void delivery_is_complete_once_the_peer_has_the_message_and_needs_no_rece
         CHECK(recv_with(11, FI_PEEK | FI_DISCARD).len == len);
     }
     close_end(c);
-    CHECK(send_with(11, FI_COMPLETION | FI_TRANSMIT_COMPLETE) == 0 && next(a).op_context == &second);
-    CHECK(recv_with(11, FI_PEEK | FI_DISCARD).len == 6);
+    for (uint64_t inject = 0; inject <= FI_INJECT; inject += FI_INJECT) {
+        RETRY(send_with(11, FI_COMPLETION | FI_TRANSMIT_COMPLETE | inject));
+        CHECK(next(a).err == 0 && recv_with(11, FI_PEEK | FI_DISCARD).len == 6);
+        CHECK(recv_with(11, FI_PEEK).err == FI_ENOMSG);
+    }
 }
 
 static void a_peek_leaves_a_claim_hides_and_a_discard_drops(void)

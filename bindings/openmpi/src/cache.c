@@ -5,6 +5,11 @@
 #include "opal/mca/rcache/base/base.h"
 #include "opal/runtime/opal_params.h"
 
+#include <sys/resource.h>
+
+/* Overlapping parts of one array are entries of their own, and an adapter has only so many keys. */
+enum { MOST_ENTRIES = 4096 };
+
 typedef struct {
     mca_rcache_base_registration_t super;
     eagerlink_memory *memory;
@@ -18,17 +23,37 @@ static mca_rcache_base_module_invalidate_range_fn_t invalidate;
 static bool serves_this_host;
 /* Whether a lookup that misses may register. */
 static bool may_register;
+static size_t entries, held, limit;
 
+int cache_register_parameters(void)
+{
+    struct rlimit locked;
+
+    /* The other half is left for queues and rings. Root is not held to the limit. */
+    bool is_limited = geteuid() != 0 && getrlimit(RLIMIT_MEMLOCK, &locked) == 0 && locked.rlim_cur != RLIM_INFINITY;
+    limit = is_limited ? locked.rlim_cur / 2 : SIZE_MAX;
+    mca_base_component_var_register(&mca_pml_eagerlink_component.pmlm_version, "cache_limit",
+                                    "The most bytes of message buffers that stay registered with an adapter",
+                                    MCA_BASE_VAR_TYPE_SIZE_T, NULL, 0, 0, OPAL_INFO_LVL_4, MCA_BASE_VAR_SCOPE_LOCAL, &limit);
+    return OMPI_SUCCESS;
+}
+
+/* After OPAL_ERR_OUT_OF_RESOURCE the cache evicts its oldest entry, and tries again. */
 static int register_entry(void *context, void *start, size_t len, mca_rcache_base_registration_t *entry)
 {
     (void)context;
-    if (!may_register)
-        return OPAL_ERR_NOT_FOUND;
+    if (!may_register || len > limit)
+        return OPAL_ERR_NOT_AVAILABLE;
+    if (held > limit - len || entries == MOST_ENTRIES)
+        return OPAL_ERR_OUT_OF_RESOURCE;
     switch (eagerlink_register(endpoint, start, len, &((entry_t *)entry)->memory)) {
     case EAGERLINK_OK:
+        entries++;
+        held += len;
         return OPAL_SUCCESS;
     case EAGERLINK_ERR_EXHAUSTED:
-        /* The cache evicts its oldest entry, and tries again. */
+        /* The true limit is lower, and the library needs some of it. */
+        limit = (held + len) / 2;
         return OPAL_ERR_OUT_OF_RESOURCE;
     default:
         /* Read-only memory, for one. The library finds another way for each message. */
@@ -40,6 +65,8 @@ static int deregister_entry(void *context, mca_rcache_base_registration_t *entry
 {
     (void)context;
     eagerlink_memory_free(((entry_t *)entry)->memory);
+    entries--;
+    held -= entry->bound + 1 - entry->base;
     return OPAL_SUCCESS;
 }
 

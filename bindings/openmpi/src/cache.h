@@ -7,6 +7,7 @@
 /* An operation of at least this many bytes must call `cache_prepare` before it starts. */
 extern volatile size_t cache_threshold;
 
+int cache_register_parameters(void);
 /* Makes the cache, if this job has a use for it. */
 void cache_open(void);
 void cache_close(void);

@@ -184,6 +184,7 @@ mca_pml_base_component_t mca_pml_eagerlink_component = {
             MCA_PML_BASE_VERSION_2_0_0,
             .mca_component_name = "eagerlink",
             MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION),
+            .mca_register_component_params = cache_register_parameters,
         },
     .pmlm_data = {MCA_BASE_METADATA_PARAM_NONE},
     .pmlm_init = init,

@@ -5,27 +5,24 @@
 #include "ompi/mca/pml/base/pml_base_bsend.h"
 #include "ompi/runtime/mpiruntime.h"
 
-#include <sched.h>
-
 enum {
     /* Completions that one call of the library gives. */
     BATCH = 16,
     /* About a microsecond's worth. */
     OWN_POLLS = 64,
-    /* Open MPI yields only if it knows that ranks share cores. A yield this rare costs nothing if they do not. */
-    IDLE_POLLS_PER_YIELD = 2048,
     /* How long MPI_Finalize waits for a message for a receive that was freed. */
     SETTLE_SECONDS = 1,
 };
 
-int polls_left;
+/* A wait asks the library about its own request this many more times, before Open MPI's progress and
+ * all that it drives get a turn. It stays 0 where threads share the endpoint or ranks yield. */
+static int polls_left;
 
 /* The requests that the library has, by eagerlink_request_index(). */
 static request_t **tracked;
 static size_t tracked_room;
 /* Requests whose end runs code of others, which may call the component: so it runs outside the lock. */
 static request_t *first_ended, **last_ended = &first_ended;
-static int idle_polls;
 static ompi_request_wait_fn_t open_mpi_wait;
 
 COLD static void make_room(size_t index)
@@ -152,17 +149,9 @@ int progress(void)
     } while (count == BATCH || (count != 0 && completions[count - 1].result != EAGERLINK_OK));
     if (OPAL_UNLIKELY(first_ended != NULL))
         hand_over_ended();
-
-    if (!opal_using_threads() && !opal_progress_yield_when_idle) {
-        idle_polls += OWN_POLLS - polls_left;
-        polls_left = OWN_POLLS;
-    }
-    bool yields = all == 0 && ++idle_polls >= IDLE_POLLS_PER_YIELD;
-    if (all != 0 || yields)
-        idle_polls = 0;
     OPAL_THREAD_UNLOCK(&endpoint_lock);
-    if (OPAL_UNLIKELY(yields))
-        sched_yield();
+    if (!opal_using_threads() && !opal_progress_yield_when_idle)
+        polls_left = OWN_POLLS;
     return all;
 }
 
@@ -171,10 +160,8 @@ INLINED bool poll_for(eagerlink_request handle, eagerlink_completion *completion
     for (bool done = false; polls_left > 0;) {
         polls_left--;
         eagerlink_test(endpoint, handle, &done, completion, message);
-        if (done) {
-            idle_polls = 0;
+        if (done)
             return true;
-        }
     }
     return false;
 }

@@ -4,15 +4,11 @@
 
 #include "request.h"
 
-/* A wait asks the library about its own request this many more times, before Open MPI's progress and
- * all that it drives get a turn. It stays 0 where threads share the endpoint or ranks yield. */
-extern int polls_left;
-
 void progress_open(void);
 void progress_close(void);
 int progress(void);
 
-/* Spends `polls_left` on a request. Returns whether it has ended. */
+/* Polls one request until Open MPI's progress is due. Returns whether it has ended. */
 bool poll_for(eagerlink_request handle, eagerlink_completion *completion, eagerlink_status *message);
 
 /* Follows the library's call that gave `result` and set the handle, under the same hold of the lock.

@@ -65,6 +65,19 @@ fn started_sends_arrive_while_their_sender_computes_and_both_ranks_may_send_firs
     assert!(output.contains("ok both_send_first"), "{output}");
 }
 
+#[test]
+#[ignore = "needs Open MPI and the component: run scripts/test"]
+fn every_kind_of_window_works() {
+    let jobs = Jobs::new();
+    let program = jobs.compile("../mpi/windows.c");
+    for ranks in [2, 4] {
+        let output = run(jobs.mpirun(ranks).arg(&program));
+        for kind in ["create", "allocate", "dynamic", "shared"] {
+            assert!(output.contains(&format!("ok {kind}")), "{output}");
+        }
+    }
+}
+
 /// Runs a case of lives.c, in which no rank may complain.
 fn assert_passes_in_silence(arguments: &[&str]) {
     let jobs = Jobs::new();
@@ -123,7 +136,7 @@ fn an_installed_component_runs_only_the_jobs_that_ask_for_it() {
     let jobs = Jobs::new();
     let mut install = command("../../scripts/install");
     install.arg("--from").arg(release_folder("libeagerlink.a")).arg(jobs.path("a prefix"));
-    fs::write(jobs.path("variables"), run(&mut install)).unwrap();
+    fs::write(jobs.path("variables"), run(&mut install).replace("# Open MPI 4.1:", "")).unwrap();
     let with_variables = ["sh", "-c", ". ./variables && eagerlink --version && exec \"$@\"", "-"];
     for (flags, ranks_on_eagerlink) in [(&[][..], 0), (&["--mca", "pml", "eagerlink"][..], 2)] {
         let mut mpirun = jobs.launcher(&with_variables);

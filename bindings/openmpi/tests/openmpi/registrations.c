@@ -14,7 +14,7 @@
 
 static int *buffer;
 static size_t buffer_len;
-static int registrations;
+static int registrations, offset;
 
 static const struct ib_uverbs_reg_mr *as_registration(const struct ib_uverbs_ioctl_hdr *call)
 {
@@ -59,13 +59,13 @@ static void transfer(int count, int room)
     MPI_Request request;
     seed++;
     if (leads) {
-        fill(buffer, count, seed);
-        MPI_Isend(buffer, count, MPI_INT, partner, 1, WORLD, &request);
+        fill(buffer + offset, count, seed);
+        MPI_Isend(buffer + offset, count, MPI_INT, partner, 1, WORLD, &request);
     } else {
-        MPI_Irecv(buffer, room, MPI_INT, seed % 2 ? partner : MPI_ANY_SOURCE, 1, WORLD, &request);
+        MPI_Irecv(buffer + offset, room, MPI_INT, seed % 2 ? partner : MPI_ANY_SOURCE, 1, WORLD, &request);
     }
     CHECK(MPI_Wait(&request, IGNORE) == (leads || count <= room ? MPI_SUCCESS : MPI_ERR_TRUNCATE));
-    CHECK(holds(buffer, count < room ? count : room, seed));
+    CHECK(holds(buffer + offset, count < room ? count : room, seed));
 }
 
 static void print_count(const char *name)
@@ -97,6 +97,11 @@ int main(void)
     for (int round = 0; round < ROUNDS; round++)
         transfer(LONG, LONG);
     print_count("long");
+
+    remap(buffer_len);
+    for (int round = 0; round < ROUNDS; round++, offset = LONG - offset)
+        transfer(LONG, LONG);
+    print_count("alternating");
 
     for (int round = 0; round < ROUNDS; round++) {
         remap(buffer_len);

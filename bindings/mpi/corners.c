@@ -191,6 +191,45 @@ static void cancelled_sends(void)
     CHECK(!found);
 }
 
+/* Cancelling ends the wait for a receive that never comes, but not once a probe has claimed the message. */
+static void cancelled_synchronous_sends(void)
+{
+    EACH_COUNT(count) {
+        MPI_Request send;
+        MPI_Message message;
+        fill(out, count, rank);
+        MPI_Issend(out, count, MPI_INT, partner, 1, WORLD, &send);
+        MPI_Probe(partner, 1, WORLD, IGNORE);
+        MPI_Barrier(WORLD);
+        MPI_Cancel(&send);
+        CHECK(was_cancelled(&send));
+        MPI_Barrier(WORLD);
+
+        MPI_Issend(out, count, MPI_INT, partner, 2, WORLD, &send);
+        MPI_Mprobe(partner, MPI_ANY_TAG, WORLD, &message, IGNORE);
+        MPI_Barrier(WORLD);
+        MPI_Cancel(&send);
+        MPI_Barrier(WORLD);
+        MPI_Mrecv(in, count, MPI_INT, &message, IGNORE);
+        CHECK(!was_cancelled(&send) && holds(in, count, partner));
+    }
+}
+
+/* A library that bounds its unexpected messages holds the last one back at its sender. */
+static void probes_look_past_a_flood(void)
+{
+    enum { MANY = 5000 };
+    static MPI_Request sends[MANY + 1];
+    MPI_Status status;
+    for (int at = 0; at <= MANY; at++)
+        MPI_Isend(out, at == MANY ? SHORT : 100, MPI_INT, partner, at == MANY, WORLD, &sends[at]);
+    MPI_Probe(partner, 1, WORLD, &status);
+    CHECK(count_in(&status) == SHORT);
+    for (int at = MANY; at >= 0; at--)
+        MPI_Recv(in, 100, MPI_INT, partner, at == MANY, WORLD, IGNORE);
+    MPI_Waitall(MANY + 1, sends, MPI_STATUSES_IGNORE);
+}
+
 static void a_cancelled_persistent_receive_starts_again(void)
 {
     MPI_Request recv;
@@ -366,13 +405,16 @@ static void many_communicators(void)
 {
     enum { MANY = 5000 };
     static MPI_Comm comms[MANY];
+    static MPI_Request sends[MANY];
+    fill(out, MANY, 0);
     for (int at = 0; at < MANY; at++) {
         MPI_Comm_dup(MPI_COMM_SELF, &comms[at]);
-        MPI_Send(&at, 1, MPI_INT, 0, 0, comms[at]);
+        MPI_Isend(out + at, 1, MPI_INT, 0, 0, comms[at], &sends[at]);
     }
     for (int at = MANY - 1; at >= 0; at--) {
         MPI_Recv(in, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, comms[at], IGNORE);
         CHECK(in[0] == at);
+        MPI_Wait(&sends[at], IGNORE);
         MPI_Comm_free(&comms[at]);
     }
 }
@@ -511,6 +553,8 @@ int main(int argc, char **argv)
     RUN(requests_outlive_their_arguments);
     RUN(matched_probes_of_synchronous_sends);
     RUN(cancelled_sends);
+    RUN(cancelled_synchronous_sends);
+    RUN(probes_look_past_a_flood);
     RUN(a_cancelled_persistent_receive_starts_again);
     RUN(truncation_leaves_a_status);
     RUN(odd_datatypes);

@@ -672,6 +672,17 @@ eagerlink_result eagerlink_test_some(struct eagerlink_endpoint *endpoint,
                                      size_t *count);
 
 /**
+ * Waits for a message that a receive would take, and describes it in `status`, which may be NULL.
+ * Unlike eagerlink_probe(), it also finds one that its sender holds back.
+ */
+eagerlink_result eagerlink_wait_probe(struct eagerlink_endpoint *endpoint,
+                                      eagerlink_peer peer,
+                                      uint64_t tag,
+                                      uint64_t mask,
+                                      int64_t timeout_ms,
+                                      struct eagerlink_status *status);
+
+/**
  * Tells whether `peer`, or with EAGERLINK_ANY_PEER some peer, is reached through an adapter. Only
  * then does it pay to keep buffers registered.
  */

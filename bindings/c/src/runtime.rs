@@ -3,13 +3,13 @@
 use eagerlink::{PeerId, Request, verbs::Device};
 
 use crate::{
-    arguments::{invalid, produce, required},
+    arguments::{invalid, produce, required, timeout},
     endpoint::{eagerlink_endpoint, with},
     requests::complete,
     result::eagerlink_result,
     structures::{
         EAGERLINK_ANY_PEER, eagerlink_completion, eagerlink_peer, eagerlink_request,
-        eagerlink_status,
+        eagerlink_status, report, wanted,
     },
 };
 
@@ -48,6 +48,25 @@ pub unsafe extern "C" fn eagerlink_test_some(
                 }
                 Ok(taken)
             })
+        })
+    }
+}
+
+/// Waits for a message that a receive would take, and describes it in `status`, which may be NULL.
+/// Unlike eagerlink_probe(), it also finds one that its sender holds back.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_wait_probe(
+    endpoint: *mut eagerlink_endpoint,
+    peer: eagerlink_peer,
+    tag: u64,
+    mask: u64,
+    timeout_ms: i64,
+    status: *mut eagerlink_status,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            report(status, endpoint.wait_probe(wanted(peer, tag, mask), timeout(timeout_ms)))
         })
     }
 }

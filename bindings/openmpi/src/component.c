@@ -159,7 +159,6 @@ static mca_pml_base_module_t *init(int *priority, bool has_progress_threads, boo
         eagerlink_close(endpoint, 0);
         return NULL;
     }
-    requests_open();
     progress_open();
     *priority = 100;
     return &module;

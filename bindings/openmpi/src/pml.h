@@ -109,7 +109,7 @@ HOT void describe(const eagerlink_status *message, ompi_status_public_t *status)
 COLD void report(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* Prints the library's last error, with ranks in place of peers, and returns MPI's class for `result`. */
 COLD int report_failure(eagerlink_result result);
-/* For an operation that has started, and that nothing could ever complete. */
+/* For want of a request. Its operation may have started, and nothing could ever complete it. */
 COLD _Noreturn void abort_for_memory(void);
 /* For a process that cannot become a peer. */
 COLD void report_unreachable(ompi_proc_t *proc, const char *why);

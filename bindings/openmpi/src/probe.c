@@ -2,6 +2,8 @@
 
 #include "ompi/message/message.h"
 
+enum { ANSWER_WAIT_MS = 100 };
+
 /* Looks once. With `claim`, it takes the message that it finds out of matching. */
 static int look(int rank, int tag, ompi_communicator_t *comm, int *matched, eagerlink_claim *claim,
                 ompi_status_public_t *status)
@@ -17,6 +19,13 @@ static int look(int rank, int tag, ompi_communicator_t *comm, int *matched, eage
     eagerlink_result result =
         claim ? eagerlink_matched_probe(endpoint, match.peer, match.tag, match.mask, &found, claim, &message)
               : eagerlink_probe(endpoint, match.peer, match.tag, match.mask, &found, &message);
+    /* A flood holds the message back at its sender, which has just said so and can be asked for more. */
+    if (result == EAGERLINK_ERR_EXHAUSTED && !claim) {
+        result = eagerlink_wait_probe(endpoint, match.peer, match.tag, match.mask, ANSWER_WAIT_MS, &message);
+        found = result == EAGERLINK_OK;
+        if (result == EAGERLINK_ERR_TIMED_OUT)
+            result = EAGERLINK_OK;
+    }
     OPAL_THREAD_UNLOCK(&endpoint_lock);
     if (result != EAGERLINK_OK)
         return report_failure(result);

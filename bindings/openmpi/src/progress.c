@@ -100,9 +100,9 @@ INLINED void request_end(request_t *request, eagerlink_result result, const eage
         run_epilogue(request, request->super.req_status._ucount);
 
     if (OPAL_UNLIKELY(request->is_orphan || request->super.req_complete_cb)) {
-        request->next_ended = NULL;
+        request->next = NULL;
         *last_ended = request;
-        last_ended = &request->next_ended;
+        last_ended = &request->next;
     } else {
         request->is_running = false;
         ompi_request_complete(&request->super, true);
@@ -113,7 +113,7 @@ INLINED void request_end(request_t *request, eagerlink_result result, const eage
 APART static void hand_over_ended(void)
 {
     for (request_t *request; (request = first_ended);) {
-        if (!(first_ended = request->next_ended))
+        if (!(first_ended = request->next))
             last_ended = &first_ended;
         bool is_orphan = request->is_orphan;
         request->is_running = request->is_orphan = false;
@@ -198,34 +198,30 @@ int request_finish(request_t *request, ompi_status_public_t *status)
     return error;
 }
 
-/* `completion` is NULL if the request is still running. */
-APART static int wait_in_full(ompi_request_t **handle, ompi_status_public_t *status, const eagerlink_completion *completion,
-                              const eagerlink_status *message)
+APART static int wait_in_full(ompi_request_t **handle, ompi_status_public_t *status)
 {
-    if (completion)
-        request_end((request_t *)*handle, completion->result, message);
-    else
-        await((request_t *)*handle);
+    await((request_t *)*handle);
     return open_mpi_wait(handle, status);
 }
 
 /* A request that ends well while its only owner watches needs no status or completion of its own. */
-APART static int wait_for_own(ompi_request_t **handle, ompi_status_public_t *status)
+APART static int wait_for_plain(ompi_request_t **handle, ompi_status_public_t *status)
 {
     request_t *request = (request_t *)*handle;
     eagerlink_completion completion;
     eagerlink_status message;
 
-    if (OPAL_UNLIKELY(!poll_for(request->handle, &completion, &message)))
-        return wait_in_full(handle, status, NULL, NULL);
+    if (OPAL_UNLIKELY(!poll_for(request->handle, &completion, status == MPI_STATUS_IGNORE ? NULL : &message)))
+        return wait_in_full(handle, status);
     tracked[request->index] = NULL;
-    if (OPAL_UNLIKELY(completion.result != EAGERLINK_OK || request->epilogue != NOTHING || request->super.req_persistent))
-        return wait_in_full(handle, status, &completion, &message);
+    if (OPAL_UNLIKELY(completion.result != EAGERLINK_OK)) {
+        request_end(request, completion.result, status == MPI_STATUS_IGNORE ? &(eagerlink_status){0} : &message);
+        return open_mpi_wait(handle, status);
+    }
     if (status != MPI_STATUS_IGNORE)
         describe(&message, status);
     *handle = MPI_REQUEST_NULL;
-    request->is_running = false;
-    request_release(request);
+    request_release_unshared(request);
     return MPI_SUCCESS;
 }
 
@@ -239,9 +235,11 @@ static int wait_for_any_kind(ompi_request_t **handle, ompi_status_public_t *stat
         *handle = MPI_REQUEST_NULL;
         return MPI_SUCCESS;
     }
-    if (OPAL_LIKELY(request->req_free == request_free && !REQUEST_COMPLETE(request) && !request->req_complete_cb))
-        return wait_for_own(handle, status);
-    return open_mpi_wait(handle, status);
+    if (request->req_free != request_free || REQUEST_COMPLETE(request) || request->req_complete_cb)
+        return open_mpi_wait(handle, status);
+    if (OPAL_UNLIKELY(((request_t *)request)->epilogue != NOTHING || request->req_persistent))
+        return wait_in_full(handle, status);
+    return wait_for_plain(handle, status);
 }
 
 void progress_open(void)
@@ -259,20 +257,18 @@ void progress_close(void)
 
 void discard_messages(uint64_t tag, uint64_t mask)
 {
-    eagerlink_claim claim;
-    request_t *request;
-    bool found;
+    for (bool found = true; found;) {
+        /* The messages' own communicator is gone. */
+        request_t *request = request_new(&ompi_mpi_comm_null.comm);
+        eagerlink_claim claim;
 
-    OPAL_THREAD_LOCK(&endpoint_lock);
-    /* The messages' own communicator is gone. */
-    while (eagerlink_matched_probe(endpoint, EAGERLINK_ANY_PEER, tag, mask, &found, &claim, NULL) == EAGERLINK_OK &&
-           found && (request = request_new(&ompi_mpi_comm_null.comm))) {
-        request->is_send = false;
         request->len = 0;
-        if (request_track(request, eagerlink_start_recv_claimed(endpoint, claim, NULL, 0, &request->handle)) == MPI_SUCCESS)
-            request_abandon(request);
+        OPAL_THREAD_LOCK(&endpoint_lock);
+        found = !eagerlink_matched_probe(endpoint, EAGERLINK_ANY_PEER, tag, mask, &found, &claim, NULL) && found &&
+                !request_track(request, eagerlink_start_recv_claimed(endpoint, claim, NULL, 0, &request->handle));
+        OPAL_THREAD_UNLOCK(&endpoint_lock);
+        request_free(&(ompi_request_t *){&request->super});
     }
-    OPAL_THREAD_UNLOCK(&endpoint_lock);
 }
 
 void settle_orphans(void)

@@ -19,7 +19,6 @@ static bool receive_into_copy(request_t *request, data_t data)
 /* Chooses where the library puts up to `len` bytes. Returns false if memory is short. */
 static bool place(request_t *request, data_t data, size_t len)
 {
-    request->is_send = false;
     request->len = len;
     request->bytes = data_start(data);
     return data_is_contiguous(data) || len == 0 || receive_into_copy(request, data);
@@ -54,8 +53,6 @@ APART static int irecv_in_full(void *base, size_t count, ompi_datatype_t *dataty
                                ompi_communicator_t *comm, ompi_request_t **handle)
 {
     request_t *request = request_new(comm);
-    if (!request)
-        return MPI_ERR_NO_MEM;
     int error = start(request, (data_t){base, count, datatype}, rank, tag, comm);
     if (error != MPI_SUCCESS)
         request_release(request);
@@ -90,11 +87,8 @@ HOT eagerlink_result start_plain(data_t data, int rank, int tag, ompi_communicat
 
 HOT request_t *request_for_plain(eagerlink_request started, size_t len, ompi_communicator_t *comm)
 {
-    request_t *request = request_new(comm);
-    if (OPAL_UNLIKELY(!request))
-        abort_for_memory();
+    request_t *request = request_new_unshared(comm);
     request->handle = started;
-    request->is_send = false;
     request->len = len;
     return request;
 }
@@ -159,8 +153,6 @@ int pml_irecv_init(void *base, size_t count, ompi_datatype_t *datatype, int rank
                    ompi_request_t **handle)
 {
     request_t *request = request_new_persistent(comm, (data_t){base, count, datatype}, rank, tag, start_persistent);
-    if (!request)
-        return MPI_ERR_NO_MEM;
     *handle = &request->super;
     return MPI_SUCCESS;
 }
@@ -181,8 +173,6 @@ static int start_claimed(request_t *request, data_t data, const ompi_message_t *
 int pml_imrecv(void *base, size_t count, ompi_datatype_t *datatype, ompi_message_t **message, ompi_request_t **handle)
 {
     request_t *request = request_new((*message)->comm);
-    if (!request)
-        return MPI_ERR_NO_MEM;
     int error = start_claimed(request, (data_t){base, count, datatype}, *message);
     if (error != MPI_SUCCESS) {
         request_release(request);

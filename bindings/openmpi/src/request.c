@@ -1,13 +1,8 @@
 #include "request.h"
 
-static opal_free_list_t spare;
+/* Each is as `reset` leaves it, so that taking one costs next to nothing. */
+static request_t *spare;
 size_t orphans;
-
-void request_abandon(request_t *request)
-{
-    request->is_orphan = true;
-    orphans++;
-}
 
 int request_free(ompi_request_t **handle)
 {
@@ -16,8 +11,10 @@ int request_free(ompi_request_t **handle)
     *handle = MPI_REQUEST_NULL;
     OPAL_THREAD_LOCK(&endpoint_lock);
     bool is_running = request->is_running;
-    if (OPAL_UNLIKELY(is_running))
-        request_abandon(request);
+    if (OPAL_UNLIKELY(is_running)) {
+        request->is_orphan = true;
+        orphans++;
+    }
     OPAL_THREAD_UNLOCK(&endpoint_lock);
     if (!is_running)
         request_release(request);
@@ -36,49 +33,77 @@ static int cancel_request(ompi_request_t *handle, int flag)
     return OMPI_SUCCESS;
 }
 
-static void construct(request_t *request)
+static void reset(request_t *request)
 {
-    request->super.req_type = OMPI_REQUEST_PML;
-    request->super.req_start = requests_start;
-    request->super.req_free = request_free;
-    request->super.req_cancel = cancel_request;
-    request->is_running = request->is_orphan = false;
+    OMPI_REQUEST_INIT(&request->super, false);
+    request->super.req_state = OMPI_REQUEST_ACTIVE;
+    request->is_running = request->is_orphan = request->is_send = false;
     request->epilogue = NOTHING;
     request->data.datatype = NULL;
 }
 
-static OBJ_CLASS_INSTANCE(request_t, ompi_request_t, construct, NULL);
-
-void requests_open(void)
+APART static void add_spare(void)
 {
-    OBJ_CONSTRUCT(&spare, opal_free_list_t);
-    opal_free_list_init(&spare, sizeof(request_t), opal_cache_line_size, OBJ_CLASS(request_t), 0, 0, 0, -1, 64, NULL, 0,
-                        NULL, NULL, NULL);
+    if (!(spare = malloc(sizeof *spare)))
+        abort_for_memory();
+    OBJ_CONSTRUCT(&spare->super, ompi_request_t);
+    spare->super.req_type = OMPI_REQUEST_PML;
+    spare->super.req_start = requests_start;
+    spare->super.req_free = request_free;
+    spare->super.req_cancel = cancel_request;
+    spare->next = NULL;
+    reset(spare);
 }
 
 void requests_close(void)
 {
-    OBJ_DESTRUCT(&spare);
+    for (request_t *request; (request = spare); free(request)) {
+        spare = request->next;
+        OMPI_REQUEST_FINI(&request->super);
+        OBJ_DESTRUCT(&request->super);
+    }
 }
 
-INLINED request_t *request_new(ompi_communicator_t *comm)
+HOT request_t *take_spare(ompi_communicator_t *comm)
 {
-    request_t *request = (request_t *)opal_free_list_get(&spare);
-    if (OPAL_UNLIKELY(!request))
-        return NULL;
-    OMPI_REQUEST_INIT(&request->super, false);
-    request->super.req_state = OMPI_REQUEST_ACTIVE;
-    /* Its context must not be given to a new communicator meanwhile. */
-    OBJ_RETAIN(comm);
+    if (OPAL_UNLIKELY(!spare))
+        add_spare();
+    request_t *request = spare;
+    spare = request->next;
     request->super.req_mpi_object.comm = comm;
+    return request;
+}
+
+HOT void return_spare(request_t *request)
+{
+    request->next = spare;
+    spare = request;
+}
+
+/* A request holds its communicator, whose context must not be given to a new one meanwhile. */
+HOT int32_t *references(ompi_communicator_t *comm)
+{
+    return (int32_t *)&((opal_object_t *)comm)->obj_reference_count;
+}
+
+INLINED request_t *request_new_unshared(ompi_communicator_t *comm)
+{
+    ++*references(comm);
+    return take_spare(comm);
+}
+
+request_t *request_new(ompi_communicator_t *comm)
+{
+    OBJ_RETAIN(comm);
+    OPAL_THREAD_LOCK(&endpoint_lock);
+    request_t *request = take_spare(comm);
+    OPAL_THREAD_UNLOCK(&endpoint_lock);
     return request;
 }
 
 request_t *request_new_persistent(ompi_communicator_t *comm, data_t data, int rank, int tag, int (*start)(request_t *))
 {
     request_t *request = request_new(comm);
-    if (!request)
-        return NULL;
     OMPI_REQUEST_INIT(&request->super, true);
     request->super.req_status = ompi_status_empty;
     request_keep_data(request, data);
@@ -96,17 +121,29 @@ void request_keep_data(request_t *request, data_t data)
     }
 }
 
-INLINED void request_release(request_t *request)
+APART void request_release(request_t *request)
 {
     ompi_communicator_t *comm = request->super.req_mpi_object.comm;
 
-    if (OPAL_UNLIKELY(request->data.datatype != NULL)) {
+    if (request->data.datatype)
         OMPI_DATATYPE_RELEASE(request->data.datatype);
-        request->data.datatype = NULL;
-    }
     OMPI_REQUEST_FINI(&request->super);
-    opal_free_list_return(&spare, &request->super.super);
+    reset(request);
+    OPAL_THREAD_LOCK(&endpoint_lock);
+    return_spare(request);
+    OPAL_THREAD_UNLOCK(&endpoint_lock);
     OBJ_RELEASE(comm);
+}
+
+INLINED void request_release_unshared(request_t *request)
+{
+    int32_t *count = references(request->super.req_mpi_object.comm);
+
+    if (OPAL_UNLIKELY(*count == 1 || request->super.req_f_to_c_index != MPI_UNDEFINED))
+        return request_release(request);
+    --*count;
+    request->is_running = request->is_send = false;
+    return_spare(request);
 }
 
 void request_complete_now(request_t *request, int error)

@@ -65,8 +65,6 @@ APART static int start_new(data_t data, eagerlink_envelope *envelope, int rank,
                                                ompi_request_t **handle)
 {
     request_t *request = request_new(comm);
-    if (!request)
-        return MPI_ERR_NO_MEM;
     int error = start(request, data, envelope, rank, mode);
     if (error != MPI_SUCCESS) {
         request_release(request);
@@ -138,8 +136,6 @@ int pml_isend_init(const void *base, size_t count, ompi_datatype_t *datatype, in
                    mca_pml_base_send_mode_t mode, ompi_communicator_t *comm, ompi_request_t **handle)
 {
     request_t *request = request_new_persistent(comm, (data_t){(void *)base, count, datatype}, rank, tag, start_persistent);
-    if (!request)
-        return MPI_ERR_NO_MEM;
     request->mode = mode;
     *handle = &request->super;
     return MPI_SUCCESS;

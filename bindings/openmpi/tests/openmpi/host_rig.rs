@@ -52,6 +52,15 @@ fn the_rules_of_mpi_hold_where_waiting_ranks_spin() {
 
 #[test]
 #[ignore = "needs Open MPI and the component: run scripts/test"]
+fn the_rules_of_mpi_hold_where_floods_are_held_back() {
+    let jobs = Jobs::new();
+    let program = jobs.compile("../mpi/corners.c");
+    let output = run(jobs.mpirun(2).env("EAGERLINK_MAX_UNEXPECTED", "128k").arg(program));
+    assert!(output.contains("all passed"), "{output}");
+}
+
+#[test]
+#[ignore = "needs Open MPI and the component: run scripts/test"]
 fn ranks_that_do_not_fit_in_the_tag_are_told_apart() {
     assert_rules_hold(&Jobs::with_build("-DRANK_BITS=1"), &[4], &[], &[]);
 }

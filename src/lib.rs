@@ -36,6 +36,8 @@ pub mod units;
 pub mod verbs;
 
 pub use error::{Error, ErrorKind, Result};
+#[doc(hidden)]
+pub use transport::LiveRequest;
 pub use transport::{
     Address, AsyncEndpoint, Buffer, Claim, Completion, Config, Counters, Endpoint, Envelope, Event,
     Listener, Match, Path, PeerId, PeerInfo, Registration, RemoteWindow, Request, SharedEndpoint,

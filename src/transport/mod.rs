@@ -28,7 +28,9 @@ mod wire;
 pub(crate) mod testing;
 
 pub use self::{
-    api::{AsyncEndpoint, Config, Endpoint, Listener, PeerInfo, SharedEndpoint, Transport},
+    api::{
+        AsyncEndpoint, Config, Endpoint, Listener, LiveRequest, PeerInfo, SharedEndpoint, Transport,
+    },
     lane::Path,
     memory::{Buffer, Registration, RemoteWindow, Window},
     op::{Claim, Completion, Request},

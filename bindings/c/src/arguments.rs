@@ -77,11 +77,16 @@ pub(crate) unsafe fn offer<T>(out: *mut T, value: T) {
     }
 }
 
+/// One test that passes nearly all buffers: a null pointer or too great a length sets the top bit.
+#[inline(always)]
+pub(crate) fn is_plain_buffer(buffer: *const c_void, len: usize) -> bool {
+    (buffer.addr().wrapping_sub(1) | len) <= isize::MAX as usize
+}
+
 /// The buffer's start, which is not null even if the buffer is empty.
 #[inline(always)]
 pub(crate) fn check_buffer(buffer: *const c_void, len: usize) -> Result<*mut u8> {
-    // One test passes nearly all: a null pointer or too great a length sets the top bit.
-    if (buffer.addr().wrapping_sub(1) | len) > isize::MAX as usize {
+    if !is_plain_buffer(buffer, len) {
         hint::cold_path();
         if buffer.is_null() || len > isize::MAX as usize {
             return if len == 0 { Ok(ptr::dangling_mut()) } else { Err(bad_buffer(buffer, len)) };

@@ -69,6 +69,36 @@ pub(crate) unsafe fn with(
     })
 }
 
+/// The endpoint, for a body that calls no function and so cannot panic. `None` is for [`with`] to explain.
+///
+/// # Safety
+/// As for [`with`], for `'a`.
+#[inline(always)]
+pub(crate) unsafe fn usable<'a>(handle: *mut eagerlink_endpoint) -> Option<&'a mut Endpoint> {
+    // SAFETY: the caller's contract.
+    unsafe { (!handle.is_null() && !(*handle).in_call).then(|| &mut (*handle).endpoint) }
+}
+
+/// Runs a part of a C function that may panic, while the endpoint that [`usable`] gave is in use.
+///
+/// # Safety
+/// `handle` is live.
+#[inline(always)]
+pub(crate) unsafe fn guarded(
+    handle: *mut eagerlink_endpoint,
+    part: impl FnOnce(),
+) -> eagerlink_result {
+    // SAFETY: the caller's contract, and no reference covers the flag.
+    unsafe {
+        (*handle).in_call = true;
+        guard(|| {
+            part();
+            (*handle).in_call = false;
+            Ok(())
+        })
+    }
+}
+
 fn deadline(timeout_ms: i64) -> Duration {
     timeout(timeout_ms).unwrap_or(Duration::MAX)
 }

@@ -1,17 +1,20 @@
 //! Non-blocking sends and receives.
+//!
+//! The three calls that every short message takes first try a half that calls no function, and so
+//! saves no registers. If it declines they jump to the whole call, which has the same arguments.
 
 use std::{ffi::c_void, mem};
 
-use eagerlink::{Claim, Completion, Error, ErrorKind, Request};
+use eagerlink::{Claim, Completion, Envelope, Error, ErrorKind, LiveRequest, PeerId, Request};
 
 use crate::{
-    arguments::{check_buffer, offer, produce, required, timeout},
-    endpoint::{eagerlink_endpoint, with},
+    arguments::{check_buffer, is_plain_buffer, offer, produce, required, timeout},
+    endpoint::{eagerlink_endpoint, guarded, usable, with},
     messages::eagerlink_claim,
     result::{EAGERLINK_OK, eagerlink_result, record},
     structures::{
-        eagerlink_completion, eagerlink_envelope, eagerlink_peer, eagerlink_request,
-        eagerlink_status, read_envelope, report, wanted,
+        EAGERLINK_HAS_DATA, described, eagerlink_completion, eagerlink_envelope, eagerlink_peer,
+        eagerlink_request, eagerlink_status, read_envelope, report, wanted,
     },
 };
 
@@ -55,12 +58,75 @@ pub unsafe extern "C" fn eagerlink_start_send(
     request: *mut eagerlink_request,
 ) -> eagerlink_result {
     // SAFETY: the contract.
+    unsafe { start_short_send::<false>(endpoint, envelope, buffer, len, request) }
+}
+
+/// Each kind of header gets a function of its own.
+///
+/// # Safety
+/// As for [`eagerlink_start_send`].
+#[inline(always)]
+unsafe fn start_short_send<const HAS_DATA: bool>(
+    handle: *mut eagerlink_endpoint,
+    envelope: *const eagerlink_envelope,
+    buffer: *const c_void,
+    len: usize,
+    request: *mut eagerlink_request,
+) -> eagerlink_result {
+    // SAFETY: the caller's contract.
+    unsafe {
+        if envelope.is_null() {
+            return start_any_send(handle, envelope, buffer, len, request);
+        }
+        let eagerlink_envelope { peer, tag, flags, data, .. } = envelope.read_unaligned();
+        if flags != u64::from(HAS_DATA) * EAGERLINK_HAS_DATA {
+            let next = if HAS_DATA { start_any_send } else { start_send_with_data };
+            return next(handle, envelope, buffer, len, request);
+        }
+        let to = Envelope::new(PeerId::from_bits(peer), tag);
+        let to = if HAS_DATA { to.data(data) } else { to };
+        if let Some(endpoint) = usable(handle)
+            && !request.is_null()
+            && let Some(started) = endpoint.start_short_send(to, buffer.cast(), len)
+        {
+            request.write_unaligned(started.to_bits());
+            return EAGERLINK_OK;
+        }
+        start_any_send(handle, envelope, buffer, len, request)
+    }
+}
+
+/// # Safety
+/// As for [`eagerlink_start_send`].
+#[inline(never)]
+unsafe extern "C" fn start_send_with_data(
+    endpoint: *mut eagerlink_endpoint,
+    envelope: *const eagerlink_envelope,
+    buffer: *const c_void,
+    len: usize,
+    request: *mut eagerlink_request,
+) -> eagerlink_result {
+    // SAFETY: the caller's contract.
+    unsafe { start_short_send::<true>(endpoint, envelope, buffer, len, request) }
+}
+
+/// # Safety
+/// As for [`eagerlink_start_send`].
+#[inline(never)]
+unsafe extern "C" fn start_any_send(
+    endpoint: *mut eagerlink_endpoint,
+    envelope: *const eagerlink_envelope,
+    buffer: *const c_void,
+    len: usize,
+    request: *mut eagerlink_request,
+) -> eagerlink_result {
+    // SAFETY: the caller's contract.
     unsafe {
         with(endpoint, |endpoint| {
             let start = check_buffer(buffer, len)?;
             let envelope = read_envelope(envelope)?;
             produce(request, "request", || {
-                Ok(endpoint.start_send_raw(envelope, start, len).to_bits())
+                Ok(endpoint.start_any_send(envelope, start, len).to_bits())
             })
         })
     }
@@ -79,6 +145,32 @@ pub unsafe extern "C" fn eagerlink_start_recv(
     request: *mut eagerlink_request,
 ) -> eagerlink_result {
     // SAFETY: the contract.
+    unsafe {
+        if let Some(usable) = usable(endpoint)
+            && !request.is_null()
+            && is_plain_buffer(buffer, len)
+            && let Some(posted) = usable.post_recv(wanted(peer, tag, mask), buffer.cast(), len)
+        {
+            request.write_unaligned(posted.to_bits());
+            return EAGERLINK_OK;
+        }
+        start_any_recv(endpoint, peer, tag, mask, buffer, len, request)
+    }
+}
+
+/// # Safety
+/// As for [`eagerlink_start_recv`].
+#[inline(never)]
+unsafe extern "C" fn start_any_recv(
+    endpoint: *mut eagerlink_endpoint,
+    peer: eagerlink_peer,
+    tag: u64,
+    mask: u64,
+    buffer: *mut c_void,
+    len: usize,
+    request: *mut eagerlink_request,
+) -> eagerlink_result {
+    // SAFETY: the caller's contract.
     unsafe {
         with(endpoint, |endpoint| {
             let start = check_buffer(buffer, len)?;
@@ -122,6 +214,84 @@ pub unsafe extern "C" fn eagerlink_test(
     status: *mut eagerlink_status,
 ) -> eagerlink_result {
     // SAFETY: the contract.
+    unsafe {
+        if !done.is_null()
+            && !completion.is_null()
+            && let Some(usable) = usable(endpoint)
+            && let Some(mut live) = usable.look_up(Request::from_bits(request))
+        {
+            if !live.has_ended() {
+                return test_after_progress(live, done, completion, status, endpoint);
+            }
+            if complete_success(live, request, done, completion, status) {
+                return EAGERLINK_OK;
+            }
+        }
+        test_anything(endpoint, request, done, completion, status)
+    }
+}
+
+/// Writes out the end of a request that has succeeded. Returns false for one that has failed.
+///
+/// # Safety
+/// `done` and `completion` are writable, and `status` is null or writable.
+#[inline(always)]
+unsafe fn complete_success(
+    live: LiveRequest<'_>,
+    request: eagerlink_request,
+    done: *mut bool,
+    completion: *mut eagerlink_completion,
+    status: *mut eagerlink_status,
+) -> bool {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let is_taken = live.take(!status.is_null(), |it| status.write_unaligned(described(it)));
+        if is_taken {
+            let (size, result) = (size_of::<eagerlink_completion>(), EAGERLINK_OK);
+            completion.write_unaligned(eagerlink_completion { size, request, result, reserved: 0 });
+            done.write(true);
+        }
+        is_taken
+    }
+}
+
+/// # Safety
+/// As for [`complete_success`], and `live` is of this endpoint.
+#[inline(never)]
+#[expect(improper_ctypes_definitions, reason = "only Rust calls it; as C it cannot unwind")]
+unsafe extern "C" fn test_after_progress(
+    mut live: LiveRequest<'_>,
+    done: *mut bool,
+    completion: *mut eagerlink_completion,
+    status: *mut eagerlink_status,
+    endpoint: *mut eagerlink_endpoint,
+) -> eagerlink_result {
+    // SAFETY: the caller's contract.
+    unsafe {
+        let result = guarded(endpoint, || live.progress());
+        if result != EAGERLINK_OK || !live.has_ended() {
+            done.write(false);
+            return result;
+        }
+        let request = live.request().to_bits();
+        if complete_success(live, request, done, completion, status) {
+            return EAGERLINK_OK;
+        }
+        test_anything(endpoint, request, done, completion, status)
+    }
+}
+
+/// # Safety
+/// As for [`eagerlink_test`].
+#[inline(never)]
+unsafe extern "C" fn test_anything(
+    endpoint: *mut eagerlink_endpoint,
+    request: eagerlink_request,
+    done: *mut bool,
+    completion: *mut eagerlink_completion,
+    status: *mut eagerlink_status,
+) -> eagerlink_result {
+    // SAFETY: the caller's contract.
     unsafe {
         with(endpoint, |endpoint| {
             required(completion, "completion")?;

@@ -125,7 +125,7 @@ unsafe fn report_failure(out: *mut eagerlink_status, error: Error) -> Error {
 }
 
 #[inline(always)]
-fn described(status: Status) -> eagerlink_status {
+pub(crate) fn described(status: Status) -> eagerlink_status {
     eagerlink_status {
         size: size_of::<eagerlink_status>(),
         peer: status.peer.to_bits(),

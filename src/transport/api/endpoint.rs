@@ -297,9 +297,15 @@ impl Endpoint {
     /// As [`Endpoint::waiter`], unless that would take a function call.
     #[inline(always)]
     pub(super) fn enter_at_once(&mut self) -> Option<Entered<'_, Worker>> {
-        // SAFETY: as in `view`.
-        let mut worker = unsafe { self.parts.worker.enter_if_open() }?;
+        let mut worker = self.enter_if_open()?;
         worker.admit_call().then_some(worker)
+    }
+
+    /// As [`Endpoint::try_enter`], unless that would take a function call.
+    #[inline(always)]
+    pub(super) fn enter_if_open(&mut self) -> Option<Entered<'_, Worker>> {
+        // SAFETY: as in `view`.
+        unsafe { self.parts.worker.enter_if_open() }
     }
 
     /// The caller holds `&mut self`, or runs no code of the program's while it has the worker.

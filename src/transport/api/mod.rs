@@ -6,6 +6,7 @@ mod config;
 mod endpoint;
 mod event_loop;
 mod exit;
+mod halves;
 mod memory;
 mod messages;
 mod requests;
@@ -16,6 +17,7 @@ mod wait;
 pub use self::{
     config::{Config, Transport},
     endpoint::{Endpoint, PeerInfo},
+    halves::LiveRequest,
     server::Listener,
     sharing::{AsyncEndpoint, SharedEndpoint},
 };

@@ -104,6 +104,11 @@ impl Endpoint {
             let id = worker.ops().sent(&envelope, loan);
             return worker.ops()[id].request();
         }
+        self.lend_to_any_send(envelope, loan)
+    }
+
+    #[inline(always)]
+    pub(super) fn lend_to_any_send(&mut self, envelope: Envelope, loan: Loan) -> Request {
         let envelope = envelope.copy();
         self.start(
             loan.moved(),

@@ -379,22 +379,53 @@ impl Operations {
     /// Takes the completion of an operation that is done or noticed, and in no list.
     #[inline(always)]
     pub fn take_own(&mut self, id: OpId) -> Completion {
-        let op = &mut self[id];
-        let (request, buffer) = (op.request, words::take(&mut op.buffer));
-        // No request finds a free record.
-        (op.request, op.owner) = (Request(request.0.wrapping_add(GENERATION)), Owner::Call);
+        let (request, buffer) = (self[id].request, words::take(&mut self[id].buffer));
+        self.retire(id);
         Completion { request, result: self.take_result(id), buffer }
+    }
+
+    /// Whether the operation is done, without an error.
+    #[inline(always)]
+    pub fn has_succeeded(&self, id: OpId) -> bool {
+        self[id].state == State::Done && self[id].error.is_none()
+    }
+
+    #[inline(always)]
+    pub fn status(&self, id: OpId) -> Status {
+        words::status(&self[id].status)
+    }
+
+    /// As [`Operations::take`], for a request that has succeeded and has no buffer to give back.
+    #[inline(always)]
+    pub fn forget(&mut self, id: OpId) {
+        debug_assert!(self.has_succeeded(id) && self[id].buffer.is_none());
+        self.unlink(id);
+        self.retire(id);
+        self.release(id);
+    }
+
+    /// No request finds the record after this.
+    #[inline(always)]
+    fn retire(&mut self, id: OpId) {
+        let op = &mut self[id];
+        (op.request, op.owner) = (Request(op.request.0.wrapping_add(GENERATION)), Owner::Call);
+    }
+
+    #[inline(always)]
+    fn release(&mut self, id: OpId) {
+        let op = &mut self[id];
+        debug_assert!(
+            matches!(op.state, State::Done | State::Noticed) && op.owner != Owner::Request
+        );
+        op.state = State::Free;
+        self[id].next = std::mem::replace(&mut self.free, id);
     }
 
     /// Takes the result of a blocking call's operation that is done.
     #[inline(always)]
     pub fn take_result(&mut self, id: OpId) -> crate::Result<Status> {
-        let free = std::mem::replace(&mut self.free, id);
+        self.release(id);
         let op = &mut self[id];
-        debug_assert!(
-            matches!(op.state, State::Done | State::Noticed) && op.owner != Owner::Request
-        );
-        (op.state, op.next) = (State::Free, free);
         match op.error.take_if(|_| true) {
             None => Ok(words::status(&op.status)),
             Some(error) => {

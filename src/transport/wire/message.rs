@@ -31,7 +31,11 @@ impl PeerId {
     /// The id that gave these bits. An endpoint refuses an id that it did not issue.
     #[inline]
     pub fn from_bits(bits: u64) -> Self {
-        Self(bits.min(u64::MAX - 1))
+        if bits == Self::ANY.0 {
+            std::hint::cold_path();
+            return Self(bits - 1);
+        }
+        Self(bits)
     }
 }
 

@@ -1,24 +1,38 @@
-//! Counts, with callgrind, the instructions of an 8-byte message, and fails above their limits.
+//! Counts the instructions of an 8-byte message, and fails above their limits.
 //!
-//! The adapter is the tests' stand-in for mlx5, whose own instructions are left out. Signalling,
-//! credits and the calls themselves are included. It needs valgrind, a C compiler and the
-//! libibverbs headers. `cargo bench --bench instructions -- shm` counts the cases with that word.
+//! callgrind counts on `shm`, and the emulated ConnectX for itself, with libmlx5 included where it
+//! is used. So are signalling, credits and the calls themselves. It needs valgrind and what the rig
+//! does. `cargo bench --bench instructions -- shm` counts the cases with that word.
 #![allow(unsafe_code)]
 
-#[path = "../tests/standin/mod.rs"]
-mod standin;
+#[path = "../rigs/mlx5/harness.rs"]
+mod mlx5_rig;
 
-use std::{env, fmt, fs, hint::black_box, mem, process::Command};
+use std::{cell::Cell, env, fmt, fs, hint::black_box, mem, process::Command};
 
 use eagerlink::{Buffer, Config, Endpoint, Envelope, Match, Path, PeerId, Request, Result};
-
-const MESSAGES: usize = 1 << 13;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Link {
     ShmRing,
-    Mlx5Ring,
-    Mlx5Channel,
+    DirectRing,
+    DirectChannel,
+    VerbsRing,
+    VerbsChannel,
+}
+
+impl Link {
+    fn path(self) -> Path {
+        match self {
+            Self::DirectChannel | Self::VerbsChannel => Path::SendRecv,
+            _ => Path::EagerRdma,
+        }
+    }
+
+    /// The rig single-steps, which is slower.
+    fn messages(self) -> usize {
+        if self == Self::ShmRing { 1 << 13 } else { 1 << 8 }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,10 +64,12 @@ impl Case {
             (ShmRing, PostedAny),
             (ShmRing, PostedRaw),
             (ShmRing, Blocking),
-            (Mlx5Ring, Posted),
-            (Mlx5Ring, Blocking),
-            (Mlx5Channel, Posted),
-            (Mlx5Channel, Blocking),
+            (DirectRing, Posted),
+            (DirectRing, Blocking),
+            (DirectChannel, Posted),
+            (DirectChannel, Blocking),
+            (VerbsRing, Posted),
+            (VerbsChannel, Posted),
         ];
         let both =
             |(link, calls)| [Traffic::Stream, Traffic::PingPong].map(|it| Self(link, calls, it));
@@ -63,20 +79,22 @@ impl Case {
     /// The most instructions for the send, and for the receive.
     fn limits(self) -> [f64; 2] {
         match (self.0, self.1) {
-            (Link::ShmRing, Calls::Blocking) => [100.0, 245.0],
-            (Link::ShmRing, _) => [225.0, 340.0],
-            (Link::Mlx5Ring, Calls::Blocking) => [315.0, 250.0],
-            (Link::Mlx5Ring, _) => [465.0, 350.0],
-            (Link::Mlx5Channel, Calls::Blocking) => [460.0, 425.0],
-            (Link::Mlx5Channel, _) => [560.0, 515.0],
+            (Link::ShmRing, Calls::Blocking) => [105.0, 250.0],
+            (Link::ShmRing, _) => [230.0, 345.0],
+            (Link::DirectRing, Calls::Blocking) => [200.0, 275.0],
+            (Link::DirectRing, _) => [350.0, 400.0],
+            (Link::DirectChannel, Calls::Blocking) => [380.0, 600.0],
+            (Link::DirectChannel, _) => [470.0, 585.0],
+            (Link::VerbsRing, _) => [890.0, 410.0],
+            (Link::VerbsChannel, _) => [980.0, 965.0],
         }
     }
 
     /// One thread drives both ends, so a burst must fit in the receiver's credits.
     fn burst(self) -> usize {
-        match (self.0, self.2) {
+        match (self.0.path(), self.2) {
             (_, Traffic::PingPong) => 1,
-            (Link::Mlx5Channel, _) => 8,
+            (Path::SendRecv, _) => 8,
             _ => 16,
         }
     }
@@ -149,10 +167,35 @@ mod counted {
     }
 }
 
+/// What the rig has counted of sends, or of receives.
+#[derive(Default)]
+struct Meter(Cell<u64>);
+
+impl Meter {
+    fn run<R>(&self, call: impl FnOnce() -> R) -> R {
+        if !mlx5_rig::is_on() {
+            return call();
+        }
+        let (mut call, mut result) = (mem::ManuallyDrop::new(call), mem::MaybeUninit::uninit());
+        // SAFETY: the rig makes the call once, which gives the result.
+        unsafe {
+            let counts = mlx5_rig::count(|| _ = result.write(mem::ManuallyDrop::take(&mut call)()));
+            self.0.set(self.0.get() + counts.instructions);
+            result.assume_init()
+        }
+    }
+}
+
 struct End(Endpoint, PeerId);
 
 /// Moves `count` messages.
-fn burst(End(from, to_peer): &mut End, End(to, from_peer): &mut End, calls: Calls, count: usize) {
+fn burst(
+    End(from, to_peer): &mut End,
+    End(to, from_peer): &mut End,
+    calls: Calls,
+    count: usize,
+    [sending, receiving]: &[Meter; 2],
+) {
     let tag = || black_box(7);
     let source = if calls == Calls::PostedAny { Match::any() } else { Match::peer(*from_peer) };
     let wanted = || black_box(source.tag(7));
@@ -160,33 +203,47 @@ fn burst(End(from, to_peer): &mut End, End(to, from_peer): &mut End, calls: Call
     let (outgoing, mut incoming) = ([0; 8], vec![[0; 8]; count]);
     let outgoing = || black_box(&outgoing[..]);
     let incoming = incoming.iter_mut().map(|bytes| black_box(&mut bytes[..]));
+    let (from_peer, to_peer) = (*from_peer, *to_peer);
     let (recvs, sends): (Vec<_>, Vec<_>) = match calls {
         Calls::Blocking => {
-            (0..count).for_each(|_| counted::send(from, *to_peer, tag(), outgoing()).unwrap());
-            return incoming.for_each(|bytes| counted::recv(to, *from_peer, tag(), bytes));
+            for (tag, bytes) in (0..count).map(|_| (tag(), outgoing())) {
+                sending.run(|| counted::send(from, to_peer, tag, bytes)).unwrap();
+            }
+            for (tag, bytes) in incoming.map(|bytes| (tag(), bytes)) {
+                receiving.run(|| counted::recv(to, from_peer, tag, bytes));
+            }
+            return;
         }
         Calls::Posted | Calls::PostedAny => (
-            (0..count).map(|_| counted::recv_start(to, wanted(), buffer())).collect(),
-            (0..count).map(|_| counted::send_start(from, *to_peer, tag(), buffer())).collect(),
+            (0..count)
+                .map(|_| (wanted(), buffer()))
+                .map(|(wanted, buffer)| receiving.run(|| counted::recv_start(to, wanted, buffer)))
+                .collect(),
+            (0..count)
+                .map(|_| (tag(), buffer()))
+                .map(|(tag, buffer)| {
+                    sending.run(|| counted::send_start(from, to_peer, tag, buffer))
+                })
+                .collect(),
         ),
         // SAFETY: the bytes outlive the waits below, and nothing else uses them.
         Calls::PostedRaw => unsafe {
             (
                 incoming.map(|bytes| counted::recv_start_raw(to, wanted(), bytes)).collect(),
                 (0..count)
-                    .map(|_| counted::send_start_raw(from, *to_peer, tag(), outgoing()))
+                    .map(|_| counted::send_start_raw(from, to_peer, tag(), outgoing()))
                     .collect(),
             )
         },
     };
-    sends.into_iter().for_each(|send| drop(counted::send_wait(from, send)));
-    recvs.into_iter().for_each(|recv| drop(counted::recv_wait(to, recv)));
+    sends.into_iter().for_each(|send| drop(sending.run(|| counted::send_wait(from, send))));
+    recvs.into_iter().for_each(|recv| drop(receiving.run(|| counted::recv_wait(to, recv))));
 }
 
 fn exchange(case: Case) -> Result<()> {
     let Case(link, calls, traffic) = case;
     let devices = if link == Link::ShmRing { ["shm"; 2] } else { ["mlx5_0", "mlx5_1"] };
-    let path = if link == Link::Mlx5Channel { Path::SendRecv } else { Path::EagerRdma };
+    let (path, messages) = (link.path(), link.messages());
     let open = |device| Endpoint::open(Config::default().device(device));
     let (mut a, mut b) = (open(devices[0])?, open(devices[1])?);
     let (to_b, to_a) = (a.add_peer(&b.address())?, b.add_peer(&a.address())?);
@@ -208,60 +265,63 @@ fn exchange(case: Case) -> Result<()> {
             a.doorbells + b.doorbells,
         ]
     };
-    let before = totals([&a, &b]);
-    for _ in 0..MESSAGES / case.burst() {
-        burst(&mut a, &mut b, calls, case.burst());
+    let (before, meters) = (totals([&a, &b]), Default::default());
+    for _ in 0..messages / case.burst() {
+        burst(&mut a, &mut b, calls, case.burst(), &meters);
         if traffic == Traffic::PingPong {
             mem::swap(&mut a, &mut b);
         }
     }
     let after = totals([&a, &b]);
     let [by_path, requests, doorbells] =
-        [0, 1, 2].map(|at| (after[at] - before[at]) as f64 / MESSAGES as f64);
+        [0, 1, 2].map(|at| (after[at] - before[at]) as f64 / messages as f64);
     assert_eq!(by_path, 1.0, "the share that went by {path}");
-    print!("{requests:.3} work requests, {doorbells:.3} doorbells");
+    let [sending, receiving] = meters.map(|meter| meter.0.get());
+    print!("{sending} {receiving} {requests:.3} work requests, {doorbells:.3} doorbells");
     Ok(())
 }
 
-/// The instructions in a callgrind profile, less those of calls into the stand-in.
-fn outside_the_driver(profile: &str) -> u64 {
-    let number = |line: &str| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap();
-    let mut total = number(profile.lines().find(|line| line.starts_with("totals:")).unwrap());
-    let mut lines = profile.lines();
-    while lines.any(|line| line.starts_with("cfn=standin_post_") || line == "cfn=standin_poll_cq") {
-        total -= number(lines.nth(1).unwrap());
-    }
-    total
-}
-
-/// The instructions of one message on `side`, and what the run printed. The profile is left for
-/// `callgrind_annotate`.
-fn count(case: Case, side: &str) -> (f64, String) {
-    let profile = format!("{}/callgrind.{case}.{side}", env!("CARGO_TARGET_TMPDIR"));
-    let output = Command::new("timeout")
-        .args([
-            "300",
-            "valgrind",
-            "-q",
-            "--tool=callgrind",
-            // Otherwise a spinning thread starves the one that maps its ring.
-            "--fair-sched=yes",
-            "--compress-strings=no",
-            "--compress-pos=no",
-        ])
-        .arg(format!("--toggle-collect=instructions::counted::{side}*"))
-        .arg(format!("--callgrind-out-file={profile}"))
+/// Runs the case under `counter`. Returns the rig's two counts, and the rest of what it printed.
+fn run(case: Case, counter: &mut Command) -> ([u64; 2], String) {
+    let is_direct = !matches!(case.0, Link::VerbsRing | Link::VerbsChannel);
+    let output = counter
         .arg(env::current_exe().unwrap())
         .args(["--run", &case.to_string()])
-        .env("EAGERLINK_LIBIBVERBS", standin::library(standin::Release::Current))
-        .envs((case.0 == Link::Mlx5Channel).then_some(("EAGERLINK_USE_EAGER_RDMA", "0")))
+        .env("EAGERLINK_DIRECT_VERBS", if is_direct { "auto" } else { "off" })
+        .envs((case.0.path() == Path::SendRecv).then_some(("EAGERLINK_USE_EAGER_RDMA", "0")))
         .output()
         .unwrap();
-    let errors = String::from_utf8_lossy(&output.stderr);
+    let [text, errors] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
     assert!(output.status.success(), "{case}: {}\n{errors}", output.status);
-    let total = outside_the_driver(&fs::read_to_string(profile).unwrap());
-    assert!(total > 0, "{case}: callgrind counted no {side}");
-    (total as f64 / MESSAGES as f64, String::from_utf8(output.stdout).unwrap())
+    let mut words = text.splitn(3, ' ');
+    ([(); 2].map(|()| words.next().unwrap().parse().unwrap()), words.collect())
+}
+
+/// The instructions on `side`, and what the run printed. The profile is left for `callgrind_annotate`.
+fn profile(case: Case, side: &str) -> (u64, String) {
+    let file = format!("{}/callgrind.{case}.{side}", env!("CARGO_TARGET_TMPDIR"));
+    let mut valgrind = Command::new("timeout");
+    // Without fair scheduling a spinning thread starves the one that maps its ring.
+    valgrind.args(["300", "valgrind", "-q", "--tool=callgrind", "--fair-sched=yes"]);
+    valgrind.arg(format!("--toggle-collect=instructions::counted::{side}*"));
+    let (_, requests) = run(case, valgrind.arg(format!("--callgrind-out-file={file}")));
+    let profile = fs::read_to_string(file).unwrap();
+    (
+        profile.lines().find_map(|line| line.strip_prefix("totals: ")?.parse().ok()).unwrap(),
+        requests,
+    )
+}
+
+/// The instructions of one send and of one receive, and what the run printed.
+fn count(case: Case) -> ([f64; 2], String) {
+    let (totals, requests) = if case.0 == Link::ShmRing {
+        let [(send, requests), (recv, _)] = ["send", "recv"].map(|side| profile(case, side));
+        ([send, recv], requests)
+    } else {
+        run(case, mlx5_rig::command("", "timeout").arg("300"))
+    };
+    assert!(!totals.contains(&0), "{case}: nothing was counted");
+    (totals.map(|total| total as f64 / case.0.messages() as f64), requests)
 }
 
 fn main() -> Result<()> {
@@ -277,9 +337,9 @@ fn main() -> Result<()> {
     let mut excesses = Vec::new();
     for case in Case::all().filter(|case| words.iter().all(|word| case.to_string().contains(word)))
     {
-        let [(send, requests), (recv, _)] = ["send", "recv"].map(|side| count(case, side));
+        let ([send, recv], requests) = count(case);
         let both = send + recv;
-        println!("{case:<30} send {send:6.1}, receive {recv:6.1}, both {both:6.1}; {requests}");
+        println!("{case:<31} send {send:6.1}, receive {recv:6.1}, both {both:6.1}; {requests}");
         for ((what, count), limit) in
             [("send", send), ("receive", recv)].into_iter().zip(case.limits())
         {

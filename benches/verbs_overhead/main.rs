@@ -1,30 +1,31 @@
 //! The instructions that the safe layer adds to one post and its completion.
 //!
-//! This program and `raw.c` run the same loop on the stand-in library's do-nothing adapter, under
-//! callgrind. Each runs at two lengths, so that setting up cancels out.
+//! This program and `raw.c` run the same loop over libmlx5, on the emulated ConnectX, which counts
+//! their instructions. Each runs at two lengths, so that entering the loop cancels out.
 
-#[path = "../../tests/standin/mod.rs"]
-mod standin;
+#[path = "../../rigs/mlx5/harness.rs"]
+mod mlx5_rig;
 
 use std::{
-    env, fs,
+    env,
     hint::black_box,
     path::{Path, PathBuf},
     process::{Command, ExitCode},
 };
 
 use eagerlink::verbs::{
-    Buffer, CompletionQueue, Device, PostError, QueuePair, Rc, RemoteMemory, Request,
+    Buffer, CompletionQueue, Device, Inline, PostError, QueuePair, Rc, RemoteAccess, Request,
 };
 
 const LIMIT: i64 = 30;
-const ROUNDS: i64 = 10_000;
+/// The queues' depth.
+const ROUNDS: u64 = 64;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = env::args().skip(1).collect();
     match &arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [operation @ ("send" | "write" | "receive"), rounds] if *rounds != "--bench" => {
-            run(operation, rounds.parse().unwrap()).unwrap();
+            println!("{}", run(operation, rounds.parse().unwrap()).unwrap());
         }
         // Only `cargo bench` passes this, and a debug build's count would mean nothing.
         [.., "--bench"] => return compare(),
@@ -33,50 +34,77 @@ fn main() -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn run(operation: &str, rounds: u64) -> eagerlink::Result<()> {
-    let device = Device::open("null0")?;
-    let cq = &mut device.completion_queue(128)?;
-    let qp = device.queue_pair::<Rc>().build(cq)?;
-    let address = qp.address();
-    let qp = &mut qp.connect(&address)?;
+fn run(operation: &str, rounds: u64) -> eagerlink::Result<u64> {
+    let device = Device::open("mlx5_0")?;
+    let (cq, far_cq) = (&mut device.completion_queue(128)?, &mut device.completion_queue(128)?);
+    let (qp, far) =
+        (device.queue_pair::<Rc>().build(cq)?, device.queue_pair::<Rc>().build(far_cq)?);
+    let (address, far_address) = (qp.address(), far.address());
+    let (qp, far) = (&mut qp.connect(&far_address)?, &mut far.connect(&address)?);
     let mut buffer = device.buffer(64)?;
     buffer.set_len(8)?;
-    let remote = black_box(RemoteMemory::new(0x1000, 64, 1));
-    match operation {
-        "send" => cycle(qp, cq, buffer, rounds, |qp, buffer| qp.post(Request::send(buffer))),
-        "write" => cycle(qp, cq, buffer, rounds, |qp, it| qp.post(Request::write(it, remote))),
-        _ => cycle(qp, cq, buffer, rounds, |qp, buffer| qp.receive(0, buffer)),
-    }
+    let target = device.expose(64, RemoteAccess::WRITE)?;
+    let remote = black_box(target.remote());
+    let other_end = mlx5_rig::uncounted(|| {
+        while far_cq.poll().unwrap().is_some() {}
+        match operation {
+            "send" => far.receive(0, device.buffer(64).unwrap()).unwrap(),
+            "receive" => far.post(Request::send(Inline(&[0; 8]))).unwrap(),
+            _ => {}
+        }
+    });
+    let end = End { qp, cq, rounds };
+    Ok(match operation {
+        "send" => end.count(buffer, other_end, |qp, it| qp.post(Request::send(it)), || ()),
+        "write" => {
+            end.count(buffer, other_end, |qp, it| qp.post(Request::write(it, remote)), || ())
+        }
+        _ => end.count(buffer, || (), |qp, buffer| qp.receive(0, buffer), other_end),
+    })
 }
 
-/// Like `raw.c`, it checks every outcome.
-#[inline(never)]
-fn cycle(
-    qp: &mut QueuePair<Rc>,
-    cq: &mut CompletionQueue,
-    mut buffer: Buffer,
+struct End<'a> {
+    qp: &'a mut QueuePair<Rc>,
+    cq: &'a mut CompletionQueue,
     rounds: u64,
-    post: impl Fn(&mut QueuePair<Rc>, Buffer) -> Result<(), PostError>,
-) -> eagerlink::Result<()> {
-    for _ in 0..rounds {
-        post(qp, buffer)?;
-        let completion = cq.poll()?.unwrap();
-        completion.result()?;
-        buffer = completion.into_buffer().unwrap();
+}
+
+impl End<'_> {
+    /// Like `raw.c`, it checks every outcome.
+    #[inline(never)]
+    fn count(
+        self,
+        buffer: Buffer,
+        mut before: impl FnMut(),
+        post: impl Fn(&mut QueuePair<Rc>, Buffer) -> Result<(), PostError>,
+        mut after: impl FnMut(),
+    ) -> u64 {
+        let mut first = Some(buffer);
+        let cycle = || {
+            let (qp, cq, mut buffer) = (&mut *self.qp, &mut *self.cq, first.take().unwrap());
+            for _ in 0..self.rounds {
+                before();
+                post(qp, buffer).unwrap();
+                after();
+                let completion = cq.poll().unwrap().unwrap();
+                completion.result().unwrap();
+                buffer = completion.into_buffer().unwrap();
+            }
+            first = Some(buffer);
+        };
+        mlx5_rig::count(cycle).instructions
     }
-    Ok(())
 }
 
 fn compare() -> ExitCode {
-    let library = standin::library(standin::Release::Current);
-    let (raw, safe) = (build_baseline(&library), env::current_exe().unwrap());
-    println!("instructions for one post and its completion, the stand-in's own included");
+    let (raw, safe) = (build_baseline(), env::current_exe().unwrap());
+    println!("instructions for one post and its completion, libmlx5's included (emulated adapter)");
     println!("{:<10}{:>6}{:>6}{:>7}", "operation", "raw", "safe", "added");
     let mut verdict = ExitCode::SUCCESS;
     for operation in ["send", "write", "receive"] {
         let [raw, safe] = [&raw, &safe].map(|program| {
-            let total = |rounds| instructions(program, &library, operation, rounds);
-            (total(2 * ROUNDS) - total(ROUNDS) + ROUNDS / 2) / ROUNDS
+            let total = |rounds| instructions(program, operation, rounds);
+            ((total(2 * ROUNDS) - total(ROUNDS) + ROUNDS / 2) / ROUNDS) as i64
         });
         println!("{operation:<10}{raw:>6}{safe:>6}{:>7}", safe - raw);
         if safe - raw > LIMIT {
@@ -87,25 +115,19 @@ fn compare() -> ExitCode {
     verdict
 }
 
-fn build_baseline(library: &Path) -> PathBuf {
-    let program = library.with_file_name("verbs-overhead-raw");
+fn build_baseline() -> PathBuf {
+    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("verbs-overhead-raw");
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/verbs_overhead/raw.c");
-    let status =
-        Command::new("cc").arg("-O2").arg(source).arg(library).arg("-o").arg(&program).status();
+    let mut compile = Command::new("cc");
+    compile.args(["-O2", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE"]).arg(source);
+    let status = compile.args(["-libverbs", "-o"]).arg(&program).status();
     assert!(status.expect("this benchmark needs a C compiler").success());
     program
 }
 
-fn instructions(program: &Path, library: &Path, operation: &str, rounds: i64) -> i64 {
-    let profile = library.with_file_name("verbs-overhead.callgrind");
-    let status = Command::new("valgrind")
-        .args(["--quiet", "--tool=callgrind"])
-        .arg(format!("--callgrind-out-file={}", profile.display()))
-        .arg(program)
-        .args([operation, &rounds.to_string()])
-        .env("EAGERLINK_LIBIBVERBS", library)
-        .status();
-    assert!(status.expect("this benchmark needs valgrind").success());
-    let profile = fs::read_to_string(profile).unwrap();
-    profile.lines().find_map(|line| line.strip_prefix("summary: ")?.parse().ok()).unwrap()
+fn instructions(program: &Path, operation: &str, rounds: u64) -> u64 {
+    let output =
+        mlx5_rig::command("", program).args([operation, &rounds.to_string()]).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).trim().parse().unwrap()
 }

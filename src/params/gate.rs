@@ -13,6 +13,8 @@ use super::{
 /// Switches on out-of-order placement in NVIDIA's drivers. Its value lists devices, or is `all`.
 const OUT_OF_ORDER_VARIABLE: &str = "MLX5_RELAXED_PACKET_ORDERING_ON";
 
+const CAUSES_OF_NO: &str = "the likely causes are adaptive routing on this service level, and relaxed ordering forced by firmware (`mlxconfig query PCI_WR_ORDERING`)";
+
 /// What `ibv_query_qp_data_in_order` says of RDMA writes into a queue pair that is in RTS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -23,6 +25,8 @@ pub enum InOrderAnswer {
     No,
     /// The driver, the library or this host architecture has no such query.
     CannotAsk,
+    /// The driver has the query, but the kernel keeps it from the device. This counts as a no.
+    Refused,
 }
 
 /// What the gate needs to know of a connection, its host and its process.
@@ -154,7 +158,7 @@ fn placement_rule(settings: &Settings) -> String {
 }
 
 fn guaranteed(settings: &Settings, facts: &GateFacts) -> Verdict {
-    use InOrderAnswer::{CannotAsk, No, Yes};
+    use InOrderAnswer::{CannotAsk, No, Refused, Yes};
 
     let rule = placement_rule(settings);
     let (hosts, host) = (&settings.values.in_order_hosts, facts.host_arch);
@@ -165,16 +169,19 @@ fn guaranteed(settings: &Settings, facts: &GateFacts) -> Verdict {
         (Placement::Query, Yes) => {
             Ok(format!("the device answers yes to the in-order query, as {rule} requires"))
         }
-        (Placement::Query, No) => {
-            Err(format!("the device answers no to the in-order query, and {rule} requires a yes"))
-        }
+        (Placement::Query, No) => Err(format!(
+            "the device answers no to the in-order query, and {rule} requires a yes; {CAUSES_OF_NO}"
+        )),
         (Placement::Query, CannotAsk) => Err(format!(
             "use_eager_rdma = 1 ({}) is no guarantee: {rule} requires a yes to the in-order query, which cannot be put to this device on this host",
             settings.values.use_eager_rdma.source
         )),
-        (Placement::Guaranteed, No) => {
-            Err(format!("the device answers no to the in-order query, which overrules {rule}"))
-        }
+        (Placement::Guaranteed, No) => Err(format!(
+            "the device answers no to the in-order query, which overrules {rule}; {CAUSES_OF_NO}"
+        )),
+        (Placement::Query | Placement::Guaranteed, Refused) => Err(format!(
+            "the kernel refuses the in-order query, which counts as a no under {rule}; the query needs DEVX, so use Linux 5.0 or later and current firmware, with `mlxconfig set UCTX_EN=1`"
+        )),
         (Placement::Guaranteed, Yes | CannotAsk) if hosts.value.contains(&host) => {
             Ok(format!("{rule} vouches for the device on {host}"))
         }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt};
 
 use super::{
     HostArch, Setting, Source,
-    value::{Count, InlineCap, Placement, Size, Slots, Sourced, Value, Wait},
+    value::{Auto, Count, InlineCap, Placement, Size, Slots, Sourced, Value, Wait},
 };
 use crate::{
     Result,
@@ -89,6 +89,8 @@ keys! {
         "A cap on the port's active MTU.";
     Tuning max_inline_data: InlineCap = "220",
         "A cap on the bytes that are copied into a work request.";
+    Tuning direct_verbs: Auto = "auto",
+        "Whether an endpoint on a ConnectX writes its work requests itself, if a self-test passes.";
     Device ignore_device: bool = "0",
         "Leaves the device out when one is chosen automatically.";
     Tuning eager_rdma_num: Slots = "32",

@@ -7,7 +7,10 @@ use super::{
     keys::{KEYS, Key, Values},
     value::{Sourced, Value},
 };
-use crate::units::{Mtu, Retry};
+use crate::{
+    Error, ErrorKind, Result,
+    units::{Mtu, Retry},
+};
 
 /// The value of every key for one device, from [`Params::settings`](super::Params::settings).
 /// Cloning is cheap. Keys without a method of their own are read with [`Settings::get`].
@@ -64,6 +67,13 @@ impl Settings {
     /// The cap on inline data in bytes; `u32::MAX` if only the probe limits it.
     pub(crate) fn max_inline_data(&self) -> u32 {
         self.values.max_inline_data.value.0.unwrap_or(u32::MAX)
+    }
+
+    /// Fails if the parameters keep an endpoint from writing its work requests itself.
+    pub(crate) fn direct_verbs(&self) -> Result<()> {
+        let Sourced { value, source } = &self.values.direct_verbs;
+        let off = || Error::new(ErrorKind::Unsupported, format!("direct_verbs = off ({source})"));
+        value.0.then_some(()).ok_or_else(off)
     }
 
     /// Whether to leave the device out when one is chosen automatically.

@@ -98,6 +98,25 @@ impl Value for Placement {
     }
 }
 
+/// A switch that can be turned off, but not forced on.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Auto(pub bool);
+
+impl Value for Auto {
+    fn allowed() -> String {
+        "auto or off".into()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let is_auto = text == "auto";
+        (is_auto || bool::parse(text) == Some(false)).then_some(Self(is_auto))
+    }
+
+    fn show(&self) -> String {
+        if self.0 { "auto" } else { "off" }.into()
+    }
+}
+
 impl Value for BTreeSet<HostArch> {
     fn allowed() -> String {
         format!("a comma-separated list from {}", HostArch::known())

@@ -139,6 +139,11 @@ impl Access {
     pub const ON_DEMAND: Self = Self(1 << 6);
     pub const RELAXED_ORDERING: Self = Self(1 << 20);
 
+    /// For memory that nobody polls: a completion, which never overtakes, tells when its bytes are there.
+    pub const fn relaxed(self) -> Self {
+        Self(self.0 | Self::RELAXED_ORDERING.0)
+    }
+
     pub fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
     }

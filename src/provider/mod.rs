@@ -2,7 +2,8 @@
 //!
 //! The control path is a set of traits. The data path is libibverbs' own calling convention: a
 //! function pointer, a handle and C work requests ([`work`]), so for an adapter it is the driver's
-//! entry in the ops table with nothing in between.
+//! entry in the ops table with nothing in between. Two shorter forms stand beside it: a peer's
+//! memory that is [`mapped`] here, and a ConnectX's own queues ([`mlx5`]).
 //!
 //! Every object keeps its parents alive, so any drop order is right. No `Drop` panics or waits
 //! without a bound.
@@ -17,6 +18,8 @@ pub(crate) mod schedule;
 pub(crate) mod work;
 
 pub(crate) mod ibverbs;
+
+pub(crate) mod mlx5;
 
 pub(crate) mod shm;
 
@@ -145,6 +148,15 @@ pub(crate) trait Domain: Any + Send + Sync {
     /// A local key that covers all of the process's memory, on a device that needs no pinning.
     fn universal_lkey(&self) -> Option<u32> {
         None
+    }
+    /// Whether all memory is registered with relaxed ordering, because the device takes no other.
+    fn is_always_relaxed(&self) -> bool {
+        false
+    }
+    /// The same protection, for queue pairs to which only one thread at a time posts. They share a
+    /// doorbell register that no others have.
+    fn for_one_thread(self: Arc<Self>) -> Result<Arc<dyn Domain>> {
+        Err(Error::new(ErrorKind::Unsupported, "the device has no thread domains"))
     }
     fn create_qp(self: Arc<Self>, spec: &QpSpec<'_>) -> Result<Box<dyn QueuePair>>;
     fn create_srq(self: Arc<Self>, depth: u32, max_sge: u32) -> Result<Arc<dyn SharedRecvQueue>>;
@@ -283,6 +295,10 @@ pub(crate) trait QueuePair: Any + Send + Sync {
     /// Whether RDMA writes arriving here are placed in order; `None` if the device cannot be asked.
     /// Ask in RTS.
     fn in_order(&self) -> Option<bool>;
+    /// Whether a no from [`QueuePair::in_order`] is the kernel's, which keeps the query from the device.
+    fn is_query_refused(&self) -> bool {
+        false
+    }
     fn attach_multicast(&self, group: Gid, lid: Lid) -> Result<()>;
     fn detach_multicast(&self, group: Gid, lid: Lid) -> Result<()>;
     /// Leaves its multicast groups and stops for good. Its unpolled completions may stay in their

@@ -70,6 +70,8 @@ pub(crate) mod status {
     pub const REMOTE_OPERATION: u32 = 11;
     pub const RETRY_EXCEEDED: u32 = 12;
     pub const RNR_RETRY_EXCEEDED: u32 = 13;
+    pub const REMOTE_ABORTED: u32 = 16;
+    pub const GENERAL: u32 = 21;
 
     /// libibverbs' names, without `IBV_WC_`, by status.
     #[rustfmt::skip]

@@ -2,12 +2,12 @@
 
 use std::{fmt::Write, fs, mem::offset_of, process::Command};
 
-use super::c::*;
+use super::{c::*, mlx5::*};
 
 /// Has the C compiler check each `(expression, value)`.
 fn assert_in_c(facts: &[(String, i64)]) {
     let mut source = String::from(
-        "#include <stddef.h>\n#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n",
+        "#include <stddef.h>\n#include <infiniband/mlx5dv.h>\n#include <rdma/rdma_cma.h>\n",
     );
     for (expression, value) in facts {
         writeln!(source, "_Static_assert({expression} == {value}, \"Rust has {value}\");").unwrap();
@@ -43,12 +43,12 @@ fn structures_have_the_layout_of_the_c_headers() {
     // `ibv_port_attr` grows with releases, which the function that we call allows for.
     sizes!(ibv_ah_attr ibv_async_event ibv_context ibv_cq ibv_device ibv_device_attr ibv_gid_entry
         ibv_qp ibv_qp_attr ibv_qp_init_attr ibv_recv_wr ibv_send_wr ibv_sge ibv_srq ibv_srq_init_attr
-        ibv_mw ibv_wc rdma_addr rdma_cm_event rdma_cm_id rdma_conn_param);
+        ibv_mw ibv_parent_domain_init_attr ibv_wc mlx5dv_ah mlx5dv_cq mlx5dv_qp mlx5dv_srq rdma_addr rdma_cm_event rdma_cm_id rdma_conn_param);
     fields! {
         ibv_ah_attr: grh dlid sl src_path_bits static_rate is_global port_num;
         ibv_async_event: element event_type;
         ibv_comp_channel: fd;
-        ibv_context: device ops async_fd num_comp_vectors;
+        ibv_context: device ops async_fd num_comp_vectors abi_compat;
         ibv_context_ops: alloc_mw dealloc_mw poll_cq req_notify_cq post_srq_recv post_send post_recv;
         ibv_cq: cq_context cqe;
         ibv_device: transport_type name dev_name ibdev_path;
@@ -59,6 +59,7 @@ fn structures_have_the_layout_of_the_c_headers() {
         ibv_global_route: dgid flow_label sgid_index hop_limit traffic_class;
         ibv_mr: lkey rkey;
         ibv_mw: rkey;
+        ibv_parent_domain_init_attr: pd td comp_mask;
         ibv_port_attr: state active_mtu gid_tbl_len max_msg_sz pkey_tbl_len lid sm_lid link_layer flags;
         ibv_qp: qp_num;
         ibv_qp_attr: qp_state path_mtu qkey rq_psn sq_psn dest_qp_num qp_access_flags ah_attr
@@ -73,6 +74,10 @@ fn structures_have_the_layout_of_the_c_headers() {
         ibv_srq_init_attr: srq_context attr;
         ibv_wc: wr_id status opcode vendor_err byte_len qp_num src_qp wc_flags pkey_index slid sl
             dlid_path_bits;
+        mlx5dv_ah: av comp_mask;
+        mlx5dv_cq: buf dbrec cqe_cnt cqe_size cq_uar cqn comp_mask;
+        mlx5dv_qp: dbrec sq rq bf comp_mask;
+        mlx5dv_srq: buf dbrec stride head tail comp_mask;
         rdma_cm_event: id event status param;
         rdma_cm_join_mc_attr_ex: comp_mask join_flags addr;
         rdma_ud_param: ah_attr;
@@ -80,6 +85,20 @@ fn structures_have_the_layout_of_the_c_headers() {
         rdma_conn_param: private_data private_data_len responder_resources initiator_depth
             flow_control retry_count rnr_retry_count srq qp_num;
         rdma_event_channel: fd;
+    }
+    macro_rules! from_the_end {
+        ($($field:ident)*) => {$(
+            let field = stringify!($field);
+            let distance = size_of::<verbs_context_tail>() - offset_of!(verbs_context_tail, $field);
+            let in_c = format!("sizeof(struct verbs_context) - offsetof(struct verbs_context, {field})");
+            facts.push((in_c, distance as i64));
+        )*};
+    }
+    from_the_end!(alloc_parent_domain dealloc_td alloc_td sz context);
+    let kinds = [mlx5dv_qp::KIND, mlx5dv_cq::KIND, mlx5dv_srq::KIND, mlx5dv_ah::KIND];
+    for (name, kind) in ["qp", "cq", "srq", "ah"].into_iter().zip(kinds) {
+        facts.push((format!("offsetof(struct mlx5dv_obj, {name})"), 16 * kind as i64));
+        facts.push((format!("MLX5DV_OBJ_{}", name.to_uppercase()), 1 << kind));
     }
     assert_in_c(&facts);
 }

@@ -42,6 +42,15 @@ impl Library {
         }
     }
 
+    /// A library that something else has loaded.
+    pub fn already_loaded(soname: &str) -> Result<Self> {
+        // SAFETY: nothing is loaded, so no initialiser runs.
+        match unsafe { unix::Library::open(Some(soname), unix::RTLD_NOW | libc::RTLD_NOLOAD) } {
+            Ok(library) => Ok(Self { handle: library.into_raw(), path: soname.into() }),
+            Err(_) => Err(Error::new(ErrorKind::Unavailable, format!("{soname} is not loaded"))),
+        }
+    }
+
     /// The address of `name`, or null. rdma-core keeps older functions with other structure
     /// layouts under the same names, so the version is part of the request.
     pub fn find(&self, name: &CStr, version: &CStr) -> *mut c_void {

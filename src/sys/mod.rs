@@ -4,6 +4,7 @@
 //! needs neither rdma-core's headers nor libclang.
 
 pub(crate) mod library;
+pub(crate) mod mlx5;
 pub(crate) mod rdmacm;
 pub(crate) mod umad;
 pub(crate) mod verbs;
@@ -34,6 +35,29 @@ pub(crate) mod c {
         pub addr: *const libc::sockaddr,
     }
 
+    /// The end of `verbs_context`, which grows at its front.
+    #[repr(C)]
+    pub struct verbs_context_tail {
+        pub alloc_parent_domain: Option<
+            unsafe extern "C" fn(*mut ibv_context, *mut ibv_parent_domain_init_attr) -> *mut ibv_pd,
+        >,
+        pub dealloc_td: Option<unsafe extern "C" fn(*mut ibv_td) -> ffi::c_int>,
+        /// It takes an `ibv_td_init_attr`, which is one mask.
+        pub alloc_td: Option<unsafe extern "C" fn(*mut ibv_context, *mut u32) -> *mut ibv_td>,
+        others: [usize; 21],
+        placeholder: u64,
+        pub sz: usize,
+        pub context: ibv_context,
+    }
+
+    #[repr(C)]
+    pub struct ibv_parent_domain_init_attr {
+        pub pd: *mut ibv_pd,
+        pub td: *mut ibv_td,
+        pub comp_mask: u32,
+        pub allocator: [*mut ffi::c_void; 3],
+    }
+
     pub const IBV_DEVICE_MEM_WINDOW_TYPE_2A: u32 = 8388608;
     pub const IBV_DEVICE_MEM_WINDOW_TYPE_2B: u32 = 16777216;
     pub const RDMA_CM_JOIN_MC_ATTR_ADDRESS: u32 = 1;
@@ -42,6 +66,7 @@ pub(crate) mod c {
     pub const RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER: u32 = 1;
 
     pub type ibv_mw_bind = ffi::c_void;
+    pub type ibv_td = ffi::c_void;
     pub type ibv_wq = ffi::c_void;
     pub type ibv_sa_path_rec = ffi::c_void;
     pub type _compat_ibv_port_attr = ffi::c_void;

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     Result,
     params::{GateDecision, GateFacts, InOrderAnswer, Settings},
-    provider,
+    provider::{self, mlx5},
     units::{Gid, Lid, Mtu, Retry},
 };
 
@@ -282,6 +282,21 @@ impl Device {
         Ok(self.gate_for(&*probe::loopback(self)?))
     }
 
+    /// Checks that an endpoint on this device writes the adapter's work requests itself, in place of
+    /// calling libibverbs. That takes a ConnectX on x86-64 that passes a loopback self-test.
+    ///
+    /// # Errors
+    /// Why it does not. The endpoint then works the same, with more instructions for each message.
+    pub fn direct_verbs(&self) -> Result<()> {
+        self.settings().direct_verbs()?;
+        mlx5::self_test(self.context(), self.domain(), &self.loopback())
+    }
+
+    pub(crate) fn loopback(&self) -> mlx5::Loopback {
+        let (path, pkey_index) = (self.path_to(&self.address()), self.partition().index);
+        mlx5::Loopback { path, pkey_index, mtu: self.mtu() }
+    }
+
     /// What a peer needs in order to reach this port.
     pub fn address(&self) -> PortAddress {
         let global =
@@ -366,11 +381,13 @@ impl Device {
 
     /// The gate for writes that arrive at `qp`, an RC queue pair in RTS.
     pub(crate) fn gate_for(&self, qp: &dyn QueuePair) -> GateDecision {
-        self.settings().eager_gate(&GateFacts::new(match qp.in_order() {
+        let facts = GateFacts::new(match qp.in_order() {
             Some(true) => InOrderAnswer::Yes,
+            Some(false) if qp.is_query_refused() => InOrderAnswer::Refused,
             Some(false) => InOrderAnswer::No,
             None => InOrderAnswer::CannotAsk,
-        }))
+        });
+        self.settings().eager_gate(&facts.with_relaxed_ordering(self.domain.is_always_relaxed()))
     }
 }
 

@@ -10,6 +10,7 @@ pub(crate) use crate::provider::{
     attributes::*,
     copy::{SHORT_BELOW, copy, prefetch, prefetch_to_write},
     mapped::Mapped,
+    mlx5,
     pages::*,
     real_time::spawn_without_signals,
     schedule::*,

@@ -9,10 +9,7 @@ mod host_rig {
         verbs::{Device, GidKind, LinkLayer},
     };
 
-    use crate::{
-        assert_fails,
-        standin::{self, Release},
-    };
+    use crate::{assert_fails, mlx5_rig};
 
     /// Whether the gate opens under a params file that vouches for the adapter.
     fn gate_when_vouched_for(name: &str) -> bool {
@@ -37,7 +34,7 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn the_gate_follows_an_adapter_that_answers_only_in_rts() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             assert_eq!(
                 ["mlx5_0", "vf0", "unordered0", "mlx4_0"].map(gate),
                 [true, true, false, false]
@@ -49,15 +46,23 @@ mod host_rig {
     #[cfg(target_arch = "x86_64")]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn a_file_can_vouch_only_for_an_adapter_that_cannot_be_asked() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             assert_eq!(["mlx4_0", "unordered0"].map(gate_when_vouched_for), [true, false])
         });
     }
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn no_file_can_vouch_against_a_refused_query_or_forced_relaxed_ordering() {
+        mlx5_rig::run_with(&["--no-devx", "--relaxed-only"], &[], || {
+            assert!(!gate("mlx5_0") && !gate_when_vouched_for("mlx5_0"));
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn a_library_without_the_query_shuts_the_gate_unless_a_file_vouches() {
-        standin::run_with(Release::Old, &[], || {
+        mlx5_rig::run_with(&["--devices all --old-library"], &[], || {
             assert!(!gate("mlx5_0"));
             assert!(gate_when_vouched_for("mlx5_0"));
         });
@@ -66,7 +71,7 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn infiniband_is_addressed_by_lid_unless_the_port_needs_a_route_header() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             let device = Device::open("mlx5_0").unwrap();
             assert_eq!((device.link_layer(), device.lid().get()), (LinkLayer::InfiniBand, 0x101));
             assert_eq!((device.mtu().bytes(), device.vendor_part_id()), (4096, 4123));
@@ -78,7 +83,7 @@ mod host_rig {
     fn assert_roce0_uses_its_routable_gid() {
         let device = Device::open("roce0").unwrap();
         assert_eq!((device.gid_index(), device.gid_kind()), (9, GidKind::RoceV2));
-        assert_eq!(device.gid(), "192.0.2.7".parse().unwrap());
+        assert_eq!(device.gid(), "192.0.2.12".parse().unwrap());
         assert_fails(
             Device::options().gid_index(0).open("roce0"),
             Unavailable,
@@ -90,33 +95,27 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn a_gid_is_found_in_a_table_with_holes() {
-        standin::run(assert_roce0_uses_its_routable_gid);
+        mlx5_rig::run(assert_roce0_uses_its_routable_gid);
     }
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn an_old_library_takes_gid_types_from_sysfs() {
-        let sysfs = tempfile::tempdir().unwrap();
-        let types = sysfs.path().join("roce0/ports/1/gid_attrs/types");
-        fs::create_dir_all(&types).unwrap();
-        for (index, kind) in (6..=9).zip(["IB/RoCE v1\n", "RoCE v2\n"].into_iter().cycle()) {
-            fs::write(types.join(index.to_string()), kind).unwrap();
-        }
-        let variables = [("STANDIN_SYSFS", sysfs.path().to_str().unwrap())];
-        standin::run_with(Release::Old, &variables, assert_roce0_uses_its_routable_gid);
+        let modes = ["--devices all --old-library"];
+        mlx5_rig::run_with(&modes, &[], assert_roce0_uses_its_routable_gid);
     }
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn an_unusable_adapter_is_an_error_that_says_why() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             assert_fails(Device::open("down0"), Unavailable, &["down0", "down"]);
             assert_fails(Device::open("mlx4_0:1"), Unavailable, &["mlx4_0", "down"]);
             assert_fails(Device::open("nosm0"), Unavailable, &["nosm0", "subnet manager"]);
             assert_fails(
                 Device::open("denied0"),
                 Unavailable,
-                &["/dev/infiniband/standin10", "access"],
+                &["/dev/infiniband/uverbs8", "access"],
             );
             assert_fails(Device::open("mlx5_0:2"), Unavailable, &["no port 2"]);
             assert_fails(Device::open("mlx5_9"), Unavailable, &["mlx5_9", "mlx5_0"]);
@@ -126,11 +125,10 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn mlx5_without_its_locks_is_refused_and_not_passed_over() {
-        let variables = [("MLX5_SINGLE_THREADED", "1"), ("STANDIN_DEVICES", "mlx5_0,down0")];
-        standin::run_with(Release::Current, &variables, || {
+        mlx5_rig::run_with(&["--devices mlx5_0,down0"], &[("MLX5_SINGLE_THREADED", "1")], || {
             let parts = ["mlx5_0", "unset MLX5_SINGLE_THREADED"];
             assert_fails(Device::open("mlx5_0"), InvalidInput, &parts);
-            assert_fails(Device::options().open_adapter(), InvalidInput, &parts);
+            assert_fails(Device::options().open_adapter(), InvalidInput, &parts[1..]);
         });
     }
 
@@ -138,7 +136,7 @@ mod host_rig {
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     #[allow(unsafe_code)]
     fn a_lack_of_descriptors_does_not_pass_for_a_lack_of_adapters() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             let options = Device::options().params(Params::load().unwrap());
             drop(options.open_adapter().unwrap().unwrap());
             let limit = libc::rlimit { rlim_cur: 64, rlim_max: 64 };
@@ -154,7 +152,7 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn the_default_adapter_is_the_first_active_port() {
-        standin::run_with(Release::Current, &[("STANDIN_DEVICES", "mlx4_0,down0")], || {
+        mlx5_rig::run_with(&["--devices mlx4_0,down0"], &[], || {
             assert_eq!(Device::options().open_adapter().unwrap().unwrap().name(), "mlx4_0:2");
         });
     }

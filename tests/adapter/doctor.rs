@@ -94,17 +94,13 @@ fn a_library_that_is_not_libibverbs_is_refused() {
 
 mod host_rig {
     use super::*;
-    use crate::standin::{self, Release};
+    use crate::mlx5_rig;
 
     fn report(devices: &str, flags: &[&str]) -> Report {
-        let mut command = Command::new(EAGERLINK);
-        command.env("EAGERLINK_LIBIBVERBS", standin::library(Release::Current));
-        let mut report = Report::of(command.env("STANDIN_DEVICES", devices), flags);
-        // The host's own limit and adapters are not under test.
-        let ours = |check: &Value| {
-            let name = check["name"].as_str().unwrap();
-            name != "locked memory" && !name.ends_with(" driver")
-        };
+        let mut command = mlx5_rig::command(&format!("--devices {devices}"), EAGERLINK);
+        let mut report = Report::of(&mut command, flags);
+        // The host's own limit is not under test.
+        let ours = |check: &Value| check["name"] != "locked memory";
         if report.checks.iter().any(|check| !ours(check) && check["ok"] == false) {
             report.checks.retain(ours);
             report.status = report.checks.iter().any(|check| check["ok"] == false).into();
@@ -117,11 +113,16 @@ mod host_rig {
     fn healthy_adapters_pass_even_with_a_spare_port_down() {
         let report = report("mlx5_0,mlx4_0,roce0", &[]);
         report.assert_problems(&[]);
-        for name in ["mlx5_0:1 subnet manager", "mlx4_0:2 transfer", "roce0:1 GID"] {
+        for name in
+            ["mlx5_0:1 subnet manager", "mlx4_0:2 transfer", "roce0:1 GID", "mlx5_0:1 direct verbs"]
+        {
             assert!(report.passed(name), "{name}");
         }
         let library = report.checks[0]["finding"].as_str().unwrap();
-        assert!(library.starts_with("loaded from /") && library.contains("standin"), "{library}");
+        assert!(
+            library.starts_with("loaded from /") && library.contains("libibverbs"),
+            "{library}"
+        );
     }
 
     #[test]

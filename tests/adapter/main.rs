@@ -1,7 +1,7 @@
-//! The `ibverbs` provider, `eagerlink doctor` and rdma_cm, on the stand-in library and in the VM.
+//! The `ibverbs` provider, `eagerlink doctor` and rdma_cm, on the emulated ConnectX and in the VM.
 
-#[path = "../standin/mod.rs"]
-mod standin;
+#[path = "../../rigs/mlx5/harness.rs"]
+mod mlx5_rig;
 
 mod cm;
 mod devices;

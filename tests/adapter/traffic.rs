@@ -43,10 +43,7 @@ mod host_rig {
     };
 
     use super::*;
-    use crate::{
-        assert_fails,
-        standin::{self, Counter, Release, counter},
-    };
+    use crate::{assert_fails, mlx5_rig};
 
     fn assert_all_rc_operations_work(names: [&str; 2]) {
         let [mut a, mut b] = connect(names);
@@ -71,10 +68,14 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn rc_works_by_lid_by_gid_and_from_a_second_port() {
-        standin::run(|| {
-            for names in
-                [["mlx5_0", "mlx5_1"], ["mlx5_0", "vf0"], ["mlx4_0:2", "qib0"], ["roce0"; 2]]
-            {
+        mlx5_rig::run(|| {
+            for names in [
+                ["mlx5_0", "mlx5_1"],
+                ["mlx5_0", "vf0"],
+                ["mlx4_0:2", "qib0"],
+                ["roce0"; 2],
+                ["mlx5_roce"; 2],
+            ] {
                 assert_all_rc_operations_work(names);
             }
         });
@@ -83,7 +84,7 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn rc_works_with_a_library_that_has_no_relaxed_ordering() {
-        standin::run_with(Release::Old, &[], || {
+        mlx5_rig::run_with(&["--devices all --old-library"], &[], || {
             assert_all_rc_operations_work(["mlx5_0", "mlx5_1"])
         });
     }
@@ -91,13 +92,13 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn a_port_that_is_a_limited_member_at_index_0_uses_its_full_membership() {
-        standin::run(|| assert_all_rc_operations_work(["tenant0"; 2]));
+        mlx5_rig::run(|| assert_all_rc_operations_work(["tenant0"; 2]));
     }
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn uc_takes_only_its_own_attributes() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             let device = Device::open("mlx5_0").unwrap();
             let mut cq = device.completion_queue(128).unwrap();
             let qp = device.queue_pair::<Uc>().build(&cq).unwrap();
@@ -113,8 +114,8 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn a_datagram_is_answered_with_and_without_a_route_header() {
-        standin::run(|| {
-            for names in [["mlx5_0", "mlx5_1"], ["mlx5_0", "vf0"], ["roce0"; 2]] {
+        mlx5_rig::run(|| {
+            for names in [["mlx5_0", "mlx5_1"], ["mlx5_0", "vf0"], ["roce0"; 2], ["mlx5_roce"; 2]] {
                 let [(mut a, mut a_cq), (mut b, mut b_cq)] = names.map(|name| {
                     let device = Device::open(name).unwrap();
                     let cq = device.completion_queue(128).unwrap();
@@ -136,7 +137,7 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn the_inline_limit_is_probed_for_each_kind_and_the_grant_is_believed() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             let limits = |name| {
                 let device = Device::open(name).unwrap();
                 let cq = device.completion_queue(256).unwrap();
@@ -148,7 +149,7 @@ mod host_rig {
             };
             assert_eq!(
                 ["mlx5_0", "roce0", "qib0", "mlx4_0"].map(limits),
-                [(220, 188), (101, 101), (0, 0), (0, 0)]
+                [(220, 220), (124, 124), (0, 0), (0, 0)]
             );
         });
     }
@@ -156,19 +157,19 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn a_refusal_names_the_attribute_at_fault() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             let device = Device::open("roce0").unwrap();
             let cq = device.completion_queue(128).unwrap();
             assert_fails(device.completion_queue(1 << 22), InvalidInput, &["roce0", "4194303"]);
-            let too_much_inline = device.queue_pair::<Rc>().max_inline_data(102).build(&cq);
-            assert_fails(too_much_inline, InvalidInput, &["roce0", "set `max_inline_data` to 101"]);
+            let too_much_inline = device.queue_pair::<Rc>().max_inline_data(125).build(&cq);
+            assert_fails(too_much_inline, InvalidInput, &["roce0", "set `max_inline_data` to 124"]);
             let privileged = device.queue_pair::<Ud>().qkey(0x8000_0001).build(&cq);
             assert_fails(privileged, InvalidInput, &["Q_Key 0x80000001 is privileged"]);
 
             let nobody = PortAddress::new(Lid::new(0), "198.51.100.1".parse().unwrap());
             let qp = device.queue_pair::<Rc>().build(&cq).unwrap();
             let unreachable = qp.connect(&QpAddress::new(nobody, 1, 0).unwrap());
-            assert_fails(unreachable, PeerFailed, &["192.0.2.7", "198.51.100.1", "ping"]);
+            assert_fails(unreachable, PeerFailed, &["192.0.2.12", "198.51.100.1", "ping"]);
 
             let other = Device::open("mlx5_0").unwrap();
             assert_fails(other.queue_pair::<Rc>().build(&cq), InvalidInput, &["mlx5_0"]);
@@ -179,7 +180,7 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn a_batch_rings_one_doorbell_and_a_lost_send_exceeds_its_retries() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             let [mut a, b] = connect(["mlx5_0", "mlx5_1"]);
             let memory = b.qp.device().expose(8, RemoteAccess::WRITE).unwrap();
             let mut batch = a.qp.batch();
@@ -189,21 +190,21 @@ mod host_rig {
                     .unwrap();
             }
             batch.submit().unwrap();
-            let counts =
-                [Counter::WorkRequests, Counter::Doorbells].map(|it| counter(it).load(Relaxed));
+            let rig = mlx5_rig::controls();
+            let counts = [&rig.work_requests, &rig.doorbells].map(|count| count.load(Relaxed));
             assert_eq!((counts, memory.load_u8(2).unwrap()), ([3, 1], 3));
 
-            counter(Counter::LoseRc).store(1, Relaxed);
+            mlx5_rig::controls().lose_rc.store(1, Relaxed);
             a.qp.post(Request::write((), memory.remote())).unwrap();
             assert_eq!(a.cq.wait(PATIENCE).unwrap().status(), Status::RetryExceeded);
         });
     }
 
-    /// The stand-in counts a misuse if an object goes while an event of its own is unacknowledged.
+    /// Destroying an object waits until its events are acknowledged.
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn every_event_names_its_object_and_is_acknowledged_on_it() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             let device = Device::open("mlx5_0").unwrap();
             let mut channel = device.completion_channel().unwrap();
             let [sends, receives] = [(); 2].map(|()| channel.completion_queue(256).unwrap());
@@ -235,30 +236,16 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn buffers_stay_registered_if_their_queue_pair_cannot_be_destroyed() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             let [mut a, mut b] = connect(["mlx5_0", "mlx5_1"]);
             b.qp.receive(0, b.qp.device().buffer(8).unwrap()).unwrap();
-            counter(Counter::FailDestroyQp).store(1, Relaxed);
+            mlx5_rig::controls().fail_destroy_qp.store(1, Relaxed);
             drop(b);
-            counter(Counter::FailDestroyQp).store(0, Relaxed);
+            mlx5_rig::controls().fail_destroy_qp.store(0, Relaxed);
             a.qp.post(Request::send(Inline(b"late"))).unwrap();
             a.cq.wait(PATIENCE).unwrap().result().unwrap();
             drop(a);
-            assert_ne!(counter(Counter::LiveObjects).swap(0, Relaxed), 0);
-        });
-    }
-
-    #[test]
-    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
-    fn the_null_adapter_completes_requests_and_moves_nothing() {
-        standin::run(|| {
-            let [mut a, b] = connect(["null0"; 2]);
-            let memory = b.qp.device().expose(1, RemoteAccess::WRITE).unwrap();
-            for id in 0..1000 {
-                a.qp.post(Request::write(Inline(&[1]), memory.remote()).id(id)).unwrap();
-                assert_eq!(a.cq.poll().unwrap().unwrap().id(), id);
-            }
-            assert_eq!(memory.load_u8(0).unwrap(), 0);
+            assert_ne!(mlx5_rig::controls().live_objects.swap(0, Relaxed), 0);
         });
     }
 }

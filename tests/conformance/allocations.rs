@@ -84,6 +84,6 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler: run scripts/test"]
     fn posting_and_polling_on_an_adapter_allocate_nothing() {
-        crate::rig::on_standin(super::posting_and_polling);
+        crate::rig::on_mlx5(super::posting_and_polling);
     }
 }

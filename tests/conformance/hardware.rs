@@ -57,20 +57,17 @@ mod host_rig {
     use std::sync::atomic::Ordering::Relaxed;
 
     use super::*;
-    use crate::{
-        soundness::Watched,
-        standin::{self, Counter, counter},
-    };
+    use crate::{mlx5_rig, soundness::Watched};
 
     #[test]
     #[ignore = "needs a C compiler: run scripts/test"]
     fn a_batch_rings_one_doorbell() {
-        rig::on_standin(|rig| {
+        rig::on_mlx5(|rig| {
             let mut pair = rig.pair::<Rc>();
             let mut batch = pair.a.qp.batch();
             (0..10).for_each(|_| batch.post(Request::send(Inline(b"ten"))).unwrap());
             batch.submit().unwrap();
-            let counts = [Counter::WorkRequests, Counter::Doorbells].map(counter);
+            let counts = [&mlx5_rig::controls().work_requests, &mlx5_rig::controls().doorbells];
             assert_eq!(counts.map(|count| count.load(Relaxed)), [10, 1]);
         });
     }
@@ -78,32 +75,32 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler: run scripts/test"]
     fn buffers_are_freed_after_an_adapters_reset() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             let device = Device::open("mlx5_0").unwrap();
             let End { mut qp, cq, .. } = End::<Rc, _>::new(&device, |qp| qp);
             let (watched, is_freed) = Watched::new();
             qp.receive(0, device.memory().register(watched).unwrap()).unwrap();
-            counter(Counter::WasReset).store(1, Relaxed);
+            mlx5_rig::controls().was_reset.store(1, Relaxed);
             drop((qp, cq, device));
             assert!(is_freed());
-            assert_eq!(counter(Counter::LiveObjects).load(Relaxed), 0);
+            assert_eq!(mlx5_rig::controls().live_objects.load(Relaxed), 0);
         });
     }
 
     #[test]
     #[ignore = "needs a C compiler: run scripts/test"]
     fn buffers_are_leaked_if_their_queue_pair_cannot_be_destroyed() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             let device = Device::open("mlx5_0").unwrap();
             let End { mut qp, mut cq, .. } = End::<Rc, _>::new(&device, |qp| qp);
             let (watched, is_freed) = Watched::new();
             qp.receive(0, device.memory().register(watched).unwrap()).unwrap();
-            counter(Counter::FailDestroyQp).store(1, Relaxed);
+            mlx5_rig::controls().fail_destroy_qp.store(1, Relaxed);
             drop(qp);
             assert!(cq.poll().unwrap().is_none());
             drop((cq, device));
             assert!(!is_freed());
-            assert_ne!(counter(Counter::LiveObjects).swap(0, Relaxed), 0);
+            assert_ne!(mlx5_rig::controls().live_objects.swap(0, Relaxed), 0);
         });
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! A case is a function of a [`rig::Rig`]. The lists below turn each into a test for each device.
 
-#[path = "../standin/mod.rs"]
-mod standin;
+#[path = "../../rigs/mlx5/harness.rs"]
+mod mlx5_rig;
 
 mod allocations;
 mod datagrams;
@@ -219,7 +219,7 @@ mod rxe {
 }
 
 mod host_rig {
-    suite!(crate::rig::on_standin, #[ignore = "needs a C compiler: run scripts/test"]);
+    suite!(crate::rig::on_mlx5, #[ignore = "needs a C compiler: run scripts/test"]);
 }
 
 mod named {

@@ -19,7 +19,7 @@ use eagerlink::{
     },
 };
 
-use crate::standin;
+use crate::mlx5_rig;
 
 /// Longer than anything should take, even in an emulated machine.
 pub const DEADLINE: Duration = Duration::from_secs(20);
@@ -57,12 +57,12 @@ pub fn on_rxe(case: fn(&Rig)) {
     case(&Rig::new("rxe0", "rxe1", Network::Veth));
 }
 
-pub fn on_standin(case: fn(&Rig)) {
-    standin::run(|| {
+pub fn on_mlx5(case: fn(&Rig)) {
+    mlx5_rig::run_with(&mlx5_rig::ADAPTERS, &[], || {
         case(&Rig::new("mlx5_0", "mlx5_1", Network::Unmanaged));
-        // The stand-in checks that nothing is left, which these cases do not intend.
+        // The rig checks that nothing is left, which these cases do not intend.
         if std::thread::current().name().is_some_and(|test| test.contains("::leaks::")) {
-            standin::counter(standin::Counter::LiveObjects).store(0, Ordering::Relaxed);
+            mlx5_rig::controls().live_objects.store(0, Ordering::Relaxed);
         }
     });
 }

@@ -143,13 +143,16 @@ mod rxe {
 
 mod host_rig {
     use super::*;
-    use crate::standin::{self, Release};
+    use crate::mlx5_rig;
 
-    fn on_stand_in(release: Release, line: &str) -> Value {
-        let folder = Folder::with(&[]);
-        let mut command = folder.command(&format!("{line} --json"));
-        let output =
-            command.env("EAGERLINK_LIBIBVERBS", standin::library(release)).output().unwrap();
+    fn on_rig(options: &str, line: &str) -> Value {
+        on_rig_with(options, line, &[])
+    }
+
+    fn on_rig_with(options: &str, line: &str, variables: &[(&str, &str)]) -> Value {
+        let mut command = mlx5_rig::command(options, env!("CARGO_BIN_EXE_eagerlink"));
+        command.args(line.split(' ')).arg("--json").envs(variables.iter().copied());
+        let output = command.output().unwrap();
         assert!(output.status.success(), "{}", stderr(&output));
         serde_json::from_slice(&output.stdout).unwrap()
     }
@@ -157,10 +160,11 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn each_adapter_is_listed_with_its_own_answer() {
-        let report = on_stand_in(Release::Current, "devices");
+        let report = on_rig("--devices all", "devices");
         let expected = [
             ("mlx5_0", true, "answers yes"),
             ("unordered0", false, "answers no"),
+            ("unordered0", false, "adaptive routing"),
             ("mlx4_0:2", false, "not permitted"),
             ("down0", false, "is down"),
             ("shm", true, "answers yes"),
@@ -170,18 +174,52 @@ mod host_rig {
             assert_eq!(device["eager_rdma"], open, "{device}");
             assert_mentions(&device["reason"], &[reason]);
         }
-        let too_old = on_stand_in(Release::Old, "devices");
+        let too_old = on_rig("--old-library", "devices");
         assert_mentions(&listed(&too_old, "mlx5_0")["reason"], &["is no guarantee"]);
+        let refused = on_rig("--no-devx", "devices");
+        assert_mentions(&listed(&refused, "mlx5_0")["reason"], &["the kernel refuses", "UCTX_EN"]);
+        let relaxed = on_rig("--relaxed-only", "devices");
+        assert_mentions(&listed(&relaxed, "mlx5_0")["reason"], &["relaxed ordering"]);
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn each_adapter_says_whether_it_is_driven_directly_and_why() {
+        let assert_direct = |report: &Value, name, direct, reason| {
+            let device = listed(report, name);
+            assert_eq!(device["direct"], direct, "{device}");
+            assert_mentions(&device["direct_reason"], &[reason]);
+        };
+        let report = on_rig("--devices all --lag 100", "devices");
+        for name in ["mlx5_0", "mlx5_roce", "vf0", "tenant0", "unordered0"] {
+            assert_direct(&report, name, true, "passed the self-test");
+        }
+        assert_direct(&report, "qib0", false, "unknown layout");
+        assert_direct(&report, "shm", false, "libmlx5");
+        for (variable, value, reason) in [
+            ("EAGERLINK_DIRECT_VERBS", "off", "direct_verbs = off (EAGERLINK_DIRECT_VERBS)"),
+            ("MLX5_CQE_SIZE", "128", "entries of 128 bytes"),
+            ("MLX5_SHUT_UP_BF", "1", "MLX5_SHUT_UP_BF is set"),
+        ] {
+            assert_direct(
+                &on_rig_with("", "devices", &[(variable, value)]),
+                "mlx5_0",
+                false,
+                reason,
+            );
+        }
+        let unscattered = on_rig_with("", "devices", &[("MLX5_SCATTER_TO_CQE", "0")]);
+        assert_direct(&unscattered, "mlx5_0", true, "passed the self-test");
     }
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn explain_says_when_the_device_grants_less_than_the_cap() {
         let line = "params explain --device roce0 --set mtu=4096";
-        let settings = &on_stand_in(Release::Current, line)["settings"];
+        let settings = &on_rig("--devices roce0", line)["settings"];
         assert_eq!(settings["mtu"]["value"], 1024);
         assert_mentions(&settings["mtu"]["source"], &["the port", "4096"]);
-        assert_eq!(settings["max_inline_data"]["value"], 101);
+        assert_eq!(settings["max_inline_data"]["value"], 124);
         assert_mentions(&settings["max_inline_data"]["source"], &["a probe", "220"]);
     }
 }

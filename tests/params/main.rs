@@ -7,11 +7,11 @@ mod devices;
 mod files;
 mod gate;
 mod layers;
+#[cfg(feature = "cli")]
+#[path = "../../rigs/mlx5/harness.rs"]
+mod mlx5_rig;
 mod off;
 mod reference;
-#[cfg(feature = "cli")]
-#[path = "../standin/mod.rs"]
-mod standin;
 mod units;
 
 use eagerlink::params::{Params, ParamsBuilder, Settings};

@@ -34,12 +34,12 @@ mod host_rig {
     use std::sync::atomic::Ordering::Relaxed;
 
     use super::*;
-    use crate::standin::{self, Counter, Release};
+    use crate::mlx5_rig;
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn the_ring_opens_on_an_adapter_that_says_yes_in_rts_and_only_there() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             let mut pair = Pair::of(open("unordered0", &[]), open("mlx5_0", &[])).warm().reversed();
             (0..50).for_each(|seed| pair.transfer(seed, 8));
             assert_eq!(pair.b.counters().received(Path::EagerRdma).messages, 0);
@@ -49,7 +49,7 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn the_ring_stays_shut_with_a_library_too_old_to_ask() {
-        standin::run_with(Release::Old, &[], || {
+        mlx5_rig::run_with(&["--devices all --old-library"], &[], || {
             let mut pair = Pair::on("mlx5_0", &[]);
             (0..50).for_each(|seed| pair.transfer(seed, 8));
             assert_eq!(pair.b.counters().received(Path::SendRecv).messages, 50);
@@ -59,9 +59,13 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn random_traffic_misuses_no_kind_of_adapter() {
-        standin::run(|| {
-            for devices in [["mlx5_0", "mlx5_1", "vf0"], ["mlx4_0", "qib0", "mlx5_0"], ["roce0"; 3]]
-            {
+        mlx5_rig::run(|| {
+            for devices in [
+                ["mlx5_0", "mlx5_1", "vf0"],
+                ["mlx4_0", "qib0", "mlx5_0"],
+                ["roce0"; 3],
+                ["mlx5_roce"; 3],
+            ] {
                 model::run(
                     devices.map(|device| config(device, &[("register_threshold", "40K")])).into(),
                     1,
@@ -75,12 +79,12 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn exceeded_retries_on_infiniband_give_the_trace_command() {
-        standin::run(|| {
+        mlx5_rig::run(|| {
             let mut pair = Pair::of(open("mlx5_0", &[]), open("mlx5_1", &[]));
             pair.transfer(0, 8);
             let [from, to] =
                 [&pair.a, &pair.b].map(|endpoint| endpoint.devices().next().unwrap().lid().get());
-            standin::counter(Counter::LoseRc).store(1, Relaxed);
+            mlx5_rig::controls().lose_rc.store(1, Relaxed);
             let error = pair
                 .a
                 .send_with(Envelope::new(pair.to_b, 1).synchronous(), b"x", Some(PATIENCE))
@@ -95,7 +99,7 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn shm_serves_this_host_and_the_adapter_the_others() {
-        standin::run(|| two_devices_serve_one_endpoint("mlx5_1"));
+        mlx5_rig::run_with(&[""], &[], || two_devices_serve_one_endpoint("mlx5_1"));
     }
 }
 

@@ -3,6 +3,7 @@
 mod adapters;
 mod allocation;
 mod closing;
+mod connectx;
 mod failure;
 mod fairness;
 mod floods;
@@ -10,6 +11,8 @@ mod forks;
 mod links;
 mod long_messages;
 mod matching;
+#[path = "../../rigs/mlx5/harness.rs"]
+mod mlx5_rig;
 mod model;
 mod overlap;
 mod processes;
@@ -18,8 +21,6 @@ mod scale;
 mod scarcity;
 mod servers;
 mod soundness;
-#[path = "../standin/mod.rs"]
-mod standin;
 mod starvation;
 mod stops;
 mod support;

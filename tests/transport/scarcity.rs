@@ -264,19 +264,19 @@ mod host_rig {
     use std::sync::atomic::Ordering::Relaxed;
 
     use super::*;
-    use crate::standin::{self, Counter};
+    use crate::mlx5_rig;
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn an_adapter_that_was_out_of_locked_memory_opens_once_the_limit_is_raised() {
-        standin::run(|| {
-            standin::counter(Counter::EnforceMemlock).store(1, Relaxed);
+        mlx5_rig::run(|| {
+            mlx5_rig::controls().enforce_memlock.store(1, Relaxed);
             let opened = (0..).step_by(32 << 10).find_map(|limit| {
                 set_limit(Resource::Memlock, limit);
                 let opened = Endpoint::open(config("mlx5_0", &[]));
                 opened.map_err(|error| assert_exhausted(error, "ulimit -l")).ok()
             });
-            standin::counter(Counter::EnforceMemlock).store(0, Relaxed);
+            mlx5_rig::controls().enforce_memlock.store(0, Relaxed);
             Pair::of(opened.unwrap(), open("mlx5_1", &[])).transfer(1, LONG);
         });
     }
@@ -284,8 +284,8 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn without_queue_pairs_opening_and_windows_fail_clearly_and_messages_use_ud() {
-        standin::run(|| {
-            let allow = |count: i64| standin::counter(Counter::MaxQp).store(count + 1, Relaxed);
+        mlx5_rig::run(|| {
+            let allow = |count: i64| mlx5_rig::controls().max_qp.store(count + 1, Relaxed);
             let config = config("mlx5_0", &[("peer_timeout", "2s")]);
             let mut allowed = 0;
             let mut open_at_the_limit = || loop {

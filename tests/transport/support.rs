@@ -27,6 +27,8 @@ pub type Settings<'a> = &'a [(&'a str, &'a str)];
 
 pub fn params(file: &str, settings: Settings) -> Params {
     let base = Params::builder().ignore_environment().text("test.ini", file).set("linger", "50ms");
+    let direct_verbs = env::var("EAGERLINK_DIRECT_VERBS").unwrap_or("auto".into());
+    let base = base.set("direct_verbs", direct_verbs);
     settings.iter().fold(base, |builder, (key, value)| builder.set(*key, *value)).load().unwrap()
 }
 
@@ -61,8 +63,14 @@ impl Pair {
         Self::of(open(device, settings), open(device, settings))
     }
 
-    /// Runs `test` over each kind of link.
+    /// Runs `test` over each kind of link: of `shm` and `sim`, or of the emulated ConnectX.
     pub fn each(settings: Settings, test: impl Fn(Self)) {
+        if crate::mlx5_rig::is_on() {
+            return [Transport::Rc, Transport::Ud].into_iter().for_each(|transport| {
+                let open = |name| Endpoint::open(config(name, settings).transport(transport));
+                test(Self::of(open("mlx5_0").unwrap(), open("mlx5_1").unwrap()));
+            });
+        }
         for (device, transport) in [
             ("shm", Transport::Rc),
             ("shm", Transport::Ud),

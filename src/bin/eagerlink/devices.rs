@@ -43,6 +43,10 @@ fn describe(device: &Device) -> Value {
         Ok(gate) => (gate.is_open(), gate.reason().to_owned()),
         Err(error) => (false, format!("cannot put the in-order query: {error}")),
     };
+    let (direct, direct_reason) = match device.direct_verbs() {
+        Ok(()) => (true, "every kind of request passed the self-test".into()),
+        Err(error) => (false, error.to_string()),
+    };
     let link = match device.link_layer() {
         LinkLayer::InfiniBand => "InfiniBand",
         LinkLayer::Ethernet if device.capabilities().iwarp => "iWARP",
@@ -57,6 +61,8 @@ fn describe(device: &Device) -> Value {
         "vendor_part_id": device.vendor_part_id(),
         "eager_rdma": eager_rdma,
         "reason": reason,
+        "direct": direct,
+        "direct_reason": direct_reason,
         "usable": true,
         "ignored": device.settings().ignore_device(),
         "firmware": device.firmware(),
@@ -76,6 +82,8 @@ fn unusable(name: &str, error: &eagerlink::Error) -> Value {
         "vendor_part_id": null,
         "eager_rdma": false,
         "reason": error.to_string(),
+        "direct": false,
+        "direct_reason": "the device cannot be opened",
         "usable": false,
     })
 }
@@ -119,6 +127,12 @@ fn text(devices: &[Value]) -> String {
             if device["ignored"] == true { " (ignore_device: used only by name)" } else { "" };
         reasons += &printable(format_args!("{}{ignored}: {}", cell("name"), cell("reason")));
         reasons.push('\n');
+        if device["provider"] == "ibverbs" && device["usable"] == true {
+            let (name, state) = (cell("name"), if device["direct"] == true { "on" } else { "off" });
+            let reason = cell("direct_reason");
+            reasons += &printable(format_args!("{name}: direct verbs are {state}: {reason}"));
+            reasons.push('\n');
+        }
     }
     format!("{table}\n{reasons}")
 }

@@ -10,7 +10,7 @@ use std::{
     path::PathBuf,
     process,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicUsize, Ordering},
     },
 };
@@ -52,6 +52,8 @@ pub(super) struct Adapter {
     /// Held from the look at an adopted context's descriptor until the event is read.
     pub reading_event: Mutex<()>,
     pub window_ops: Option<WindowOps>,
+    /// Found out with the first protection domain.
+    pub is_always_relaxed: OnceLock<bool>,
 }
 
 /// The driver's entry points, with the seam's types in their signatures.
@@ -152,6 +154,7 @@ impl Adapter {
             ib_transport,
             reading_event: Mutex::new(()),
             window_ops,
+            is_always_relaxed: OnceLock::new(),
         })
     }
 

@@ -11,7 +11,9 @@ use super::{
     convert::{Zeroed, count, path_from_c, path_to_c},
     explain,
     handle::{Handle, check},
+    mlx5,
     queue_pair::Qp,
+    thread_domain,
     window::Mw,
 };
 use crate::{
@@ -25,7 +27,11 @@ use crate::{
     sys::c,
 };
 
-pub(super) struct Pd(pub Handle<c::ibv_pd>);
+/// A parent domain keeps its thread domain, and the domain whose protection it has.
+pub(super) struct Pd(
+    pub Handle<c::ibv_pd>,
+    #[expect(dead_code)] pub Option<Box<(Handle<c::ibv_td>, Arc<Pd>)>>,
+);
 
 impl Pd {
     pub fn new(adapter: &Arc<Adapter>) -> Result<Self> {
@@ -36,7 +42,7 @@ impl Pd {
             let raw = (verbs.ibv_alloc_pd)(adapter.raw());
             Handle::new(adapter, "protection domain", raw, verbs.ibv_dealloc_pd)
         };
-        handle.map(Self).map_err(|cause| {
+        handle.map(Self::first).map_err(|cause| {
             Error::os(format_args!("create a protection domain on {adapter}"), cause)
         })
     }
@@ -54,9 +60,15 @@ impl Pd {
                 return Err(Error::invalid(message));
             }
             Handle::new(adapter, "protection domain", raw, keep)
-                .map(Self)
+                .map(Self::first)
                 .map_err(|cause| Error::os("adopt a protection domain", cause))
         }
+    }
+
+    fn first(handle: Handle<c::ibv_pd>) -> Self {
+        let adapter = &handle.adapter;
+        adapter.is_always_relaxed.get_or_init(|| mlx5::needs_relaxed_ordering(&handle));
+        Self(handle, None)
     }
 
     /// The adapter, if this process may create objects on it.
@@ -68,6 +80,7 @@ impl Pd {
 impl Domain for Pd {
     unsafe fn register(self: Arc<Self>, span: Span<'_>, access: Access) -> Result<Box<dyn Region>> {
         let adapter = self.adapter()?;
+        let access = if self.is_always_relaxed() { access.relaxed() } else { access };
         let (verbs, flags) = (adapter.verbs, region_flags(access, adapter.attributes.atomics));
         let (pd, start) = (self.0.raw(), span.start.cast());
         // SAFETY: the domain is alive, the memory is the caller's contract, and the result is a new
@@ -86,6 +99,14 @@ impl Domain for Pd {
         // SAFETY: the region is alive, and its keys are fixed.
         let (lkey, rkey) = unsafe { ((*handle.raw()).lkey, (*handle.raw()).rkey) };
         Ok(Box::new(Mr { handle, lkey, rkey, _domain: self }))
+    }
+
+    fn is_always_relaxed(&self) -> bool {
+        self.0.adapter.is_always_relaxed.get() == Some(&true)
+    }
+
+    fn for_one_thread(self: Arc<Self>) -> Result<Arc<dyn Domain>> {
+        Ok(Arc::new(thread_domain::create(self)?))
     }
 
     fn create_qp(self: Arc<Self>, spec: &QpSpec<'_>) -> Result<Box<dyn QueuePair>> {

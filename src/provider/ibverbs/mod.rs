@@ -20,9 +20,17 @@ mod multicast;
 mod port;
 mod queue_pair;
 mod socket_address;
+mod thread_domain;
 mod window;
 
-use std::{ffi::c_void, io, path::PathBuf, slice, sync::Arc};
+use std::{
+    ffi::c_void,
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+    slice,
+    sync::Arc,
+};
 
 use super::{Context, Domain};
 use crate::{
@@ -31,6 +39,10 @@ use crate::{
     units::Quoted,
 };
 use adapter::Adapter;
+
+const DEVICE_CLASS: &str = "/sys/class/infiniband_verbs";
+/// The most that libibverbs has open while it lists the devices.
+const LISTING_DESCRIPTORS: usize = 4;
 
 pub(crate) fn open(name: &str) -> Result<Arc<dyn Context>> {
     let list = DeviceList::new().map_err(|error| {
@@ -93,7 +105,17 @@ impl DeviceList {
                 _ => Error::new(ErrorKind::Unavailable, error.to_string()),
             });
         }
-        Ok(Self { verbs, start, len: len.max(0) as usize })
+        let list = Self { verbs, start, len: len.max(0) as usize };
+        // libibverbs leaves out, without a word, the devices that it had no descriptors to look at.
+        if list.len == 0 && Path::new(DEVICE_CLASS).exists() {
+            let opened: io::Result<Vec<_>> =
+                (0..LISTING_DESCRIPTORS).map(|_| File::open("/")).collect();
+            let failure = opened.err().map(|cause| Error::os("list the RDMA devices", cause));
+            if let Some(error) = failure.filter(|error| error.kind() == ErrorKind::Exhausted) {
+                return Err(error);
+            }
+        }
+        Ok(list)
     }
 
     fn devices(&self) -> impl Iterator<Item = (String, *mut c::ibv_device)> {

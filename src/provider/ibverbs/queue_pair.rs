@@ -287,6 +287,10 @@ impl QueuePair for Qp {
         (yes || answers_in_order_query(device)).then_some(yes)
     }
 
+    fn is_query_refused(&self) -> bool {
+        mlx5::is_query_refused(&self.handle, self.number)
+    }
+
     fn attach_multicast(&self, group: Gid, lid: Lid) -> Result<()> {
         let adapter = self.adapter();
         adapter.check_process()?;

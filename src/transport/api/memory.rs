@@ -58,7 +58,8 @@ impl Endpoint {
     }
 
     fn access_for(&self, rail: usize, device: &Device) -> Access {
-        self.view().map_or(Access::LOCAL_WRITE, |mut worker| worker.registry().access(rail, device))
+        let access = self.view().map(|mut worker| worker.registry().access(rail, device));
+        access.unwrap_or(Access::LOCAL_WRITE).relaxed()
     }
 
     /// A window of `len` zeroed bytes. It has the costs and errors of [`Endpoint::alloc`].

@@ -3,7 +3,7 @@
 
 use std::{
     collections::{HashMap, VecDeque},
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 use super::packet::{MAX_LEN, Packet};
@@ -11,14 +11,14 @@ use crate::{
     Error, Result,
     transport::{
         rail::{
-            Destination, Port, Queue, Receives, RecvBuffer, SendBuffers, SendQueue, Size,
-            datagram_queue,
+            Completions, Destination, Port, Queue, Receives, RecvBuffer, SendBuffers, SendQueue,
+            Size, datagram_queue,
         },
         wire::Contact,
     },
     verbs::{
         PortAddress,
-        raw::{Channel, CompletionQueue, GRH_BYTES, Time, Wc, status},
+        raw::{AddressHandle, Channel, GRH_BYTES, Time, Wc, status},
     },
 };
 
@@ -33,17 +33,19 @@ pub(super) struct Socket {
     buffers: SendBuffers,
     outbox: VecDeque<(Destination, Vec<u8>)>,
     unresolved: HashMap<PortAddress, (Time, Error)>,
-    cq: Arc<dyn CompletionQueue>,
+    /// One for each remote port, while any of its endpoints is a peer.
+    handles: HashMap<PortAddress, Weak<dyn AddressHandle>>,
+    completions: Completions,
     pub channel: Arc<dyn Channel>,
     pub port: Arc<Port>,
 }
 
 impl Socket {
     pub fn open(port: Arc<Port>) -> Result<Self> {
-        let context = port.device.context();
-        let channel = context.clone().create_channel()?;
-        let cq = context.clone().create_cq((RECEIVES + SENDS) as u32, Some(&channel))?;
-        let (queue, receives) = datagram_queue(&port.device, &cq, RECEIVES, GRH_BYTES + MAX_LEN)?;
+        // Never direct: this task has a thread of its own, and the worker's doorbell is for one.
+        let mut completions = Completions::new(&port.device, RECEIVES + SENDS, false)?;
+        let (queue, receives) =
+            datagram_queue(&port.device, &mut completions, RECEIVES, GRH_BYTES + MAX_LEN)?;
         let buffers = SendBuffers::new(
             port.device.domain(),
             &[Size { room: MAX_LEN, chunk: SENDS, limit: SENDS }],
@@ -54,8 +56,9 @@ impl Socket {
             buffers,
             outbox: VecDeque::new(),
             unresolved: HashMap::new(),
-            cq,
-            channel,
+            handles: HashMap::new(),
+            channel: completions.channel().clone(),
+            completions,
             port,
         })
     }
@@ -78,6 +81,9 @@ impl Socket {
         if !self.resolve(&contact.port, contact.qpn)? {
             return Ok(None);
         }
+        if let Some(handle) = self.handles.get(&contact.port).and_then(Weak::upgrade) {
+            return Ok(Some(Destination { handle, qpn: contact.qpn }));
+        }
         let (device, start) = (&self.port.device, self.port.device.now());
         self.unresolved.retain(|_, (until, _)| *until > start);
         if let Some((_, error)) = self.unresolved.get(&contact.port) {
@@ -88,6 +94,11 @@ impl Socket {
             let until = start + (device.now() - start) * 8;
             self.unresolved.insert(contact.port, (until, error.clone()));
         })?;
+        if self.handles.len() == self.handles.capacity() {
+            self.handles.retain(|_, handle| handle.strong_count() != 0);
+            self.handles.reserve(self.handles.len());
+        }
+        self.handles.insert(contact.port, Arc::downgrade(&handle));
         Ok(Some(Destination { handle, qpn: contact.qpn }))
     }
 
@@ -108,9 +119,8 @@ impl Socket {
     }
 
     /// Asks the channel to report the next completion.
-    pub fn arm(&self) {
-        while self.channel.next_event().is_some() {}
-        if let Err(error) = self.cq.arm(false) {
+    pub fn arm(&mut self) {
+        if let Err(error) = self.completions.arm() {
             tracing::warn!(%error, "cannot arm the control queue");
         }
     }
@@ -118,8 +128,7 @@ impl Socket {
     /// The next datagram: `Some(None)` if it is not a packet of this wire version.
     pub fn receive(&mut self) -> Option<Option<Packet>> {
         let mut completion = [Wc::default()];
-        // SAFETY: `self` keeps the queue alive, and is its only poller.
-        while unsafe { self.cq.poller().poll(&mut completion) } == 1 {
+        while self.completions.poll(&mut completion) == 1 {
             let [Wc { wr_id, status, byte_len, .. }] = completion;
             if Queue::of(wr_id) == Queue::DatagramSend {
                 self.queue.complete_datagram(&completion[0], &mut self.buffers);

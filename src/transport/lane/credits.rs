@@ -50,7 +50,13 @@ impl Credits {
         self.channel -= 1;
     }
 
-    /// What a packet that is about to leave tells the peer.
+    /// What the next packet tells the peer.
+    #[inline(always)]
+    pub fn news(&self) -> Word {
+        self.news
+    }
+
+    /// The same, for a packet that does leave.
     #[inline(always)]
     pub fn take_news(&mut self) -> Word {
         let rest = self.news.successor();

@@ -144,10 +144,16 @@ impl Writer {
     /// Takes the cells for a packet, for which there must be room, and returns where it starts.
     #[inline(always)]
     pub fn claim(&mut self, wire_len: usize) -> u64 {
-        let (start, cells) = (self.cursor.end.wrapping_sub(wire_len as u64), cells_of(wire_len));
+        let (start, cells) = (self.start_of(wire_len), cells_of(wire_len));
         self.credits -= cells;
         self.cursor.advance(cells);
         start
+    }
+
+    /// Where [`Writer::claim`] would have the packet start.
+    #[inline(always)]
+    pub fn start_of(&self, wire_len: usize) -> u64 {
+        self.cursor.end.wrapping_sub(wire_len as u64)
     }
 
     /// Starts to take the cache line of the next packet, which may be anywhere.

@@ -113,12 +113,10 @@ pub unsafe fn deliver_buffer<const SHORT: bool>(
     let Lane::Rc(lane) = &mut peer.lane else { return Run::Empty };
     let lane: &mut RcLane = lane;
     // SAFETY: the caller's contract, and the packet is consumed or forgotten here.
-    let Some(packet) = (unsafe { lane.peek_buffer(buffer, len, routine) }) else {
+    let Some(packet) = (unsafe { lane.peek_buffer::<SHORT>(buffer, len, routine) }) else {
         return Run::Empty;
     };
-    if SHORT && packet.len() >= SHORT_BELOW
-        || !deliver::<SHORT>(id, &mut peer.counters, matching, &packet, Path::SendRecv)
-    {
+    if !deliver::<SHORT>(id, &mut peer.counters, matching, &packet, Path::SendRecv) {
         return Run::Empty;
     }
     // SAFETY: the same.

@@ -1,4 +1,4 @@
-//! The work requests of packets that wait for one doorbell.
+//! The work requests of packets that wait for one call of the driver.
 #![allow(unsafe_code)]
 
 use std::ptr::{self, NonNull};
@@ -6,11 +6,11 @@ use std::ptr::{self, NonNull};
 use super::inline;
 use crate::{
     transport::wire::{Header, Outgoing, Word},
-    verbs::raw::{SendWr, Sge, opcode},
+    verbs::raw::{SHORT_BELOW, SendPoster, SendWr, Sge, opcode},
 };
 
 /// Requests behind one doorbell. More would keep the first waiting for the copies of the rest.
-const LONGEST: usize = 8;
+pub const LONGEST: u8 = 8;
 
 /// A work request and all that it points to, but for the payload.
 struct Request {
@@ -19,37 +19,64 @@ struct Request {
     header: Header,
 }
 
-/// Its requests point into themselves and each other, so they are only reached by raw pointers.
+/// A request that is made once, with room for a whole packet: a driver takes longer over a second
+/// element than this copy does.
+struct Lone {
+    wr: SendWr,
+    element: Sge,
+    bytes: [u8; SHORT_BELOW + size_of::<Header>()],
+}
+
+/// They point into themselves and each other, so they are only reached by raw pointers.
+struct Requests {
+    staged: [Request; LONGEST as usize],
+    lone: Lone,
+}
+
 pub struct Chain {
-    requests: NonNull<[Request; LONGEST]>,
-    len: usize,
+    pub poster: SendPoster,
+    requests: NonNull<Requests>,
 }
 
 // SAFETY: it owns its allocation, like the box that it came from.
 unsafe impl Send for Chain {}
 
 impl Chain {
-    pub fn new() -> Self {
-        let blank = |_| Request {
-            wr: SendWr::new(opcode::WRITE),
-            list: Default::default(),
-            header: Header::default(),
-        };
-        Self { requests: NonNull::from(Box::leak(Box::new(std::array::from_fn(blank)))), len: 0 }
+    pub fn new(poster: SendPoster) -> Self {
+        let wr = SendWr::new(opcode::WRITE);
+        let blank = |_| Request { wr, list: Default::default(), header: Header::default() };
+        let lone = Lone { wr, element: Sge::default(), bytes: [0; _] };
+        let requests =
+            Box::into_raw(Box::new(Requests { staged: std::array::from_fn(blank), lone }));
+        // SAFETY: the pointer came from a box.
+        unsafe {
+            let lone = &raw mut (*requests).lone;
+            (*lone).element.addr = (&raw mut (*lone).bytes).expose_provenance() as u64;
+            ((*lone).wr.sg_list, (*lone).wr.num_sge) = (&raw mut (*lone).element, 1);
+            Self { poster, requests: NonNull::new_unchecked(requests) }
+        }
     }
 
+    /// A request outside the chain, with a copy of a packet whose payload is below [`SHORT_BELOW`].
     #[inline(always)]
-    pub fn is_full(&self) -> bool {
-        self.len == LONGEST
+    pub fn lone(&mut self, packet: &Outgoing<'_>, word: Word) -> *mut SendWr {
+        assert!(packet.payload().len() < SHORT_BELOW);
+        // SAFETY: the request is live, and has room for such a packet.
+        unsafe {
+            let lone = &raw mut (*self.requests.as_ptr()).lone;
+            packet.write_to((&raw mut (*lone).bytes).cast(), word);
+            (*lone).element.length = packet.wire_len() as u32;
+            &raw mut (*lone).wr
+        }
     }
 
-    /// Adds a request that gathers `packet` for an inline post.
+    /// Makes request number `at` the last, and has it gather `packet` for an inline post.
     #[inline(always)]
-    pub fn push_inline(&mut self, packet: &Outgoing<'_>, word: Word) -> &mut SendWr {
-        let request = self.push();
+    pub fn set_inline(&mut self, at: u8, packet: &Outgoing<'_>, word: Word) -> *mut SendWr {
+        let request = self.link(at);
         // To some adapters an element of length 0 means 2 GiB.
         let skipped = usize::from(packet.payload().is_empty());
-        // SAFETY: the request is live, and the only reference that outlives this call is to `wr`.
+        // SAFETY: the request is live.
         unsafe {
             let len = (*request).header.fill(packet, word).len();
             let end = (&raw mut (*request).header).add(1).expose_provenance();
@@ -57,43 +84,39 @@ impl Chain {
             (*request).list = [inline(packet.payload()), header];
             (*request).wr.sg_list = (&raw mut (*request).list).cast::<Sge>().add(skipped);
             (*request).wr.num_sge = 2 - skipped as i32;
-            &mut (*request).wr
+            &raw mut (*request).wr
         }
     }
 
-    /// Adds a request for one registered buffer.
-    pub fn push_buffer(&mut self, buffer: Sge) -> &mut SendWr {
-        let request = self.push();
-        // SAFETY: as in `push_inline`.
+    /// The same for one registered buffer.
+    pub fn set_buffer(&mut self, at: u8, buffer: Sge) -> *mut SendWr {
+        let request = self.link(at);
+        // SAFETY: the request is live.
         unsafe {
             (*request).list[0] = buffer;
             (*request).wr.sg_list = (&raw mut (*request).list).cast();
             (*request).wr.num_sge = 1;
-            &mut (*request).wr
+            &raw mut (*request).wr
         }
     }
 
     #[inline(always)]
-    fn push(&mut self) -> *mut Request {
-        assert!(self.len < LONGEST);
-        // SAFETY: the request, and the one before it if there is one, are within the array.
+    fn link(&mut self, at: u8) -> *mut Request {
+        // SAFETY: the requests are live, and the index is checked.
         unsafe {
-            let request = self.requests.as_ptr().cast::<Request>().add(self.len);
+            let request = &raw mut (*self.requests.as_ptr()).staged[usize::from(at)];
             (*request).wr.next = ptr::null_mut();
-            if self.len != 0 {
+            if at != 0 {
                 (*request.sub(1)).wr.next = &raw mut (*request).wr;
             }
-            self.len += 1;
             request
         }
     }
 
-    /// Empties the chain, and returns its first request.
     #[inline(always)]
-    pub fn take(&mut self) -> Option<*mut SendWr> {
-        // SAFETY: the array is live.
-        let first = unsafe { &raw mut (*self.requests.as_ptr().cast::<Request>()).wr };
-        (std::mem::take(&mut self.len) != 0).then_some(first)
+    pub fn first(&mut self) -> *mut SendWr {
+        // SAFETY: the requests are live.
+        unsafe { &raw mut (*self.requests.as_ptr()).staged[0].wr }
     }
 }
 

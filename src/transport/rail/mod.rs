@@ -4,6 +4,7 @@
 
 mod budget;
 mod chain;
+mod completions;
 mod port;
 mod receives;
 mod send_buffers;
@@ -15,6 +16,7 @@ use std::{mem, sync::Arc};
 use self::port::{ACCESS_DEPTH, DATAGRAM_DEPTH, MESSAGE_DEPTH};
 pub use self::{
     budget::{Budget, Lease},
+    completions::{Arrival, Completions},
     port::{OWN_RECEIVES, Port, datagram_queue},
     receives::{RECEIVE_BATCH, Receives, RecvBuffer},
     send_buffers::{SendBuffer, SendBuffers, Size},
@@ -26,7 +28,7 @@ use crate::{
     Error, ErrorKind, Result,
     verbs::{
         Device,
-        raw::{Channel, GRH_BYTES, Poller, Wc},
+        raw::{Channel, GRH_BYTES, Wc},
     },
 };
 
@@ -43,9 +45,8 @@ const SEND_BUFFERS: [Size; 2] =
     [Size { room: 320, chunk: 64, limit: 1024 }, Size { room: PACKET_ROOM, chunk: 16, limit: 128 }];
 
 pub struct Rail {
-    poller: Poller,
+    completions: Completions,
     port: Arc<Port>,
-    channel: Arc<dyn Channel>,
     datagrams: SendQueue,
     datagram_receives: Receives,
     buffers: SendBuffers,
@@ -58,8 +59,7 @@ pub struct Rail {
 
 impl Rail {
     pub fn open(device: Device, rail: usize, datagrams_only: bool) -> Result<Self> {
-        let attributes = device.attributes();
-        if attributes.iwarp {
+        if device.attributes().iwarp {
             let message = format!(
                 "{} is an iWARP device, which has no UD queue pairs; an endpoint needs them to \
                  connect. Use `verbs::cm` on it, or another device",
@@ -67,6 +67,19 @@ impl Rail {
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
+        let direct = device.direct_verbs();
+        match direct.and_then(|()| Self::new(device.clone(), rail, datagrams_only, true)) {
+            Ok(rail) => return Ok(rail),
+            Err(error) if error.kind() == ErrorKind::Io => {
+                tracing::warn!(device = device.name(), "direct verbs are off: {error}");
+            }
+            Err(error) => tracing::debug!(device = device.name(), "direct verbs are off: {error}"),
+        }
+        Self::new(device, rail, datagrams_only, false)
+    }
+
+    fn new(device: Device, rail: usize, datagrams_only: bool, is_direct: bool) -> Result<Self> {
+        let attributes = device.attributes();
         let connections = if datagrams_only { 0 } else { device.settings().max_connections() };
         let shared_depth = (connections * RECEIVES_FOR_EACH + SPARE_WINDOW + 2 * RECEIVE_BATCH)
             .min(attributes.max_srq_wr as usize)
@@ -76,28 +89,28 @@ impl Rail {
             fixed + connections * (MESSAGE_DEPTH as usize + OWN_RECEIVES) + ACCESS_COMPLETIONS;
         let entries = entries.min(attributes.max_cqe as usize).max(fixed);
 
-        let (context, domain) = (device.context(), device.domain());
-        let channel = context.clone().create_channel()?;
-        let cq = context.clone().create_cq(entries as u32, Some(&channel))?;
+        let (domain, mut completions) =
+            (device.domain(), Completions::new(&device, entries, is_direct)?);
         let shared = if connections > 0 && shared_depth >= 2 * RECEIVE_BATCH {
             let srq = domain.clone().create_srq(shared_depth as u32, 1)?;
             let receives = Receives::new(
                 domain,
-                srq.poster(),
+                completions.shared_receives(&srq)?,
                 Queue::SharedReceive,
                 shared_depth,
                 PACKET_ROOM,
             );
             receives.add(RECEIVE_BATCH)?;
             Some((srq, Arc::new(receives)))
+        } else if is_direct && connections > 0 {
+            return Err(Error::new(ErrorKind::Unsupported, "it needs a shared receive queue"));
         } else {
             None
         };
         let room = GRH_BYTES + device.port_attributes().active_mtu.bytes() as usize;
-        let (datagrams, datagram_receives) = datagram_queue(&device, &cq, DATAGRAM_RECEIVES, room)?;
+        let (datagrams, datagram_receives) =
+            datagram_queue(&device, &mut completions, DATAGRAM_RECEIVES, room)?;
         Ok(Self {
-            poller: cq.poller(),
-            channel,
             buffers: SendBuffers::new(domain, &SEND_BUFFERS)?,
             unposted: Vec::with_capacity(RECEIVE_BATCH),
             ran_dry: false,
@@ -108,10 +121,11 @@ impl Rail {
                 spare_window: Budget::new(SPARE_WINDOW),
                 rings: Budget::new(device.settings().max_eager_rdma()),
                 completions: Budget::new(entries - fixed),
-                cq,
+                queues: completions.queues().clone(),
                 shared,
                 device,
             }),
+            completions,
             datagrams,
             datagram_receives,
         })
@@ -126,7 +140,7 @@ impl Rail {
     }
 
     pub fn channel(&self) -> &Arc<dyn Channel> {
-        &self.channel
+        self.completions.channel()
     }
 
     pub fn datagrams(&self) -> &SendQueue {
@@ -137,17 +151,14 @@ impl Rail {
         &mut self.buffers
     }
 
-    /// The number of completions, or a negative one if the queue failed.
     #[inline(always)]
-    pub fn poll(&mut self, completions: &mut [Wc; POLL_BATCH]) -> i32 {
-        // SAFETY: the port keeps the queue alive, and only this rail polls it.
-        unsafe { self.poller.poll(completions) }
+    pub fn completions(&mut self) -> &mut Completions {
+        &mut self.completions
     }
 
     /// Asks the channel to report the next completion. Returns whether it will.
     pub fn arm(&mut self) -> bool {
-        while self.channel.next_event().is_some() {}
-        self.port.cq.arm(false).is_ok()
+        self.completions.arm().is_ok()
     }
 
     /// A buffer for `len` bytes that `queue` is to send or fetch.

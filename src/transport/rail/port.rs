@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use super::{Budget, Lease, QKEY, Queue, RECEIVE_BATCH, Receives, SendQueue};
+use super::{
+    Budget, Completions, Lease, QKEY, Queue, RECEIVE_BATCH, Receives, SendQueue,
+    completions::Queues, receives::RecvForm,
+};
 use crate::{
     Error, ErrorKind, Result,
     transport::wire::PACKET_ROOM,
     verbs::{
         Device,
-        raw::{
-            Access, CompletionQueue, GRH_BYTES, QpCapacity, QpKind, QpSpec, QueuePair,
-            SharedRecvQueue, Transition,
-        },
+        raw::{Access, GRH_BYTES, QpCapacity, QpKind, QueuePair, SharedRecvQueue, Transition},
     },
 };
 
@@ -33,7 +33,7 @@ pub struct Port {
     pub spare_window: Budget,
     pub rings: Budget,
     pub(super) completions: Budget,
-    pub(super) cq: Arc<dyn CompletionQueue>,
+    pub(super) queues: Queues,
     pub(super) shared: Option<(Arc<dyn SharedRecvQueue>, Arc<Receives>)>,
 }
 
@@ -52,8 +52,8 @@ impl Port {
         let srq = self.shared.as_ref().map(|(srq, _)| srq);
         let queue = self.reliable_queue(Queue::MessageSend.first_send_id(peer), capacity, srq)?;
         let own = || {
-            let (domain, poster) = (self.device.domain(), queue.qp().recv_poster());
-            Arc::new(Receives::new(domain, poster, Queue::OwnReceive, OWN_RECEIVES, PACKET_ROOM))
+            let (domain, form) = (self.device.domain(), RecvForm::Verbs(queue.qp().recv_poster()));
+            Arc::new(Receives::new(domain, form, Queue::OwnReceive, OWN_RECEIVES, PACKET_ROOM))
         };
         let receives = self.shared.as_ref().map_or_else(own, |(_, receives)| receives.clone());
         Ok((queue, receives))
@@ -87,7 +87,7 @@ impl Port {
     ) -> Result<SendQueue> {
         let completions = self.reserve_completions(capacity.send_depth + capacity.recv_depth)?;
         let qp = self.reliable_pair(capacity, srq)?;
-        Ok(SendQueue::new(qp, first_id, capacity.send_depth, capacity.inline, Some(completions)))
+        SendQueue::new(qp, &self.queues, first_id, capacity, Some(completions))
     }
 
     fn reliable_pair(
@@ -99,8 +99,8 @@ impl Port {
         if self.device.attributes().atomics {
             access = access | Access::REMOTE_ATOMIC;
         }
-        let spec = QpSpec { kind: QpKind::Rc, send_cq: &self.cq, recv_cq: &self.cq, srq, capacity };
-        initialised(&self.device, &spec, access).inspect(|qp| qp.connect_once())
+        let qp = self.queues.create(&self.device, QpKind::Rc, capacity, srq)?;
+        initialised(&self.device, qp, access).inspect(|qp| qp.connect_once())
     }
 
     fn reserve_completions(&self, entries: u32) -> Result<Lease> {
@@ -117,7 +117,7 @@ impl Port {
 /// A UD queue pair in RTS, with `depth` receives of `room` bytes posted.
 pub fn datagram_queue(
     device: &Device,
-    cq: &Arc<dyn CompletionQueue>,
+    completions: &mut Completions,
     depth: usize,
     room: usize,
 ) -> Result<(SendQueue, Receives)> {
@@ -128,10 +128,10 @@ pub fn datagram_queue(
         recv_sge: 2,
         inline: 0,
     };
-    let spec = QpSpec { kind: QpKind::Ud, send_cq: cq, recv_cq: cq, srq: None, capacity };
-    let qp = initialised(device, &spec, Access::LOCAL_READ)?;
-    let mut receives =
-        Receives::new(device.domain(), qp.recv_poster(), Queue::DatagramReceive, depth, room);
+    let qp = completions.queues().create(device, QpKind::Ud, capacity, None)?;
+    let qp = initialised(device, qp, Access::LOCAL_READ)?;
+    let form = completions.datagram_receives(&*qp)?;
+    let mut receives = Receives::new(device.domain(), form, Queue::DatagramReceive, depth, room);
     let mtu = device.port_attributes().active_mtu.bytes();
     if room < GRH_BYTES + mtu as usize {
         receives = receives.with_overflow(mtu)?;
@@ -139,14 +139,15 @@ pub fn datagram_queue(
     receives.add(depth)?;
     qp.modify(&Transition::Rtr(None))?;
     qp.modify(&Transition::Rts { psn: 0, retry: device.retry(), max_rd_atomic: 0 })?;
-    Ok((
-        SendQueue::new(qp, Queue::DatagramSend.first_send_id(0), DATAGRAM_DEPTH, 0, None),
-        receives,
-    ))
+    let first_id = Queue::DatagramSend.first_send_id(0);
+    Ok((SendQueue::new(qp, completions.queues(), first_id, capacity, None)?, receives))
 }
 
-fn initialised(device: &Device, spec: &QpSpec<'_>, access: Access) -> Result<Box<dyn QueuePair>> {
-    let qp = device.domain().clone().create_qp(spec)?;
+fn initialised(
+    device: &Device,
+    qp: Box<dyn QueuePair>,
+    access: Access,
+) -> Result<Box<dyn QueuePair>> {
     let (port, pkey_index) = (device.port_number(), device.partition().index);
     qp.modify(&Transition::Init { port, pkey_index, access, qkey: QKEY })?;
     Ok(qp)

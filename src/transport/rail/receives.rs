@@ -8,13 +8,19 @@ use parking_lot::Mutex;
 use super::{Budget, Lease, Queue};
 use crate::{
     Error, ErrorKind, Result,
-    verbs::raw::{Access, Block, Domain, Pages, RecvPoster, RecvWr, Sge},
+    verbs::raw::{Access, Block, Domain, Pages, RecvPoster, RecvWr, Sge, mlx5},
 };
 
 /// Receives posted behind one doorbell, and buffers registered at once.
 pub const RECEIVE_BATCH: usize = 16;
 
 const CACHE_LINE: usize = 64;
+const ACCESS: Access = Access::LOCAL_WRITE.relaxed();
+
+pub(super) enum RecvForm {
+    Verbs(RecvPoster),
+    Direct(Arc<mlx5::RecvQueue>),
+}
 
 /// A receive's id: its number, above the bits for its queue.
 #[derive(Clone, Copy)]
@@ -22,7 +28,7 @@ pub struct RecvBuffer(pub u64);
 
 /// The buffers of one receive queue, which must outlive every call here.
 pub struct Receives {
-    poster: RecvPoster,
+    form: RecvForm,
     domain: Arc<dyn Domain>,
     queue: Queue,
     room: usize,
@@ -47,15 +53,15 @@ unsafe impl Send for Receives {}
 unsafe impl Sync for Receives {}
 
 impl Receives {
-    pub fn new(
+    pub(super) fn new(
         domain: &Arc<dyn Domain>,
-        poster: RecvPoster,
+        form: RecvForm,
         queue: Queue,
         depth: usize,
         room: usize,
     ) -> Self {
         Self {
-            poster,
+            form,
             domain: domain.clone(),
             queue,
             room,
@@ -70,7 +76,7 @@ impl Receives {
     /// Gives each receive a second element, which discards up to `len` more bytes.
     pub fn with_overflow(self, len: u32) -> Result<Self> {
         let pages = Pages::private(len as usize)?;
-        let block = Block::new(&self.domain, pages, len as usize, Access::LOCAL_WRITE)?;
+        let block = Block::new(&self.domain, pages, len as usize, ACCESS)?;
         Ok(Self { overflow: Some((block, len)), ..self })
     }
 
@@ -100,7 +106,7 @@ impl Receives {
             return Err(Error::new(ErrorKind::Exhausted, "the receive queue is full"));
         };
         let len = count * stride;
-        let block = Block::new(&self.domain, Pages::private(len)?, len, Access::LOCAL_WRITE)?;
+        let block = Block::new(&self.domain, Pages::private(len)?, len, ACCESS)?;
         let element = |block: &Block, offset, length| Sge {
             addr: (block.start().expose_provenance() + offset) as u64,
             length,
@@ -146,6 +152,19 @@ impl Receives {
     /// # Safety
     /// The buffers came from this queue's completions, and nothing reads them any more.
     pub unsafe fn post(&self, buffers: &[RecvBuffer]) -> Result<()> {
+        let poster = match &self.form {
+            RecvForm::Verbs(poster) => poster,
+            RecvForm::Direct(queue) => {
+                // SAFETY: the caller has the buffers, and there are no more than the queue's depth.
+                unsafe {
+                    let list = |buffer: RecvBuffer| (*self.request(buffer)).list;
+                    let overflow = buffers.first().filter(|_| self.overflow.is_some());
+                    let receives = buffers.iter().map(|&buffer| (buffer.0, list(buffer)[0]));
+                    queue.post(receives, overflow.map(|&buffer| list(buffer)[1]));
+                }
+                return Ok(());
+            }
+        };
         let mut first = ptr::null_mut();
         // SAFETY: the caller has the buffers, which stay registered as long as `self` lives.
         unsafe {
@@ -153,7 +172,7 @@ impl Receives {
                 let wr = &raw mut (*self.request(buffer)).wr;
                 (*wr).next = std::mem::replace(&mut first, wr);
             }
-            self.poster.post(first)
+            poster.post(first)
         }
         .map_err(|refused| Error::os("post receives", io::Error::from_raw_os_error(refused.errno)))
     }

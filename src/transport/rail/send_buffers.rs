@@ -125,8 +125,8 @@ impl Pool {
     #[cold]
     fn grow(&mut self, domain: &Arc<dyn Domain>) -> Result<()> {
         let Size { room, chunk, .. } = self.size;
-        let block =
-            Block::new(domain, Pages::private(chunk * room)?, chunk * room, Access::LOCAL_WRITE)?;
+        let (len, access) = (chunk * room, Access::LOCAL_WRITE.relaxed());
+        let block = Block::new(domain, Pages::private(len)?, len, access)?;
         let start = block.start().expose_provenance();
         let buffer =
             |at| SendBuffer { start: start + at * room, room: room as u32, lkey: block.lkey };

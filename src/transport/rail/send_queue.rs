@@ -1,20 +1,21 @@
 //! A queue pair's send side, with its slots counted and its completions thinned out.
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, io, ptr, sync::Arc};
+use std::{collections::VecDeque, io, mem, ptr, sync::Arc};
 
 use super::{
     Lease, SendBuffer, SendBuffers,
-    chain::Chain,
-    work_id::{POSITION_STEP, position_of},
+    chain::{self, Chain},
+    completions::Queues,
+    work_id::{POSITION_STEP, Queue, position_of},
 };
 use crate::{
-    Error,
+    Error, Result,
     transport::wire::{Header, Outgoing, Word},
     units::Retry,
     verbs::raw::{
-        AddressHandle, DatagramTarget, QpState, QueuePair, RdmaTarget, SendPoster, SendWr, Sge,
-        Transition, Wc, opcode, send_flag, status,
+        AddressHandle, DatagramTarget, QpCapacity, QpState, QueuePair, RdmaTarget, SHORT_BELOW,
+        SendWr, Sge, Transition, Wc, mlx5, opcode, send_flag, status,
     },
 };
 
@@ -44,6 +45,40 @@ pub enum Target {
     Channel(u32),
 }
 
+impl Target {
+    /// # Safety
+    /// `wr` may be written.
+    #[inline(always)]
+    unsafe fn describe(self, wr: *mut SendWr, (id, flags): (u64, u32)) {
+        // SAFETY: the caller's contract.
+        let wr = unsafe { &mut *wr };
+        (wr.wr_id, wr.send_flags) = (id, flags);
+        match self {
+            Self::Ring(target) => (wr.opcode, wr.target.rdma) = (opcode::WRITE, target),
+            Self::Channel(slot) => (wr.opcode, wr.imm_data) = (opcode::SEND_WITH_IMM, slot.to_be()),
+        }
+    }
+
+    #[inline(always)]
+    fn inline(self, packet: &Outgoing<'_>, (id, flags): (u64, u32)) -> mlx5::Inline {
+        let operation = match self {
+            Self::Ring(target) => mlx5::Operation::Write(target),
+            Self::Channel(slot) => mlx5::Operation::Send(slot),
+        };
+        let is_signalled = flags & send_flag::SIGNALED != 0;
+        mlx5::Inline { id, operation, len: packet.wire_len(), is_signalled }
+    }
+}
+
+/// Only the worker posts to direct queues, and its count of slots keeps it within their depth.
+enum Form {
+    Verbs(Chain),
+    Direct(mlx5::SendQueue),
+}
+
+const LONGEST_SHORT: usize = SHORT_BELOW + size_of::<Header>();
+const _: () = assert!(LONGEST_SHORT <= mlx5::LONGEST_SHORT);
+
 /// What a request in flight keeps from being reused.
 struct Held {
     position: u32,
@@ -52,20 +87,25 @@ struct Held {
 }
 
 pub struct SendQueue {
-    poster: SendPoster,
+    form: Form,
     last_id: u64,
     /// The id of the last request with a message in it until that is known to have arrived, then 0.
     unconfirmed: u64,
-    /// Free slots, less one that is kept for [`SendQueue::stop`].
-    room: u32,
-    until_signal: u8,
-    signal_interval: u8,
+    /// The id up to which [`SendQueue::post_short`] may post, with no other check.
+    last_short_id: u64,
+    /// The last position that there is a slot for, but for one that is kept for [`SendQueue::stop`].
+    last_slot: u32,
+    /// The position of the last request that asked for a completion.
+    signalled: u32,
+    signal_interval: u32,
     inline: usize,
-    chain: Chain,
+    /// The requests that wait for the doorbell.
+    staged: u8,
     /// The position of the last request that is known to have ended.
     completed: u32,
     completed_requests: u64,
-    doorbells: u64,
+    /// Requests that went with a later one's doorbell.
+    batched: u64,
     health: Health,
     number: u32,
     qp: Box<dyn QueuePair>,
@@ -85,33 +125,40 @@ enum Health {
 }
 
 impl SendQueue {
-    /// Uses `depth` slots of `qp`, and sends at most `inline` bytes inline.
-    pub fn new(
+    /// Uses no more of `qp`, which `queues` has just made, than was `asked` for.
+    pub(super) fn new(
         qp: Box<dyn QueuePair>,
+        queues: &Queues,
         first_id: u64,
-        depth: u32,
-        inline: u32,
+        asked: QpCapacity,
         completions: Option<Lease>,
-    ) -> Self {
-        let signal_interval = SIGNAL_INTERVAL.min(depth / 2) as u8;
-        Self {
-            poster: qp.send_poster(),
+    ) -> Result<Self> {
+        let QpCapacity { send_depth: depth, inline, .. } = asked;
+        let is_ud = Queue::of(first_id) == Queue::DatagramSend;
+        let form = match &queues.direct {
+            Some(direct) => Form::Direct(direct.send_queue(&*qp, is_ud)?),
+            None => Form::Verbs(Chain::new(qp.send_poster())),
+        };
+        let signal_interval = SIGNAL_INTERVAL.min(depth / 2);
+        Ok(Self {
+            form,
             last_id: first_id,
             unconfirmed: 0,
-            room: depth - 1,
-            until_signal: signal_interval,
+            last_short_id: first_id,
+            last_slot: depth - 1,
+            signalled: 0,
             signal_interval,
             inline: qp.capacity().inline.min(inline) as usize,
-            chain: Chain::new(),
+            staged: 0,
             completed: 0,
             completed_requests: 0,
-            doorbells: 0,
+            batched: 0,
             health: Health::Untried,
             number: qp.number(),
             qp,
             held: VecDeque::with_capacity(depth as usize),
             _completions: completions,
-        }
+        })
     }
 
     pub fn qp(&self) -> &dyn QueuePair {
@@ -130,7 +177,17 @@ impl SendQueue {
 
     #[inline(always)]
     pub fn has_room_for(&self, requests: usize) -> bool {
-        self.room as usize >= requests
+        self.room() as usize >= requests
+    }
+
+    #[inline(always)]
+    fn room(&self) -> u32 {
+        self.last_slot.wrapping_sub(self.position())
+    }
+
+    /// Whether it takes the requests that bind and invalidate a memory window.
+    pub fn binds_windows(&self) -> bool {
+        matches!(self.form, Form::Verbs(_))
     }
 
     /// The buffers that its requests hold.
@@ -139,6 +196,7 @@ impl SendQueue {
     }
 
     /// The position of the last request.
+    #[inline(always)]
     pub fn position(&self) -> u32 {
         position_of(self.last_id)
     }
@@ -182,76 +240,151 @@ impl SendQueue {
     }
 
     pub fn doorbells(&self) -> u64 {
-        self.doorbells
+        self.work_requests() - self.batched
     }
 
     /// Takes the next slot, for which there must be room. Returns the request's id and flags.
     #[inline(always)]
     fn claim(&mut self, mut flags: u32) -> (u64, u32) {
-        self.room -= 1;
-        self.until_signal -= 1;
-        if self.until_signal == 0 || flags & send_flag::SIGNALED != 0 {
-            flags |= send_flag::SIGNALED;
-            self.until_signal = self.signal_interval;
-        }
         self.last_id = self.last_id.wrapping_add(POSITION_STEP);
+        self.last_short_id = self.last_id;
+        if self.unsignalled() >= self.signal_interval || flags & send_flag::SIGNALED != 0 {
+            flags |= send_flag::SIGNALED;
+            self.signalled = self.position();
+        }
         (self.last_id, flags)
     }
 
-    /// Adds a packet to those that wait for the doorbell. There must be room. It goes inline unless
-    /// it comes with a buffer.
+    #[inline(always)]
+    fn unsignalled(&self) -> u32 {
+        self.position().wrapping_sub(self.signalled)
+    }
+
+    /// Folds into one number all that could stand in the way of the next short packets.
+    #[inline(always)]
+    fn allow_short_posts(&mut self) {
+        if let Form::Direct(queue) = &self.form
+            && self.takes_inline(LONGEST_SHORT)
+        {
+            let until_signal = self.signal_interval.saturating_sub(self.unsignalled() + 1);
+            let posts = queue.short_posts().min(self.room()).min(until_signal);
+            self.last_short_id = self.last_id.wrapping_add(u64::from(posts) * POSITION_STEP);
+        }
+    }
+
+    #[inline(always)]
+    pub fn takes_short(&self) -> bool {
+        self.last_id != self.last_short_id
+    }
+
+    /// Posts a message with no function call.
     ///
     /// # Safety
-    /// An inline payload stays readable until [`SendQueue::ring_doorbell`].
+    /// The queue [takes it](SendQueue::takes_short), and its payload is below [`SHORT_BELOW`].
     #[inline(always)]
-    pub unsafe fn stage(
+    pub unsafe fn post_short(&mut self, packet: &Outgoing<'_>, word: Word, target: Target) {
+        self.last_id = self.last_id.wrapping_add(POSITION_STEP);
+        let request = target.inline(packet, (self.last_id, 0));
+        // SAFETY: only a direct queue is ever allowed short posts, and only as many as it can take.
+        unsafe {
+            let Form::Direct(queue) = &mut self.form else { std::hint::unreachable_unchecked() };
+            queue.post_short(
+                request,
+                #[inline(always)]
+                |to| packet.write_to(to, word),
+            );
+        }
+        self.await_confirmation();
+    }
+
+    /// Posts a packet, for which there must be room. Unless it `rings`, the packet waits for the
+    /// doorbell. It goes inline unless it comes with a buffer. Returns false if the device refused.
+    ///
+    /// # Safety
+    /// An inline payload stays readable until the doorbell, and the queue takes it inline.
+    #[inline(always)]
+    pub unsafe fn post_packet(
         &mut self,
         packet: &Outgoing<'_>,
         word: Word,
         target: Target,
         buffer: Option<SendBuffer>,
-    ) {
-        if self.chain.is_full() {
+        rings: bool,
+    ) -> bool {
+        if self.staged == chain::LONGEST {
             self.ring_doorbell();
         }
         // A buffer's request is signalled, so that an idle connection never sits on it.
-        let (id, flags) =
+        let claim =
             self.claim(if buffer.is_some() { send_flag::SIGNALED } else { send_flag::INLINE });
         if packet.carries_a_message() {
             self.await_confirmation();
         }
-        let wr = match buffer {
-            None => self.chain.push_inline(packet, word),
-            Some(mut buffer) => {
-                let filled = buffer.fill(&[packet.payload(), Header::default().fill(packet, word)]);
-                self.hold(buffer);
-                self.chain.push_buffer(filled)
-            }
-        };
-        (wr.wr_id, wr.send_flags) = (id, flags);
-        match target {
-            Target::Ring(target) => (wr.opcode, wr.target.rdma) = (opcode::WRITE, target),
-            Target::Channel(slot) => {
-                (wr.opcode, wr.imm_data) = (opcode::SEND_WITH_IMM, slot.to_be())
+        let mut filled = buffer.map(|mut buffer| {
+            let filled = buffer.fill(&[packet.payload(), Header::default().fill(packet, word)]);
+            self.hold(buffer);
+            filled
+        });
+        let is_alone = rings && self.staged == 0;
+        // SAFETY: the requests are the chain's or local, and the queue holds the buffer. The rest is
+        // the caller's contract.
+        unsafe {
+            match (&mut self.form, &mut filled) {
+                (Form::Verbs(chain), None) if is_alone && packet.payload().len() < SHORT_BELOW => {
+                    let wr = chain.lone(packet, word);
+                    target.describe(wr, claim);
+                    let errno = chain.poster.post_or_fail(wr);
+                    return self.note_outcome(errno);
+                }
+                (Form::Verbs(chain), None) => {
+                    target.describe(chain.set_inline(self.staged, packet, word), claim)
+                }
+                (Form::Verbs(chain), Some(filled)) => {
+                    target.describe(chain.set_buffer(self.staged, *filled), claim)
+                }
+                (Form::Direct(queue), None) => {
+                    queue.push_inline(target.inline(packet, claim), |to| packet.write_to(to, word))
+                }
+                (Form::Direct(queue), Some(filled)) => {
+                    let mut wr =
+                        SendWr { sg_list: filled, num_sge: 1, ..SendWr::new(opcode::WRITE) };
+                    target.describe(&mut wr, claim);
+                    if let Err(errno) = queue.push(&wr) {
+                        return self.note_outcome(errno);
+                    }
+                }
             }
         }
+        self.staged += 1;
+        !rings || self.ring_doorbell()
     }
 
     /// Posts what is staged. Returns false if the device refused.
     #[inline(always)]
     pub fn ring_doorbell(&mut self) -> bool {
-        // SAFETY: by the contract of `stage` the payloads are readable, and the queue holds the
-        // buffers of those that are not inline.
-        self.chain.take().is_none_or(|chain| unsafe { self.post(chain) })
+        let Some(batched) = mem::take(&mut self.staged).checked_sub(1) else { return true };
+        self.batched += u64::from(batched);
+        // SAFETY: `self` keeps the queue pair alive. By the contract of `post_packet` the payloads
+        // are readable, and the queue holds the buffers of those that are not inline.
+        let errno = unsafe {
+            match &mut self.form {
+                Form::Verbs(chain) => {
+                    let first = chain.first();
+                    chain.poster.post_or_fail(first)
+                }
+                Form::Direct(queue) => {
+                    queue.ring_doorbell();
+                    self.allow_short_posts();
+                    0
+                }
+            }
+        };
+        self.note_outcome(errno)
     }
 
-    /// # Safety
-    /// As for [`SendPoster::post`].
+    /// Returns false for a refusal.
     #[inline(always)]
-    unsafe fn post(&mut self, chain: *mut SendWr) -> bool {
-        self.doorbells += 1;
-        // SAFETY: `self` keeps the queue pair alive; the rest is the caller's contract.
-        let errno = unsafe { self.poster.post_or_fail(chain) };
+    fn note_outcome(&mut self, errno: i32) -> bool {
         if errno != 0 {
             self.health = Health::Refused(errno);
         }
@@ -262,13 +395,23 @@ impl SendQueue {
     /// device refused.
     ///
     /// # Safety
-    /// As for [`SendPoster::post`], for the memory of `local`.
+    /// As for [`Poster::post`](crate::verbs::raw::Poster::post), for the memory of `local`.
     pub unsafe fn post_one(&mut self, mut wr: SendWr, mut local: Sge, flags: u32) -> bool {
         // To mlx5 an element of length 0 means 2 GiB.
         (wr.sg_list, wr.num_sge) = (&raw mut local, (local.length != 0).into());
         ((wr.wr_id, wr.send_flags), wr.next) = (self.claim(flags), ptr::null_mut());
+        let has_rung = self.ring_doorbell();
         // SAFETY: the request and its list are locals; the rest is the caller's contract.
-        self.ring_doorbell() & unsafe { self.post(&mut wr) }
+        let errno = unsafe {
+            match &mut self.form {
+                Form::Verbs(chain) => chain.poster.post_or_fail(&mut wr),
+                Form::Direct(queue) => {
+                    queue.push(&wr).map(|()| queue.ring_doorbell()).err().unwrap_or(0)
+                }
+            }
+        };
+        self.allow_short_posts();
+        self.note_outcome(errno) && has_rung
     }
 
     /// Keeps `buffer` until the last request is complete.
@@ -279,7 +422,7 @@ impl SendQueue {
     /// Makes sure of a completion for all that was posted, by an empty write if need be.
     pub fn request_completion(&mut self) {
         // A queue without room has a signalled request under way, after which there is.
-        if self.until_signal != self.signal_interval && self.has_room_for(1) {
+        if self.signalled != self.position() && self.has_room_for(1) {
             self.post_marker();
         }
     }
@@ -311,7 +454,8 @@ impl SendQueue {
             let _handle = Some(to.handle.clone());
             self.held.push_back(Held { position: self.position(), buffer, _handle });
         } else {
-            (self.room, self.last_id) = (self.room + 1, self.last_id.wrapping_sub(POSITION_STEP));
+            self.last_id = self.last_id.wrapping_sub(POSITION_STEP);
+            self.last_short_id = self.last_id;
             buffers.give_back(buffer);
         }
         true
@@ -351,7 +495,8 @@ impl SendQueue {
         }
         self.completed = position_of(completion.wr_id);
         self.completed_requests += u64::from(newly);
-        self.room += newly;
+        self.last_slot = self.last_slot.wrapping_add(newly);
+        self.allow_short_posts();
         while let Some(held) = self.held.pop_front_if(|held| is_within(held.position, newly)) {
             buffers.give_back(held.buffer);
         }
@@ -359,7 +504,7 @@ impl SendQueue {
 
     /// Fails the queue pair, once. Returns whether a flushed marker will show when it has drained.
     pub fn stop(&mut self) -> bool {
-        self.room += 1;
+        self.last_slot = self.last_slot.wrapping_add(1);
         self.qp.modify(&Transition::Error).is_ok() && self.post_marker()
     }
 

@@ -78,6 +78,8 @@ impl Word {
     const CHANNEL_CREDITS: u64 = 0x3f * Self::CHANNEL_CREDIT;
     const CREDITS: u64 = Self::CHANNEL_CREDITS | (0x7fff * Self::RING_CREDIT);
     const THROTTLE: u64 = 3 << 36;
+    /// The bits of the length that no short payload sets.
+    const LONG: u64 = Self::LEN & !((SHORT_BELOW as u64 - 1) << 16);
     const HAS_DATA: u64 = 1 << 53;
     const KIND: u64 = 3 << 54;
     const FLAG: u64 = 0xff << 56;
@@ -152,8 +154,8 @@ impl Word {
     /// word is then given back with those bits cleared, which lets the compiler know of them.
     #[inline(always)]
     pub fn short_like(self, last: Self, flag: Flag) -> Option<Self> {
-        const LONG: u64 = Word::LEN & !((SHORT_BELOW as u64 - 1) << 16);
-        const TESTED: u64 = Word::FLAG | Word::KIND | Word::THROTTLE | Word::CHANNEL_CREDITS | LONG;
+        const TESTED: u64 =
+            Word::FLAG | Word::KIND | Word::THROTTLE | Word::CHANNEL_CREDITS | Word::LONG;
         (self.0 & TESTED == last.0 | flag.0).then_some(Self(self.0 & !TESTED))
     }
 
@@ -247,6 +249,19 @@ impl<'a> Outgoing<'a> {
         }
         store(2, self.tag);
     }
+
+    /// # Safety
+    /// `to` has room for [`Outgoing::wire_len`] bytes.
+    #[inline(always)]
+    pub unsafe fn write_to(&self, to: *mut u8, word: Word) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            let end = to.add(self.wire_len()).cast::<u64>();
+            self.fields(|back, field| end.sub(back).write_unaligned(field.to_le()));
+            end.sub(1).write_unaligned(word.0.to_le());
+            copy(self.payload.as_ptr(), to, self.payload.len());
+        }
+    }
 }
 
 /// Room for all that follows a payload.
@@ -305,6 +320,17 @@ impl<'a> Incoming<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Violation> {
         // SAFETY: the slice is borrowed for `'a`.
         unsafe { Self::ending_at(bytes.as_ptr_range().end, bytes.len()) }
+    }
+
+    /// The packet, if it is well formed, [like](Word::is_eager_like) `last`, and short.
+    #[inline(always)]
+    pub fn parse_short(bytes: &'a [u8], last: Word) -> Option<Self> {
+        const TESTED: u64 = Word::KIND | Word::THROTTLE | Word::LONG;
+        let word = u64::from_le_bytes(*bytes.last_chunk()?);
+        let word = (word & TESTED == last.0).then_some(Word(word & !TESTED))?;
+        // SAFETY: the slice is borrowed for `'a`, and holds what the word names.
+        (word.wire_len() <= bytes.len())
+            .then(|| unsafe { Self::with_word(bytes.as_ptr_range().end, word) })
     }
 
     pub fn with_throttle(self, throttle: Throttle) -> Self {

@@ -12,15 +12,17 @@ use crate::{
             Remote,
             eager::{self, Run},
         },
-        rail::{POLL_BATCH, Queue, RecvBuffer, peer_of},
+        rail::{Arrival, POLL_BATCH, Queue, RecvBuffer, peer_of},
     },
-    verbs::raw::{Wc, status, wc_flag},
+    verbs::raw::{Wc, status, wc_flag, wc_opcode},
 };
 
 /// The completions of one rail's last poll.
 #[derive(Default)]
 pub(super) struct Batch {
     rail: usize,
+    /// The rail's queue gives up packets one by one.
+    has_arrivals: bool,
     /// Those that are still to be handled.
     rest: Range<usize>,
     completions: [Wc; POLL_BATCH],
@@ -42,9 +44,17 @@ impl Worker {
                 has_worked = true;
             }
             let Some(left) = polls.checked_sub(1) else { return has_worked };
-            let Batch { rail, rest, completions } = &mut self.batch;
-            (polls, *rail) = (left, rail.checked_sub(1).unwrap_or(self.rails.len() - 1));
-            match usize::try_from(self.rails[*rail].poll(completions)) {
+            let rail = self.batch.rail.checked_sub(1).unwrap_or(self.rails.len() - 1);
+            (polls, self.batch.rail) = (left, rail);
+            self.batch.has_arrivals = self.rails[rail].completions().is_direct();
+            if self.rails[rail].completions().may_have_arrival() {
+                if self.take_arrivals() {
+                    return true;
+                }
+                has_worked = true;
+            }
+            let Batch { rest, completions, .. } = &mut self.batch;
+            match usize::try_from(self.rails[rail].completions().poll(completions)) {
                 Ok(count) => *rest = 0..count,
                 Err(_) => self.fail_queue(),
             }
@@ -57,31 +67,74 @@ impl Worker {
         self.fail_rail(self.batch.rail, &error, |_| true);
     }
 
+    /// Whether [`Worker::take_arrival`] can take the packets of the rail that was polled last.
+    #[inline(always)]
+    pub(super) fn has_arrivals(&self) -> bool {
+        self.batch.has_arrivals && self.batch.rest.is_empty()
+    }
+
+    /// Returns whether it stopped at a message for the last posted receive.
+    #[inline(never)]
+    fn take_arrivals(&mut self) -> bool {
+        (0..POLL_BATCH).map_while(|_| self.take_arrival()).any(|was_last| was_last)
+    }
+
+    /// Takes the next completion without a poll, if it is a packet. Returns whether that was a
+    /// message for the last posted receive.
+    #[inline(always)]
+    pub(super) fn take_arrival(&mut self) -> Option<bool> {
+        let at = self.batch.rail;
+        let arrival = self.rails.get_mut(at)?.completions().take_arrival()?;
+        let Arrival { id, len, immediate, qp_num } = arrival;
+        match self.on_arrival(at, arrival) {
+            None => Some(self.on_other_arrival(id, len, immediate, qp_num)),
+            delivered => delivered,
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn on_other_arrival(&mut self, id: u64, len: u32, immediate: u32, qp_num: u32) -> bool {
+        let (opcode, wc_flags, imm_data) = (wc_opcode::RECV, wc_flag::WITH_IMM, immediate.to_be());
+        let completion =
+            Wc { wr_id: id, opcode, byte_len: len, imm_data, qp_num, wc_flags, ..Wc::default() };
+        self.on_receive(self.batch.rail, &completion)
+    }
+
     /// Returns whether it was a message for the last posted receive.
     #[inline(never)]
     fn on_completion(&mut self, at: usize) -> bool {
-        let Wc { wr_id, status, imm_data, qp_num, byte_len, wc_flags, .. } =
+        let Wc { wr_id: id, status, imm_data, qp_num, byte_len: len, wc_flags, .. } =
             self.batch.completions[at % POLL_BATCH];
-        let is_packet = matches!(Queue::of(wr_id), Queue::SharedReceive | Queue::OwnReceive)
+        let is_packet = matches!(Queue::of(id), Queue::SharedReceive | Queue::OwnReceive)
             && status == status::SUCCESS
             && wc_flags & wc_flag::WITH_IMM != 0;
+        let arrival = Arrival { id, len, immediate: u32::from_be(imm_data), qp_num };
+        if is_packet && let Some(was_last) = self.on_arrival(self.batch.rail, arrival) {
+            return was_last;
+        }
+        self.on_other(at)
+    }
+
+    /// Delivers a short message whose receive waits, and returns whether that was the last. Any other
+    /// packet is left alone.
+    #[inline(always)]
+    fn on_arrival(&mut self, rail: usize, arrival: Arrival) -> Option<bool> {
         // A packet names its sender's slot here in its immediate data.
-        let (slot, buffer) = (u32::from_be(imm_data), RecvBuffer(wr_id));
-        let peer = self.peers.at(slot).map(|entry| &mut entry.remote.peer).filter(|_| is_packet);
-        let Some(peer) = peer.filter(|peer| {
-            let lane = peer.lane.as_rc().filter(|lane| lane.is_at(self.batch.rail, qp_num));
+        let Arrival { id, len, immediate: slot, qp_num } = arrival;
+        let peer = self.peers.at(slot).map(|entry| &mut entry.remote.peer).filter(|peer| {
+            let lane = peer.lane.as_rc().filter(|lane| lane.is_at(rail, qp_num));
             lane.is_some_and(|lane| !lane.has_channel_packets()) && peer.is_open()
-        }) else {
-            return self.on_other(at);
-        };
-        let (matching, rail) = (&mut self.matching, &mut self.rails[self.batch.rail]);
+        })?;
+        let (matching, rail) = (&mut self.matching, &mut self.rails[rail]);
         // SAFETY: the completion has just given the buffer back.
-        match unsafe { eager::deliver_buffer::<true>(peer, matching, rail, (buffer, byte_len)) } {
-            Run::Empty => return self.on_other(at),
+        match unsafe { eager::deliver_buffer::<true>(peer, matching, rail, (RecvBuffer(id), len)) }
+        {
+            Run::Empty => return None,
             Run::Delivered => {}
             run => _ = self.after_run(slot, run),
         }
-        self.matching.posted.is_empty(&self.matching.ops)
+        Some(self.matching.posted.is_empty(&self.matching.ops))
     }
 
     /// Takes any completion, as [`Worker::on_completion`] does a short message's.

@@ -65,7 +65,27 @@ impl Worker {
     /// The turn in which no lane has a packet.
     #[inline(always)]
     fn poll_idle(&mut self) -> bool {
+        if self.has_arrivals() {
+            return self.serve_arrival();
+        }
         self.poll_devices(false, self.matching.ops.ended() + 1)
+    }
+
+    /// The turn that looks first for a packet in a receive buffer. It ends early as a ring's does.
+    #[inline(never)]
+    fn serve_arrival(&mut self) -> bool {
+        let keep_until = self.matching.ops.ended() + 1;
+        match self.take_arrival() {
+            Some(true) => self.end_turn(None),
+            Some(false) => self.serve_the_rest(keep_until),
+            None => self.poll_devices(false, keep_until),
+        }
+    }
+
+    #[inline(never)]
+    fn serve_the_rest(&mut self, keep_until: u64) -> bool {
+        self.poll_lanes(keep_until, u32::MAX);
+        self.poll_devices(true, keep_until)
     }
 
     /// The turn that starts with the next polled lane.
@@ -79,7 +99,7 @@ impl Worker {
             Run::Empty => self.serve_any_packet(slot),
             Run::Delivered => {
                 entry.passed_over = 0;
-                self.end_turn(slot)
+                self.end_turn(Some(slot))
             }
             Run::Runnable => self.end_run(slot, None),
             Run::Refuted(violation) => self.end_run(slot, Some(violation)),
@@ -98,7 +118,7 @@ impl Worker {
     #[inline(never)]
     fn serve_any_packet(&mut self, slot: u32) -> bool {
         if self.deliver(slot) {
-            return self.end_turn(slot);
+            return self.end_turn(Some(slot));
         }
         let keep_until = self.matching.ops.ended() + 1;
         let has_worked = self.visit(slot, keep_until);
@@ -110,16 +130,16 @@ impl Worker {
     #[inline(never)]
     fn end_run(&mut self, slot: u32, violation: Option<Violation>) -> bool {
         self.after_run(slot, violation.map_or(Run::Runnable, Run::Refuted));
-        self.end_turn(slot)
+        self.end_turn(Some(slot))
     }
 
-    /// Ends a turn that has delivered from the lane in `slot`.
+    /// Ends a turn that has delivered, from the polled lane in `slot` if there is one.
     #[inline(always)]
-    fn end_turn(&mut self, slot: u32) -> bool {
+    fn end_turn(&mut self, slot: Option<u32>) -> bool {
         self.calls_left -= 4;
         // A little early, since the turn of the next call would have to look at this lane too.
         if self.calls_left < 4 {
-            return self.finish_late_turn(Some(slot));
+            return self.finish_late_turn(slot) | true;
         }
         self.peers.runnable() == 0 || self.run_and_end()
     }

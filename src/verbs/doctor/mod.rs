@@ -10,7 +10,7 @@ use super::{
     raw::{Context, GidKind, LinkLayer, PortState},
 };
 use crate::{
-    Result,
+    ErrorKind, Result,
     provider::{
         self,
         ibverbs::{self, locked_memory},
@@ -137,6 +137,21 @@ impl Doctor {
         match device.eager_gate() {
             Ok(gate) => self.pass(format_args!("{name} eager ring"), gate),
             Err(error) => self.fail_with(format_args!("{name} eager ring"), error),
+        }
+        // A device that it is not for is no fault, but a failed self-test is.
+        let direct = format!("{name} direct verbs");
+        match device.direct_verbs() {
+            Ok(()) => self.pass(direct, "on: every kind of request passed the self-test"),
+            Err(error) if error.kind() == ErrorKind::Io => self.fail(
+                direct,
+                format_args!("off, because {error}"),
+                "Endpoints work through libibverbs meanwhile. Set `direct_verbs = off` to spare \
+                 them the test, and report this with the adapter's firmware version",
+            ),
+            Err(error) if device.provider() == "ibverbs" => {
+                self.pass(direct, format_args!("off: {error}"))
+            }
+            Err(_) => {}
         }
     }
 

@@ -52,6 +52,12 @@ static eagerlink_result finish(eagerlink_endpoint *endpoint, eagerlink_request r
     return completion.result;
 }
 
+static const char *device(void)
+{
+    const char *name = getenv("EAGERLINK_DEVICE");
+    return name ? name : "shm";
+}
+
 static void a_configuration_refuses_a_bad_value_and_stays_usable(void)
 {
     eagerlink_config *config;
@@ -70,7 +76,7 @@ static void a_configuration_refuses_a_bad_value_and_stays_usable(void)
     OK(eagerlink_config_set_sleep_after(config, 500));
     OK(eagerlink_config_set_device(config, "absent0"));
     FAILS(eagerlink_open(config, &a), UNAVAILABLE, "absent0");
-    OK(eagerlink_config_set_device(config, "shm"));
+    OK(eagerlink_config_set_device(config, device()));
     OK(eagerlink_open(config, &a));
     OK(eagerlink_open(config, &b));
     eagerlink_config_free(config);
@@ -286,7 +292,7 @@ static void handles_outlive_their_endpoint(void)
     char key[EAGERLINK_WINDOW_KEY_LEN], *own = malloc(LONG), text[5];
     void *start;
     OK(eagerlink_config_new(&config));
-    OK(eagerlink_config_set_device(config, "shm"));
+    OK(eagerlink_config_set_device(config, device()));
     OK(eagerlink_config_set_yield_after(config, UINT64_MAX));
     OK(eagerlink_config_set_sleep_after(config, UINT64_MAX));
     OK(eagerlink_open(config, &endpoint));

@@ -1,5 +1,7 @@
 //! The header, and C programs against the installed library.
 
+#[path = "../../../../rigs/mlx5/harness.rs"]
+mod mlx5_rig;
 #[path = "../../../test_support.rs"]
 mod support;
 
@@ -76,6 +78,17 @@ mod host_rig {
     fn each_call_works_from_c_and_refuses_bad_arguments() {
         let prefix = Prefix::install();
         assert_eq!(run(&mut prefix.build("tests/c/calls.c", "")).trim(), env!("CARGO_PKG_VERSION"));
+    }
+
+    #[test]
+    #[ignore = "needs the emulated ConnectX, pkg-config and a release build: run scripts/test"]
+    fn each_call_works_on_a_connectx_in_every_mode() {
+        let prefix = Prefix::install();
+        let mut calls = prefix.build("tests/c/calls.c", "");
+        calls.env("EAGERLINK_DEVICE", "mlx5_0");
+        for mode in crate::mlx5_rig::modes() {
+            assert_eq!(run(&mut mode.around(&calls)).trim(), env!("CARGO_PKG_VERSION"), "{mode:?}");
+        }
     }
 
     #[test]

@@ -72,6 +72,8 @@ pub struct RcLane {
     /// Channel packets that are still to come before the peer has earned a ring.
     until_ring: i64,
     offered: Option<Offered>,
+    /// The key of `offered`.
+    ring_key: u32,
     receives: Arc<Receives>,
     /// Our slot at the peer, by which it finds this lane.
     remote_slot: u32,
@@ -113,6 +115,7 @@ impl RcLane {
             until_ring: i64::MAX,
             queue,
             offered: None,
+            ring_key: 0,
             receives,
             remote_slot: 0,
             rail: port.rail,
@@ -167,7 +170,7 @@ impl RcLane {
         unsafe {
             match self.is_storing() {
                 true => self.store(&packet),
-                false if SHORT => None,
+                false if SHORT => self.post_short(&packet),
                 false => self.post(rails, packet, doorbell),
             }
         }
@@ -197,6 +200,59 @@ impl RcLane {
         unsafe { self.writer.store(packet, word) };
         self.stores += 1;
         Some(Path::EagerRdma)
+    }
+
+    /// # Safety
+    /// It is not storing, and the packet is a message below `SHORT_BELOW`.
+    #[inline(always)]
+    unsafe fn post_short(&mut self, packet: &Outgoing<'_>) -> Option<Path> {
+        let len = packet.wire_len();
+        if !self.queue.takes_short() {
+            return None;
+        }
+        // The books are kept after the doorbell, while the adapter is already at work.
+        if self.route == Route::Write {
+            self.writer.has_room_for(cells_of(len)).then_some(())?;
+            let (word, target) = self.next_by_ring(packet);
+            // SAFETY: as just checked, and by the caller's contract.
+            unsafe { self.queue.post_short(packet, word, target) };
+            return Some(self.spend_cells(len));
+        }
+        // A ring that is suspended counts the packets that pass it by.
+        (self.credits.channel() != 0 && self.offered.is_none()).then_some(())?;
+        let (word, target) = self.next_by_channel(packet);
+        // SAFETY: as above.
+        unsafe { self.queue.post_short(packet, word, target) };
+        Some(self.spend_credit())
+    }
+
+    /// The word and the place that the packet has if it is the next.
+    #[inline(always)]
+    fn next_by_ring(&self, packet: &Outgoing<'_>) -> (Word, Target) {
+        let target = RdmaTarget {
+            remote_addr: self.writer.start_of(packet.wire_len()),
+            rkey: self.ring_key,
+        };
+        (packet.word().stamped(self.credits.news(), self.writer.flag()), Target::Ring(target))
+    }
+
+    #[inline(always)]
+    fn next_by_channel(&self, packet: &Outgoing<'_>) -> (Word, Target) {
+        (packet.word().stamped(self.credits.news(), Flag::NONE), Target::Channel(self.remote_slot))
+    }
+
+    #[inline(always)]
+    fn spend_cells(&mut self, wire_len: usize) -> Path {
+        self.credits.take_news();
+        self.writer.claim(wire_len);
+        Path::EagerRdma
+    }
+
+    #[inline(always)]
+    fn spend_credit(&mut self) -> Path {
+        self.credits.take_news();
+        self.credits.spend();
+        Path::SendRecv
     }
 
     /// # Safety
@@ -236,21 +292,13 @@ impl RcLane {
         buffer: Option<SendBuffer>,
         doorbell: Doorbell,
     ) -> Option<Path> {
-        let (len, by_ring) = (packet.wire_len(), self.route == Route::Write);
-        let (word, target, path) = match &self.offered {
-            Some(Offered { memory: RemoteMemory { rkey, .. }, .. }) if by_ring => {
-                let (rkey, word) = (*rkey, self.stamp(packet, self.writer.flag()));
-                let target = RdmaTarget { remote_addr: self.writer.claim(len), rkey };
-                (word, Target::Ring(target), Path::EagerRdma)
-            }
-            _ => {
-                self.credits.spend();
-                (self.stamp(packet, Flag::NONE), Target::Channel(self.remote_slot), Path::SendRecv)
-            }
+        let ((word, target), path) = match self.route {
+            Route::Write => (self.next_by_ring(packet), self.spend_cells(packet.wire_len())),
+            _ => (self.next_by_channel(packet), self.spend_credit()),
         };
+        let rings = doorbell == Doorbell::Now;
         // SAFETY: the doorbell follows here, or by the caller's contract.
-        unsafe { self.queue.stage(packet, word, target, buffer) };
-        (doorbell == Doorbell::Later || self.queue.ring_doorbell()).then_some(path)
+        unsafe { self.queue.post_packet(packet, word, target, buffer, rings) }.then_some(path)
     }
 
     /// Sends a signal for which the peer has set a receive aside. Returns whether there was room.
@@ -267,8 +315,9 @@ impl RcLane {
         }
         let word = self.stamp(&packet, Flag::NONE);
         // SAFETY: there is no payload.
-        unsafe { self.queue.stage(&packet, word, Target::Channel(self.remote_slot), buffer) };
-        self.queue.ring_doorbell();
+        unsafe {
+            self.queue.post_packet(&packet, word, Target::Channel(self.remote_slot), buffer, true)
+        };
         true
     }
 
@@ -354,16 +403,19 @@ impl RcLane {
     /// # Safety
     /// As for [`RcLane::arrive`], and the packet is not used once the buffer is freed.
     #[inline(always)]
-    pub unsafe fn peek_buffer<'a>(
+    pub unsafe fn peek_buffer<'a, const SHORT: bool>(
         &self,
         buffer: RecvBuffer,
         len: u32,
         last: Word,
     ) -> Option<Incoming<'a>> {
         // SAFETY: the caller's contract.
-        let packet = unsafe { self.read(buffer, len) }.ok()?;
-        (packet.word.is_eager_like(last) && packet.word.sequence() == self.expected)
-            .then_some(packet)
+        let bytes = unsafe { self.receives.bytes(buffer) }.get(..len as usize)?;
+        let packet = match SHORT {
+            true => Incoming::parse_short(bytes, last)?,
+            false => Incoming::parse(bytes).ok().filter(|it| it.word.is_eager_like(last))?,
+        };
+        (packet.word.sequence() == self.expected).then_some(packet)
     }
 
     /// # Safety

@@ -25,6 +25,7 @@ impl RcLane {
             return Err("a second ring");
         }
         if self.reserve(0).is_ok() {
+            self.ring_key = memory.rkey;
             self.offered =
                 Some(Offered { memory, cells, len, resume_in: 0, patience, mapped: None });
             self.writer = if self.maps { Writer::none() } else { Writer::new(memory.addr, cells) };

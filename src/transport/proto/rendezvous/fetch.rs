@@ -122,7 +122,7 @@ impl Fetch {
                     len >= threshold.max(1) && device.settings().register_threshold() != usize::MAX;
                 let mut pinned = is_worth_it.then(|| Pinned::borrowed(start, len))?;
                 // SAFETY: this is dropped before the destination is given back.
-                unsafe { pinned.register(at, device, Access::LOCAL_WRITE) }.ok()?;
+                unsafe { pinned.register(at, device, Access::LOCAL_WRITE.relaxed()) }.ok()?;
                 Some(Arc::new(pinned))
             });
             Some(self.pinned.as_ref()?.region(at)?.lkey())

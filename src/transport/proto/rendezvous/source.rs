@@ -40,7 +40,8 @@ impl Source {
     pub unsafe fn register(rail: &Rail, (start, len): (*mut u8, usize)) -> Option<Self> {
         let mut pinned = Pinned::borrowed(start, len);
         // SAFETY: the caller's contract.
-        unsafe { pinned.register(rail.port().rail, rail.device(), Access::REMOTE_READ) }.ok()?;
+        unsafe { pinned.register(rail.port().rail, rail.device(), Access::REMOTE_READ.relaxed()) }
+            .ok()?;
         Self::standing(&Arc::new(pinned), rail, start)
     }
 }
@@ -64,7 +65,8 @@ impl Windows {
         queue: &mut SendQueue,
         (start, len): (*mut u8, usize),
     ) -> Option<Source> {
-        let region = pinned.region_for(rail.port().rail, Access::WINDOWS)?.handle();
+        let region = pinned.region_for(rail.port().rail, Access::WINDOWS);
+        let region = region.filter(|_| queue.binds_windows())?.handle();
         let create = || rail.device().domain().clone().create_window().ok();
         let mut window = self.spare.pop().or_else(create)?;
         let (addr, rkey, mut wr) = (start as u64, window.next_rkey(), SendWr::new(opcode::BIND));

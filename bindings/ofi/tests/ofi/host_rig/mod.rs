@@ -1,3 +1,4 @@
+mod connectx;
 mod layout;
 
 use std::{

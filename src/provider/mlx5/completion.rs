@@ -1,0 +1,380 @@
+//! The completion queue: a ring of 64-byte entries (CQEs), whose owner bit flips with each lap.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use super::{Direct, RecvQueue, barrier, check_layout, describe, ledger::Cache, send::code};
+use crate::{
+    Result,
+    provider::{
+        self, QueuePair, SharedRecvQueue,
+        work::{Wc, status, wc_flag, wc_opcode},
+    },
+    sys::mlx5::mlx5dv_cq,
+};
+
+/// The records and the arming doorbell have 24 bits for a count of entries.
+const COUNT_MASK: u32 = 0xff_ffff;
+const NUMBER_MASK: u32 = 0xff_ffff;
+const ARM_REGISTER: usize = 0x20;
+
+/// The bits of [`Entry::kind_and_owner`].
+const OWNER: u8 = 0x01;
+const SCATTERED: u8 = 0x04;
+const FORMAT: u8 = 0x0c;
+const KIND: u8 = 0xf0;
+
+mod kind {
+    pub const SENT: u8 = 0x00;
+    pub const WRITTEN_WITH_IMM: u8 = 0x10;
+    pub const RECEIVED: u8 = 0x20;
+    pub const RECEIVED_WITH_IMM: u8 = 0x30;
+    /// No endpoint sends one, but a peer that does must cost only its own connection.
+    pub const RECEIVED_WITH_INVALIDATE: u8 = 0x40;
+    pub const SEND_FAILED: u8 = 0xd0;
+    pub const RECEIVE_FAILED: u8 = 0xe0;
+    pub const INVALID: u8 = 0xf0;
+}
+
+/// Its fields are big-endian. A scattered message lies over the first 32 bytes.
+#[repr(C, align(64))]
+struct Entry {
+    _unused: [u8; 17],
+    path_bits: u8,
+    _vlan: [u8; 4],
+    source_lid: u16,
+    grh_level_and_source: u32,
+    _offloads: u32,
+    _user_index: u32,
+    immediate: u32,
+    _tag_matching: u32,
+    len: u32,
+    _timestamp: [u8; 6],
+    vendor_syndrome: u8,
+    syndrome: u8,
+    code_and_number: u32,
+    wqe: u16,
+    _signature: u8,
+    kind_and_owner: u8,
+}
+
+const _: () = assert!(std::mem::offset_of!(Entry, kind_and_owner) == 63);
+
+/// The queue's memory, which a thread that adds a queue pair looks at too.
+pub(super) struct Entries {
+    start: *mut Entry,
+    count: u64,
+    /// The consumer's record, and then the record of arming.
+    records: *mut u32,
+    uar: *mut u8,
+    number: u32,
+    consumed: AtomicU64,
+    _queue: Arc<dyn provider::CompletionQueue>,
+}
+
+// SAFETY: the pointers are to the memory of the queue, which it keeps alive.
+unsafe impl Send for Entries {}
+// SAFETY: only the one `CompletionQueue` writes through them.
+unsafe impl Sync for Entries {}
+
+impl Entries {
+    pub fn new(layout: mlx5dv_cq, queue: Arc<dyn provider::CompletionQueue>) -> Result<Self> {
+        let mlx5dv_cq { buf, dbrec, cqe_cnt, cqe_size, cq_uar, cqn, .. } = layout;
+        let start = buf.cast::<Entry>();
+        check_layout(
+            cqe_size as usize == size_of::<Entry>()
+                && cqe_cnt.is_power_of_two()
+                && cqe_cnt <= COUNT_MASK
+                && start.is_aligned()
+                && !cq_uar.is_null(),
+            format_args!("a completion queue of {cqe_cnt} entries of {cqe_size} bytes"),
+        )?;
+        for at in 0..cqe_cnt as usize {
+            // As if of the lap before the first, so that the owner bit alone tells a new entry.
+            // SAFETY: the entry is the queue's, to which nothing reports yet.
+            unsafe { (*start.add(at)).kind_and_owner = kind::INVALID | OWNER };
+        }
+        let (count, consumed) = (cqe_cnt.into(), 0.into());
+        Ok(Self { start, count, records: dbrec, uar: cq_uar, number: cqn, consumed, _queue: queue })
+    }
+
+    /// Where entry number `entry` is, and the owner bit that it has once it is written.
+    #[inline(always)]
+    fn locate(&self, entry: u64) -> (*const Entry, u8) {
+        let at = (entry & (self.count - 1)) as usize;
+        (self.start.wrapping_add(at), u8::from(entry & self.count != 0))
+    }
+
+    /// A number above that of every entry that is written and not consumed, and of no later one.
+    pub fn written(&self) -> u64 {
+        let is_written = |&entry: &u64| {
+            let (entry, owner) = self.locate(entry);
+            // SAFETY: the entry is the queue's.
+            unsafe { (&raw const (*entry).kind_and_owner).read_volatile() & OWNER == owner }
+        };
+        let mut end = 0;
+        // The poller may overtake the search, and the adapter then reuse the entries.
+        loop {
+            let start = self.consumed.load(Relaxed).max(end);
+            end = start + (start..start + self.count).take_while(is_written).count() as u64;
+            if self.consumed.load(Relaxed) <= end {
+                return end;
+            }
+        }
+    }
+}
+
+/// A message with an immediate, which lies in a buffer of the shared receive queue.
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival {
+    pub id: u64,
+    pub len: u32,
+    /// In host order.
+    pub immediate: u32,
+    pub qp_num: u32,
+}
+
+/// The one poller of a [`Direct`].
+pub(crate) struct CompletionQueue {
+    next: *const Entry,
+    end: *const Entry,
+    /// The owner bit of `next`, once the adapter has written it.
+    owner: u8,
+    /// The UD queue pair's number as entries have it, and its receives. All others are shared.
+    datagram_number: u32,
+    datagrams: Option<Arc<RecvQueue>>,
+    shared: Option<Arc<RecvQueue>>,
+    events: u32,
+    ledgers: Cache,
+    direct: Arc<Direct>,
+}
+
+// SAFETY: the pointers are into the queue that `direct` keeps alive.
+unsafe impl Send for CompletionQueue {}
+
+impl CompletionQueue {
+    pub(super) fn new(direct: Arc<Direct>) -> Self {
+        let (next, owner) = direct.entries.locate(0);
+        let (datagram_number, ledgers) = (u32::MAX, Cache::new());
+        let (datagrams, shared) = (None, None);
+        let end = next.wrapping_add(direct.entries.count as usize);
+        Self { next, end, owner, datagram_number, datagrams, shared, events: 0, ledgers, direct }
+    }
+
+    /// Takes over the receives of the one UD queue pair that reports here. It is new, and takes two
+    /// elements a receive.
+    pub fn recv_queue(&mut self, qp: &dyn QueuePair) -> Result<Arc<RecvQueue>> {
+        let receives = RecvQueue::ring(&describe(self.direct.driver, qp.recv_poster().queue)?)?;
+        self.datagram_number = qp.number();
+        Ok(self.datagrams.insert(Arc::new(receives)).clone())
+    }
+
+    /// Takes over the new queue from which all other queue pairs here take their receives, of one
+    /// element each.
+    pub fn shared_queue(&mut self, srq: &Arc<dyn SharedRecvQueue>) -> Result<Arc<RecvQueue>> {
+        let layout = describe(self.direct.driver, srq.poster().queue)?;
+        Ok(self.shared.insert(Arc::new(RecvQueue::list(&layout, srq.clone())?)).clone())
+    }
+
+    /// The next entry's last byte, with the owner bit clear if the adapter has written it.
+    #[inline(always)]
+    fn look(&self) -> u8 {
+        // SAFETY: the entry is the queue's.
+        unsafe { (&raw const (*self.next).kind_and_owner).read_volatile() ^ self.owner }
+    }
+
+    #[inline(always)]
+    fn is_empty(&self) -> bool {
+        self.look() & OWNER != 0
+    }
+
+    /// Gives the next entry back to the adapter.
+    #[inline(always)]
+    fn consume(&mut self) {
+        let entries = &self.direct.entries;
+        let consumed = entries.consumed.load(Relaxed) + 1;
+        entries.consumed.store(consumed, Relaxed);
+        self.next = self.next.wrapping_add(1);
+        if self.next == self.end {
+            std::hint::cold_path();
+            (self.next, self.owner) = entries.locate(consumed);
+        }
+        barrier::before_record();
+        // SAFETY: the record is the queue's.
+        unsafe { entries.records.write_volatile((consumed as u32 & COUNT_MASK).to_be()) };
+    }
+
+    /// Whether the next completion is an [`Arrival`], or a datagram with an immediate.
+    #[inline(always)]
+    pub fn may_have_arrival(&self) -> bool {
+        is_message(self.look())
+    }
+
+    /// Takes the next completion if it is an [`Arrival`].
+    #[inline(always)]
+    pub fn take_arrival(&mut self) -> Option<Arrival> {
+        let last = self.look();
+        if !is_message(last) {
+            return None;
+        }
+        barrier::after_ownership();
+        // SAFETY: the adapter leaves the entry alone until it is consumed.
+        let entry = unsafe { &*self.next };
+        let qp_num = u32::from_be(entry.code_and_number) & NUMBER_MASK;
+        let shared = self.shared.as_ref().filter(|_| qp_num != self.datagram_number)?;
+        let scattered = (last & SCATTERED != 0).then_some(self.next.cast());
+        // SAFETY: the entry is of that queue.
+        let id = unsafe { shared.complete(u16::from_be(entry.wqe), scattered) };
+        let (len, immediate) = (u32::from_be(entry.len), u32::from_be(entry.immediate));
+        self.consume();
+        Some(Arrival { id, len, immediate, qp_num })
+    }
+
+    /// As `ibv_poll_cq`. An entry that makes no sense here is a failure.
+    #[inline(always)]
+    pub fn poll(&mut self, into: &mut [Wc]) -> i32 {
+        if self.is_empty() { 0 } else { self.drain(into) }
+    }
+
+    #[inline(never)]
+    fn drain(&mut self, into: &mut [Wc]) -> i32 {
+        let mut count = 0;
+        while count < into.len() && !self.is_empty() {
+            barrier::after_ownership();
+            match self.translate(&mut into[count]) {
+                Some(is_wanted) => count += usize::from(is_wanted),
+                // Those before it are not to be lost, so it is left for the next call.
+                None if count != 0 => break,
+                None => {
+                    self.consume();
+                    return -1;
+                }
+            }
+            self.consume();
+        }
+        count as i32
+    }
+
+    /// Reads the next entry, which is written. Returns false for a send of a queue pair that is gone.
+    #[inline(always)]
+    fn translate(&mut self, into: &mut Wc) -> Option<bool> {
+        // SAFETY: the adapter leaves the entry alone until it is consumed.
+        let entry = unsafe { &*self.next };
+        let (kind, wqe) = (entry.kind_and_owner & KIND, u16::from_be(entry.wqe));
+        let qp_num = u32::from_be(entry.code_and_number) & NUMBER_MASK;
+        let (completion, format) = match kind {
+            kind::SENT => (entry.sent()?, entry.kind_and_owner & FORMAT),
+            kind::WRITTEN_WITH_IMM..=kind::RECEIVED_WITH_INVALIDATE => {
+                (entry.received(kind), entry.kind_and_owner & FORMAT)
+            }
+            kind::SEND_FAILED | kind::RECEIVE_FAILED => (entry.failed(), 0),
+            _ => return None,
+        };
+        let is_send = matches!(kind, kind::SENT | kind::SEND_FAILED);
+        let id = match format {
+            0 if is_send => {
+                let Direct { ledgers, entries, .. } = &*self.direct;
+                self.ledgers.id(ledgers, entries.consumed.load(Relaxed), qp_num, wqe)
+            }
+            0 if qp_num == self.datagram_number => Some(self.datagrams.as_ref()?.complete_next()),
+            0 | SCATTERED if !is_send && qp_num != self.datagram_number => {
+                let scattered = (format == SCATTERED).then_some(self.next.cast());
+                // SAFETY: the entry is of that queue.
+                Some(unsafe { self.shared.as_ref()?.complete(wqe, scattered) })
+            }
+            _ => return None,
+        };
+        *into = Wc { wr_id: id.unwrap_or(0), qp_num, ..completion };
+        Some(id.is_some())
+    }
+
+    /// Notes events that were taken from the queue's channel. The adapter ignores an arming that
+    /// does not know of them all.
+    pub fn count_events(&mut self, events: usize) {
+        self.events = self.events.wrapping_add(events as u32);
+    }
+
+    /// Asks for one channel event at the next completion, or at once if one waits.
+    pub fn arm(&mut self) {
+        let entries = &self.direct.entries;
+        let order = (self.events & 3) << 28 | entries.consumed.load(Relaxed) as u32 & COUNT_MASK;
+        let doorbell = u64::from(order) << 32 | u64::from(entries.number);
+        // SAFETY: the record is the queue's, and the register takes whole words from any thread.
+        unsafe {
+            entries.records.add(1).write_volatile(order.to_be());
+            barrier::before_doorbell();
+            entries.uar.add(ARM_REGISTER).cast::<u64>().write_volatile(doorbell.to_be());
+            barrier::after_doorbell();
+        }
+    }
+}
+
+/// Whether an entry that [looks](CompletionQueue::look) so is written, and of a send with an immediate.
+#[inline(always)]
+fn is_message(last: u8) -> bool {
+    last & (KIND | FORMAT & !SCATTERED | OWNER) == kind::RECEIVED_WITH_IMM
+}
+
+impl Entry {
+    #[inline(always)]
+    fn sent(&self) -> Option<Wc> {
+        let (opcode, wc_flags, byte_len) = match self.code_and_number.to_ne_bytes()[0] {
+            code::WRITE => (wc_opcode::WRITE, 0, 0),
+            code::WRITE_WITH_IMM => (wc_opcode::WRITE, wc_flag::WITH_IMM, 0),
+            code::SEND => (wc_opcode::SEND, 0, 0),
+            code::SEND_WITH_IMM => (wc_opcode::SEND, wc_flag::WITH_IMM, 0),
+            code::READ => (wc_opcode::READ, 0, u32::from_be(self.len)),
+            code::COMPARE_SWAP => (wc_opcode::COMPARE_SWAP, 0, 8),
+            code::FETCH_ADD => (wc_opcode::FETCH_ADD, 0, 8),
+            _ => return None,
+        };
+        Some(Wc { opcode, wc_flags, byte_len, ..Wc::default() })
+    }
+
+    #[inline(always)]
+    fn received(&self, kind: u8) -> Wc {
+        let (source, has_immediate) = (
+            u32::from_be(self.grh_level_and_source),
+            !matches!(kind, kind::RECEIVED | kind::RECEIVED_WITH_INVALIDATE),
+        );
+        Wc {
+            opcode: match kind {
+                kind::WRITTEN_WITH_IMM => wc_opcode::RECV_WRITE_WITH_IMM,
+                _ => wc_opcode::RECV,
+            },
+            byte_len: u32::from_be(self.len),
+            imm_data: if has_immediate { self.immediate } else { 0 },
+            src_qp: source & NUMBER_MASK,
+            wc_flags: (u32::from(has_immediate) * wc_flag::WITH_IMM)
+                | (u32::from(source >> 28 & 3 != 0) * wc_flag::GRH),
+            pkey_index: u32::from_be(self.immediate) as u16,
+            slid: u16::from_be(self.source_lid),
+            sl: (source >> 24) as u8 & 0xf,
+            dlid_path_bits: self.path_bits & 0x7f,
+            ..Wc::default()
+        }
+    }
+
+    #[cold]
+    fn failed(&self) -> Wc {
+        let status = match self.syndrome {
+            0x01 => status::LOCAL_LENGTH,
+            0x02 => status::LOCAL_OPERATION,
+            0x04 => status::LOCAL_PROTECTION,
+            0x05 => status::FLUSHED,
+            0x06 => status::WINDOW_BIND,
+            0x10 => status::BAD_RESPONSE,
+            0x11 => status::LOCAL_ACCESS,
+            0x12 => status::REMOTE_INVALID_REQUEST,
+            0x13 => status::REMOTE_ACCESS,
+            0x14 => status::REMOTE_OPERATION,
+            0x15 => status::RETRY_EXCEEDED,
+            0x16 => status::RNR_RETRY_EXCEEDED,
+            0x22 => status::REMOTE_ABORTED,
+            _ => status::GENERAL,
+        };
+        Wc { status, vendor_err: self.vendor_syndrome.into(), ..Wc::default() }
+    }
+}

@@ -1,0 +1,511 @@
+//! Send queues: work requests (WQEs) and doorbells.
+//!
+//! A queue is a ring of 64-byte blocks. A WQE starts a block, is made of 16-byte segments with
+//! big-endian fields, and may wrap round the ring's end.
+
+use std::{
+    ffi::c_int,
+    ptr, slice,
+    sync::{
+        Arc,
+        atomic::{AtomicPtr, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use super::{Direct, barrier, check_layout, ledger::Ledger};
+use crate::{
+    Result,
+    provider::{
+        QueuePair,
+        work::{RdmaTarget, SendWr, Sge, opcode, send_flag},
+    },
+    sys::mlx5::{mlx5dv_ah, mlx5dv_qp},
+};
+
+pub(super) const SEGMENT: usize = 16;
+const BLOCK: usize = 64;
+const BLOCK_SEGMENTS: usize = BLOCK / SEGMENT;
+/// The count is a field of six bits.
+const MOST_SEGMENTS: usize = 63;
+/// Each of the two halves of a BlueFlame register.
+const HALF: usize = 256;
+/// The length in front of inline data.
+const INLINE_HEADER: usize = 4;
+/// The most inline bytes of a write that goes through the register whole.
+pub(crate) const LONGEST_SHORT: usize = HALF - 2 * SEGMENT - INLINE_HEADER;
+const IS_INLINE: u32 = 1 << 31;
+const FULL_ADDRESS: u32 = 1 << 31;
+
+/// A WQE's opcodes, which its completion entry repeats.
+pub(super) mod code {
+    pub const WRITE: u8 = 0x08;
+    pub const WRITE_WITH_IMM: u8 = 0x09;
+    pub const SEND: u8 = 0x0a;
+    pub const SEND_WITH_IMM: u8 = 0x0b;
+    pub const READ: u8 = 0x10;
+    pub const COMPARE_SWAP: u8 = 0x11;
+    pub const FETCH_ADD: u8 = 0x12;
+}
+
+mod flag {
+    pub const SOLICITED: u8 = 0x02;
+    pub const SIGNALLED: u8 = 0x08;
+    pub const FENCE: u8 = 0x80;
+}
+
+pub(super) type Segment = [u64; 2];
+
+#[inline(always)]
+pub(super) fn pointer(sge: Sge) -> Segment {
+    [(u64::from(sge.length) << 32 | u64::from(sge.lkey)).to_be(), sge.addr.to_be()]
+}
+
+#[inline(always)]
+fn remote(address: u64, rkey: u32) -> Segment {
+    [address.to_be(), (u64::from(rkey) << 32).to_be()]
+}
+
+/// The half of a thread domain's BlueFlame register that takes the next doorbell.
+#[derive(Default)]
+pub(super) struct Register(AtomicPtr<u64>);
+
+impl Register {
+    /// Whether `start` is the register of every queue pair so far.
+    fn adopt(&self, start: *mut u64) -> bool {
+        let known = self.0.compare_exchange(ptr::null_mut(), start, Relaxed, Relaxed).err();
+        known.is_none_or(|half| half.addr() & !HALF == start.addr())
+    }
+
+    /// Lets `store` write to the half whose turn it is.
+    #[inline(always)]
+    fn ring(&self, store: impl FnOnce(*mut u64)) {
+        let half = self.0.load(Relaxed);
+        barrier::before_doorbell();
+        store(half);
+        barrier::after_doorbell();
+        self.0.store(half.map_addr(|half| half ^ HALF), Relaxed);
+    }
+}
+
+/// The stores must stay whole and in order, which `memcpy` does not promise. They take a segment
+/// each, as UCX's do; libmlx5's take half of one.
+///
+/// # Safety
+/// Both point to a block.
+#[inline(always)]
+unsafe fn copy_block(from: *const u64, to: *mut u64) {
+    #[cfg(target_arch = "x86_64")]
+    type Unit = std::arch::x86_64::__m128i;
+    #[cfg(not(target_arch = "x86_64"))]
+    type Unit = u64;
+    for at in 0..BLOCK / size_of::<Unit>() {
+        // SAFETY: the caller's contract.
+        unsafe { to.cast::<Unit>().add(at).write_volatile(from.cast::<Unit>().add(at).read()) };
+    }
+}
+
+/// What an [`Inline`] request does with its bytes.
+#[derive(Clone, Copy)]
+pub(crate) enum Operation {
+    Write(RdmaTarget),
+    /// With this immediate, in host order.
+    Send(u32),
+}
+
+/// A request of an RC queue pair that carries its bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Inline {
+    pub id: u64,
+    pub operation: Operation,
+    pub len: usize,
+    pub is_signalled: bool,
+}
+
+impl Inline {
+    /// Its WQE's segments or blocks.
+    #[inline(always)]
+    fn size(&self, unit: usize) -> usize {
+        let headers = if matches!(self.operation, Operation::Write(_)) { 2 } else { 1 };
+        (self.len + (headers * SEGMENT + INLINE_HEADER + unit - 1)) / unit
+    }
+}
+
+/// The send side of a queue pair.
+///
+/// Every call that posts has this contract: the queue pair is alive and in RTS, or failed; no other
+/// thread is posting to a send queue of the same [`Direct`]; and counting the new requests, no more
+/// than the queue pair's depth are waiting for their own completion or a later one. libmlx5 sized
+/// the ring so that as many of the longest fit.
+pub(crate) struct SendQueue {
+    start: *mut u8,
+    ids: *const AtomicU64,
+    record: *mut u32,
+    direct: Arc<Direct>,
+    /// The queue pair's number, at its place in a WQE's first word.
+    number: u64,
+    /// The blocks of the ring, less one.
+    mask: usize,
+    /// Counts blocks.
+    produced: u16,
+    /// How many WQEs wait for the doorbell, and where the last of them starts.
+    unrung: u16,
+    last: u16,
+    is_ud: bool,
+    most_inline: usize,
+    most_elements: usize,
+    /// Where inline data is put together if it will wrap.
+    spill: Box<[Segment]>,
+    ledger: Arc<Ledger>,
+}
+
+// SAFETY: the pointers are to the queue pair's memory and the ledger, which belong to no thread.
+unsafe impl Send for SendQueue {}
+
+impl SendQueue {
+    pub(super) fn new(
+        direct: Arc<Direct>,
+        layout: &mlx5dv_qp,
+        qp: &dyn QueuePair,
+        is_ud: bool,
+    ) -> Result<Self> {
+        let (mlx5dv_qp { sq, bf, .. }, capacity) = (layout, qp.capacity());
+        let (most_inline, most_elements) = (capacity.inline as usize, capacity.send_sge as usize);
+        let (inline, pointers) = ((INLINE_HEADER + most_inline).div_ceil(SEGMENT), most_elements);
+        // An atomic has two segments before its one pointer.
+        let longest =
+            if is_ud { 4 + inline.max(pointers) } else { 2 + inline.max(pointers).max(2) };
+        let needed = capacity.send_depth as usize * longest.div_ceil(BLOCK_SEGMENTS);
+        check_layout(
+            sq.stride as usize == BLOCK
+                && sq.buf.addr().is_multiple_of(BLOCK)
+                && sq.wqe_cnt.is_power_of_two()
+                && (needed..=1 << 15).contains(&(sq.wqe_cnt as usize))
+                && longest <= MOST_SEGMENTS,
+            format_args!(
+                "a send queue of {} blocks of {} bytes, for {} requests of {longest} segments",
+                sq.wqe_cnt, sq.stride, capacity.send_depth
+            ),
+        )?;
+        // Without BlueFlame, a thread domain gets the register that all threads share.
+        check_layout(
+            bf.size as usize == HALF
+                && bf.reg.addr().is_multiple_of(2 * HALF)
+                && direct.register.adopt(bf.reg.cast()),
+            format_args!("no BlueFlame register of {HALF} bytes for one thread (size {})", bf.size),
+        )?;
+        let ledger = direct.ledgers.open(qp.number(), sq.wqe_cnt, direct.entries.written());
+        Ok(Self {
+            start: sq.buf,
+            ids: ledger.ids.as_ptr(),
+            record: layout.dbrec.wrapping_add(1),
+            direct,
+            number: u64::from(qp.number()) << 8,
+            mask: sq.wqe_cnt as usize - 1,
+            produced: 0,
+            unrung: 0,
+            last: 0,
+            is_ud,
+            most_inline,
+            most_elements,
+            spill: vec![[0; 2]; longest].into(),
+            ledger,
+        })
+    }
+
+    #[inline(always)]
+    fn block(&self, index: u16) -> *mut u64 {
+        self.start.wrapping_add((usize::from(index) & self.mask) * BLOCK).cast()
+    }
+
+    /// Where the next WQE has its segment number `at`.
+    fn segment(&self, at: usize) -> *mut Segment {
+        let block = self.block(self.produced.wrapping_add((at / BLOCK_SEGMENTS) as u16));
+        block.cast::<Segment>().wrapping_add(at % BLOCK_SEGMENTS)
+    }
+
+    /// The next WQE's first segment. The immediate is in host order.
+    #[inline(always)]
+    fn control(&self, code: u8, segments: usize, flags: u8, immediate: u32) -> Segment {
+        let first = u64::from(self.produced) << 40 | u64::from(code) << 32 | self.number;
+        let second = (u64::from(flags) << 32).to_be() | u64::from(immediate).to_be();
+        [(first | segments as u64).to_be(), second]
+    }
+
+    #[inline(always)]
+    fn note_id(&self, id: u64) {
+        // SAFETY: the ledger has an id for each block.
+        unsafe { (*self.ids.add(usize::from(self.produced) & self.mask)).store(id, Relaxed) };
+    }
+
+    /// Counts the next WQE as written.
+    #[inline(always)]
+    fn advance(&mut self, segments: usize) {
+        (self.last, self.unrung) = (self.produced, self.unrung + 1);
+        self.produced = self.produced.wrapping_add(segments.div_ceil(BLOCK_SEGMENTS) as u16);
+    }
+
+    /// How many calls of [`SendQueue::post_short`] may come next: none while a WQE waits for the
+    /// doorbell, and none that could reach past the ring's end.
+    pub fn short_posts(&self) -> u32 {
+        let blocks = self.mask + 1 - (usize::from(self.produced) & self.mask);
+        if self.unrung == 0 { (blocks / (HALF / BLOCK)) as u32 } else { 0 }
+    }
+
+    /// Lets `fill` write a request's bytes straight into its WQE, and rings. It calls no function.
+    ///
+    /// # Safety
+    /// As for [`SendQueue::push_inline`]. The queue [allows it](SendQueue::short_posts), and it has
+    /// at most [`LONGEST_SHORT`] bytes.
+    #[inline(always)]
+    pub unsafe fn post_short(&mut self, request: Inline, fill: impl FnOnce(*mut u8)) {
+        debug_assert!(self.short_posts() != 0 && request.len <= LONGEST_SHORT);
+        let wqe = self.block(self.produced);
+        self.note_id(request.id);
+        // SAFETY: the WQE's blocks are free and side by side, and fit the register's half.
+        unsafe {
+            self.write_wqe(wqe.cast(), request, fill);
+            if request.size(BLOCK) == 1 {
+                self.ring_whole(wqe, 1);
+            } else {
+                self.ring_whole(wqe, request.size(BLOCK));
+            }
+        }
+    }
+
+    /// # Safety
+    /// See [`SendQueue`]. The next WQE is written, lies at `wqe` in one piece, and is the only one.
+    #[inline(always)]
+    unsafe fn ring_whole(&mut self, wqe: *const u64, blocks: usize) {
+        self.produced = self.produced.wrapping_add(blocks as u16);
+        // SAFETY: the caller's contract.
+        unsafe {
+            self.write_record();
+            self.direct.register.ring(
+                #[inline(always)]
+                |half| {
+                    copy_block(wqe, half);
+                    for at in (1..blocks).map(|block| block * BLOCK) {
+                        copy_block(wqe.byte_add(at), half.byte_add(at));
+                    }
+                },
+            );
+        }
+    }
+
+    /// Lets `fill` write the bytes of a request, which then waits for the next doorbell.
+    ///
+    /// # Safety
+    /// See [`SendQueue`]. The queue pair is RC, `request.len` is from 1 to its inline limit, and
+    /// `fill` writes that many bytes.
+    #[inline(always)]
+    pub unsafe fn push_inline(&mut self, request: Inline, fill: impl FnOnce(*mut u8)) {
+        let segments = request.size(SEGMENT);
+        let wraps = self.would_wrap(segments);
+        let wqe = if wraps { self.spill.as_mut_ptr() } else { self.block(self.produced).cast() };
+        // SAFETY: the segments lie side by side, in free blocks or in the spill.
+        unsafe { self.write_wqe(wqe, request, fill) };
+        self.note_id(request.id);
+        if wraps {
+            std::hint::cold_path();
+            for (at, segment) in self.spill[..segments].iter().enumerate() {
+                // SAFETY: the segment is in a free block.
+                unsafe { self.segment(at).write(*segment) };
+            }
+        }
+        self.advance(segments);
+    }
+
+    /// # Safety
+    /// As for [`SendQueue::push_inline`], and there is room for the WQE at `wqe`.
+    #[inline(always)]
+    unsafe fn write_wqe(&self, wqe: *mut Segment, request: Inline, fill: impl FnOnce(*mut u8)) {
+        debug_assert!(!self.is_ud && (1..=self.most_inline).contains(&request.len));
+        let flags = if request.is_signalled { flag::SIGNALLED } else { 0 };
+        // SAFETY: the caller's contract.
+        unsafe {
+            let (code, immediate, data) = match request.operation {
+                Operation::Write(target) => {
+                    wqe.add(1).write(remote(target.remote_addr, target.rkey));
+                    (code::WRITE, 0, wqe.add(2).cast::<u32>())
+                }
+                Operation::Send(immediate) => (code::SEND_WITH_IMM, immediate, wqe.add(1).cast()),
+            };
+            fill(data.add(1).cast());
+            data.write((request.len as u32 | IS_INLINE).to_be());
+            wqe.write(self.control(code, request.size(SEGMENT), flags, immediate));
+        }
+    }
+
+    /// Whether a WQE of that many segments would, if it were the next.
+    #[inline(always)]
+    pub(super) fn would_wrap(&self, segments: usize) -> bool {
+        (usize::from(self.produced) & self.mask) + (segments - 1) / BLOCK_SEGMENTS > self.mask
+    }
+
+    /// Writes the WQE of one request, which then waits for the next doorbell. An error is the
+    /// `errno` with which libmlx5 refuses it.
+    ///
+    /// # Safety
+    /// See [`SendQueue`], and [`Poster::post`](crate::provider::work::Poster::post).
+    pub unsafe fn push(&mut self, request: &SendWr) -> Result<(), c_int> {
+        let elements = match usize::try_from(request.num_sge) {
+            Ok(0) => &[],
+            // SAFETY: the caller's contract.
+            Ok(count) if count <= self.most_elements => unsafe {
+                slice::from_raw_parts(request.sg_list, count)
+            },
+            _ => return Err(libc::ENOMEM),
+        };
+        let has = |flag| request.send_flags & flag != 0;
+        // SAFETY: the caller's contract. The checks keep the WQE within the longest that may be.
+        unsafe {
+            let (code, mut segments) = self.write_headers(request, elements)?;
+            if has(send_flag::INLINE) {
+                segments += self.write_inline(segments, elements)?;
+            } else {
+                // A length of 0 would mean 2 GiB.
+                for element in elements.iter().filter(|element| element.length != 0) {
+                    self.segment(segments).write(pointer(*element));
+                    segments += 1;
+                }
+            }
+            let flags = (u8::from(has(send_flag::SIGNALED)) * flag::SIGNALLED)
+                | (u8::from(has(send_flag::SOLICITED)) * flag::SOLICITED)
+                | (u8::from(has(send_flag::FENCE)) * flag::FENCE);
+            let has_immediate = matches!(code, code::SEND_WITH_IMM | code::WRITE_WITH_IMM);
+            let immediate = if has_immediate { u32::from_be(request.imm_data) } else { 0 };
+            self.segment(0).write(self.control(code, segments, flags, immediate));
+            self.note_id(request.wr_id);
+            self.advance(segments);
+        }
+        Ok(())
+    }
+
+    /// Writes what lies between the control segment and the data. Returns the opcode, and the
+    /// number of the first data segment.
+    ///
+    /// # Safety
+    /// As for [`SendQueue::push`].
+    unsafe fn write_headers(&self, wr: &SendWr, elements: &[Sge]) -> Result<(u8, usize), c_int> {
+        let is_inline = wr.send_flags & send_flag::INLINE != 0;
+        let is_word = !is_inline && matches!(elements, [Sge { length: 8, .. }]);
+        let code = match wr.opcode {
+            opcode::SEND => code::SEND,
+            opcode::SEND_WITH_IMM => code::SEND_WITH_IMM,
+            _ if self.is_ud => return Err(libc::EINVAL),
+            opcode::WRITE => code::WRITE,
+            opcode::WRITE_WITH_IMM => code::WRITE_WITH_IMM,
+            opcode::READ if !is_inline => code::READ,
+            opcode::COMPARE_SWAP if is_word => code::COMPARE_SWAP,
+            opcode::FETCH_ADD if is_word => code::FETCH_ADD,
+            _ => return Err(libc::EINVAL),
+        };
+        // SAFETY: the opcode and the queue pair's kind say which member of the union is set. An
+        // address handle keeps its vector, and the segments are in the WQE's first block.
+        unsafe {
+            let put = |headers: &[Segment]| {
+                ptr::copy_nonoverlapping(headers.as_ptr(), self.segment(1), headers.len());
+                Ok((code, 1 + headers.len()))
+            };
+            match code {
+                _ if self.is_ud => {
+                    let to = wr.target.ud;
+                    let handle = self.direct.driver.describe::<mlx5dv_ah>(to.ah);
+                    let mut vector = handle.map_err(|_| libc::EINVAL)?.av.read();
+                    let fields = vector.as_mut_ptr().cast::<u32>();
+                    fields.write(to.remote_qkey.to_be());
+                    fields.add(2).write((to.remote_qpn | FULL_ADDRESS).to_be());
+                    put(&vector)
+                }
+                code::SEND | code::SEND_WITH_IMM => put(&[]),
+                code::COMPARE_SWAP | code::FETCH_ADD => {
+                    let it = wr.target.atomic;
+                    let operands = match code {
+                        code::COMPARE_SWAP => [it.swap, it.compare_add],
+                        _ => [it.compare_add, 0],
+                    };
+                    put(&[remote(it.remote_addr, it.rkey), operands.map(u64::to_be)])
+                }
+                _ => put(&[remote(wr.target.rdma.remote_addr, wr.target.rdma.rkey)]),
+            }
+        }
+    }
+
+    /// Copies the elements' bytes in, from segment `first` on. Returns the segments that they take.
+    ///
+    /// # Safety
+    /// As for [`SendQueue::push`].
+    unsafe fn write_inline(&self, first: usize, elements: &[Sge]) -> Result<usize, c_int> {
+        let len: usize = elements.iter().map(|element| element.length as usize).sum();
+        if len == 0 || len > self.most_inline {
+            return if len == 0 { Ok(0) } else { Err(libc::ENOMEM) };
+        }
+        let (header, size) = (self.segment(first).cast::<u32>(), (self.mask + 1) * BLOCK);
+        let mut at = header.addr() - self.start.addr() + INLINE_HEADER;
+        // SAFETY: the bytes are readable by the caller's contract, and each part ends in the ring.
+        unsafe {
+            header.write((len as u32 | IS_INLINE).to_be());
+            for element in elements.iter().filter(|element| element.length != 0) {
+                let from = ptr::with_exposed_provenance::<u8>(element.addr as usize);
+                let (whole, part) = (element.length as usize, size - at);
+                ptr::copy_nonoverlapping(from, self.start.add(at), whole.min(part));
+                if whole > part {
+                    ptr::copy_nonoverlapping(from.add(part), self.start, whole - part);
+                }
+                at = (at + whole) & (size - 1);
+            }
+        }
+        Ok((INLINE_HEADER + len).div_ceil(SEGMENT))
+    }
+
+    /// Hands the adapter all that waits. Returns whether there was anything.
+    ///
+    /// # Safety
+    /// See [`SendQueue`].
+    #[inline(always)]
+    pub unsafe fn ring_doorbell(&mut self) -> bool {
+        // SAFETY: the caller's contract.
+        (self.unrung != 0).then(|| unsafe { self.ring_for_last() }).is_some()
+    }
+
+    /// A WQE that is alone and fits goes through the register whole, which saves the adapter a
+    /// read. Otherwise the last one's first word does.
+    ///
+    /// # Safety
+    /// See [`SendQueue`]. A WQE waits.
+    #[inline(never)]
+    unsafe fn ring_for_last(&mut self) {
+        let is_alone = std::mem::take(&mut self.unrung) == 1;
+        // SAFETY: the blocks are the queue's, and the copy stays within the register's half.
+        unsafe {
+            let first = self.block(self.last).read();
+            let segments = usize::from(u64::from_be(first) as u8);
+            self.write_record();
+            self.direct.register.ring(|half| {
+                if !is_alone || !(2..=HALF / SEGMENT).contains(&segments) {
+                    return half.write_volatile(first);
+                }
+                for at in 0..segments.div_ceil(BLOCK_SEGMENTS) {
+                    let block = self.block(self.last.wrapping_add(at as u16));
+                    copy_block(block, half.byte_add(at * BLOCK));
+                }
+            });
+        }
+    }
+
+    /// # Safety
+    /// The queue pair is alive.
+    #[inline(always)]
+    unsafe fn write_record(&self) {
+        let (record, count) = (self.record, u32::from(self.produced).to_be());
+        barrier::before_record();
+        // SAFETY: the caller's contract.
+        unsafe { record.write_volatile(count) };
+    }
+}
+
+impl Drop for SendQueue {
+    fn drop(&mut self) {
+        self.direct.ledgers.close(&self.ledger);
+    }
+}

@@ -98,6 +98,10 @@ pub(crate) trait Context: Any + Send + Sync {
     fn has_windows(&self) -> bool {
         false
     }
+    /// Whether a queue pair that fails gives back a shared receive that it had begun to fill.
+    fn flushes_shared_receives(&self) -> bool {
+        true
+    }
     fn counters(&self, _port: u8) -> attributes::PortCounters {
         attributes::PortCounters::default()
     }

@@ -1,4 +1,4 @@
-//! Living in somebody else's process, which may fork and may have closed its standard streams.
+//! Living in somebody else's process, which may fork, have small stacks, or have closed its standard streams.
 #![allow(unsafe_code)]
 
 use std::{
@@ -7,11 +7,13 @@ use std::{
     io,
     mem::{self, ManuallyDrop},
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd},
+    panic,
     // Unlocking `parking_lot`'s mutex in a child can wait for a thread that was not copied.
     sync::{
         Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
+    thread,
 };
 
 use rustix::fs::{self, Mode, OFlags};
@@ -111,6 +113,15 @@ impl Drop for StdioGuard {
 pub(crate) fn above_stdio<T>(open: impl FnOnce() -> T) -> T {
     let _guard = StdioGuard::new();
     open()
+}
+
+/// Runs `work` on a thread of its own if there can be one. Loading libibverbs and its drivers takes
+/// more stack than a user-level thread has.
+pub(crate) fn on_large_stack<T: Send>(work: impl Fn() -> T + Sync) -> T {
+    thread::scope(|scope| match thread::Builder::new().spawn_scoped(scope, &work) {
+        Ok(thread) => thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause)),
+        Err(_) => work(),
+    })
 }
 
 /// A descriptor that a forked child does not get, so its other end sees it close with this process.

@@ -9,10 +9,15 @@ use std::{
 
 use eagerlink::{Buffer, Envelope, Match};
 
-use crate::support::{Pair, alone};
+use crate::support::{
+    PATIENCE, Pair, Process, alone, announce, assert_exhausted, open, pattern, starter,
+    status_bytes,
+};
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+    /// The fewest plain bytes that this thread is refused.
+    static REFUSED: Cell<usize> = const { Cell::new(usize::MAX) };
 }
 
 /// The bytes that all threads hold.
@@ -23,6 +28,9 @@ struct Counting;
 // SAFETY: it hands every call to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        if layout.size() >= REFUSED.get() && layout.align() == 1 {
+            return std::ptr::null_mut();
+        }
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
         HEAP.fetch_add(layout.size(), Relaxed);
         // SAFETY: the same contract.
@@ -94,5 +102,56 @@ fn a_flood_of_tiny_messages_takes_at_most_twice_the_cap_and_all_comes_back() {
         }
         (0..SENDS).for_each(|_| _ = pair.a.wait_any(None).unwrap().result.unwrap());
         pair.until(|_| (HEAP.load(Relaxed) < idle + (4 << 20)).then_some(()));
+    });
+}
+
+#[test]
+fn a_message_that_there_is_no_memory_to_keep_waits_and_fails_no_peer() {
+    for len in [8000, 20_000] {
+        Pair::each(&[], |mut pair| {
+            pair.transfer(0, 8);
+            let send = pair.a.start_send(Envelope::new(pair.to_b, 1), pattern(1, len));
+            pair.a.start_send(Envelope::new(pair.to_b, 2), vec![]);
+            let behind = pair.b.start_recv(Match::peer(pair.to_a).tag(2), vec![]);
+            let got = vec![0; len];
+            // Over UD a packet is put together first.
+            let is_connection = pair.b.peer_info(pair.to_a).unwrap().retry.is_some();
+            REFUSED.set(if is_connection { len } else { 17_000 });
+            let outcome = pair.finish_on_b(behind).result;
+            let recv = pair.b.start_recv(Match::any(), got);
+            assert!(
+                pair.finish_on_b(recv).buffer.unwrap()[..]
+                    == *pair.finish_on_a(send).buffer.unwrap()
+            );
+            let was_short = REFUSED.replace(usize::MAX) <= len;
+            assert_eq!(outcome.is_err(), was_short);
+            outcome.err().into_iter().for_each(|error| assert_exhausted(error, "keep a message"));
+            pair.transfer(3, len);
+        });
+    }
+}
+
+#[test]
+fn a_server_keeps_under_256_bytes_for_each_client_that_has_closed() {
+    const CLIENTS: u64 = 1000;
+    if let Some(server) = starter() {
+        announce(server);
+        loop {
+            let mut client = open("shm", &[]);
+            let peer = client.add_peer(&server).unwrap();
+            client.send(peer, 1, &[]).and_then(|()| client.close(PATIENCE)).unwrap();
+        }
+    }
+    alone(|| {
+        let mut server = open("shm", &[]);
+        let _clients = Process::start(server.address());
+        let [before, after] = [200, CLIENTS].map(|count| {
+            (0..count)
+                .for_each(|_| _ = server.recv_timeout(Match::any(), &mut [], PATIENCE).unwrap());
+            (HEAP.load(Relaxed) as u64, status_bytes("RssAnon"))
+        });
+        let each = (after.0 - before.0) / CLIENTS;
+        println!("{each} bytes of heap, {} resident", (after.1 - before.1) / CLIENTS);
+        assert!(each < 256);
     });
 }

@@ -242,6 +242,53 @@ fn closing_second_is_clean_if_the_first_got_everything() {
     });
 }
 
+#[test]
+fn a_close_without_any_time_learns_from_a_receiver_that_computes_that_all_has_arrived() {
+    let fabric = Fabric::new("").unwrap();
+    let config = config(&fabric.device_name(), &[]).transport(Transport::Ud);
+    let [a, b] = [(); 2].map(|()| Endpoint::open(config.clone()).unwrap());
+    let mut pair = Pair::of(a, b);
+    pair.transfer(0, 8);
+    send_reply(&mut pair.a, pair.to_b);
+    pair.a.close(Duration::ZERO).unwrap();
+    receive_reply(&mut pair.b, pair.to_a);
+}
+
+#[test]
+fn a_peer_that_connects_at_any_moment_of_a_close_hears_a_goodbye() {
+    for delay in (0..40).map(|step| Duration::from_nanos(250 * step)) {
+        let fabric = Fabric::new("").unwrap();
+        let mut pair = Pair::on(&fabric.device_name(), &[]);
+        // Nobody receives it, so the close takes its time.
+        pair.deliver(1, &[0; 100_000]);
+        let mut newcomer = open(&fabric.device_name(), &[]);
+        let peer = newcomer.add_peer(&pair.a.address()).unwrap();
+        let recv = newcomer.start_recv(Match::peer(peer), vec![]);
+        fabric.advance(delay);
+        pair.a.close(MOMENT).unwrap_err();
+        let error = newcomer.wait(recv, None).unwrap().result.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::PeerClosed, "after {delay:?}: {error}");
+    }
+}
+
+#[test]
+fn a_peer_that_connects_while_it_is_removed_leaves_nothing_behind() {
+    for delay in (0..40).map(|step| Duration::from_nanos(250 * step)) {
+        let fabric = Fabric::new("").unwrap();
+        let mut pair = Pair::on(&fabric.device_name(), &[("max_connections", "1")]);
+        pair.a.start_recv(Match::peer(pair.to_b), vec![]);
+        fabric.advance(delay);
+        pair.b.remove_peer(pair.to_a).unwrap();
+        // A request that comes after the removal is a newcomer's.
+        fabric.advance(Duration::from_millis(1));
+        if pair.b.peers().is_empty() {
+            let mut next = Pair::of(open(&fabric.device_name(), &[]), pair.b);
+            next.transfer(1, 8);
+            assert_eq!(next.b.peer_info(next.to_a).unwrap().transport, Some(Transport::Rc));
+        }
+    }
+}
+
 mod rxe {
     use super::*;
 

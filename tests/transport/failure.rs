@@ -200,3 +200,58 @@ fn dead_peers_cannot_take_the_send_buffers_that_a_healthy_one_needs() {
     let is_given_up = |&(_, peer): &_| healthy.a.peer_info(peer).unwrap().failure.is_some();
     assert!(!dead.iter().any(is_given_up), "it had to wait for that");
 }
+
+#[test]
+fn a_lost_datagram_is_sent_again_while_its_sender_waits_for_something_else() {
+    let fabric = Fabric::new("").unwrap();
+    let config = config(&fabric.device_name(), &[]).transport(Transport::Ud);
+    let [a, b] = [(); 2].map(|()| Endpoint::open(config.clone()).unwrap());
+    let mut pair = Pair::of(a, b);
+    for tag in 1..4 {
+        pair.transfer(0, 8);
+        // No timer is left from that.
+        pair.b.progress();
+        pair.a.recv_timeout(Match::any(), &mut [], 100 * MOMENT).unwrap_err();
+        fabric.set_loss(1.0).and_then(|()| pair.a.send(pair.to_b, tag, &[])).unwrap();
+        fabric.advance(MOMENT);
+        fabric.set_loss(0.0).unwrap();
+        pair.a.recv_timeout(Match::any(), &mut [], 10 * MOMENT).unwrap_err();
+        assert_eq!(pair.b.recv_timeout(Match::any(), &mut [], MOMENT).unwrap().tag, tag);
+    }
+}
+
+mod rxe {
+    use eagerlink::{Config, Window};
+
+    use super::*;
+    use crate::support::{PATIENCE, Process, announce, params, starter};
+
+    #[test]
+    #[ignore = "needs root and the Soft-RoCE VM: run scripts/test"]
+    #[allow(unsafe_code)]
+    fn two_users_of_one_host_find_that_shm_refuses_them_and_use_the_adapter() {
+        let default = || Endpoint::open(Config::default().params(params("", &[]))).unwrap();
+        if let Some(root) = starter() {
+            // SAFETY: the call takes no pointer.
+            assert_eq!(unsafe { libc::setuid(65534) }, 0);
+            let mut owner = default();
+            let (peer, window) = (owner.add_peer(&root).unwrap(), owner.create_window(8).unwrap());
+            announce(owner.address());
+            owner.send(peer, 0, &window.key()).unwrap();
+            return drop(owner.recv_timeout(Match::peer(peer), &mut [], PATIENCE));
+        }
+        let (mut first, mut key) = (default(), [0; Window::KEY_LEN]);
+        let (_owner, address) = Process::start(first.address());
+        let peer = first.recv_timeout(Match::any(), &mut key, PATIENCE).unwrap().peer;
+        assert_eq!(first.peer_info(peer).unwrap().device.name(), "rxe0");
+
+        let mut second = default();
+        second.add_peer(&address).unwrap();
+        second.get(&second.remote_window(&key).unwrap(), 0, &mut [0; 8]).unwrap();
+
+        let mut only_shm = open("shm", &[]);
+        let peer = only_shm.add_peer(&address).unwrap();
+        let error = only_shm.send(peer, 0, &[]).unwrap_err();
+        assert!(error.to_string().contains("user"), "{error}");
+    }
+}

@@ -1,10 +1,13 @@
 //! More unexpected messages than the receiver will hold.
 
-use std::{thread, time::Instant};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
-use eagerlink::{Envelope, Match, Path};
+use eagerlink::{Envelope, ErrorKind, Match, Path};
 
-use crate::support::{MOMENT, PATIENCE, Pair, pattern};
+use crate::support::{MOMENT, PATIENCE, Pair, eventually, pattern};
 
 #[test]
 fn a_flood_stays_under_the_cap_and_a_later_message_still_gets_through() {
@@ -65,4 +68,59 @@ fn receives_with_timeouts_get_what_is_held_back_without_blaming_its_sender() {
             a.wait_any(Some(MOMENT));
         }
     });
+}
+
+/// Has `a` hold back messages with tag 0.
+fn flood(pair: &mut Pair) {
+    (0..2000).for_each(|_| _ = pair.a.start_send(Envelope::new(pair.to_b, 0), vec![0; 8]));
+    pair.until(|pair| pair.a.holds_back_for(pair.to_b).then_some(()));
+}
+
+#[test]
+fn a_receive_that_has_passed_held_messages_keeps_its_timeout_and_their_order() {
+    const LEN: usize = 700_000;
+    Pair::each(&[("max_unexpected", "32K"), ("register_threshold", "never")], |mut pair| {
+        flood(&mut pair);
+        pair.a.start_send(Envelope::new(pair.to_b, 1), pattern(1, LEN));
+        pair.a.start_send(Envelope::new(pair.to_b, 2), pattern(2, 100));
+        // The sender makes calls only between those of the receiver.
+        let mut attempt = |tag, len| {
+            let mut got = vec![0; len];
+            pair.a.progress();
+            pair.b.recv_timeout(Match::any().tag(tag), &mut got, Duration::ZERO).map(|_| got)
+        };
+        eventually(|| attempt(1, LEN).unwrap_err().to_string().contains("kept").then_some(()));
+        let timed_out = |error: eagerlink::Error| assert_eq!(error.kind(), ErrorKind::TimedOut);
+        assert_eq!(eventually(|| attempt(2, 100).map_err(timed_out).ok()), pattern(2, 100));
+        for tag in [0; 2000].into_iter().chain([1]) {
+            let recv = pair.b.start_recv(Match::any(), vec![0; if tag == 0 { 8 } else { LEN }]);
+            let done = pair.finish_on_b(recv);
+            assert_eq!(done.result.unwrap().tag, tag);
+            assert!(tag == 0 || done.buffer.unwrap()[..] == pattern(1, LEN));
+        }
+        pair.a.close(PATIENCE).unwrap();
+        assert_eq!(
+            pair.b.recv(Match::peer(pair.to_a), &mut []).unwrap_err().kind(),
+            ErrorKind::PeerClosed
+        );
+    });
+}
+
+#[test]
+fn a_message_that_is_held_back_costs_no_question_for_the_receives_that_do_not_take_it() {
+    const RECEIVES: u64 = 1000;
+    let mut pair = Pair::on("shm", &[("max_unexpected", "32K")]);
+    flood(&mut pair);
+    (1..=RECEIVES).for_each(|tag| _ = pair.b.start_recv(Match::any().tag(tag << 32), vec![]));
+    pair.transfer(1, 8);
+    while pair.a.progress() | pair.b.progress() {}
+    let before = pair.b.counters().work_requests;
+    for seed in 2..22 {
+        let recv = pair.b.start_recv(Match::any().tag(seed), vec![]);
+        while pair.a.progress() | pair.b.progress() {}
+        pair.a.start_send(Envelope::new(pair.to_b, seed), vec![]);
+        pair.finish_on_b(recv).result.unwrap();
+    }
+    let packets = pair.b.counters().work_requests - before;
+    assert!(packets < RECEIVES / 2, "{packets} packets for 20 messages");
 }

@@ -247,6 +247,25 @@ mod locked_memory {
     }
 
     #[test]
+    fn sends_that_wait_for_the_few_buffers_that_there_are_wake_when_one_is_free() {
+        let fabric = Fabric::new("locked_memory=4M").unwrap();
+        let (mut hub, mut peers) = (open(&fabric.device_name(), &[]), Vec::new());
+        for _ in 0..24 {
+            let mut pair = Pair::of(open(&fabric.device_name(), &[]), hub);
+            pair.transfer(0, 8);
+            hub = pair.b;
+            peers.push((pair.a, pair.to_a));
+        }
+        let _hoard = hoard(&mut hub);
+        // Each has the credits for them, and makes no call.
+        let to_each = peers.iter().cycle().take(4 * peers.len()).map(|it| Envelope::new(it.1, 1));
+        let sends: Vec<_> = to_each.map(|to| hub.start_send(to, vec![0; 8000])).collect();
+        sends
+            .into_iter()
+            .for_each(|send| _ = hub.wait(send, Some(MOMENT)).unwrap().result.unwrap());
+    }
+
+    #[test]
     fn long_messages_are_copied_until_there_is_memory_to_register_them() {
         either_end(|_, mut pair, hoard| {
             pair.transfer(0, 8);

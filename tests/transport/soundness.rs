@@ -81,14 +81,38 @@ impl Subscriber for Tripwire {
 
 /// Runs `call` on `b` of a slow pair, and makes it unwind while its transfer is under way.
 fn unwind(fabric: &Fabric, b: &mut Endpoint, call: impl FnOnce(&mut Endpoint)) {
-    static ARMED: AtomicBool = AtomicBool::new(false);
-    tracing::subscriber::set_global_default(Tripwire(&ARMED)).unwrap();
     // Its connecting raises an event during the call.
     let mut newcomer = open(&fabric.device_name(), &[]);
     let to_b = newcomer.add_peer(&b.address()).unwrap();
     newcomer.start_send(Envelope::new(to_b, 2), vec![]);
-    ARMED.store(true, Ordering::SeqCst);
-    panic::catch_unwind(AssertUnwindSafe(|| call(b))).unwrap_err();
+    trip(|| call(b));
+}
+
+/// Runs `call`, which must unwind at its first event.
+fn trip(call: impl FnOnce()) {
+    static ARMED: AtomicBool = AtomicBool::new(true);
+    tracing::subscriber::set_global_default(Tripwire(&ARMED)).unwrap();
+    panic::catch_unwind(AssertUnwindSafe(call)).unwrap_err();
+}
+
+#[test]
+fn a_receive_that_unwinds_as_it_starts_is_never_written() {
+    alone(|| {
+        let fabric = Fabric::new("").unwrap();
+        let leaver = open(&fabric.device_name(), &[("max_connections", "0")]);
+        let mut leaving = Pair::of(open(&fabric.device_name(), &[]), leaver);
+        leaving.transfer(0, 8);
+        let mut pair = Pair::of(open(&fabric.device_name(), &[]), leaving.a);
+        pair.deliver(1, &vec![1; 100_000]);
+        leaving.b.close(Duration::ZERO).unwrap();
+        // This takes the news of that, which the next call then acts on first, and logs.
+        pair.b.remove_peer(pair.to_b).unwrap_err();
+        let mut buffer = vec![0; 100_000];
+        trip(|| _ = pair.b.recv(Match::any(), &mut buffer));
+        buffer.fill(0);
+        let _ = pair.b.recv_timeout(Match::any().tag(3), &mut [], Duration::from_secs(10));
+        assert!(buffer == vec![0; 100_000]);
+    });
 }
 
 #[test]

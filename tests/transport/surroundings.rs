@@ -1,8 +1,9 @@
 //! The process around an endpoint: its limits and its standard streams.
+#![allow(unsafe_code)]
 
 use std::{fs, io::Write, os::fd::FromRawFd, time::Duration};
 
-use eagerlink::{Endpoint, ErrorKind, Match};
+use eagerlink::{Buffer, Endpoint, Envelope, ErrorKind, Match};
 use rustix::process::Resource;
 
 use crate::support::{Pair, alone, assert_exhausted, config, pattern, set_limit, status_bytes};
@@ -29,6 +30,28 @@ fn a_receive_that_times_out_without_room_for_a_copy_leaves_its_message_whole() {
 }
 
 #[test]
+fn a_flood_under_a_cap_on_address_space_is_held_back_and_loses_nothing() {
+    const SENDS: u64 = 100_000;
+    alone(|| {
+        let mut pair = Pair::on("shm", &[]).warm();
+        let bytes = pattern(1, 2000);
+        for tag in 0..SENDS {
+            // SAFETY: the bytes outlive the requests.
+            unsafe { pair.a.start_send_raw(Envelope::new(pair.to_b, tag), bytes.as_ptr(), 2000) };
+        }
+        let mut got = Buffer::from(vec![0; 2000]);
+        cap_address_space(16 << 20);
+        pair.until(|pair| pair.a.holds_back_for(pair.to_b).then_some(()));
+        for tag in 0..SENDS / 5 {
+            let recv = pair.b.start_recv(Match::any(), got);
+            let done = pair.finish_on_b(recv);
+            got = done.buffer.unwrap();
+            assert!(done.result.unwrap().tag == tag && got[..] == bytes);
+        }
+    });
+}
+
+#[test]
 fn a_limit_on_file_size_fails_only_what_exceeds_it() {
     alone(|| {
         let mut pair = Pair::on("shm", &[]);
@@ -43,7 +66,6 @@ fn a_limit_on_file_size_fails_only_what_exceeds_it() {
 }
 
 #[test]
-#[allow(unsafe_code)]
 fn no_descriptor_takes_the_place_of_a_closed_standard_stream() {
     alone(|| {
         // SAFETY: nothing in this process holds these two but by their numbers.

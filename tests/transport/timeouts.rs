@@ -2,7 +2,7 @@
 
 use std::{thread, time::Duration};
 
-use eagerlink::{Envelope, ErrorKind, Match, Request, SharedEndpoint};
+use eagerlink::{Endpoint, Envelope, ErrorKind, Match, Request, SharedEndpoint, Status};
 
 use crate::support::{MOMENT, PATIENCE, Pair, Random, Settings, eventually, pattern, succeeds};
 
@@ -85,23 +85,60 @@ fn a_kept_message_ends_with_its_peer_and_does_not_hold_up_closing() {
     pair.b.close(Duration::MAX).unwrap();
 }
 
+/// Starts `later` receives while another thread's has a long message whose sender computes. That one
+/// times out, unless the sender `goes_on`. Returns the side data that each later one got.
+fn overtake(goes_on: bool, later: impl Fn(&mut Endpoint) -> Vec<Request>) -> Vec<u64> {
+    let Pair { mut a, mut b, to_b, .. } = Pair::on("shm", PIPELINED).warm();
+    a.start_send(Envelope::new(to_b, 1).data(0), pattern(0, LEN));
+    let send = |a: &mut Endpoint, tag, number| {
+        a.send_with(Envelope::new(to_b, tag).data(number), &pattern(number, 8), None).unwrap()
+    };
+    send(&mut a, 1, 1);
+    send(&mut a, 2, 2);
+    eventually(|| b.probe(Match::any().tag(2)).unwrap());
+    let (b, timeout) = (SharedEndpoint::new(b), if goes_on { PATIENCE } else { 100 * MOMENT });
+    let receives = thread::scope(|scope| {
+        let first = scope.spawn(|| b.recv_timeout(Match::any(), &mut vec![0; LEN], timeout));
+        let is_first = |status: Status| status.data == Some(0);
+        let is_taken = || !b.with(|b| b.probe(Match::any()).unwrap()).is_some_and(is_first);
+        eventually(|| (is_taken() || first.is_finished()).then_some(()));
+        let receives = b.with(later);
+        send(&mut a, 1, 3);
+        eventually(|| {
+            goes_on.then(|| a.progress());
+            first.is_finished().then_some(())
+        });
+        assert_eq!(first.join().unwrap().is_ok(), goes_on);
+        receives
+    });
+    let mut finish = |recv| {
+        let done = eventually(|| {
+            a.progress();
+            b.with(|b| b.test(recv).unwrap())
+        });
+        let (status, bytes) = (done.result.unwrap(), done.buffer.unwrap());
+        assert!(bytes[..status.len] == pattern(status.data.unwrap(), status.len));
+        status.data.unwrap()
+    };
+    receives.into_iter().map(&mut finish).collect()
+}
+
 #[test]
-fn a_receive_that_another_thread_posted_meanwhile_gets_the_message() {
-    let Pair { mut a, b, to_b, .. } = Pair::on("shm", PIPELINED).warm();
-    let b = SharedEndpoint::new(b);
-    a.start_send(Envelope::new(to_b, 2), pattern(2, LEN));
-    eventually(|| b.with(|b| b.probe(Match::any()).unwrap()));
-    let recv = thread::scope(|scope| {
-        let first = scope.spawn(|| b.recv_timeout(Match::any(), &mut vec![0; LEN], 10 * MOMENT));
-        let taken = || b.with(|b| b.probe(Match::any()).unwrap().is_none());
-        eventually(|| (taken() || first.is_finished()).then_some(()));
-        b.with(|b| b.start_recv(Match::any(), vec![0; LEN]))
-    });
-    let completion = eventually(|| {
-        a.progress();
-        b.with(|b| b.test(recv).unwrap())
-    });
-    assert!(completion.buffer.unwrap()[..] == pattern(2, LEN));
+fn a_timeout_is_kept_and_the_receives_of_another_thread_get_their_messages_in_order() {
+    let start = |b: &mut Endpoint, wanted| b.start_recv(wanted, vec![0; LEN]);
+    let (any, one, two) = (Match::any(), Match::any().tag(1), Match::any().tag(2));
+    assert_eq!(overtake(false, |b| [any; 4].map(|it| start(b, it)).into()), [0, 1, 2, 3]);
+    assert_eq!(overtake(true, |b| [any; 3].map(|it| start(b, it)).into()), [1, 2, 3]);
+    assert_eq!(
+        overtake(false, |b| [two, one, one, one].map(|it| start(b, it)).into()),
+        [2, 0, 1, 3]
+    );
+    let cancel_the_first = |b: &mut Endpoint| {
+        let [first, rest @ ..] = [one; 3].map(|it| start(b, it));
+        // It is too late only if the other thread's timeout has passed already.
+        if b.cancel(first) { rest.into() } else { vec![first, rest[0]] }
+    };
+    assert_eq!(overtake(false, cancel_the_first), [0, 1]);
 }
 
 #[test]

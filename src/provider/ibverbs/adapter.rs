@@ -262,6 +262,11 @@ impl Context for Adapter {
         Arc::new(RealTime)
     }
 
+    /// Soft-RoCE does not. Older kernels give it no vendor id.
+    fn flushes_shared_receives(&self) -> bool {
+        ![0xff_ffff, 0].contains(&self.attributes.vendor_id)
+    }
+
     fn has_windows(&self) -> bool {
         self.window_ops.is_some()
     }

@@ -32,7 +32,7 @@ use std::{
     sync::Arc,
 };
 
-use super::{Context, Domain};
+use super::{Context, Domain, process::on_large_stack};
 use crate::{
     Error, ErrorKind, Result,
     sys::{self, c, verbs::Verbs},
@@ -45,6 +45,10 @@ const DEVICE_CLASS: &str = "/sys/class/infiniband_verbs";
 const LISTING_DESCRIPTORS: usize = 4;
 
 pub(crate) fn open(name: &str) -> Result<Arc<dyn Context>> {
+    on_large_stack(|| open_here(name))
+}
+
+fn open_here(name: &str) -> Result<Arc<dyn Context>> {
     let list = DeviceList::new().map_err(|error| {
         Error::new(error.kind(), format!("cannot open {}: {error}", Quoted(name)))
     })?;
@@ -76,7 +80,7 @@ pub(crate) unsafe fn adopt(
 
 /// The adapters' names. An error says why libibverbs cannot be used here.
 pub(crate) fn names() -> Result<Vec<String>> {
-    Ok(DeviceList::new()?.devices().map(|(name, _)| name).collect())
+    on_large_stack(|| Ok(DeviceList::new()?.devices().map(|(name, _)| name).collect()))
 }
 
 /// The file that libibverbs was loaded from. Its name tells the release of rdma-core.

@@ -150,7 +150,7 @@ impl Client {
         // is now, and root or our own former user could harm us anyway.
         let peer = socket.peer();
         if ![geteuid().as_raw(), self.hub.opened_by, 0].contains(&peer.uid) {
-            return Err(peer_failure(self.gid, &format!("user {} opened it", peer.uid)));
+            return Err(refusal(self.gid, &format!("user {} opened it", peer.uid)));
         }
         self.hub.epoll.watch(socket, self.token)?;
         self.process = peer.pid;
@@ -188,7 +188,7 @@ impl Client {
         let question = Message { verdict: 0, ..answer.message };
         let outcome = match answer.message.verdict {
             verdict::OTHER_USER => {
-                self.close(peer_failure(self.gid, "it belongs to another user"));
+                self.close(refusal(self.gid, "it belongs to another user"));
                 return None;
             }
             _ if !self.open.contains_key(&question) || self.unsent.contains(&question) => {
@@ -256,6 +256,12 @@ impl Drop for Client {
 #[cold]
 pub(super) fn peer_failure(gid: Gid, why: &str) -> Error {
     Error::new(ErrorKind::PeerFailed, format!("cannot reach {gid} on shm: {why}"))
+}
+
+/// The peer lives, and another device may reach it.
+#[cold]
+fn refusal(gid: Gid, why: &str) -> Error {
+    Error::new(ErrorKind::Rejected, peer_failure(gid, why).to_string())
 }
 
 #[cold]

@@ -21,11 +21,16 @@ pub(super) fn close(
     timeout: Duration,
     cancel: Option<&Error>,
 ) -> Result<()> {
-    let peers: Vec<_> = waiter.with(|worker| {
+    waiter.worker().control().refuse_newcomers();
+    let in_use = |worker: &mut Worker| {
         worker.take_notices();
-        worker.remotes().map(|remote| remote.peer.id()).collect()
-    });
+        worker.remotes().map(|remote| remote.peer.id()).collect::<Vec<_>>()
+    };
+    let peers = waiter.with(in_use);
     let is_late = leave(waiter, &peers, timeout, cancel);
+    // They had connected before newcomers were refused, and were sent nothing.
+    let last = waiter.with(in_use);
+    leave(waiter, &last, Duration::ZERO, cancel);
     let all = waiter.worker().control().directory().ids();
     report(&waiter.worker(), &all, is_late.then_some(timeout))
 }
@@ -37,8 +42,12 @@ pub(super) fn remove_peer(waiter: &mut impl Waits, peer: PeerId, linger: Duratio
         listing.departure.as_ref().is_some_and(|departure| departure.is_reported)
     })?;
     let error = Error::new(ErrorKind::Cancelled, format!("{peer} was removed")).about_peer(peer);
-    waiter.worker().cancel_receives(|wanted| wanted.peer == peer, &error);
+    waiter.worker().cancel_receives(peer, &error);
     let is_late = leave(waiter, &[peer], linger, Some(&error));
+    // One that was not in use may have connected meanwhile.
+    if waiter.worker().remote(peer).is_some() {
+        leave(waiter, &[peer], Duration::ZERO, Some(&error));
+    }
     let outcome = report(&waiter.worker(), &[peer], is_late.then_some(linger));
     waiter.worker().forget(peer)?;
     if is_reported { Ok(()) } else { outcome }

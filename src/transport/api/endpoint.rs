@@ -214,9 +214,12 @@ impl Endpoint {
         let lane = remote.map(|remote| &remote.peer.lane);
         let rc = lane.and_then(Lane::as_rc);
         let gate = remote.and_then(|it| it.peer.gate()).or_else(|| departure?.gate.as_ref());
+        let rail = remote.map(|it| it.peer.rail()).or(departure.map(|it| it.rail.into()));
         Ok(PeerInfo {
             address: listing.address,
-            device: self.parts.devices[worker.rail_to(&listing.address)?].clone(),
+            device: self.parts.devices
+                [rail.map_or_else(|| worker.rail_to(&listing.address), Ok)?]
+            .clone(),
             transport: match lane {
                 Some(Lane::Rc(_)) => Some(Transport::Rc),
                 Some(Lane::Ud(_)) => Some(Transport::Ud),

@@ -119,9 +119,11 @@ impl Caller {
             13 => Body::GoodbyeSeen,
             14 => Body::Goodbye(None),
             _ if choices.flip() => Body::Drain,
-            _ => {
-                Body::Goodbye(Some(Counts { sent: choices.number(0), received: choices.number(0) }))
-            }
+            _ => Body::Goodbye(Some(Counts {
+                sent: choices.number(0),
+                received: choices.number(0),
+                asks: choices.flip(),
+            })),
         };
         let mut packet = self.packet(body);
         // Far apart, as real keys are. Close ones can give two of its links one token, and their

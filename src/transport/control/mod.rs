@@ -59,6 +59,10 @@ pub(super) enum Notice {
         gate: Option<Arc<GateDecision>>,
         process: Process,
     },
+    /// The first rail was refused, and this one is tried.
+    Moved {
+        rail: usize,
+    },
     /// Packets may be sent from now on.
     Ready,
     Access {
@@ -81,6 +85,8 @@ pub(super) struct Control {
     address: Address,
     /// Goodbyes that are still under way.
     leaving: AtomicUsize,
+    /// The endpoint is closing, and takes no new peers.
+    is_closing: AtomicBool,
     rejected_packets: AtomicU64,
     /// On each rail, the last failed queue pair to have let go of the shared receive queue.
     last_flushed: [AtomicU32; MAX_RAILS],
@@ -105,7 +111,7 @@ impl Control {
         for socket in &sockets {
             match socket.port.device.attributes().host_id {
                 Some(id) => {
-                    address.host_id = id ^ u64::from(rustix::process::geteuid().as_raw());
+                    address.host_id = id;
                     address.local = Some(socket.contact());
                 }
                 None => address.network = Some(socket.contact()),
@@ -121,6 +127,7 @@ impl Control {
             directory: Mutex::new(Directory::new(salt)),
             address,
             leaving: AtomicUsize::new(0),
+            is_closing: AtomicBool::new(false),
             rejected_packets: AtomicU64::new(0),
             last_flushed: Default::default(),
             owner: scheduler.waiter(&owner_channels, &[])?,
@@ -154,6 +161,16 @@ impl Control {
             self.leaving.fetch_add(1, Ordering::AcqRel);
         }
         self.commands.push((peer, *address, command));
+        self.task.wake();
+    }
+
+    /// Has newcomers told goodbye from now on. The worker knows of all others once nothing
+    /// [is leaving](Control::is_leaving).
+    pub fn refuse_newcomers(&self) {
+        self.leaving.fetch_add(1, Ordering::AcqRel);
+        if self.is_closing.swap(true, Ordering::AcqRel) {
+            self.left();
+        }
         self.task.wake();
     }
 

@@ -38,6 +38,12 @@ impl Purpose {
 pub(in crate::transport) struct Counts {
     pub sent: u64,
     pub received: u64,
+    /// It does not know whether all of them have arrived, and waits for the other end's counts.
+    pub asks: bool,
+}
+
+impl Counts {
+    pub const NONE: Self = Self { sent: 0, received: 0, asks: false };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,8 +124,11 @@ impl Packet {
             Body::Probe => bytes.push(1),
             Body::Alive => bytes.push(2),
             Body::Goodbye(None) => bytes.push(3),
-            Body::Goodbye(Some(Counts { sent, received })) => bytes
-                .extend([4].iter().chain([sent, received].map(u64::to_le_bytes).as_flattened())),
+            Body::Goodbye(Some(Counts { sent, received, asks })) => bytes.extend(
+                [if asks { 7 } else { 4 }]
+                    .iter()
+                    .chain([sent, received].map(u64::to_le_bytes).as_flattened()),
+            ),
             Body::Drain => bytes.push(6),
             Body::GoodbyeSeen => bytes.push(5),
         }
@@ -139,7 +148,11 @@ impl Packet {
             1 => Body::Probe,
             2 => Body::Alive,
             3 => Body::Goodbye(None),
-            4 => Body::Goodbye(Some(Counts { sent: reader.u64()?, received: reader.u64()? })),
+            kind @ (4 | 7) => Body::Goodbye(Some(Counts {
+                sent: reader.u64()?,
+                received: reader.u64()?,
+                asks: kind == 7,
+            })),
             5 => Body::GoodbyeSeen,
             6 => Body::Drain,
             _ => return None,

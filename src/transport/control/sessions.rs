@@ -46,6 +46,7 @@ pub(super) struct Sessions {
     assist: Assist,
     process: Process,
     gates: Vec<Arc<GateDecision>>,
+    is_closing: bool,
     now: Time,
 }
 
@@ -62,6 +63,8 @@ struct Session {
     wants_access: [bool; MAX_RAILS],
     generation: u32,
     wants_assist: bool,
+    /// The worker has the peer in use, or has been told of it.
+    is_in_use: bool,
     liveness: Liveness,
     /// Why the last packet could not be sent.
     obstacle: Option<Error>,
@@ -73,6 +76,8 @@ enum State {
     Live,
     /// The peer is asked to take in our last messages.
     Draining,
+    /// The peer has left, and waits for the counts that our worker has yet to give.
+    Answering,
     Leaving(Option<Counts>),
     Over,
 }
@@ -81,13 +86,29 @@ impl Sessions {
     pub fn new(sockets: Vec<Socket>, control: Arc<Control>) -> Self {
         let (sessions, timers, unresolved, gates) = Default::default();
         let (assist, process, now) = (Assist::new(), Process::this(), Time::ZERO);
-        Self { sessions, timers, unresolved, sockets, control, assist, process, gates, now }
+        Self {
+            sessions,
+            timers,
+            unresolved,
+            sockets,
+            control,
+            assist,
+            process,
+            gates,
+            is_closing: false,
+            now,
+        }
     }
 
     pub fn run(&mut self, now: Time) -> Time {
         self.now = now;
+        // Read first, so that every command that came before it is obeyed before it.
+        let is_closing = self.control.is_closing.load(Ordering::Acquire);
         while let Some((id, address, command)) = self.control.commands.pop() {
             self.obey(id, address, command);
+        }
+        if is_closing && !mem::replace(&mut self.is_closing, true) {
+            self.refuse_newcomers();
         }
         let mut drained = true;
         for rail in 0..self.sockets.len() {
@@ -117,6 +138,15 @@ impl Sessions {
         if drained { next } else { now }
     }
 
+    /// Says goodbye to those whose handshakes have only begun.
+    fn refuse_newcomers(&mut self) {
+        let newcomers = self.sessions.values().filter(|it| it.is_live() && !it.is_in_use);
+        for (id, address) in newcomers.map(|it| (it.id, it.address)).collect::<Vec<_>>() {
+            self.control.command(id, &address, Command::Leave(Some(Counts::NONE)));
+        }
+        self.control.left();
+    }
+
     /// Runs `act` on a session, if there is one, and then files it under its new timer.
     fn with(&mut self, key: u64, act: impl FnOnce(&mut Self, &mut Session)) {
         let Some(mut session) = self.sessions.remove(&key) else { return };
@@ -136,7 +166,7 @@ impl Sessions {
             return;
         }
         self.with(address.key, Self::end);
-        let Some(rail) = self.rail_to(&address) else { return };
+        let Some(rail) = self.rails_to(&address).next() else { return };
         let timeout = self.sockets[rail].port.device.settings().peer_timeout();
         let Address { network, local, .. } = self.control.address;
         let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one((network, local, id.slot()));
@@ -150,6 +180,7 @@ impl Sessions {
             wants_access: Default::default(),
             generation: 0,
             wants_assist: false,
+            is_in_use: false,
             liveness: Liveness::new(timeout, seed as u32, self.now),
             obstacle: None,
             state: State::Live,
@@ -157,9 +188,28 @@ impl Sessions {
         self.sessions.insert(address.key, Box::new(session));
     }
 
-    fn rail_to(&self, address: &Address) -> Option<usize> {
-        let own = self.control.address();
-        self.sockets.iter().position(|socket| own.reaches(address, &socket.port.device))
+    fn rails_to(&self, address: &Address) -> impl Iterator<Item = usize> {
+        address.rails(self.sockets.iter().map(|socket| &socket.port.device))
+    }
+
+    /// Starts over on a later rail, since one end was refused on the first.
+    fn move_to(&mut self, session: &mut Session, rail: usize) {
+        let old = mem::replace(&mut session.rail, rail);
+        session.handshakes.retain(|handshake| handshake.rail != old);
+        (session.contacts[old], session.wants_access[old]) = (None, false);
+        session.is_in_use = true;
+        self.control.tell(session.id, Notice::Moved { rail });
+        self.begin(session, rail, (Purpose::Messages, 0), true);
+        session.liveness.ask(self.sockets[rail].port.device.settings().peer_timeout(), self.now);
+        self.speak(session);
+    }
+
+    fn on_refusal(&mut self, session: &mut Session, error: Error) {
+        let next = self.rails_to(&session.address).find(|&rail| rail > session.rail);
+        match next.filter(|_| session.can_move()) {
+            Some(rail) => self.move_to(session, rail),
+            None => self.lose(session, Fault::Refused(error)),
+        }
     }
 
     fn obey(&mut self, id: PeerId, address: Address, command: Command) {
@@ -168,15 +218,18 @@ impl Sessions {
         }
         let mut owes_word = matches!(command, Command::Leave(_));
         self.with(address.key, |this, session| {
-            if session.id != id || !session.is_live() {
+            let answers = session.state == State::Answering && owes_word;
+            if session.id != id || !session.is_live() && !answers {
                 return;
             }
+            session.is_in_use = true;
             let (mut timeout, home) = (session.liveness.timeout(), session.rail);
             let is_connected =
                 session.handshake(home, Purpose::Messages).map(|it| it.hello.established);
             match command {
                 Command::Connect if is_connected.is_some() => return,
                 Command::Connect => this.begin(session, home, (Purpose::Messages, 0), true),
+                Command::Access(rail) if rail < home => return,
                 Command::Access(rail) => this.begin_access(session, rail),
                 Command::Assist if is_connected == Some(true) => {
                     return this.assist.insist(this.now);
@@ -219,6 +272,8 @@ impl Sessions {
     fn speak(&mut self, session: &mut Session) {
         if let State::Leaving(counts) = session.state {
             return self.send(session, session.rail, Body::Goodbye(counts));
+        } else if session.state == State::Answering {
+            return;
         }
         let unfinished = session.handshakes.iter().filter(|handshake| !handshake.hello.established);
         let hellos: Vec<_> = unfinished.map(|it| (it.rail, Body::Hello(it.hello))).collect();
@@ -254,7 +309,8 @@ impl Sessions {
     }
 
     fn contact(&mut self, session: &mut Session, rail: usize) -> Option<Destination> {
-        if session.contacts[rail].is_none() && session.state != State::Over {
+        if session.contacts[rail].is_none() && session.state != State::Over && rail >= session.rail
+        {
             let found = self.destination(rail, &session.address);
             session.obstacle = found.as_ref().err().cloned();
             match found {
@@ -262,6 +318,10 @@ impl Sessions {
                 Ok(contact) => session.contacts[rail] = contact,
                 Err(error) if error.kind() == ErrorKind::PeerFailed => {
                     self.lose(session, Fault::Gone)
+                }
+                Err(error) if error.kind() == ErrorKind::Rejected => {
+                    session.obstacle = None;
+                    self.on_refusal(session, error);
                 }
                 Err(_) => {}
             }
@@ -278,10 +338,14 @@ impl Sessions {
     fn lose(&mut self, session: &mut Session, fault: Fault) {
         // The counts of a peer that leaves at the same time are still of use.
         if session.is_live() || matches!(fault, Fault::Closed { .. }) {
-            self.control.tell(session.id, Notice::Lost(fault));
-            self.assist.check(self.now);
+            self.tell_lost(session, fault);
         }
         self.end(session);
+    }
+
+    fn tell_lost(&mut self, session: &Session, fault: Fault) {
+        self.control.tell(session.id, Notice::Lost(fault));
+        self.assist.check(self.now);
     }
 
     fn end(&mut self, session: &mut Session) {
@@ -359,12 +423,14 @@ impl Sessions {
             }
             return true;
         };
-        if matches!(body, Body::Hello(Hello { ready: false, .. })) && self.rail_to(&from).is_some()
+        if matches!(body, Body::Hello(Hello { ready: false, .. }))
+            && !self.is_closing
+            && self.rails_to(&from).next().is_some()
         {
             let listed = self.control.directory().add(&from).map(|(id, _)| id);
             listed.into_iter().for_each(|id| self.open(id, from));
         }
-        let mut is_live = false;
+        let (mut is_live, mut is_answering) = (false, false);
         self.with(from.key, |this, session| {
             is_live = match (ids.receiver, body) {
                 (UNKNOWN, Body::Hello(_)) => true,
@@ -373,10 +439,14 @@ impl Sessions {
             };
             if is_live {
                 this.on_packet(session, rail, ids.sender, body);
+                is_answering = session.state == State::Answering;
             }
         });
         let answer = match body {
-            Body::Goodbye(_) => Body::GoodbyeSeen,
+            Body::Goodbye(_) if !is_answering => Body::GoodbyeSeen,
+            Body::Hello(Hello { ready: false, .. }) if !is_live && self.is_closing => {
+                Body::Goodbye(Some(Counts::NONE))
+            }
             Body::Hello(_) | Body::Probe | Body::Drain if !is_live => Body::Goodbye(None),
             _ => return true,
         };
@@ -403,11 +473,9 @@ impl Sessions {
 
     fn on_packet(&mut self, session: &mut Session, rail: usize, sender: u64, body: Body) {
         match body {
-            Body::Goodbye(Some(Counts { sent, received })) => {
-                self.lose(session, Fault::Closed { sent, received });
-            }
+            Body::Goodbye(Some(counts)) => self.on_goodbye(session, counts),
             Body::Goodbye(None) => self.lose(session, Fault::Aborted),
-            Body::GoodbyeSeen if !session.is_live() => self.end(session),
+            Body::GoodbyeSeen if matches!(session.state, State::Leaving(_)) => self.end(session),
             _ if !session.is_live() => {}
             Body::Hello(_) if ![UNKNOWN, sender].contains(&session.remote_id) => {
                 self.lose(session, Fault::Aborted);
@@ -428,13 +496,33 @@ impl Sessions {
         }
     }
 
+    fn on_goodbye(&mut self, session: &mut Session, Counts { sent, received, asks }: Counts) {
+        let fault = Fault::Closed { sent, received, asks };
+        match session.state {
+            State::Answering => {}
+            State::Live | State::Draining if asks => {
+                self.tell_lost(session, fault);
+                session.state = State::Answering;
+                session.liveness.ask(GOODBYE_TIMEOUT, self.now);
+            }
+            _ => {
+                // Our own goodbye, if there is one, may have been lost.
+                asks.then(|| self.speak(session));
+                self.lose(session, fault);
+            }
+        }
+    }
+
     fn on_hello(&mut self, session: &mut Session, rail: usize, theirs: &Hello) {
         let (id, address, purpose) = (session.id, session.address, theirs.purpose.opposite());
-        if !session.is_live() {
+        if !session.is_live() || rail < session.rail {
             return;
         }
         if purpose == Purpose::Messages && rail != session.rail {
-            return self.lose(session, Fault::Violation("a hello on the wrong device"));
+            if !session.can_move() {
+                return self.lose(session, Fault::Violation("a hello on the wrong device"));
+            }
+            self.move_to(session, rail);
         }
         let known = session.handshake(rail, purpose).map(|handshake| handshake.hello.generation);
         let is_new =
@@ -471,6 +559,7 @@ impl Sessions {
         let heard = handshake.hear(&socket.port, theirs, &remote, &mut self.gates, tell);
         let mine = handshake.hello;
         session.obstacle = None;
+        session.is_in_use |= purpose == Purpose::Messages;
         if mine.established && purpose == Purpose::Messages && mem::take(&mut session.wants_assist)
         {
             self.assist.check(self.now);
@@ -492,6 +581,12 @@ impl Sessions {
 impl Session {
     fn is_live(&self) -> bool {
         matches!(self.state, State::Live | State::Draining)
+    }
+
+    /// Whether the worker has no lane yet.
+    fn can_move(&self) -> bool {
+        let is_linked = |it: &Handshake| it.hello.purpose == Purpose::Messages && it.hello.ready;
+        self.is_live() && !self.handshakes.iter().any(is_linked)
     }
 
     /// Whether an answer is missing that is worth asking for again soon.

@@ -178,7 +178,8 @@ impl Lane {
         match self {
             Self::Rc(lane) => lane.needs_polling(),
             Self::Loopback(lane) => !lane.packets.is_empty(),
-            Self::Ud(_) | Self::None => false,
+            Self::Ud(lane) => lane.has_packet(),
+            Self::None => false,
         }
     }
 

@@ -79,6 +79,11 @@ impl UdLane {
         Ok(Some(Incoming::parse(&self.packet)?.with_throttle(self.reliable.peer_throttle())))
     }
 
+    /// Whether a packet was left where it is.
+    pub(super) fn has_packet(&self) -> bool {
+        !self.packet.is_empty()
+    }
+
     pub(super) fn consume(&mut self) {
         self.packet.clear();
     }

@@ -14,6 +14,7 @@ struct Neighbours {
     after: u32,
 }
 
+#[derive(Default)]
 pub struct Lists {
     ends: Vec<Ends>,
     neighbours: Vec<Neighbours>,
@@ -22,6 +23,11 @@ pub struct Lists {
 impl Lists {
     pub fn new(count: usize) -> Self {
         Self { ends: vec![Ends { first: NONE, last: NONE }; count], neighbours: Vec::new() }
+    }
+
+    /// Adds lists until there is `list`.
+    pub fn reach(&mut self, list: usize) {
+        self.ends.resize(self.ends.len().max(list + 1), Ends { first: NONE, last: NONE });
     }
 
     pub fn count(&self) -> usize {

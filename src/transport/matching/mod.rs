@@ -5,23 +5,24 @@
 //! an equality, so a hash finds it. MPI libraries use a handful of classes; past [`MAX_CLASSES`] the
 //! search is linear and the result the same.
 
+mod lending;
 mod lists;
 mod posted;
 mod queue;
 mod slab;
 mod unexpected;
 
-use self::lists::Lists;
+use self::{lending::Lending, lists::Lists, slab::Slab};
 pub use self::{
     posted::Posted,
     queue::MessageQueue,
-    slab::Slab,
     unexpected::{ANNOUNCEMENT_COST, Arrival, Body, Unexpected},
 };
 use super::{
     op::Operations,
     wire::{Match, PeerId, Status},
 };
+use crate::Error;
 
 /// Where receives and messages meet.
 pub struct Matching {
@@ -41,6 +42,23 @@ impl Matching {
         {
             posted.remove(ops, id);
             ops.notice(id, status, false);
+        }
+    }
+
+    /// Whether a message may be matched now, or must wait for one that is lent. Without an `entry`
+    /// among the unexpected ones, it is arriving.
+    pub fn admits(&mut self, peer: PeerId, tag: u64, entry: Option<u32>) -> bool {
+        !self.unexpected.lends_for(peer) || {
+            let receive = self.posted.find(&mut self.ops, peer, tag);
+            self.unexpected.admits(peer, entry, receive.map(|id| self.ops[id].wanted()).as_ref())
+        }
+    }
+
+    /// Ends the posted receives that name `peer`, which may be [`PeerId::ANY`].
+    pub fn fail_receives(&mut self, peer: PeerId, error: &Error) {
+        for id in self.posted.naming(&mut self.ops, peer) {
+            self.posted.remove(&mut self.ops, id);
+            self.ops.fail(id, error.clone());
         }
     }
 }
@@ -89,7 +107,9 @@ impl Table {
     fn list_of(&self, peer: PeerId, tag: u64) -> usize {
         let source = (peer.index() as u64 & self.class.peer_mask).rotate_right(21);
         let key = (tag & self.class.tag_mask) ^ source;
-        ((key ^ key >> 29).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> self.shift) as usize
+        // Tags in a row get lists in a row, so that a large table is not one cache miss for each.
+        let block = (key >> 6 ^ key >> 35).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> self.shift;
+        (block ^ key & 63) as usize
     }
 
     #[inline]

@@ -5,11 +5,14 @@
 
 use std::iter;
 
-use super::{Class, MAX_CLASSES, SHORT_QUEUE, Table};
+use super::{Class, Lists, MAX_CLASSES, SHORT_QUEUE, Table};
 use crate::transport::{
     op::{OpId, Operations, State},
     wire::{Match, PeerId},
 };
+
+/// A line up to this long is searched for a peer's receives, and a longer one is hashed.
+const SHORT_LINE: usize = 256;
 
 #[derive(Default)]
 pub struct Posted {
@@ -17,6 +20,8 @@ pub struct Posted {
     groups: Vec<Group>,
     /// By the operation's index.
     group_of: Vec<u8>,
+    /// Those that are hashed, by [`list_of`] the peer that they name.
+    by_peer: Lists,
 }
 
 struct Group {
@@ -94,6 +99,7 @@ impl Posted {
         let (wanted, index) = (ops[id].wanted(), ops.index_of(id));
         let group = &mut self.groups[usize::from(self.group_of[index as usize])];
         group.table.remove(wanted.peer, wanted.tag, index);
+        self.by_peer.remove(list_of(wanted.peer), index);
         group.len -= 1;
         self.indexed -= 1;
         ops[id].enter(State::Fetching, wanted.mask);
@@ -114,12 +120,23 @@ impl Posted {
         self.index(ops, id, at, behind);
     }
 
-    /// Every posted receive, in no order.
-    pub fn iter<'a>(&'a self, ops: &'a Operations) -> impl Iterator<Item = OpId> {
-        let lists = self.groups.iter().filter(|group| group.len != 0).map(|it| &it.table.lists);
-        let hashed = lists.flat_map(|lists| (0..lists.count()).flat_map(|list| lists.iter(list)));
-        let line = iter::successors(ops.next_posted(None), |&id| ops.next_posted(Some(id)));
-        hashed.map(|at| ops.by_index(at)).chain(line)
+    /// Every posted receive, in the order of posting.
+    pub fn all(&self, ops: &Operations) -> Vec<OpId> {
+        let hashed = (0..self.by_peer.count()).flat_map(|list| self.by_peer.iter(list));
+        let mut all: Vec<_> = hashed.map(|at| ops.by_index(at)).chain(line(ops)).collect();
+        all.sort_unstable_by_key(|&id| ops[id].serial());
+        all
+    }
+
+    /// The receives that name `peer`, which may be [`PeerId::ANY`], in no order.
+    pub fn naming(&mut self, ops: &mut Operations, peer: PeerId) -> Vec<OpId> {
+        if line(ops).nth(SHORT_LINE).is_some() {
+            self.index_while(ops, |_, _| true);
+        }
+        let list = Some(list_of(peer)).filter(|&list| list < self.by_peer.count());
+        let hashed = list.into_iter().flat_map(|list| self.by_peer.iter(list));
+        let candidates = hashed.map(|at| ops.by_index(at)).chain(line(ops));
+        candidates.filter(|&id| ops[id].wanted().peer == peer).collect()
     }
 
     /// Gives back the memory of a burst that is over.
@@ -143,6 +160,8 @@ impl Posted {
         self.group_of.resize(self.group_of.len().max(index as usize + 1), 0);
         self.group_of[index as usize] = at as u8;
         group.table.lists.insert(group.table.list_of(wanted.peer, wanted.tag), index, before);
+        self.by_peer.reach(list_of(wanted.peer));
+        self.by_peer.push(list_of(wanted.peer), index);
         group.len += 1;
         self.indexed += 1;
         if group.table.is_crowded(group.len) {
@@ -181,4 +200,13 @@ impl Group {
         }
         self.table = larger;
     }
+}
+
+fn line(ops: &Operations) -> impl Iterator<Item = OpId> {
+    iter::successors(ops.next_posted(None), |&id| ops.next_posted(Some(id)))
+}
+
+/// The first list is for any peer.
+fn list_of(peer: PeerId) -> usize {
+    peer.slot().wrapping_add(1) as usize
 }

@@ -66,10 +66,14 @@ impl<T> MessageQueue<T> {
         self.find_where(wanted, |_| true)
     }
 
-    /// The earliest of those that `holds` for.
-    pub fn find_where(&mut self, wanted: &Match, holds: impl Fn(&T) -> bool) -> Option<u32> {
+    /// The earliest message that `wanted` takes and that is `admitted`.
+    pub fn find_where(
+        &mut self,
+        wanted: &Match,
+        mut admitted: impl FnMut(&T) -> bool,
+    ) -> Option<u32> {
         let first = self.order.iter(0).next()?;
-        if self.entries[first].fits(wanted) && holds(&self.entries[first].value) {
+        if self.entries[first].fits(wanted) && admitted(&self.entries[first].value) {
             return Some(first);
         }
         let class = Class::of(wanted);
@@ -78,8 +82,7 @@ impl<T> MessageQueue<T> {
             table = Some(self.tables.len());
             self.tables.push(self.table_for(class));
         }
-        let fits =
-            |&entry: &u32| self.entries[entry].fits(wanted) && holds(&self.entries[entry].value);
+        let fits = |&at: &u32| self.entries[at].fits(wanted) && admitted(&self.entries[at].value);
         match table {
             Some(at) => self.tables[at].candidates(wanted.peer, wanted.tag).find(fits),
             None => self.order.iter(0).find(fits),

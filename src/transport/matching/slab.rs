@@ -56,10 +56,6 @@ impl<T> Slab<T> {
         let (generation, _) = self.slots.get(id as u32 as usize)?.as_ref()?;
         (u64::from(*generation) == id >> 32).then_some(id as u32)
     }
-
-    pub fn indices(&self) -> impl Iterator<Item = u32> {
-        (0..).zip(&self.slots).filter(|(_, slot)| slot.is_some()).map(|(index, _)| index)
-    }
 }
 
 impl<T> Index<u32> for Slab<T> {

@@ -2,10 +2,10 @@
 
 use std::ops::Deref;
 
-use super::MessageQueue;
-use crate::transport::{
-    op::Ticket,
-    wire::{Incoming, Match, PeerId, Status},
+use super::{Lending, MessageQueue};
+use crate::{
+    transport::wire::{Incoming, Match, PeerId, Status},
+    verbs::raw::Pages,
 };
 
 /// What a queued message costs besides its payload, so that empty ones count towards the cap.
@@ -14,8 +14,14 @@ const OVERHEAD: usize = 160;
 pub const ANNOUNCEMENT_COST: usize = 512;
 /// How much buffer capacity is kept for the next messages.
 const SPARE_BYTES: usize = 2 << 20;
+/// From this many bytes on, the process's limits are tried before the queue grows.
+const UNTRIED_BYTES: usize = 256 << 10;
+/// For what is in flight when a flood is stopped, and for the program.
+const HEADROOM: usize = 4 << 20;
 
 pub struct Arrival {
+    /// Counts the arrivals.
+    number: u64,
     pub status: Status,
     pub body: Body,
 }
@@ -29,22 +35,37 @@ pub enum Body {
 
 pub struct Unexpected {
     queue: MessageQueue<Arrival>,
+    max_unexpected: usize,
+    /// Lower than that once the process's limits have left no room for more.
     cap: usize,
+    /// Up to this many bytes there was room.
+    tried: usize,
     bytes: usize,
     /// By slot.
     bytes_of_peers: Vec<usize>,
     /// How many of those are not 0.
     holders: usize,
-    lent: Vec<(u32, Option<Ticket>)>,
+    arrivals: u64,
+    lending: Lending,
     spare: Vec<Vec<u8>>,
     spare_bytes: usize,
 }
 
 impl Unexpected {
     pub fn new(salt: u32, cap: usize) -> Self {
-        let (bytes_of_peers, lent, spare) = Default::default();
-        let queue = MessageQueue::new(salt);
-        Self { queue, cap, bytes: 0, bytes_of_peers, holders: 0, lent, spare, spare_bytes: 0 }
+        Self {
+            queue: MessageQueue::new(salt),
+            max_unexpected: cap,
+            cap,
+            tried: UNTRIED_BYTES,
+            bytes: 0,
+            bytes_of_peers: Vec::new(),
+            holders: 0,
+            arrivals: 0,
+            lending: Lending::default(),
+            spare: Vec::new(),
+            spare_bytes: 0,
+        }
     }
 
     pub fn cap(&self) -> usize {
@@ -84,6 +105,14 @@ impl Unexpected {
         bytes.try_reserve_exact(len).ok().map(|()| bytes)
     }
 
+    /// Returns whether the next [`Unexpected::buffer`] of that length is sure to succeed.
+    pub fn reserve(&mut self, len: usize) -> bool {
+        let Some(bytes) = self.buffer(len) else { return false };
+        self.spare_bytes += bytes.capacity() + OVERHEAD;
+        self.spare.push(bytes);
+        true
+    }
+
     pub fn recycle(&mut self, bytes: Vec<u8>) {
         if self.spare_bytes + bytes.capacity() < SPARE_BYTES {
             self.spare_bytes += bytes.capacity() + OVERHEAD;
@@ -93,25 +122,48 @@ impl Unexpected {
 
     pub fn push(&mut self, status: Status, body: Body) -> u32 {
         self.account(status.peer, body.cost(), 0);
-        self.queue.push(status.peer, status.tag, Arrival { status, body })
+        if self.bytes > self.tried {
+            self.try_limits();
+        }
+        self.arrivals += 1;
+        self.queue.push(status.peer, status.tag, Arrival { number: self.arrivals, status, body })
+    }
+
+    /// Stops a flood while the queue and its tables can still grow, since those cannot fail to.
+    #[cold]
+    fn try_limits(&mut self) {
+        self.tried = self.bytes + self.bytes / 2;
+        if self.bytes < self.cap && Pages::private(2 * self.bytes + HEADROOM).is_err() {
+            self.cap = self.bytes;
+        }
     }
 
     pub fn replace(&mut self, entry: u32, body: Body) {
-        let Arrival { status, body: old } = &self.queue[entry];
+        let Arrival { status, body: old, .. } = &self.queue[entry];
         self.account(status.peer, body.cost(), old.cost());
         self.queue[entry].body = body;
     }
 
     pub fn remove(&mut self, entry: u32) -> Arrival {
-        self.lent.retain(|lent| lent.0 != entry);
         let arrival = self.queue.remove(entry);
+        self.lending.end(arrival.number);
         self.account(arrival.status.peer, 0, arrival.body.cost());
+        if self.bytes == 0 && self.cap != self.max_unexpected {
+            (self.cap, self.tried) = (self.max_unexpected, UNTRIED_BYTES);
+        }
         arrival
     }
 
-    /// The earliest message that `wanted` takes.
+    /// The earliest message that `wanted` takes, and may take now.
     pub fn find(&mut self, wanted: &Match) -> Option<u32> {
-        self.queue.find(wanted)
+        let Self { queue, lending, .. } = self;
+        let mut admits = |it: &Arrival| lending.admits(it.status.peer, it.number, Some(wanted));
+        let first = queue.find(wanted)?;
+        if admits(&queue[first]) {
+            return Some(first);
+        }
+        // Only another peer's message can go ahead of it.
+        (wanted.source().is_none() && self.holders > 1).then(|| queue.find_where(wanted, admits))?
     }
 
     /// The message that has come whole, and whose sender waits for the match of this serial.
@@ -120,45 +172,42 @@ impl Unexpected {
             .find_where(wanted, |it| matches!(it.body, Body::Whole(_, it) if it == Some(serial)))
     }
 
-    /// Hides a message that a receive with a timeout has matched. `rival` is a later receive that
-    /// would take it too.
-    pub fn lend(&mut self, entry: u32, rival: Option<Ticket>) {
+    /// Hides a message that a receive with a timeout has matched.
+    pub fn lend(&mut self, entry: u32) {
         self.queue.hide(entry, true);
-        self.lent.push((entry, rival));
+        let Arrival { number, status, .. } = self.queue[entry];
+        self.lending.lend(number, status.peer, status.tag);
     }
 
-    /// Leaves a message that was lent hidden, with no more use for its rivals.
+    /// Leaves a message that was lent hidden, and lets later ones go ahead.
     pub fn keep_hidden(&mut self, entry: u32) {
-        self.lent.retain(|lent| lent.0 != entry);
+        self.lending.end(self.queue[entry].number);
     }
 
     /// Shows a message again, in its old place.
     pub fn take_back(&mut self, entry: u32) {
         self.queue.hide(entry, false);
-        self.lent.retain(|lent| lent.0 != entry);
+        self.lending.take_back(self.queue[entry].status.peer, self.queue[entry].number);
     }
 
-    /// Notes a new receive as the rival for the lent messages that it would take, and that have none.
-    pub fn note_rival(&mut self, wanted: &Match, receive: Ticket) {
-        for (entry, rival) in &mut self.lent {
-            let Status { peer, tag, .. } = self.queue[*entry].status;
-            *rival = rival.or(wanted.accepts(peer, tag).then_some(receive));
-        }
+    pub fn lends_for(&self, peer: PeerId) -> bool {
+        self.lending.concerns(peer)
     }
 
-    /// Replaces a receive that has ended without a message by the `next` that takes each message.
-    pub fn replace_rival(
+    /// As [`Lending::admits`], for the message at `entry`, or else the one that is arriving.
+    pub(super) fn admits(
         &mut self,
-        receive: Ticket,
-        mut next: impl FnMut(&Status) -> Option<Ticket>,
-    ) {
-        for (entry, rival) in self.lent.iter_mut().filter(|lent| lent.1 == Some(receive)) {
-            *rival = next(&self.queue[*entry].status);
-        }
+        peer: PeerId,
+        entry: Option<u32>,
+        wanted: Option<&Match>,
+    ) -> bool {
+        let number = entry.map_or(self.arrivals + 1, |entry| self.queue[entry].number);
+        self.lending.admits(peer, number, wanted)
     }
 
-    pub fn rival(&self, entry: u32) -> Option<Ticket> {
-        self.lent.iter().find(|lent| lent.0 == entry)?.1
+    /// As [`Lending::resume`].
+    pub fn resume(&mut self, peer: PeerId) -> bool {
+        self.lending.resume(peer)
     }
 
     pub fn claim(&mut self, entry: u32) -> u64 {

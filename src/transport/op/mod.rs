@@ -9,7 +9,7 @@ use std::{mem::ManuallyDrop, ptr, slice};
 
 pub use self::{
     request::{Claim, Completion, Request},
-    table::{OpId, Operations, Ticket},
+    table::{OpId, Operations},
 };
 use super::{
     memory::Buffer,

@@ -30,13 +30,6 @@ pub struct OpId(NonNull<Op>);
 // SAFETY: it is only ever followed through the table that owns the record.
 unsafe impl Send for OpId {}
 
-/// Names a receive, and may outlive it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Ticket {
-    index: u32,
-    serial: u64,
-}
-
 pub struct Operations {
     /// Every record, by its index. Each chunk's first owns the chunk.
     records: Vec<OpId>,
@@ -349,18 +342,6 @@ impl Operations {
         let id = self.records[index as usize];
         assert!(self[id].state != State::Free);
         id
-    }
-
-    pub fn ticket(&self, id: OpId) -> Ticket {
-        Ticket { index: self.index_of(id), serial: self[id].serial }
-    }
-
-    /// Whether the receive is still posted.
-    pub fn is_posted(&self, ticket: Ticket) -> bool {
-        let op = self.records.get(ticket.index as usize).map(|&id| &self[id]);
-        op.is_some_and(|op| {
-            op.serial == ticket.serial && matches!(op.state, State::Posted | State::Indexed)
-        })
     }
 
     #[inline(always)]

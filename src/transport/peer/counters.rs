@@ -63,6 +63,12 @@ impl Counters {
         self.received.count(path, len);
     }
 
+    /// For an announced message that has gone back to its sender.
+    pub(in crate::transport) fn uncount_announcement(&mut self, len: usize) {
+        let (Tally { messages, bytes }, at) = (&mut self.received, Path::Rendezvous as usize);
+        (messages[at], bytes[at]) = (messages[at] - 1, bytes[at].wrapping_sub(len as u64));
+    }
+
     pub(in crate::transport) fn messages_sent(&self) -> u64 {
         self.sent.messages.iter().sum()
     }
@@ -92,20 +98,21 @@ impl Counters {
         }
     }
 
-    /// Leaves out the many zeros: each count is its length, then that many of its bytes.
+    /// Leaves out the many zeros: each other count is its place and its length, then that many bytes.
     pub(super) fn pack(mut self, bytes: &mut Vec<u8>) {
-        for count in self.fields() {
-            let len = 8 - count.leading_zeros() as usize / 8;
-            bytes.extend([len as u8].iter().chain(&count.to_le_bytes()[..len]));
+        for (at, count) in (0..).zip(self.fields()).filter(|(_, count)| **count != 0) {
+            let len = 8 - count.leading_zeros() as u8 / 8;
+            bytes.extend([at << 3 | (len - 1)].iter().chain(&count.to_le_bytes()[..len.into()]));
         }
     }
 
     pub(super) fn unpack(reader: &mut Reader<'_>) -> Self {
         let mut counters = Self::default();
-        for count in counters.fields() {
-            let bytes = reader.u8().and_then(|len| reader.0.split_off(..len.into()));
-            *count =
-                bytes.into_iter().flatten().rfold(0, |high, &byte| high << 8 | u64::from(byte));
+        while let Some(head) = reader.u8()
+            && let Some(bytes) = reader.0.split_off(..=usize::from(head & 7))
+            && let Some(count) = counters.fields().nth(usize::from(head >> 3))
+        {
+            *count = bytes.iter().rfold(0, |high, &byte| high << 8 | u64::from(byte));
         }
         counters
     }

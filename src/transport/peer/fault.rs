@@ -19,11 +19,15 @@ pub enum Fault {
     Closed {
         sent: u64,
         received: u64,
+        /// It waits to hear how many of its own have arrived.
+        asks: bool,
     },
     /// It closed, and this many of its messages never arrived.
     Short(u64),
     /// It gave up on us.
     Aborted,
+    /// It lives, but no device that both ends have is allowed between them.
+    Refused(Error),
     /// Its device is gone, which only `shm` can tell.
     Gone,
     Silent(Duration),
@@ -72,10 +76,8 @@ pub struct Ends<'a> {
 impl Fault {
     #[cold]
     pub fn out_of_memory(len: usize) -> Self {
-        let message = format!(
-            "no memory to keep its message of {len} bytes; lower max_unexpected, or raise `ulimit -v`"
-        );
-        Self::Local(Error::new(ErrorKind::Exhausted, message))
+        let action = format_args!("keep a message of {len} bytes that no receive takes");
+        Self::Local(Error::out_of_memory(action))
     }
 
     /// Whether `self` is the cause of `earlier`, which was only noticed first.
@@ -95,10 +97,9 @@ impl Fault {
         matches!(self, Self::Closed { .. } | Self::Dismissed)
     }
 
-    /// Whether the packets that are left cannot be trusted, or cannot be kept.
+    /// Whether the packets that are left cannot be trusted.
     pub fn ends_reading(&self) -> bool {
         matches!(self, Self::Violation(_))
-            || matches!(self, Self::Local(error) if error.kind() == ErrorKind::Exhausted)
     }
 
     pub fn error(&self, ends: &Ends<'_>) -> Error {
@@ -118,6 +119,7 @@ impl Fault {
             Self::Short(missing) => {
                 failed(&format!("it closed before {missing} of its messages had arrived"))
             }
+            Self::Refused(cause) => failed(&cause.to_string()),
             Self::Aborted => failed("it gave up the connection"),
             Self::Gone => failed("its process or its endpoint is gone, without a goodbye"),
             Self::Silent(timeout) => {

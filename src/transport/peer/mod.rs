@@ -57,6 +57,7 @@ pub struct Peer {
 /// A message of this length costs a flooded receiver less than its announcement would.
 const TINY: usize = 256;
 const UNHEARD: Word = Word(1);
+const UNLIKE_ANY: u64 = 2;
 
 impl Peer {
     pub fn new(id: PeerId, address: Address, rail: usize, rendezvous_threshold: usize) -> Self {
@@ -144,6 +145,11 @@ impl Peer {
         self.heard
     }
 
+    /// Makes the next packet take the long way, on which the order of lent messages is kept.
+    pub fn break_routine(&mut self) {
+        self.heard.0 |= UNLIKE_ANY;
+    }
+
     /// What the peer is willing to be sent.
     pub fn throttle(&self) -> Throttle {
         self.heard.throttle()
@@ -170,6 +176,11 @@ impl Peer {
 
     pub fn fault(&self) -> Option<&Fault> {
         if let Life::Failing(fault) = &self.life { Some(fault) } else { None }
+    }
+
+    /// Before it has a lane.
+    pub fn move_to(&mut self, rail: usize, rendezvous_threshold: usize) {
+        (self.rail, self.eager_limit) = (rail, rendezvous_threshold.min(SEGMENT));
     }
 
     pub fn connect(&mut self, lane: Lane, gate: Option<Arc<GateDecision>>, process: Process) {

@@ -20,6 +20,8 @@ pub enum Close {
     Abandoning,
     /// The device has yet to complete the request at this position, on RC.
     Confirming(Option<u32>),
+    /// The time is up, and the peer was asked for its count.
+    Asking,
 }
 
 impl Close {
@@ -28,7 +30,7 @@ impl Close {
         let is_due = match self {
             Self::Finishing => !is_busy && peer.backlog().is_empty(),
             Self::Abandoning => true,
-            Self::NotAsked | Self::Confirming(_) => false,
+            Self::NotAsked | Self::Confirming(_) | Self::Asking => false,
         };
         // Flow control is of no use any more, and must not wait for a peer that is computing.
         if !is_due || peer.is_open() && peer.signals().iter().any(Signal::concerns_a_message) {

@@ -4,20 +4,21 @@
 //! their bytes, unless they are tiny. Past the cap it is told to hold them back. A receive may then wait for a message
 //! that has not left, so the receiver asks: the sender searches its backlog, and announces the first
 //! that fits out of order. That is right only if the earliest receive to take the message is one
-//! that asked the very same, so the receiver gives a verdict, and the backlog waits for it.
+//! that asked the very same, so the receiver gives a verdict, and the backlog waits for it. A
+//! receive that may time out gives its verdict when it ends, so that the message can go back.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 
 use crate::transport::{
     matching::{ANNOUNCEMENT_COST, Matching, Unexpected},
-    op::{OpId, Watch},
+    op::{OpId, Owner, Watch},
     peer::Peer,
-    wire::{Match, Signal, Status, Throttle, Violation},
+    wire::{Announcement, Match, PeerId, Signal, Status, Terms, Throttle, Violation},
 };
 
 /// Announcements that a peer may always have here, whatever the cap.
 const FEW_ANNOUNCEMENTS: usize = 256;
-/// Questions that are remembered. Beyond that they are gathered again from the posted receives.
+/// Questions that may wait besides those of posted receives, such as those of probes.
 const FEW_QUESTIONS: usize = 64;
 /// What a window of the longest packets costs, twice over. A ring adds to it.
 const WINDOW_COST: usize = 1 << 20;
@@ -30,12 +31,55 @@ pub struct Limiter {
     excess: usize,
     /// Tiny messages that have come in place of announcements, and count as such.
     tiny: usize,
-    questions: VecDeque<Match>,
+    questions: Questions,
     asked: Option<Match>,
-    /// Every posted receive has yet to ask.
-    asks_all: bool,
+    /// The serial of a message that was found, while its receive may time out.
+    undecided: Option<u64>,
     /// The tag of a message that was found for no receive.
     beyond: Option<u64>,
+}
+
+/// What is still to be asked of one peer.
+#[derive(Default)]
+struct Questions {
+    line: VecDeque<Match>,
+    in_line: HashSet<Match>,
+    /// From this length on, the line is gathered anew from the posted receives. At 0 that is due.
+    limit: usize,
+}
+
+impl Questions {
+    fn push_front(&mut self, question: Match) {
+        if self.in_line.insert(question) || self.line.front() != Some(&question) {
+            self.line.push_front(question);
+        }
+        self.check_length();
+    }
+
+    fn push_back(&mut self, question: Match) {
+        if self.in_line.insert(question) {
+            self.line.push_back(question);
+        }
+        self.check_length();
+    }
+
+    fn check_length(&mut self) {
+        if self.line.len() > self.limit {
+            *self = Self::default();
+        }
+    }
+
+    fn pop(&mut self, peer: &Peer, matching: &mut Matching) -> Option<Match> {
+        if self.limit == 0 {
+            let Matching { ops, posted, .. } = matching;
+            let receives = [peer.id(), PeerId::ANY].map(|from| posted.naming(ops, from)).concat();
+            self.limit = 2 * receives.len() + FEW_QUESTIONS;
+            let questions = receives.into_iter().filter_map(|id| question(peer, &ops[id].wanted()));
+            questions.for_each(|question| self.push_back(question));
+        }
+        // One that was moved to the front has left its old place behind.
+        std::iter::from_fn(|| self.line.pop_front()).find(|question| self.in_line.remove(question))
+    }
 }
 
 impl Limiter {
@@ -67,7 +111,7 @@ impl Limiter {
     }
 
     /// Sets the throttle for a peer with that many `announcements` here, and asks what is to be asked.
-    pub fn review(&mut self, peer: &mut Peer, matching: &Matching, announcements: usize) {
+    pub fn review(&mut self, peer: &mut Peer, matching: &mut Matching, announcements: usize) {
         let unexpected = &matching.unexpected;
         let (cap, all, own) =
             (unexpected.cap(), unexpected.bytes(), unexpected.bytes_of(peer.id()));
@@ -92,20 +136,11 @@ impl Limiter {
                 (self.excess, self.tiny) = (0, 0);
                 peer.signal(Signal::Nudge);
             }
-            (self.throttle, self.asks_all, self.beyond) = (throttle, true, None);
-            self.questions = VecDeque::new();
+            (self.throttle, self.questions, self.beyond) = (throttle, Questions::default(), None);
             peer.lane.set_throttle(throttle);
         }
-        if self.throttle == Throttle::Hold && self.asked.is_none() {
-            if self.questions.is_empty() && std::mem::take(&mut self.asks_all) {
-                let wanted =
-                    matching.posted.iter(&matching.ops).map(|id| matching.ops[id].wanted());
-                let mut all: Vec<_> = wanted.filter_map(|it| question(peer, &it)).collect();
-                all.sort_unstable_by_key(|it| (it.mask, it.tag));
-                all.dedup();
-                self.questions = all.into();
-            }
-            self.asked = self.questions.pop_front();
+        if self.throttle == Throttle::Hold && self.asked.is_none() && self.undecided.is_none() {
+            self.asked = self.questions.pop(peer, matching);
             self.asked.inspect(|&Match { tag, mask, .. }| peer.signal(Signal::Find { tag, mask }));
         }
     }
@@ -113,13 +148,7 @@ impl Limiter {
     /// Notes a receive or a probe that no unexpected message fits. Returns whether the peer is to be asked.
     pub fn want(&mut self, peer: &Peer, wanted: &Match) -> bool {
         let question = question(peer, wanted).filter(|_| self.throttle == Throttle::Hold);
-        match question {
-            Some(_) if self.questions.len() >= FEW_QUESTIONS => self.asks_all = true,
-            Some(question) if !self.questions.contains(&question) => {
-                self.questions.push_back(question)
-            }
-            _ => {}
-        }
+        question.inspect(|&question| self.questions.push_back(question));
         question.is_some()
     }
 
@@ -132,8 +161,25 @@ impl Limiter {
         self.asked.take().map(drop).ok_or("an answer to no question")
     }
 
-    pub fn on_more(&mut self) {
-        self.asks_all = true;
+    pub fn on_more(&mut self, peer: &Peer, matching: &mut Matching, tag: u64) {
+        if matching.posted.find(&mut matching.ops, peer.id(), tag).is_some() {
+            self.want(peer, &Match::any().tag(tag));
+        }
+    }
+
+    /// Has every posted receive ask again.
+    pub fn start_over(&mut self) {
+        self.questions = Questions::default();
+    }
+
+    /// The message whose verdict waits for the end of its receive.
+    pub fn undecided(&self) -> Option<u64> {
+        self.undecided
+    }
+
+    pub fn decide(&mut self, peer: &mut Peer, taken: bool) {
+        self.undecided = None;
+        peer.signal(Signal::Verdict { taken });
     }
 
     /// Gives the verdict on a message that was found. Returns the receive that takes it.
@@ -142,14 +188,18 @@ impl Limiter {
         peer: &mut Peer,
         matching: &mut Matching,
         status @ Status { tag, len, .. }: Status,
+        Announcement { serial, terms, .. }: Announcement,
     ) -> Result<Option<OpId>, Violation> {
         let asked = self.asked.take().ok_or("an answer to no question")?;
+        if !matching.admits(peer.id(), tag, None) {
+            self.decide(peer, false);
+            return Ok(None);
+        }
         let Matching { ops, posted, .. } = matching;
         let earliest = posted.find(ops, peer.id(), tag);
         let its_question = earliest.and_then(|id| question(peer, &ops[id].wanted()));
         self.beyond = earliest.is_none().then_some(tag);
         if let Some(its_question) = its_question {
-            self.questions.retain(|it| ![asked, its_question].contains(it));
             self.questions.push_back(asked);
             if its_question != asked {
                 self.questions.push_front(its_question);
@@ -161,7 +211,13 @@ impl Limiter {
             |&id: &OpId| ops[id].watch == Watch::Probes && ops[id].memory().1 < len.max(1);
         let (looker, taker) = (taker.filter(only_looks), taker.filter(|id| !only_looks(id)));
         looker.inspect(|&id| ops.notice(id, status, true));
-        peer.signal(Signal::Verdict { taken: taker.is_some() });
+        let may_go_back = !terms.has(Terms::PUSHED) && !terms.has(Terms::COMMITS);
+        match taker {
+            Some(id) if may_go_back && ops[id].owner() == Owner::TimedCall => {
+                self.undecided = Some(serial)
+            }
+            _ => self.decide(peer, taker.is_some()),
+        }
         Ok(taker)
     }
 }
@@ -177,7 +233,8 @@ pub struct Finder {
     question: Option<Match>,
     /// The place in the backlog, the serial and the length of the message that waits for its verdict.
     found: Option<(u32, u64, usize)>,
-    owes_more: bool,
+    /// Once a question has found nothing: the tag that the peer has since been told of last.
+    told: Option<Option<u64>>,
 }
 
 impl Finder {
@@ -188,9 +245,13 @@ impl Finder {
         if is_busy { Err("a question before the last was settled") } else { Ok(()) }
     }
 
-    pub fn on_enqueue(&mut self, peer: &mut Peer) {
-        if std::mem::take(&mut self.owes_more) && peer.throttle() == Throttle::Hold {
-            peer.signal(Signal::More);
+    /// A receive that has asked in vain may take the new message.
+    pub fn on_enqueue(&mut self, peer: &mut Peer, tag: u64) {
+        self.told.take_if(|_| peer.throttle() != Throttle::Hold);
+        if self.told.as_mut().is_some_and(|told| told.replace(tag) != Some(tag)) {
+            // Word of sends that were cancelled is not to pile up.
+            self.told.take_if(|_| peer.signals().len() > peer.backlog().len() + FEW_QUESTIONS);
+            peer.signal(Signal::More { tag: self.told.flatten() });
         }
     }
 
@@ -199,7 +260,7 @@ impl Finder {
         let question = self.question?;
         let entry = peer.with_backlog(|backlog| backlog.find(&question));
         if entry.is_none() {
-            (self.question, self.owes_more) = (None, true);
+            (self.question, self.told) = (None, Some(None));
             peer.signal(Signal::NotFound);
         }
         entry

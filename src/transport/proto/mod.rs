@@ -24,16 +24,26 @@ pub use self::{
 use super::{
     lane::{Doorbell, Lane, Path},
     matching::Matching,
-    memory::{MAX_RAILS, Registry},
+    memory::{MAX_RAILS, Registry, RemoteWindow},
     op::{Op, OpId, Operations, State},
     peer::{Counters, Fault, Peer},
     rail::Rail,
-    wire::{Incoming, Kind, Match, Outgoing, Signal, Terms, Throttle},
+    wire::{Incoming, Kind, Match, Outgoing, PeerId, Signal, Terms, Throttle},
 };
 use crate::{
     Error,
     verbs::raw::{NEVER, Time},
 };
+
+/// An access to a window whose owner is not connected yet, and may be by either of two rails.
+#[derive(Clone, Copy)]
+pub struct Unrouted {
+    pub id: OpId,
+    pub window: RemoteWindow,
+    pub offset: usize,
+    pub len: usize,
+    pub verb: Verb,
+}
 
 /// A peer, and the state of each protocol with it.
 pub struct Remote {
@@ -42,6 +52,7 @@ pub struct Remote {
     pub limiter: Limiter,
     pub grant: RingGrant,
     pub close: Close,
+    pub unrouted: Vec<Unrouted>,
     sender: Sender,
     chooser: Chooser,
     finder: Finder,
@@ -63,6 +74,7 @@ impl Remote {
             limiter: Limiter::default(),
             grant: RingGrant::default(),
             close: Close::default(),
+            unrouted: Vec::new(),
             sender: Sender::default(),
             chooser: Chooser::new(leads),
             finder: Finder::default(),
@@ -73,9 +85,34 @@ impl Remote {
         }
     }
 
-    /// Handles any packet. Unless `keeps`, it returns false for a message that no receive waits for,
-    /// which is to stay where it is.
+    /// Handles any packet. Returns false for one that is to stay where it is: a message that no
+    /// receive waits for, unless it `keeps` those and has the memory.
     pub fn receive(
+        &mut self,
+        rails: &[Rail],
+        matching: &mut Matching,
+        packet: Incoming<'_>,
+        path: Path,
+        keeps: bool,
+    ) -> Result<bool, Fault> {
+        self.peer.hear(packet.word.throttle());
+        if matching.unexpected.lends_for(self.peer.id()) {
+            self.peer.break_routine();
+        }
+        match self.dispatch(rails, matching, packet, path, keeps) {
+            // Nothing is lost, but no receive is to hang for a message behind this one.
+            Err(Fault::Local(shortage)) => {
+                let error = shortage.about_peer(self.peer.id());
+                [self.peer.id(), PeerId::ANY]
+                    .iter()
+                    .for_each(|&it| matching.fail_receives(it, &error));
+                Ok(false)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn dispatch(
         &mut self,
         rails: &[Rail],
         matching: &mut Matching,
@@ -85,8 +122,10 @@ impl Remote {
     ) -> Result<bool, Fault> {
         let (peer, held) = (&mut self.peer, matching.unexpected.bytes());
         let matched = self.receiver.matched();
-        peer.hear(packet.word.throttle());
         match packet.word.kind() {
+            Kind::Eager if !matching.admits(peer.id(), packet.tag, None) => {
+                eager::keep(peer, matching, &packet, path)?
+            }
             Kind::Eager
                 if eager::deliver::<false>(
                     peer.id(),
@@ -139,7 +178,7 @@ impl Remote {
         path: Path,
         keeps: bool,
     ) -> Result<bool, Fault> {
-        let (peer, ops, signal) = (&mut self.peer, &mut matching.ops, packet.signal()?);
+        let (peer, signal) = (&mut self.peer, packet.signal()?);
         let needs_no_credit =
             matches!(signal, Signal::Nudge | Signal::Goodbye { .. } | Signal::RingResume);
         if packet.word.kind() == Kind::Reserved && !needs_no_credit {
@@ -148,7 +187,11 @@ impl Remote {
         match signal {
             Signal::Nudge => {}
             Signal::Goodbye { received } => {
-                peer.fail(Fault::Closed { sent: peer.counters.messages_received(), received });
+                peer.fail(Fault::Closed {
+                    sent: peer.counters.messages_received(),
+                    received,
+                    asks: false,
+                });
             }
             Signal::Announce(announcement) => {
                 if !self.receiver.is_plausible(&announcement) {
@@ -156,25 +199,35 @@ impl Remote {
                 }
                 let (is_found, serial) =
                     (announcement.terms.has(Terms::FOUND), announcement.serial);
+                let (is_pushed, len) =
+                    (announcement.terms.has(Terms::PUSHED), announcement.len as usize);
+                let is_admitted = is_found || matching.admits(peer.id(), packet.tag, None);
                 let receive = match is_found {
-                    true => self.limiter.on_found(
-                        peer,
-                        matching,
-                        announcement.status(peer.id(), packet),
-                    )?,
-                    false => matching.posted.take(ops, peer.id(), packet.tag),
+                    true => {
+                        let status = announcement.status(peer.id(), packet);
+                        self.limiter.on_found(peer, matching, status, announcement)?
+                    }
+                    false if is_admitted => {
+                        matching.posted.take(&mut matching.ops, peer.id(), packet.tag)
+                    }
+                    false => None,
                 };
-                if receive.is_none() && (is_found || !keeps) {
+                if receive.is_none() && (is_found || !keeps && is_admitted) {
                     return Ok(is_found);
                 }
+                if receive.is_none() && is_pushed && !matching.unexpected.reserve(len) {
+                    return Err(Fault::out_of_memory(len));
+                }
                 self.receiver.on_announce(peer, matching, packet, announcement, path, receive);
-                if announcement.terms.has(Terms::PUSHED) {
+                if is_pushed {
                     self.on_piece(rails, matching, serial, 0, packet)?;
                 }
             }
-            Signal::Pull { serial, from, to } => self.sender.on_pull(ops, serial, from, to)?,
+            Signal::Pull { serial, from, to } => {
+                self.sender.on_pull(&matching.ops, serial, from, to)?
+            }
             Signal::Done { serial, way } => {
-                self.sender.on_done(peer, rails, ops, &mut self.chooser, serial, way);
+                self.sender.on_done(peer, rails, &mut matching.ops, &mut self.chooser, serial, way);
             }
             Signal::Withdraw { serial } => {
                 self.unmatched = self.receiver.on_withdraw(matching, serial)?;
@@ -184,13 +237,14 @@ impl Remote {
                     peer.signal(Signal::Recalled { serial });
                 }
             }
-            Signal::Recalled { serial } => self.sender.on_recalled(ops, serial)?,
+            Signal::Recalled { serial } => self.sender.on_recalled(&mut matching.ops, serial)?,
             Signal::Prefer { class, way } => self.chooser.follow(class, way),
             Signal::Find { tag, mask } => self.finder.on_find(peer, tag, mask)?,
             Signal::NotFound => self.limiter.on_not_found()?,
-            Signal::More => self.limiter.on_more(),
+            Signal::More { tag: None } => self.limiter.start_over(),
+            Signal::More { tag: Some(tag) } => self.limiter.on_more(peer, matching, tag),
             Signal::Verdict { taken } => {
-                self.on_verdict(ops, taken).ok_or("a verdict on nothing")?
+                self.on_verdict(&mut matching.ops, taken).ok_or("a verdict on nothing")?
             }
             signal => self.grant.on_signal(peer, signal)?,
         }
@@ -223,7 +277,7 @@ impl Remote {
 
     pub fn enqueue(&mut self, ops: &mut Operations, id: OpId) {
         self.peer.enqueue(ops, id);
-        self.finder.on_enqueue(&mut self.peer);
+        self.finder.on_enqueue(&mut self.peer, ops[id].status.tag);
     }
 
     /// Does all that can be done without news from the peer or the device. Returns whether there is
@@ -246,6 +300,9 @@ impl Remote {
             // SAFETY: the caller's contract.
             unsafe { self.grant.advance(peer, rails[at].port()) };
             goes_on = receiver.advance(peer, &rails[at], matching, registry, chooser);
+            if self.limiter.undecided().is_some_and(|serial| !receiver.knows(serial)) {
+                self.limiter.decide(peer, true);
+            }
             self.limiter.review(peer, matching, receiver.len());
             // SAFETY: the lane is flushed next.
             let has_sent_all = unsafe { self.send_queued(rails, &mut matching.ops, registry) };
@@ -256,7 +313,8 @@ impl Remote {
             self.peer.lane.flush(&mut rails[at]);
         }
         if self.close != Close::NotAsked {
-            let is_accessing = self.rma.iter().flatten().any(|rma| !rma.is_idle());
+            let is_accessing =
+                !self.unrouted.is_empty() || self.rma.iter().flatten().any(|rma| !rma.is_idle());
             let is_busy = !self.sender.is_idle() || self.receiver.matched() != 0 || is_accessing;
             self.close.advance(&mut self.peer, &mut rails[at], is_busy);
             let unconfirmed = self.rma.iter_mut().flatten().filter(|rma| !rma.is_confirmed());
@@ -353,6 +411,17 @@ impl Remote {
     /// Cancels an announced send, or asks the receiver to. Returns false if it is too late.
     pub fn recall(&mut self, ops: &mut Operations, id: OpId) -> bool {
         self.sender.recall(&mut self.peer, ops, ops[id].detail())
+    }
+
+    /// Takes a message away from a receive that has timed out. Returns false if that cannot be done yet.
+    pub fn detach(&mut self, matching: &mut Matching, serial: u64) -> bool {
+        if self.limiter.undecided() != Some(serial) {
+            return self.receiver.detach(&mut self.peer, matching, serial);
+        }
+        let Some(len) = self.receiver.give_back(matching, serial) else { return false };
+        self.peer.counters.uncount_announcement(len);
+        self.limiter.decide(&mut self.peer, false);
+        true
     }
 
     /// How far the transfer of an operation has come, if it has begun.
@@ -455,6 +524,7 @@ impl Remote {
                 has_lost |= rma.take_lost_put().is_some();
             }
         }
+        self.unrouted.iter().for_each(|access| matching.ops.fail(access.id, error.clone()));
         std::mem::take(&mut self.sender).fail(&mut matching.ops, error);
         let is_stopped = self.peer.lane.destroy(&mut rails[self.peer.rail()]);
         self.cancel_backlog(&mut matching.ops, error);

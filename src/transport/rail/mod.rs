@@ -84,6 +84,9 @@ impl Rail {
         let shared_depth = (connections * RECEIVES_FOR_EACH + SPARE_WINDOW + 2 * RECEIVE_BATCH)
             .min(attributes.max_srq_wr as usize)
             .min(attributes.max_cqe as usize / 4);
+        // A receive that is lost cannot be told from one that is being filled, and so never be reused.
+        let shared_depth =
+            if device.context().flushes_shared_receives() { shared_depth } else { 0 };
         let fixed = shared_depth + DATAGRAM_RECEIVES + DATAGRAM_DEPTH as usize;
         let entries =
             fixed + connections * (MESSAGE_DEPTH as usize + OWN_RECEIVES) + ACCESS_COMPLETIONS;

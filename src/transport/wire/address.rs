@@ -14,7 +14,6 @@ use crate::{
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Address {
     pub(in crate::transport) key: u64,
-    /// The host's id, with its low bits changed by the user's.
     pub(in crate::transport) host_id: u64,
     pub(in crate::transport) local: Option<Contact>,
     pub(in crate::transport) network: Option<Contact>,
@@ -83,17 +82,18 @@ impl Address {
         Some(Self { key, host_id, local: contacts[0], network: contacts[1] })
     }
 
-    /// Whether `device`, of the endpoint with this address, is a way to `other`. Between two users
-    /// `shm` may be refused, so it is tried only if there is no other.
-    pub(in crate::transport) fn reaches(&self, other: &Self, device: &Device) -> bool {
-        let avoids_shm = self.host_id != other.host_id && self.network.and(other.network).is_some();
-        other.contact(device).is_some() && !(avoids_shm && device.attributes().host_id.is_some())
+    /// The places of those `devices` that may reach it. `shm` comes first, so both ends choose alike.
+    pub(in crate::transport) fn rails<'a>(
+        &self,
+        devices: impl Iterator<Item = &'a Device>,
+    ) -> impl Iterator<Item = usize> {
+        devices.enumerate().filter_map(|(rail, device)| self.contact(device).map(|_| rail))
     }
 
     /// The contact that `device` reaches.
     pub(in crate::transport) fn contact(&self, device: &Device) -> Option<Contact> {
         match device.attributes().host_id {
-            Some(id) => self.local.filter(|_| (id ^ self.host_id) >> 32 == 0),
+            Some(id) => self.local.filter(|_| id == self.host_id),
             None => self.network,
         }
     }

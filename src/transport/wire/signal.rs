@@ -105,8 +105,10 @@ pub enum Signal {
     Verdict {
         taken: bool,
     },
-    /// Another message is held back since the last [`Signal::NotFound`].
-    More,
+    /// A message with this tag is held back, after a [`Signal::NotFound`]. Without one, any may be.
+    More {
+        tag: Option<u64>,
+    },
 
     /// A suspended ring. `patience` packets go by the channel before each later resumption.
     RingOffer {
@@ -158,7 +160,7 @@ impl Signal {
             Self::Find { tag, mask } => (7, [tag, mask, 0, 0]),
             Self::NotFound => (8, [0; 4]),
             Self::Verdict { taken } => (9, [taken.into(), 0, 0, 0]),
-            Self::More => (10, [0; 4]),
+            Self::More { tag } => (10, [tag.unwrap_or(0), tag.is_some().into(), 0, 0]),
             Self::RingOffer { ring, cells, patience } => {
                 (11, [cells, patience, ring.addr, ring.rkey.into()])
             }
@@ -194,7 +196,7 @@ impl Signal {
             7 => Self::Find { tag: a, mask: b },
             8 => Self::NotFound,
             9 => Self::Verdict { taken: a != 0 },
-            10 => Self::More,
+            10 => Self::More { tag: (b != 0).then_some(a) },
             11 => Self::RingOffer { ring: memory, cells: a, patience: b },
             12 => Self::RingResume,
             13 => Self::RingSuspend,

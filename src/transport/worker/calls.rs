@@ -5,12 +5,13 @@ use crate::{
     Error, ErrorKind, Result,
     transport::{
         control::Command,
-        lane::{Doorbell, Path},
+        lane::{Doorbell, Lane, Path},
         matching::{Arrival, Body, Matching},
         memory::RemoteWindow,
         op::{Claim, Loan, OpId, Owner, State, cancelled},
         peer::Fault,
-        proto::{Verb, eager, withdrawn},
+        proto::{Unrouted, Verb, eager, withdrawn},
+        rail::Rail,
         wire::{Envelope, Match, PeerId, SEGMENT, Signal, Status},
     },
     verbs::raw::RdmaTarget,
@@ -148,19 +149,34 @@ impl Worker {
 
     /// Gives a receive that was just posted the first unexpected message that it takes.
     pub(super) fn match_posted(&mut self, id: OpId) {
-        let Matching { ops, unexpected, .. } = &mut self.matching;
-        let wanted = ops[id].wanted();
-        unexpected.note_rival(&wanted, ops.ticket(id));
-        let found = unexpected.find(&wanted);
-        if let Some(outcome) = found.map(Ok).or_else(|| self.ask_for(&wanted).err().map(Err)) {
+        let wanted = self.matching.ops[id].wanted();
+        if !self.match_unexpected(id)
+            && let Err(error) = self.ask_for(&wanted)
+        {
             self.matching.posted.remove(&mut self.matching.ops, id);
-            match outcome {
-                Ok(entry) if self.matching.ops[id].watch.defers() => {
-                    self.matching.ops.notice(id, self.matching.unexpected[entry].status, false);
-                }
-                Ok(entry) => self.take_unexpected(id, entry, false),
-                Err(error) => self.matching.ops.fail(id, error),
+            self.matching.ops.fail(id, error);
+        }
+    }
+
+    fn match_unexpected(&mut self, id: OpId) -> bool {
+        let Matching { ops, posted, unexpected } = &mut self.matching;
+        let Some(entry) = unexpected.find(&ops[id].wanted()) else { return false };
+        posted.remove(ops, id);
+        match ops[id].watch.defers() {
+            true => ops.notice(id, unexpected[entry].status, false),
+            false => self.take_unexpected(id, entry, false),
+        }
+        true
+    }
+
+    /// Matches the messages of `peer` that had to wait for one that was lent, if they no longer do.
+    pub(super) fn resume_matching(&mut self, peer: PeerId) {
+        if self.matching.unexpected.resume(peer) {
+            for id in self.matching.posted.all(&self.matching.ops) {
+                self.match_unexpected(id);
             }
+            self.peers.get(peer).into_iter().for_each(|entry| entry.remote.limiter.start_over());
+            self.peers.wake(peer.slot());
         }
     }
 
@@ -188,7 +204,7 @@ impl Worker {
     }
 
     pub(super) fn take_unexpected(&mut self, id: OpId, entry: u32, is_claimed: bool) {
-        let Arrival { status, ref body } = self.matching.unexpected[entry];
+        let Arrival { status, ref body, .. } = self.matching.unexpected[entry];
         let remote = self.peers.get(status.peer).map(|entry| &mut entry.remote);
         match (body, remote) {
             (&Body::Announced { serial, .. }, Some(remote)) if remote.receiver.knows(serial) => {
@@ -270,14 +286,9 @@ impl Worker {
 
     /// Ends an operation that no peer knows of yet. Returns false if it is too late.
     pub fn cancel(&mut self, id: OpId, error: impl FnOnce() -> Error) -> bool {
-        let Matching { ops, posted, unexpected } = &mut self.matching;
+        let Matching { ops, posted, .. } = &mut self.matching;
         match (ops[id].state(), self.peers.get(ops[id].status.peer)) {
-            (State::Posted | State::Indexed, _) => {
-                posted.remove(ops, id);
-                unexpected.replace_rival(ops.ticket(id), |message| {
-                    posted.find(ops, message.peer, message.tag).map(|id| ops.ticket(id))
-                });
-            }
+            (State::Posted | State::Indexed, _) => posted.remove(ops, id),
             (State::Queued, Some(entry)) => _ = entry.remote.peer.dequeue(ops[id].detail() as u32),
             _ => return false,
         }
@@ -315,7 +326,7 @@ impl Worker {
         let Some(Entry { remote, .. }) = self.peers.get(peer) else { return false };
         let is_free = match state {
             State::Announced => remote.withdraw(serial),
-            State::Fetching => remote.receiver.detach(&mut remote.peer, &mut self.matching, serial),
+            State::Fetching => remote.detach(&mut self.matching, serial),
             _ => false,
         };
         if is_free {
@@ -375,23 +386,31 @@ impl Worker {
         loan: Loan,
     ) -> OpId {
         let peer = window.peer();
-        let (rail, target) = match self.locate(window, offset, len, verb) {
-            Ok(found) => found,
-            Err(error) => return self.matching.ops.refuse(loan, error),
-        };
         let id = self.matching.ops.start(State::Accessing, &Envelope::new(peer, 0), loan);
-        if let Some(Entry { remote, .. }) = self.peers.get(peer)
-            && remote.rma(rail).start(
-                &self.rails[rail],
-                &self.matching.ops,
-                &self.registry,
-                (id, verb, target),
-            )
-        {
-            self.control.command(peer, remote.peer.address(), Command::Access(rail));
-        }
+        self.route(Unrouted { id, window: *window, offset, len, verb });
         self.guard(id, |worker| _ = worker.advance(peer.slot(), true));
         id
+    }
+
+    /// Queues an access on its rail, or until the handshake has shown which that is.
+    pub(super) fn route(&mut self, access @ Unrouted { id, window, offset, len, verb }: Unrouted) {
+        let (rail, target) = match self.locate(&window, offset, len, verb) {
+            Ok(found) => found,
+            Err(error) => return self.matching.ops.fail(id, error),
+        };
+        let Some(Entry { remote, .. }) = self.peers.get(window.peer()) else { return };
+        let (peer, address) = (window.peer(), *remote.peer.address());
+        let may_move = address.rails(self.rails.iter().map(Rail::device)).nth(1).is_some();
+        if may_move && matches!(remote.peer.lane, Lane::None) {
+            remote.unrouted.push(access);
+        } else if remote.rma(rail).start(
+            &self.rails[rail],
+            &self.matching.ops,
+            &self.registry,
+            (id, verb, target),
+        ) {
+            self.control.command(peer, &address, Command::Access(rail));
+        }
     }
 
     /// Checks the range, and finds the rail that the access takes.
@@ -415,7 +434,8 @@ impl Worker {
             let port = self.rails[rail].port();
             port.is_mapped() != window.atomics_by_adapter()
                 && port.device.attributes().atomics
-                && self.control.address().reaches(&address, &port.device)
+                && rail >= home
+                && address.contact(&port.device).is_some()
         };
         let rail = if is_atomic { (0..self.rails.len()).find(is_able) } else { Some(home) };
         let found =

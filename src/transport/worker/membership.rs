@@ -1,6 +1,6 @@
 //! How a peer comes into use, and how it goes: failure belongs to that peer alone.
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use super::{Worker, peers::Entry};
 use crate::{
@@ -8,9 +8,9 @@ use crate::{
     transport::{
         control::{Command, Counts, Notice},
         lane::Lane,
-        matching::Matching,
         peer::{Counters, Departure, Ends, Event, Fault, Listing, Peer},
         proto::{Remote, RingGrant, close, close::Close},
+        rail::Rail,
         wire::{Address, Match, PeerId},
     },
     verbs::Device,
@@ -24,10 +24,9 @@ const LAST_RECEIVE_LIMIT: Duration = Duration::from_millis(10);
 const SALVAGE_POLLS: usize = 4096;
 
 impl Worker {
-    /// The first rail that reaches `address`. `shm` comes first, so both ends choose alike.
+    /// The rail that is tried first for `address`.
     pub fn rail_to(&self, address: &Address) -> Result<usize> {
-        let own = self.control.address();
-        self.rails.iter().position(|rail| own.reaches(address, rail.device())).ok_or_else(|| {
+        address.rails(self.rails.iter().map(Rail::device)).next().ok_or_else(|| {
             let why = match (&self.no_adapter, address.network) {
                 (Some(error), Some(_)) => format!("the adapter here is unusable: {error}"),
                 (None, Some(_)) => {
@@ -76,9 +75,9 @@ impl Worker {
     pub fn failure(&self, id: PeerId, listing: &Listing) -> Option<Error> {
         let departure = listing.departure.as_ref()?;
         departure.error.clone().or_else(|| {
-            let device = self.rails[self.rail_to(&listing.address).ok()?].device();
+            let device = self.rails[usize::from(departure.rail)].device();
             let ends = Ends { process: departure.unpack().1, ..ends(id, listing, device) };
-            Some(Fault::Closed { sent: 0, received: 0 }.error(&ends))
+            Some(Fault::Closed { sent: 0, received: 0, asks: false }.error(&ends))
         })
     }
 
@@ -99,9 +98,18 @@ impl Worker {
                 Notice::Linked { lane, gate, process } => {
                     let reason = gate.as_ref().map(|gate| gate.reason().to_owned());
                     remote.peer.connect(lane, gate, process);
+                    let unrouted = mem::take(&mut remote.unrouted);
+                    unrouted.into_iter().for_each(|access| self.route(access));
                     self.welcome(id.slot());
                     self.tell(Event::Joined(id));
                     tracing::debug!(peer = %id, %process, rc = reason.is_some(), gate = reason, "connected");
+                }
+                Notice::Moved { rail } => {
+                    let threshold = self.rails[rail].device().settings().rendezvous_threshold();
+                    self.peers
+                        .get(id)
+                        .into_iter()
+                        .for_each(|it| it.remote.peer.move_to(rail, threshold));
                 }
                 Notice::Ready => remote.peer.open(),
                 Notice::Access { rail, queue } => remote.rma(rail).connect(queue),
@@ -212,12 +220,16 @@ impl Worker {
         let is_short = close::is_short(peer, &seen);
         let fault = match remote.close {
             Close::NotAsked => close::verdict(peer, seen.clone(), remote.receiver.cut_short()),
+            Close::Asking if seen.is_orderly() => Fault::Dismissed,
             _ if seen.is_orderly() && !is_short && remote.has_said_goodbye() => Fault::Dismissed,
             _ => seen.clone(),
         };
         let (sent, received) = close::counts(peer);
-        let counts = seen.is_orderly().then_some(Counts { sent, received });
-        let mut departure = Departure::new(&counters, peer.process());
+        // A message that is only announced may be one whose send has completed.
+        let is_asked = matches!(seen, Fault::Closed { asks: true, .. });
+        let whole = received - if is_asked { remote.receiver.len() as u64 } else { 0 };
+        let counts = seen.is_orderly().then_some(Counts { sent, received: whole, asks: false });
+        let mut departure = Departure::new(rail, &counters, peer.process());
         let error = {
             let (mut directory, lane) = (self.control.directory(), peer.lane.as_rc());
             let Ok(listing) = directory.get(id) else { return };
@@ -235,7 +247,8 @@ impl Worker {
         let (ended, was_asked) = (self.matching.ops.ended(), remote.close != Close::NotAsked);
         departure.is_short = remote.destroy(&mut self.rails, &mut self.matching, &error) | is_short;
         departure.error = Some(error.clone()).filter(|_| !matches!(fault, Fault::Closed { .. }));
-        self.cancel_receives(|wanted| wanted.peer == id, &error);
+        self.resume_matching(id);
+        self.cancel_receives(id, &error);
         departure.is_reported = !was_asked && self.matching.ops.ended() != ended;
         self.departed.add(counters);
         if !was_asked {
@@ -257,19 +270,20 @@ impl Worker {
         }
     }
 
-    /// Ends the posted receives that `is_affected` picks.
-    pub fn cancel_receives(&mut self, is_affected: impl Fn(&Match) -> bool, error: &Error) {
-        let Matching { ops, posted, .. } = &mut self.matching;
-        for id in posted.iter(ops).filter(|&id| is_affected(&ops[id].wanted())).collect::<Vec<_>>()
-        {
-            posted.remove(ops, id);
-            ops.fail(id, error.clone());
+    /// Ends the posted receives that name `peer`.
+    pub fn cancel_receives(&mut self, peer: PeerId, error: &Error) {
+        self.matching.fail_receives(peer, error);
+    }
+
+    pub fn cancel_all_receives(&mut self, error: &Error) {
+        for id in self.matching.posted.all(&self.matching.ops) {
+            self.cancel(id, || error.clone());
         }
     }
 
     /// Ends or holds back every operation, so that no later turn reaches memory that was lent.
     pub fn disown_memory(&mut self, error: &Error) {
-        self.cancel_receives(|_| true, error);
+        self.cancel_all_receives(error);
         for slot in self.peers.slots() {
             self.peers
                 .at(slot)
@@ -292,15 +306,18 @@ impl Worker {
         if self.peers.find(id).is_some_and(|remote| remote.peer.fault().is_none()) {
             self.salvage(id.slot());
         }
-        if let Some(Entry { remote: Remote { peer, .. }, .. }) =
+        if let Some(Entry { remote: Remote { peer, close, .. }, .. }) =
             self.peers.get(id).filter(|it| it.remote.peer.fault().is_none())
         {
-            let (sent, received) = close::counts(peer);
+            let ((sent, received), asks) = (close::counts(peer), !peer.lane.is_confirmed());
+            if asks {
+                *close = Close::Asking;
+            }
             peer.close();
             self.control.command(
                 id,
                 peer.address(),
-                Command::Leave(Some(Counts { sent, received })),
+                Command::Leave(Some(Counts { sent, received, asks })),
             );
         }
     }
@@ -319,11 +336,7 @@ impl Worker {
             self.matching.unexpected.remove(entry);
         }
         self.review_throttles(None);
-        self.control.command(
-            id,
-            &listing.address,
-            Command::Leave(Some(Counts { sent: 0, received: 0 })),
-        );
+        self.control.command(id, &listing.address, Command::Leave(Some(Counts::NONE)));
         Ok(listing)
     }
 

@@ -178,7 +178,7 @@ impl Worker {
             // SAFETY: packets are in use only within `drain`.
             let advanced =
                 unsafe { remote.advance(&mut self.rails, &mut self.matching, &self.registry) };
-            let (peer, is_timed) = (&remote.peer, remote.is_timed());
+            let (id, peer, is_timed) = (remote.peer.id(), &remote.peer, remote.is_timed());
             let lacks_lane =
                 !peer.is_open() || peer.lane.as_rc().is_some_and(|it| it.awaits_mapping());
             let needs_help = (lacks_lane || *is_assisted) && !peer.backlog().is_empty();
@@ -200,6 +200,7 @@ impl Worker {
             if is_timed && has_news {
                 self.peers.tick_soon(slot);
             }
+            self.resume_matching(id);
             match advanced {
                 Ok(goes_on) => return goes_on.then(|| self.peers.wake(slot)).is_some(),
                 Err(fault) => self.fail(slot, fault),

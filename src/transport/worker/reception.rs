@@ -237,6 +237,9 @@ impl Worker {
     /// of it has left it there.
     fn offer(&mut self, Status { peer, tag, .. }: Status) {
         while let Some(entry) = self.matching.unexpected.find(&Match::peer(peer).tag(tag)) {
+            if !self.matching.admits(peer, tag, Some(entry)) {
+                return;
+            }
             match self.matching.posted.take(&mut self.matching.ops, peer, tag) {
                 Some(id) => self.take_unexpected(id, entry, false),
                 None => return self.matching.notice(self.matching.unexpected[entry].status),

@@ -128,7 +128,7 @@ impl SharedEndpoint {
         let state = caller.state();
         (state.is_closed, state.endpoint().is_closed) = (true, true);
         let closed = closing::close(&mut caller, timeout, None);
-        caller.worker().cancel_receives(|_| true, &super::hub::closed());
+        caller.worker().cancel_all_receives(&super::hub::closed());
         caller.state().has_closed = true;
         caller.state().wake_all();
         closed

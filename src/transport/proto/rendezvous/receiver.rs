@@ -132,7 +132,7 @@ impl Receiver {
         is_claimed: bool,
     ) {
         let Some(fetch) = self.fetches.get_mut(&serial) else { return };
-        let (op, Status { tag, len, .. }) = (&mut matching.ops[id], fetch.status);
+        let (op, len) = (&mut matching.ops[id], fetch.status.len);
         let (room, is_timed) = (op.memory().1, op.owner() == Owner::TimedCall);
         fetch.receive = Some((id, (!is_claimed).then(|| op.wanted())));
         op.status = fetch.status;
@@ -140,8 +140,8 @@ impl Receiver {
         self.matched += 1;
         match fetch.entry {
             Some(entry) if is_timed => {
-                let rival = matching.posted.find(&mut matching.ops, peer.id(), tag);
-                matching.unexpected.lend(entry, rival.map(|id| matching.ops.ticket(id)));
+                matching.unexpected.lend(entry);
+                peer.break_routine();
                 // What does not fit this receive may be wanted by the next.
                 if room < len && fetch.comes_once() {
                     fetch.keep(matching, serial);
@@ -484,12 +484,8 @@ impl Receiver {
     pub fn detach(&mut self, peer: &mut Peer, matching: &mut Matching, serial: u64) -> bool {
         let Some(fetch) = self.fetches.get_mut(&serial) else { return false };
         let (Some(entry), Some((id, _))) = (fetch.entry, fetch.receive) else { return false };
-        // The next receive would get it out of order if another thread has got a later message, or
-        // if it has passed earlier ones that are held back.
-        let rival = matching.unexpected.rival(entry);
-        if rival.is_some_and(|rival| !matching.ops.is_posted(rival))
-            || fetch.terms.has(Terms::FOUND)
-        {
+        // It has passed messages that are held back, and its sender cannot take it back.
+        if fetch.terms.has(Terms::FOUND) {
             return fetch.go_on(peer, serial);
         }
         if fetch.copy.is_none() {
@@ -515,8 +511,10 @@ impl Receiver {
         fetch.receive = None;
         self.matched -= 1;
         matching.unexpected.take_back(entry);
-        let status = fetch.status;
-        if let Some(next) = matching.posted.take(&mut matching.ops, status.peer, status.tag) {
+        let status @ Status { peer: from, tag, .. } = fetch.status;
+        if matching.admits(from, tag, Some(entry))
+            && let Some(next) = matching.posted.take(&mut matching.ops, from, tag)
+        {
             self.attach(peer, matching, serial, next, false);
             return true;
         }
@@ -525,6 +523,18 @@ impl Receiver {
         }
         matching.notice(status);
         true
+    }
+
+    /// Forgets a message that goes back to its sender. Returns its length, unless reads are under way.
+    pub fn give_back(&mut self, matching: &mut Matching, serial: u64) -> Option<usize> {
+        let fetch = self.fetches.get_mut(&serial)?;
+        if fetch.requested > fetch.moved {
+            fetch.stage = Stage::Pausing;
+            return None;
+        }
+        let Fetch { status, entry, .. } = self.remove(serial)?;
+        entry.into_iter().for_each(|entry| _ = matching.unexpected.remove(entry));
+        Some(status.len)
     }
 
     /// Messages whose sends have completed, and of which only a part has come.

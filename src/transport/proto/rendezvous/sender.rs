@@ -80,7 +80,9 @@ impl Sender {
         let (device, is_mapped) = (rail.device(), rail.port().is_mapped());
         let is_timed = ops[id].owner() == Owner::TimedCall;
         let is_synchronous = envelope.mode == Mode::Synchronous;
-        let is_buffered = len <= device.settings().rendezvous_threshold() && !is_synchronous;
+        // One that is found has a receive, which may yet time out and give it back.
+        let is_buffered =
+            len <= device.settings().rendezvous_threshold() && !is_synchronous && !is_found;
         // It may complete without word from the receiver.
         let is_unanswered = is_buffered && envelope.is_standard();
 
@@ -95,9 +97,8 @@ impl Sender {
         let has_choice = is_mapped && may_register && registered.is_none();
         let prefers_read =
             is_mapped && registered.is_some() || has_choice && chooser.way(len) == Way::Read;
-        let is_pushed = !is_found
-            && !prefers_read
-            && peer.throttle() == Throttle::Off
+        let is_pushed = !prefers_read
+            && (is_found || peer.throttle() == Throttle::Off)
             && (is_unanswered || len <= SEGMENT && !is_timed)
             && peer.lane.has_room_for(rail, len.div_ceil(SEGMENT));
 
@@ -153,7 +154,6 @@ impl Sender {
             }
             self.streams.push_back(serial);
         } else if is_unanswered
-            && !is_found
             && peer.throttle() == Throttle::Off
             && (commits || is_mapped && !is_registered)
         {

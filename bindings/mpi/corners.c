@@ -326,6 +326,28 @@ static void odd_datatypes(void)
         MPI_Type_free(&types[at]);
 }
 
+/* Many at once and of many lengths, so that no two may share a packed copy. */
+static void long_messages_with_gaps(void)
+{
+    enum { MANY = 20 };
+    int *all = malloc(MANY * sizeof in);
+    for (int round = 0; round < 3; round++) {
+        MPI_Request requests[2 * MANY];
+        fill(out, LONG, rank + round);
+        for (int at = 0; at < MANY; at++) {
+            MPI_Datatype gaps = strided(LONG / 2 - 800 * at);
+            MPI_Irecv(all + at * LONG, 1, gaps, partner, at, WORLD, &requests[at]);
+            MPI_Isend(out + at, 1, gaps, partner, at, WORLD, &requests[MANY + at]);
+            MPI_Type_free(&gaps);
+        }
+        MPI_Waitall(2 * MANY, requests, MPI_STATUSES_IGNORE);
+        for (int at = 0; at < MANY; at++)
+            for (int word = 0; word < LONG - 1600 * at; word += 2)
+                CHECK(all[at * LONG + word] == (partner + round) * 1000003 + at + word);
+    }
+    free(all);
+}
+
 static void nobody_and_oneself(void)
 {
     MPI_Request both[2];
@@ -558,6 +580,7 @@ int main(int argc, char **argv)
     RUN(a_cancelled_persistent_receive_starts_again);
     RUN(truncation_leaves_a_status);
     RUN(odd_datatypes);
+    RUN(long_messages_with_gaps);
     RUN(nobody_and_oneself);
     RUN(the_whole_range_of_tags);
     RUN(inter_communicators);

@@ -174,6 +174,7 @@ static int finalize(void)
         report_failure(result);
     progress_close();
     requests_close();
+    copies_close();
     return OMPI_SUCCESS;
 }
 

@@ -38,4 +38,9 @@ void data_pack(data_t data, void *packed);
 /* `len` may end within an element. */
 void data_unpack(data_t data, void *packed, size_t len);
 
+/* Room for a packed copy, or NULL. */
+void *copy_new(size_t len);
+void copy_free(void *copy);
+void copies_close(void);
+
 #endif

@@ -43,7 +43,7 @@ APART static void run_epilogue(request_t *request, size_t received)
         data_unpack(request->data, request->bytes, received);
         /* fall through */
     case FREE_COPY:
-        free(request->bytes);
+        copy_free(request->bytes);
         break;
     case RETURN_COPY:
         mca_pml_base_bsend_request_free(request->bytes);

@@ -9,7 +9,7 @@
 
 static bool receive_into_copy(request_t *request, data_t data)
 {
-    if (!(request->bytes = malloc(request->len)))
+    if (!(request->bytes = copy_new(request->len)))
         return false;
     request->epilogue = UNPACK_COPY;
     request_keep_data(request, data);

@@ -41,7 +41,7 @@ static int start(request_t *request, data_t data, eagerlink_envelope *envelope, 
     request->bytes = data_start(data);
     bool is_buffered = mode == MCA_PML_BASE_SEND_BUFFERED && request->len != 0;
     if (is_buffered || !data_is_contiguous(data)) {
-        request->bytes = is_buffered ? room_in_attached_buffer(request->len) : malloc(request->len);
+        request->bytes = is_buffered ? room_in_attached_buffer(request->len) : copy_new(request->len);
         if (!request->bytes)
             return is_buffered ? MPI_ERR_BUFFER : MPI_ERR_NO_MEM;
         request->epilogue = is_buffered ? RETURN_COPY : FREE_COPY;

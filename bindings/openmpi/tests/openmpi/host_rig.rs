@@ -1,8 +1,9 @@
-//! Jobs on shared memory.
+//! Jobs on shared memory, and on the emulated ConnectX.
 
 use std::fs;
 
 use crate::{
+    adapters::{REGISTRATIONS, assert_registered_once, run_between},
     jobs::Jobs,
     output::{assert_netpipe_passed, netpipe, sent_by},
     support::{command, release_folder, run, run_to_failure},
@@ -167,4 +168,36 @@ fn the_provider_is_not_installed_where_a_libfabric_would_load_it_unasked() {
     let folder = jobs.path("lib/eagerlink/libfabric");
     assert!(output.contains(&format!("FI_PROVIDER_PATH={}\n", folder.display())), "{output}");
     assert!(folder.join("libeagerlink-fi.so").exists() && !jobs.path("lib/libfabric").exists());
+}
+
+const CONNECTX: [&str; 2] = [concat!(env!("CARGO_MANIFEST_DIR"), "/../../rigs/mlx5/run"), "--"];
+
+#[test]
+#[ignore = "needs Open MPI, the emulated ConnectX and the component: run scripts/test"]
+fn the_rules_of_mpi_hold_between_two_connectx() {
+    let jobs = Jobs::new();
+    let output = run_between(&jobs, jobs.mpirun_in(&CONNECTX), "mlx5_", "../mpi/corners.c");
+    assert!(output.contains("all passed"), "{output}");
+}
+
+fn registrations(flags: &str) -> String {
+    let jobs = Jobs::new();
+    let mut mpirun = jobs.mpirun_in(&CONNECTX);
+    mpirun.args(flags.split_whitespace());
+    run_between(&jobs, mpirun, "mlx5_", REGISTRATIONS)
+}
+
+#[test]
+#[ignore = "needs Open MPI, the emulated ConnectX and the component: run scripts/test"]
+fn a_buffer_that_is_sent_again_and_again_is_registered_once() {
+    assert_registered_once(&registrations(""));
+    let output = registrations("--mca mpi_leave_pinned 0");
+    assert!(output.contains("\nlong 10 10\n"), "{output}");
+}
+
+#[test]
+#[ignore = "needs Open MPI, the emulated ConnectX and the component: run scripts/test"]
+fn a_cache_with_room_for_one_buffer_evicts_the_other() {
+    let output = registrations("--mca pml_eagerlink_cache_limit 600k");
+    assert!(output.contains("\nlong 1 1\nalternating 10 10\n"), "{output}");
 }

@@ -2,7 +2,9 @@
  *
  *   exchange inject|send ROUNDS
  *
- * An inject is MPI_Send. A send is Open MPI 4's MPI_Isend, which has a completion of its own. */
+ * Open MPI 5 injects, and reads once. Open MPI 4's MPI_Isend is a send with a completion of its own,
+ * and it reads until there is nothing. */
+#include <unistd.h>
 #include <valgrind/callgrind.h>
 
 #include "../tests/ofi/ends.h"
@@ -47,26 +49,31 @@ static void introduce(struct end *end, struct fid_av *to)
     CHECK(fi_av_insert(to, name, 1, &end->address, 0, NULL) == 1);
 }
 
+static int injects;
+
 static void await(struct end end)
 {
     struct fi_cq_tagged_entry entries[16];
     ssize_t read;
     while ((read = counted_read(end.cq, entries, COUNT_OF(entries))) == -FI_EAGAIN)
         ;
-    CHECK(read == 1);
+    CHECK(read == 1 && (injects || counted_read(end.cq, entries, 1) == -FI_EAGAIN));
 }
 
 int main(int argc, char **argv)
 {
     CHECK(argc == 3);
-    int injects = !strcmp(argv[1], "inject"), rounds = atoi(argv[2]);
+    injects = !strcmp(argv[1], "inject");
+    int rounds = atoi(argv[2]);
     a = open_rank();
     struct fid_av *first_av = av;
     b = open_rank();
     introduce(&a, av), introduce(&b, first_av);
 
-    /* The first rounds connect, and map the rings. */
+    /* The first rounds connect, and leave the control threads time to map the rings. */
     for (long round = -rounds, got; round < rounds; round++) {
+        if (round < 0)
+            usleep(500);
         if (round == 0)
             CALLGRIND_ZERO_STATS;
         CHECK(counted_recv(b.ep, &got, sizeof got, NULL, a.address, 7, 0, &first) == 0);

@@ -103,6 +103,7 @@ impl Endpoint {
         resources: &mut Resources,
     ) -> Result {
         let port = &mut self.port;
+        resources.note_receive();
         // SAFETY: the caller's contract.
         unsafe {
             match (transfer.interface, flags) {

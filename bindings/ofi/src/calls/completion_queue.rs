@@ -92,19 +92,20 @@ const AGAIN: isize = -libc::EAGAIN as isize;
 unsafe extern "C" fn read_tagged(handle: *mut fid_cq, entries: *mut c_void, count: usize) -> isize {
     // SAFETY: the contract, and the turn makes these the only references to the state.
     unsafe {
-        let object @ QueueObject { domain, slot: (_, queue), .. } = QueueObject::behind(handle);
+        let object @ QueueObject { domain, slot: (slot, queue), .. } = QueueObject::behind(handle);
         if count > 0
             && !entries.is_null()
             && let Some(turn) = domain.lock.try_enter()
         {
-            let queue = &mut *queue.as_ptr();
+            let (queue, state) = (&mut *queue.as_ptr(), &mut *domain.state.get());
             if !queue.is_empty() {
-                if (*domain.state.get()).admit_read() {
+                if state.admit_read() {
+                    state.resources.note_read(*slot);
                     return take_tagged(queue, entries, count, turn);
                 }
-            } else if queue.rests() {
+            } else if state.resources.rests(*slot) {
                 return AGAIN;
-            } else if (*domain.state.get()).admit_read() {
+            } else if state.admit_read() {
                 return poll_tagged(object, entries, count, turn);
             }
         }
@@ -143,16 +144,14 @@ unsafe extern "C" fn poll_tagged(
     // SAFETY: the caller's contract. The queue is used only after the state.
     unsafe {
         let room = slice::from_raw_parts_mut(entries.cast(), count);
-        let written = (*domain.state.get()).progress_into(*slot, room);
+        let state = &mut *domain.state.get();
+        let written = state.progress_into(*slot, room);
         let queue = &mut *queue.as_ptr();
-        match written {
-            0 if queue.is_empty() => AGAIN,
-            0 => take_tagged(queue, entries, count, turn),
-            _ => {
-                queue.note_emptied();
-                written as isize
-            }
+        if written == 0 && queue.is_empty() {
+            return AGAIN;
         }
+        state.resources.note_read(*slot);
+        if written == 0 { take_tagged(queue, entries, count, turn) } else { written as isize }
     }
 }
 
@@ -179,13 +178,16 @@ unsafe extern "C" fn read_from(
             handle,
             #[inline(always)]
             |state, slot| {
-                let queue = &mut state.resources.queues[slot];
-                if count > 0 && queue.rests() {
+                let has_news = count > 0 && !state.resources.queues[slot].is_empty();
+                if count > 0 && !has_news && state.resources.rests(slot) {
                     return AGAIN;
                 }
-                let has_news = count > 0 && !queue.is_empty();
                 should_yield = state.poll(has_news);
-                take(&mut state.resources.queues[slot], entries.cast(), count, sources)
+                let taken = take(&mut state.resources.queues[slot], entries.cast(), count, sources);
+                if taken > 0 {
+                    state.resources.note_read(slot);
+                }
+                taken
             },
         )
     };

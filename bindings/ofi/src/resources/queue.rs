@@ -18,7 +18,6 @@ pub struct CompletionQueue {
     pub error_text: Box<[u8; MAX_ERROR_TEXT]>,
     /// `fi_cq_signal` was called, and no blocking read has returned for it yet.
     pub is_signalled: bool,
-    just_emptied: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +46,6 @@ impl CompletionQueue {
             entry_size,
             error_text: Box::new([0; MAX_ERROR_TEXT]),
             is_signalled: false,
-            just_emptied: false,
         }
     }
 
@@ -72,21 +70,6 @@ impl CompletionQueue {
         self.failures.push_back(failure);
     }
 
-    /// Whether this read should give `-FI_EAGAIN` without polling, because the last one took all.
-    ///
-    /// Open MPI 4 reads until it gets `-FI_EAGAIN`. Polling in that last read would delay the answer
-    /// to the message just taken, and copy the next ones aside before their receives are posted.
-    #[inline]
-    pub fn rests(&mut self) -> bool {
-        mem::take(&mut self.just_emptied) && self.events.is_empty()
-    }
-
-    /// The entries of a read did not pass through here.
-    #[inline(always)]
-    pub fn note_emptied(&mut self) {
-        self.just_emptied = true;
-    }
-
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.events.is_empty()
@@ -95,9 +78,7 @@ impl CompletionQueue {
     /// The oldest event, unless it is a failure.
     #[inline]
     pub fn take_success(&mut self) -> Option<Event> {
-        let event = self.take_if(false)?;
-        self.just_emptied = self.events.is_empty();
-        Some(event)
+        self.take_if(false)
     }
 
     /// The oldest event, if it is a failure.

@@ -164,7 +164,7 @@ static void completions_come_in_batches_that_end_at_a_failure(void)
     OK(eagerlink_test(b, recvs[3], &done, &completion, NULL));
     FAILS(eagerlink_test_some(b, ended, messages, 0, &count), INVALID, "room");
     OK(eagerlink_uses_adapter(b, to_a, &by_adapter));
-    CHECK(done && !by_adapter);
+    CHECK(done && by_adapter == (strcmp(device(), "shm") != 0));
 }
 
 static void a_long_message_moves_between_registered_memory(void)

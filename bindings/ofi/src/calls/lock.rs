@@ -73,3 +73,27 @@ impl Drop for Turn<'_> {
         self.0.in_data_call.store(false, Ordering::Release);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_control_call_waits_for_a_data_call_and_keeps_the_next_one_out() {
+        let (lock, has_left) = (Lock::new(true), AtomicBool::new(false));
+        // SAFETY: no two data calls overlap here.
+        let try_enter = || unsafe { lock.try_enter() };
+        let turn = try_enter().ok_or_else(|| lock.wait());
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                lock.control(|| assert!(has_left.load(Ordering::SeqCst) && try_enter().is_none()));
+            });
+            thread::sleep(Duration::from_millis(100));
+            has_left.store(true, Ordering::SeqCst);
+            drop(turn);
+        });
+        assert_eq!(try_enter().is_some(), lock.is_biased);
+    }
+}

@@ -98,6 +98,23 @@ mod host_rig {
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn a_read_that_was_flushed_fails_its_receive_though_its_queue_pair_cannot_be_destroyed() {
+        mlx5_rig::run(|| {
+            let (controls, len) = (mlx5_rig::controls(), 1 << 20);
+            let mut pair = Pair::of(open("mlx5_0", &[]), open("mlx5_1", &[]));
+            pair.transfer(0, len);
+            pair.a.start_send(Envelope::new(pair.to_b, 1), vec![1; len]);
+            pair.until(|pair| pair.b.probe(Match::any()).unwrap());
+            controls.lose_rc.store(1, Relaxed);
+            controls.fail_destroy_qp.store(1, Relaxed);
+            pair.b.recv(Match::any(), &mut vec![0; len]).unwrap_err();
+            drop(pair);
+            assert_ne!(controls.live_objects.swap(0, Relaxed), 0);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn shm_serves_this_host_and_the_adapter_the_others() {
         mlx5_rig::run_with(&[""], &[], || two_devices_serve_one_endpoint("mlx5_1"));
     }

@@ -526,7 +526,9 @@ impl Remote {
         }
         self.unrouted.iter().for_each(|access| matching.ops.fail(access.id, error.clone()));
         std::mem::take(&mut self.sender).fail(&mut matching.ops, error);
-        let is_stopped = self.peer.lane.destroy(&mut rails[self.peer.rail()]);
+        // Reads that have been flushed are over, whether or not their queue pair can be destroyed.
+        let is_drained = self.peer.lane.as_rc().is_some_and(|lane| lane.queue().is_drained());
+        let is_stopped = self.peer.lane.destroy(&mut rails[self.peer.rail()]) || is_drained;
         self.cancel_backlog(&mut matching.ops, error);
         self.receiver.fail(matching, error, is_stopped);
         has_lost

@@ -121,6 +121,17 @@ impl Endpoint {
     pub fn open(config: Config) -> Result<Self> {
         let has_barrier = register_barrier();
         let (rails, no_adapter) = open_rails(&config)?;
+        Self::assemble(&config, rails, no_adapter, has_barrier)
+    }
+
+    /// Its frame holds workers, and so must not lie under libibverbs' on a small stack.
+    #[inline(never)]
+    fn assemble(
+        config: &Config,
+        rails: Vec<Rail>,
+        no_adapter: Option<Error>,
+        has_barrier: bool,
+    ) -> Result<Self> {
         let salt = RandomState::new().hash_one(0) as u32 >> 1;
         let devices: Vec<_> = rails.iter().map(|rail| rail.device().clone()).collect();
         let (control, _running) =

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+#!/bin/bash
 # Sourced by the rig's scripts. Builds into a cache folder that is named after the sources' contents.
 
 rig=$(dirname "$(realpath "${BASH_SOURCE[0]}")")

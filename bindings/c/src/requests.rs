@@ -5,7 +5,7 @@
 
 use std::{ffi::c_void, mem};
 
-use eagerlink::{Claim, Completion, Envelope, Error, ErrorKind, LiveRequest, PeerId, Request};
+use eagerlink::{Claim, Completion, Error, ErrorKind, LiveRequest, Request};
 
 use crate::{
     arguments::{check_buffer, is_plain_buffer, offer, produce, required, timeout},
@@ -83,8 +83,7 @@ unsafe fn start_short_send<const HAS_DATA: bool>(
             let next = if HAS_DATA { start_any_send } else { start_send_with_data };
             return next(handle, envelope, buffer, len, request);
         }
-        let to = Envelope::new(PeerId::from_bits(peer), tag);
-        let to = if HAS_DATA { to.data(data) } else { to };
+        let to = (peer, tag, HAS_DATA.then_some(data));
         if let Some(endpoint) = usable(handle)
             && !request.is_null()
             && let Some(started) = endpoint.start_short_send(to, buffer.cast(), len)
@@ -220,7 +219,8 @@ pub unsafe extern "C" fn eagerlink_test(
             && let Some(usable) = usable(endpoint)
             && let Some(mut live) = usable.look_up(Request::from_bits(request))
         {
-            if !live.has_ended() {
+            // Writing a status takes more registers than a call may use without saving them.
+            if !live.has_ended() || !status.is_null() {
                 return test_after_progress(live, done, completion, status, endpoint);
             }
             if complete_success(live, request, done, completion, status) {
@@ -268,7 +268,8 @@ unsafe extern "C" fn test_after_progress(
 ) -> eagerlink_result {
     // SAFETY: the caller's contract.
     unsafe {
-        let result = guarded(endpoint, || live.progress());
+        let result =
+            if live.has_ended() { EAGERLINK_OK } else { guarded(endpoint, || live.progress()) };
         if result != EAGERLINK_OK || !live.has_ended() {
             done.write(false);
             return result;

@@ -197,14 +197,15 @@ impl Test {
     }
 
     fn post_inline(&mut self, operation: Operation, bytes: &[u8], rings: bool) {
-        let request = Inline { id: self.step, operation, len: bytes.len(), is_signalled: rings };
+        let (request, id) =
+            (Inline { operation, len: bytes.len(), is_signalled: rings }, self.step);
         // SAFETY: as in `post`, and no caller has more bytes than `INLINE`.
         unsafe {
             let fill = |to: *mut u8| to.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
             if rings && self.sends[0].short_posts() != 0 {
-                return self.sends[0].post_short(request, fill);
+                return self.sends[0].post_short(request, || id, fill);
             }
-            self.sends[0].push_inline(request, fill);
+            self.sends[0].push_inline(request, id, fill);
             if rings {
                 self.sends[0].ring_doorbell();
             }

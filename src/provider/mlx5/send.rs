@@ -115,18 +115,23 @@ pub(crate) enum Operation {
 /// A request of an RC queue pair that carries its bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Inline {
-    pub id: u64,
     pub operation: Operation,
     pub len: usize,
     pub is_signalled: bool,
 }
 
 impl Inline {
+    /// The bytes of its WQE that come before its own.
+    #[inline(always)]
+    fn headers(&self) -> usize {
+        let segments = if matches!(self.operation, Operation::Write(_)) { 2 } else { 1 };
+        segments * SEGMENT + INLINE_HEADER
+    }
+
     /// Its WQE's segments or blocks.
     #[inline(always)]
     fn size(&self, unit: usize) -> usize {
-        let headers = if matches!(self.operation, Operation::Write(_)) { 2 } else { 1 };
-        (self.len + (headers * SEGMENT + INLINE_HEADER + unit - 1)) / unit
+        (self.len + (self.headers() + unit - 1)) / unit
     }
 }
 
@@ -252,23 +257,29 @@ impl SendQueue {
     }
 
     /// Lets `fill` write a request's bytes straight into its WQE, and rings. It calls no function.
+    /// The id can wait until the adapter is at work.
     ///
     /// # Safety
     /// As for [`SendQueue::push_inline`]. The queue [allows it](SendQueue::short_posts), and it has
     /// at most [`LONGEST_SHORT`] bytes.
     #[inline(always)]
-    pub unsafe fn post_short(&mut self, request: Inline, fill: impl FnOnce(*mut u8)) {
+    pub unsafe fn post_short(
+        &mut self,
+        request: Inline,
+        id: impl FnOnce() -> u64,
+        fill: impl FnOnce(*mut u8),
+    ) {
         debug_assert!(self.short_posts() != 0 && request.len <= LONGEST_SHORT);
         let wqe = self.block(self.produced);
-        self.note_id(request.id);
         // SAFETY: the WQE's blocks are free and side by side, and fit the register's half.
         unsafe {
             self.write_wqe(wqe.cast(), request, fill);
-            if request.size(BLOCK) == 1 {
+            if request.len <= BLOCK - request.headers() {
                 self.ring_whole(wqe, 1);
             } else {
                 self.ring_whole(wqe, request.size(BLOCK));
             }
+            (*self.ids.add((wqe.addr() - self.start.addr()) / BLOCK)).store(id(), Relaxed);
         }
     }
 
@@ -298,13 +309,13 @@ impl SendQueue {
     /// See [`SendQueue`]. The queue pair is RC, `request.len` is from 1 to its inline limit, and
     /// `fill` writes that many bytes.
     #[inline(always)]
-    pub unsafe fn push_inline(&mut self, request: Inline, fill: impl FnOnce(*mut u8)) {
+    pub unsafe fn push_inline(&mut self, request: Inline, id: u64, fill: impl FnOnce(*mut u8)) {
         let segments = request.size(SEGMENT);
         let wraps = self.would_wrap(segments);
         let wqe = if wraps { self.spill.as_mut_ptr() } else { self.block(self.produced).cast() };
         // SAFETY: the segments lie side by side, in free blocks or in the spill.
         unsafe { self.write_wqe(wqe, request, fill) };
-        self.note_id(request.id);
+        self.note_id(id);
         if wraps {
             std::hint::cold_path();
             for (at, segment) in self.spill[..segments].iter().enumerate() {
@@ -330,8 +341,8 @@ impl SendQueue {
                 }
                 Operation::Send(immediate) => (code::SEND_WITH_IMM, immediate, wqe.add(1).cast()),
             };
-            fill(data.add(1).cast());
             data.write((request.len as u32 | IS_INLINE).to_be());
+            fill(data.add(1).cast());
             wqe.write(self.control(code, request.size(SEGMENT), flags, immediate));
         }
     }

@@ -9,7 +9,7 @@ use std::slice;
 use super::Endpoint;
 use crate::transport::{
     op::{Loan, OpId, Owner, Request, State},
-    wire::{Envelope, Match, Status},
+    wire::{Envelope, Match, PeerId, Status},
     worker::{Entered, Worker},
 };
 use crate::verbs::raw::SHORT_BELOW;
@@ -23,14 +23,16 @@ impl Endpoint {
     #[inline(always)]
     pub unsafe fn start_short_send(
         &mut self,
-        envelope: Envelope,
+        (peer, tag, data): (u64, u64, Option<u64>),
         start: *const u8,
         len: usize,
     ) -> Option<Request> {
-        (!start.is_null() && len < SHORT_BELOW).then_some(())?;
+        (len < SHORT_BELOW).then_some(())?;
+        let mut worker = self.enter_at_once()?;
+        (!start.is_null()).then_some(())?;
         // SAFETY: the caller's contract.
-        let (bytes, mut worker) =
-            (unsafe { slice::from_raw_parts(start, len) }, self.enter_at_once()?);
+        let bytes = unsafe { slice::from_raw_parts(start, len) };
+        let envelope = Envelope { data, ..Envelope::new(PeerId::to_look_up(peer), tag) };
         worker.send::<true>(&envelope, bytes).then_some(())?;
         // SAFETY: the operation is done at once.
         let loan = unsafe { Loan::raw(start, len, Owner::Request) };

@@ -60,13 +60,13 @@ impl Target {
     }
 
     #[inline(always)]
-    fn inline(self, packet: &Outgoing<'_>, (id, flags): (u64, u32)) -> mlx5::Inline {
+    fn inline(self, packet: &Outgoing<'_>, flags: u32) -> mlx5::Inline {
         let operation = match self {
             Self::Ring(target) => mlx5::Operation::Write(target),
             Self::Channel(slot) => mlx5::Operation::Send(slot),
         };
         let is_signalled = flags & send_flag::SIGNALED != 0;
-        mlx5::Inline { id, operation, len: packet.wire_len(), is_signalled }
+        mlx5::Inline { operation, len: packet.wire_len(), is_signalled }
     }
 }
 
@@ -283,18 +283,49 @@ impl SendQueue {
     /// The queue [takes it](SendQueue::takes_short), and its payload is below [`SHORT_BELOW`].
     #[inline(always)]
     pub unsafe fn post_short(&mut self, packet: &Outgoing<'_>, word: Word, target: Target) {
-        self.last_id = self.last_id.wrapping_add(POSITION_STEP);
-        let request = target.inline(packet, (self.last_id, 0));
+        let next_id = || {
+            self.last_id = self.last_id.wrapping_add(POSITION_STEP);
+            self.unconfirmed = self.last_id;
+            self.last_id
+        };
         // SAFETY: only a direct queue is ever allowed short posts, and only as many as it can take.
         unsafe {
             let Form::Direct(queue) = &mut self.form else { std::hint::unreachable_unchecked() };
             queue.post_short(
-                request,
+                target.inline(packet, 0),
+                next_id,
                 #[inline(always)]
                 |to| packet.write_to(to, word),
             );
         }
-        self.await_confirmation();
+    }
+
+    /// Whether [`SendQueue::post_lone`] can post it.
+    #[inline(always)]
+    pub fn takes_lone(&self, packet: &Outgoing<'_>) -> bool {
+        matches!(self.form, Form::Verbs(_))
+            && self.staged == 0
+            && packet.payload().len() < SHORT_BELOW
+            && self.takes_inline(packet.wire_len())
+            && self.has_room_for(1)
+    }
+
+    /// Posts a short packet that [it takes](SendQueue::takes_lone) through the driver. Returns false
+    /// if the device refused.
+    #[inline(always)]
+    pub fn post_lone(&mut self, packet: &Outgoing<'_>, word: Word, target: Target) -> bool {
+        let claim = self.claim(send_flag::INLINE);
+        if packet.carries_a_message() {
+            self.await_confirmation();
+        }
+        let Form::Verbs(chain) = &mut self.form else { unreachable!() };
+        let wr = chain.lone(packet, word);
+        // SAFETY: the request and its bytes are the chain's, and `self` keeps the queue pair alive.
+        let errno = unsafe {
+            target.describe(wr, claim);
+            chain.poster.post_or_fail(wr)
+        };
+        self.note_outcome(errno)
     }
 
     /// Posts a packet, for which there must be room. Unless it `rings`, the packet waits for the
@@ -325,17 +356,10 @@ impl SendQueue {
             self.hold(buffer);
             filled
         });
-        let is_alone = rings && self.staged == 0;
         // SAFETY: the requests are the chain's or local, and the queue holds the buffer. The rest is
         // the caller's contract.
         unsafe {
             match (&mut self.form, &mut filled) {
-                (Form::Verbs(chain), None) if is_alone && packet.payload().len() < SHORT_BELOW => {
-                    let wr = chain.lone(packet, word);
-                    target.describe(wr, claim);
-                    let errno = chain.poster.post_or_fail(wr);
-                    return self.note_outcome(errno);
-                }
                 (Form::Verbs(chain), None) => {
                     target.describe(chain.set_inline(self.staged, packet, word), claim)
                 }
@@ -343,7 +367,9 @@ impl SendQueue {
                     target.describe(chain.set_buffer(self.staged, *filled), claim)
                 }
                 (Form::Direct(queue), None) => {
-                    queue.push_inline(target.inline(packet, claim), |to| packet.write_to(to, word))
+                    queue.push_inline(target.inline(packet, claim.1), claim.0, |to| {
+                        packet.write_to(to, word)
+                    })
                 }
                 (Form::Direct(queue), Some(filled)) => {
                     let mut wr =

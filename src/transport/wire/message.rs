@@ -31,10 +31,12 @@ impl PeerId {
     /// The id that gave these bits. An endpoint refuses an id that it did not issue.
     #[inline]
     pub fn from_bits(bits: u64) -> Self {
-        if bits == Self::ANY.0 {
-            std::hint::cold_path();
-            return Self(bits - 1);
-        }
+        Self(bits.min(u64::MAX - 1))
+    }
+
+    /// As [`PeerId::from_bits`], for an id that is only looked up.
+    #[inline(always)]
+    pub(in crate::transport) fn to_look_up(bits: u64) -> Self {
         Self(bits)
     }
 }

@@ -210,6 +210,13 @@ impl<'a> Outgoing<'a> {
         Self { kind: Kind::Reserved, ..Self::signal(signal) }
     }
 
+    /// A copy that is made here, so that the original can stay in registers.
+    #[inline(always)]
+    pub fn copy(&self) -> Self {
+        let Self { kind, tag, data, signal, payload } = *self;
+        Self { kind, tag, data, signal, payload }
+    }
+
     #[inline(always)]
     pub fn payload(&self) -> &'a [u8] {
         self.payload

@@ -21,7 +21,7 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Batch {
     rail: usize,
-    /// The rail's queue gives up packets one by one.
+    /// The rail's queue gives up packets one by one, and none that it gave before is waiting.
     has_arrivals: bool,
     /// Those that are still to be handled.
     rest: Range<usize>,
@@ -53,9 +53,10 @@ impl Worker {
                 }
                 has_worked = true;
             }
-            let Batch { rest, completions, .. } = &mut self.batch;
+            let Batch { rest, completions, has_arrivals, .. } = &mut self.batch;
             match usize::try_from(self.rails[rail].completions().poll(completions)) {
-                Ok(count) => *rest = 0..count,
+                Ok(0) => {}
+                Ok(count) => (*rest, *has_arrivals) = (0..count, false),
                 Err(_) => self.fail_queue(),
             }
         }
@@ -70,7 +71,7 @@ impl Worker {
     /// Whether [`Worker::take_arrival`] can take the packets of the rail that was polled last.
     #[inline(always)]
     pub(super) fn has_arrivals(&self) -> bool {
-        self.batch.has_arrivals && self.batch.rest.is_empty()
+        self.batch.has_arrivals
     }
 
     /// Returns whether it stopped at a message for the last posted receive.

@@ -130,12 +130,12 @@ fn post(side: &mut Side, chain: &mut [Request]) {
             };
             let (from, len) = (elements[0].addr as *const u8, elements[0].length as usize);
             let is_signalled = wr.send_flags & SIGNALED != 0;
-            let request = Inline { id: wr.wr_id, operation, len, is_signalled };
+            let request = Inline { operation, len, is_signalled };
             let fill = |to: *mut u8| to.copy_from(from, len);
             if at + 1 == count && len <= LONGEST_SHORT && sends.short_posts() != 0 {
-                sends.post_short(request, fill);
+                sends.post_short(request, || wr.wr_id, fill);
             } else {
-                sends.push_inline(request, fill);
+                sends.push_inline(request, wr.wr_id, fill);
             }
         }
         sends.ring_doorbell();

@@ -16,7 +16,7 @@ use crate::{
     transport::{
         rail::{
             Lease, OWN_RECEIVES, Port, RECEIVES_FOR_EACH, Rail, Receives, RecvBuffer, SPARE_WINDOW,
-            SendBuffer, SendQueue, Target,
+            SendQueue, Target,
         },
         wire::{
             Flag, Incoming, Outgoing, PACKET_ROOM, RemoteMemory, Signal, Throttle, Violation, Word,
@@ -171,7 +171,10 @@ impl RcLane {
             match self.is_storing() {
                 true => self.store(&packet),
                 false if SHORT => self.post_short(&packet),
-                false => self.post(rails, packet, doorbell),
+                false if doorbell == Doorbell::Now && self.queue.takes_lone(&packet) => {
+                    self.post_lone(&packet)
+                }
+                false => self.post(rails, packet.copy(), doorbell),
             }
         }
     }
@@ -226,6 +229,31 @@ impl RcLane {
         Some(self.spend_credit())
     }
 
+    #[inline(always)]
+    fn post_lone(&mut self, packet: &Outgoing<'_>) -> Option<Path> {
+        self.has_credit_for(packet).then_some(())?;
+        let (word, target, path) = self.spend(packet);
+        self.queue.post_lone(packet, word, target).then_some(path)
+    }
+
+    #[inline(always)]
+    fn has_credit_for(&self, packet: &Outgoing<'_>) -> bool {
+        match self.route {
+            Route::Write => self.writer.has_room_for(cells_of(packet.wire_len())),
+            _ => self.credits.channel() != 0,
+        }
+    }
+
+    /// Takes the packet's credit, number and place.
+    #[inline(always)]
+    fn spend(&mut self, packet: &Outgoing<'_>) -> (Word, Target, Path) {
+        let ((word, target), path) = match self.route {
+            Route::Write => (self.next_by_ring(packet), self.spend_cells(packet.wire_len())),
+            _ => (self.next_by_channel(packet), self.spend_credit()),
+        };
+        (word, target, path)
+    }
+
     /// The word and the place that the packet has if it is the next.
     #[inline(always)]
     fn next_by_ring(&self, packet: &Outgoing<'_>) -> (Word, Target) {
@@ -257,48 +285,24 @@ impl RcLane {
 
     /// # Safety
     /// As for [`Lane::send`](super::Lane::send).
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn post(
         &mut self,
         rails: &mut [Rail],
         packet: Outgoing<'_>,
         doorbell: Doorbell,
     ) -> Option<Path> {
-        let (len, by_ring) = (packet.wire_len(), self.route == Route::Write);
-        let has_credit = if by_ring {
-            self.writer.has_room_for(cells_of(len))
-        } else {
-            self.credits.channel() != 0
-        };
-        if !has_credit || !self.queue.has_room_for(1) {
+        if !self.has_credit_for(&packet) || !self.queue.has_room_for(1) {
             return None;
         }
-        if self.queue.takes_inline(len) {
-            // SAFETY: the caller's contract.
-            unsafe { self.stage(&packet, None, doorbell) }
-        } else {
-            let buffer = rails[self.rail].take_buffer(len, self.queue.holding())?;
-            // SAFETY: the caller's contract.
-            unsafe { self.stage(&packet, Some(buffer), doorbell) }
-        }
-    }
-
-    /// # Safety
-    /// As for [`Lane::send`](super::Lane::send), and there is credit and room.
-    #[inline(always)]
-    unsafe fn stage(
-        &mut self,
-        packet: &Outgoing<'_>,
-        buffer: Option<SendBuffer>,
-        doorbell: Doorbell,
-    ) -> Option<Path> {
-        let ((word, target), path) = match self.route {
-            Route::Write => (self.next_by_ring(packet), self.spend_cells(packet.wire_len())),
-            _ => (self.next_by_channel(packet), self.spend_credit()),
+        let buffer = match packet.wire_len() {
+            len if self.queue.takes_inline(len) => None,
+            len => Some(rails[self.rail].take_buffer(len, self.queue.holding())?),
         };
+        let (word, target, path) = self.spend(&packet);
         let rings = doorbell == Doorbell::Now;
         // SAFETY: the doorbell follows here, or by the caller's contract.
-        unsafe { self.queue.post_packet(packet, word, target, buffer, rings) }.then_some(path)
+        unsafe { self.queue.post_packet(&packet, word, target, buffer, rings) }.then_some(path)
     }
 
     /// Sends a signal for which the peer has set a receive aside. Returns whether there was room.

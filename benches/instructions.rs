@@ -85,8 +85,8 @@ impl Case {
             (Link::DirectRing, _) => [350.0, 400.0],
             (Link::DirectChannel, Calls::Blocking) => [380.0, 600.0],
             (Link::DirectChannel, _) => [470.0, 585.0],
-            (Link::VerbsRing, _) => [890.0, 410.0],
-            (Link::VerbsChannel, _) => [980.0, 965.0],
+            (Link::VerbsRing, _) => [845.0, 410.0],
+            (Link::VerbsChannel, _) => [940.0, 965.0],
         }
     }
 

@@ -121,25 +121,11 @@ impl Endpoint {
     pub fn open(config: Config) -> Result<Self> {
         let has_barrier = register_barrier();
         let (rails, no_adapter) = open_rails(&config)?;
-        Self::assemble(&config, rails, no_adapter, has_barrier)
-    }
-
-    /// Its frame holds workers, and so must not lie under libibverbs' on a small stack.
-    #[inline(never)]
-    fn assemble(
-        config: &Config,
-        rails: Vec<Rail>,
-        no_adapter: Option<Error>,
-        has_barrier: bool,
-    ) -> Result<Self> {
         let salt = RandomState::new().hash_one(0) as u32 >> 1;
         let devices: Vec<_> = rails.iter().map(|rail| rail.device().clone()).collect();
         let (control, _running) =
             Control::start(&rails, &**devices[0].scheduler(), random_key()?, salt)?;
-        let habits = Habits { pace: config.pace, shares_waiter: false };
-        let mut worker = Worker::new(rails, control.clone(), salt, habits, no_adapter);
-        worker.events = config.peer_events.then(Default::default);
-        let worker = Arc::new(Handoff::new(worker, has_barrier));
+        let worker = new_worker(&config, rails, control.clone(), salt, no_adapter, has_barrier);
         control.set_assistant(Arc::downgrade(&worker) as Weak<dyn Assistant>);
         let endpoint = Self {
             parts: ManuallyDrop::new(Parts { _running, worker, control, devices }),
@@ -353,6 +339,22 @@ fn open_rails(config: &Config) -> Result<(Vec<Rail>, Option<Error>)> {
         tracing::warn!(%error, "the adapter is unusable, so only this host can be reached");
     }
     Ok((rails, no_adapter))
+}
+
+/// Its frame holds whole workers, and so must not lie under libibverbs' on a small stack.
+#[inline(never)]
+fn new_worker(
+    config: &Config,
+    rails: Vec<Rail>,
+    control: Arc<Control>,
+    salt: u32,
+    no_adapter: Option<Error>,
+    has_barrier: bool,
+) -> Arc<Handoff<Worker>> {
+    let habits = Habits { pace: config.pace, shares_waiter: false };
+    let mut worker = Worker::new(rails, control, salt, habits, no_adapter);
+    worker.events = config.peer_events.then(Default::default);
+    Arc::new(Handoff::new(worker, has_barrier))
 }
 
 fn random_key() -> Result<u64> {

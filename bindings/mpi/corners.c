@@ -215,6 +215,21 @@ static void cancelled_synchronous_sends(void)
     }
 }
 
+static void one_test_tells_of_a_cancelled_send_to_oneself(void)
+{
+    EACH_COUNT(count) {
+        MPI_Request send;
+        int done, found;
+        MPI_Issend(out, count, MPI_INT, rank, 1, WORLD, &send);
+        if (size % 2)
+            MPI_Probe(rank, 1, WORLD, IGNORE);
+        MPI_Cancel(&send);
+        MPI_Request_get_status(send, &done, IGNORE);
+        MPI_Iprobe(rank, 1, WORLD, &found, IGNORE);
+        CHECK(done && !found && was_cancelled(&send));
+    }
+}
+
 /* A library that bounds its unexpected messages holds the last one back at its sender. */
 static void probes_look_past_a_flood(void)
 {
@@ -576,6 +591,7 @@ int main(int argc, char **argv)
     RUN(matched_probes_of_synchronous_sends);
     RUN(cancelled_sends);
     RUN(cancelled_synchronous_sends);
+    RUN(one_test_tells_of_a_cancelled_send_to_oneself);
     RUN(probes_look_past_a_flood);
     RUN(a_cancelled_persistent_receive_starts_again);
     RUN(truncation_leaves_a_status);

@@ -1,5 +1,7 @@
 #include "request.h"
 
+enum { TURNS_FOR_OWN_ANSWER = 32 };
+
 /* Each is as `reset` leaves it, so that taking one costs next to nothing. */
 static request_t *spare;
 size_t orphans;
@@ -24,11 +26,16 @@ int request_free(ompi_request_t **handle)
 static int cancel_request(ompi_request_t *handle, int flag)
 {
     request_t *request = (request_t *)handle;
+    bool is_in_time = false;
 
     (void)flag;
     OPAL_THREAD_LOCK(&endpoint_lock);
     if (request->is_running)
-        eagerlink_cancel(endpoint, request->handle, NULL);
+        eagerlink_cancel(endpoint, request->handle, &is_in_time);
+    /* The receiver decides about a send that has left. If that is this process, programs expect the
+     * answer at their next test, as mpi4py's tests do. */
+    for (int turn = 0; is_in_time && request->is_send && turn < TURNS_FOR_OWN_ANSWER; turn++)
+        eagerlink_progress(endpoint, NULL);
     OPAL_THREAD_UNLOCK(&endpoint_lock);
     return OMPI_SUCCESS;
 }

@@ -313,7 +313,7 @@ impl World {
             9 if !self.history.is_empty() => {
                 let back = self.random.below(self.history.len().min(20));
                 let (at, request) = self.history[self.history.len() - 1 - back];
-                self.endpoints[at].cancel(request);
+                self.endpoints[at].recall(request);
             }
             // Suspends the rings.
             10 if other == 0 => drop(self.endpoints[0].prepare_to_wait()),

@@ -176,7 +176,7 @@ pub fn cancel_announced(mut pair: Pair) {
         let (len, envelope) = (buffer.len(), Envelope::new(pair.to_b, tag).synchronous());
         let send = pair.a.start_send(envelope, buffer);
         pair.until(|pair| pair.b.probe(Match::any()).unwrap());
-        assert!(pair.a.cancel(send));
+        assert!(!pair.a.cancel(send) && pair.a.recall(send));
         let ended = pair.finish_on_a(send);
         assert_eq!(ended.result.unwrap_err().kind(), ErrorKind::Cancelled);
         assert!(pair.b.probe(Match::any()).unwrap().is_none() && pair.b.unexpected_bytes() == 0);
@@ -184,7 +184,7 @@ pub fn cancel_announced(mut pair: Pair) {
         let send = pair.a.start_send(envelope, ended.buffer.unwrap());
         pair.until(|pair| pair.b.probe(Match::any()).unwrap());
         let recv = pair.b.start_recv(Match::any(), vec![0; len]);
-        pair.a.cancel(send);
+        pair.a.recall(send);
         pair.finish_on_a(send).result.unwrap();
         assert_eq!(pair.finish_on_b(recv).result.unwrap().len, len);
     }

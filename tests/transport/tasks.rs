@@ -124,6 +124,39 @@ fn rival_receives_that_are_dropped_get_each_message_once() {
 }
 
 #[test]
+fn a_probe_that_is_not_polled_stands_in_no_receives_way() {
+    Pair::each(&[], |Pair { mut a, b, to_b, .. }| {
+        let b = AsyncEndpoint::new(b).unwrap();
+        for allocates in [false, true] {
+            let (mut probe, mut future) =
+                (Box::pin(b.probe(Match::any())), receive(&b, Match::any(), allocates));
+            assert!(poll(probe.as_mut()).is_none() && poll(future.as_mut()).is_none());
+            (1..=2).for_each(|tag| _ = a.start_send(Envelope::new(to_b, tag), vec![0; 8]));
+            for tag in 1..=2 {
+                let (status, _) = eventually(|| (a.progress(), poll(future.as_mut())).1).unwrap();
+                assert_eq!(status.tag, tag);
+                future = receive(&b, Match::any(), allocates);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_thread_needs_no_runtime_that_has_stopped_running() {
+    let (Pair { mut a, b, to_b, .. }, runtime) = (Pair::on("shm", &[]), runtime());
+    let b = runtime.block_on(async {
+        let b = AsyncEndpoint::on_tokio(b).unwrap();
+        timeout(MOMENT, b.probe(Match::any())).await.unwrap_err();
+        b
+    });
+    thread::scope(|scope| {
+        scope.spawn(|| (thread::sleep(MOMENT), a.send(to_b, 7, &[1; 100_000]).unwrap()));
+        let status = b.blocking().recv(Match::any(), &mut vec![0; 100_000]);
+        assert_eq!(status.unwrap().tag, 7);
+    });
+}
+
+#[test]
 fn futures_reach_what_a_flood_holds_back() {
     let Pair { mut a, b, to_b, .. } = Pair::on("shm", &[("max_unexpected", "256K")]);
     let b = AsyncEndpoint::new(b).unwrap();

@@ -8,7 +8,7 @@ use crate::{
     Error, ErrorKind, Result,
     transport::{
         memory::{Buffer, inherited},
-        op::{Claim, Completion, Loan, OpId, Owner, Request, State},
+        op::{Claim, Completion, Loan, OpId, Owner, Request, State, cancelled},
         wire::{Envelope, Match},
         worker::Worker,
     },
@@ -220,17 +220,25 @@ impl Endpoint {
         Some(worker.ops().take(id))
     }
 
-    /// Cancels a receive or a send that has not matched. It then completes with
+    /// Cancels a receive that has not matched, or a send that has not left. It then completes with
     /// [`ErrorKind::Cancelled`]. Returns false if it is too late, and the request runs its course.
-    ///
-    /// A long or synchronous send that its receiver knows of ends with that receiver's answer. It
-    /// succeeds after all if the receiver had taken it first.
     pub fn cancel(&mut self, request: Request) -> bool {
+        self.end_early(request, |worker, id| worker.cancel(id, cancelled))
+    }
+
+    /// As [`Endpoint::cancel`], and a long or synchronous send that its receiver knows of is asked
+    /// back. Its completion tells the outcome, and may wait for the receiver's next call: it succeeds
+    /// after all if a receive had taken it first. A message that was only claimed may still go.
+    pub fn recall(&mut self, request: Request) -> bool {
+        self.end_early(request, Worker::cancel_or_recall)
+    }
+
+    fn end_early(&mut self, request: Request, end: fn(&mut Worker, OpId) -> bool) -> bool {
         let Some(mut worker) = self.try_enter() else { return false };
         // No turn comes first, which would let the request run its course.
-        let is_cancelled = worker.ops().find(request).is_some_and(|id| worker.cancel_or_recall(id));
+        let is_in_time = worker.ops().find(request).is_some_and(|id| end(&mut worker, id));
         worker.count_call();
-        is_cancelled
+        is_in_time
     }
 }
 

@@ -19,7 +19,7 @@ pub use self::{
     unexpected::{ANNOUNCEMENT_COST, Arrival, Body, Unexpected},
 };
 use super::{
-    op::Operations,
+    op::{Operations, Watch},
     wire::{Match, PeerId, Status},
 };
 use crate::Error;
@@ -32,16 +32,19 @@ pub struct Matching {
 }
 
 impl Matching {
-    /// Tells the receive that has left it there of a message that is now among the unexpected ones.
+    /// Tells the probes, and the receive that has left it there, of a message that is now among the unexpected ones.
     #[inline]
     pub fn notice(&mut self, status: Status) {
         let Self { ops, posted, .. } = self;
-        if ops.has_deferred()
+        while ops.has_deferred()
             && let Some(id) =
                 posted.find(ops, status.peer, status.tag).filter(|&id| ops[id].watch.defers())
         {
             posted.remove(ops, id);
             ops.notice(id, status, false);
+            if ops[id].watch != Watch::Peeks {
+                return;
+            }
         }
     }
 
@@ -49,7 +52,7 @@ impl Matching {
     /// among the unexpected ones, it is arriving.
     pub fn admits(&mut self, peer: PeerId, tag: u64, entry: Option<u32>) -> bool {
         !self.unexpected.lends_for(peer) || {
-            let receive = self.posted.find(&mut self.ops, peer, tag);
+            let receive = self.posted.find_taker(&mut self.ops, peer, tag);
             self.unexpected.admits(peer, entry, receive.map(|id| self.ops[id].wanted()).as_ref())
         }
     }

@@ -7,7 +7,7 @@ use std::iter;
 
 use super::{Class, Lists, MAX_CLASSES, SHORT_QUEUE, Table};
 use crate::transport::{
-    op::{OpId, Operations, State},
+    op::{OpId, Operations, State, Watch},
     wire::{Match, PeerId},
 };
 
@@ -51,7 +51,7 @@ impl Posted {
     #[inline(always)]
     pub fn take(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
         match self.find_near(ops, peer, tag) {
-            Some(id) if ops[id].watch.defers() => None,
+            Some(id) if ops[id].watch.defers() => self.take_far(ops, peer, tag),
             Some(id) => Some(id).inspect(|&id| ops.unpost(id, State::Fetching)),
             None if self.is_empty(ops) => None,
             None => self.take_far(ops, peer, tag),
@@ -60,14 +60,33 @@ impl Posted {
 
     #[inline(never)]
     fn take_far(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
-        let id = self.find(ops, peer, tag).filter(|&id| !ops[id].watch.defers());
+        let id = self.find_taker(ops, peer, tag).filter(|&id| !ops[id].watch.defers());
         id.inspect(|&id| self.remove(ops, id))
+    }
+
+    /// The earliest receive or probe for this message.
+    #[inline]
+    pub fn find(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
+        self.search(ops, peer, tag, true)
     }
 
     /// The earliest receive that takes this message.
     #[inline]
-    pub fn find(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
-        let fits = |ops: &Operations, id: OpId| ops[id].wanted().accepts(peer, tag);
+    pub fn find_taker(&mut self, ops: &mut Operations, peer: PeerId, tag: u64) -> Option<OpId> {
+        self.search(ops, peer, tag, false)
+    }
+
+    #[inline]
+    fn search(
+        &mut self,
+        ops: &mut Operations,
+        peer: PeerId,
+        tag: u64,
+        probes: bool,
+    ) -> Option<OpId> {
+        let fits = |ops: &Operations, id: OpId| {
+            ops[id].wanted().accepts(peer, tag) && (probes || ops[id].watch != Watch::Peeks)
+        };
         let mut earliest: Option<OpId> = None;
         for group in &self.groups {
             let mut candidates = group.table.candidates(peer, tag).map(|at| ops.by_index(at));

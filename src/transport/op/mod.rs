@@ -61,14 +61,18 @@ pub enum Watch {
     Defers,
     /// As [`Watch::Defers`], and it never takes a message that does not fit.
     Probes,
-    /// Either of those once it is done, and `detail` is that place.
+    /// A probe. It is told of a message that no receive takes, and stands in no receive's way.
+    Peeks,
+    /// A receive that was dropped in mid-transfer. Later messages wait until it has given its own back.
+    Dropped,
+    /// One of those once it is done, and `detail` is that place.
     HoldsPlace,
 }
 
 impl Watch {
     #[inline(always)]
     pub fn defers(self) -> bool {
-        matches!(self, Self::Defers | Self::Probes)
+        matches!(self, Self::Defers | Self::Probes | Self::Peeks | Self::Dropped)
     }
 }
 

@@ -207,8 +207,9 @@ impl Limiter {
         }
         let taker = earliest.filter(|_| its_question == Some(asked));
         taker.inspect(|&id| posted.remove(ops, id));
-        let only_looks =
-            |&id: &OpId| ops[id].watch == Watch::Probes && ops[id].memory().1 < len.max(1);
+        let only_looks = |&id: &OpId| {
+            matches!(ops[id].watch, Watch::Probes | Watch::Peeks) && ops[id].memory().1 < len.max(1)
+        };
         let (looker, taker) = (taker.filter(only_looks), taker.filter(|id| !only_looks(id)));
         looker.inspect(|&id| ops.notice(id, status, true));
         let may_go_back = !terms.has(Terms::PUSHED) && !terms.has(Terms::COMMITS);

@@ -25,7 +25,7 @@ use super::{
     lane::{Doorbell, Lane, Path},
     matching::Matching,
     memory::{MAX_RAILS, Registry, RemoteWindow},
-    op::{Op, OpId, Operations, State},
+    op::{self, Op, OpId, Operations, State},
     peer::{Counters, Fault, Peer},
     rail::Rail,
     wire::{Incoming, Kind, Match, Outgoing, PeerId, Signal, Terms, Throttle},
@@ -256,6 +256,8 @@ impl Remote {
         let (entry, serial, len) = self.finder.take_found()?;
         if is_taken {
             self.peer.counters.count_sent(Path::Rendezvous, len);
+        } else if self.sender.is_recalled(serial) {
+            self.sender.retract(serial).inspect(|&id| ops.fail(id, op::cancelled()));
         } else if let Some(id) = self.sender.retract(serial) {
             ops[id].enter(State::Queued, entry.into());
             self.peer.with_backlog(|backlog| backlog.hide(entry, false));

@@ -64,15 +64,6 @@ impl Reception {
         worker.ops().find_own(self.op?)
     }
 
-    /// Whether it may not go on until `dropped` has given its message back, which it would overtake.
-    pub fn follows(&self, dropped: &Self, worker: &mut Worker) -> bool {
-        let is_matched = self
-            .id(worker)
-            .is_some_and(|id| matches!(worker.ops()[id].state(), State::Fetching | State::Done));
-        let status = dropped.id(worker).map(|id| worker.ops()[id].status);
-        !is_matched && status.is_some_and(|it| self.wanted.accepts(it.peer, it.tag))
-    }
-
     /// Goes as far as it can without a turn. Until [`Reception::rest`], it takes messages as any receive.
     #[inline]
     pub fn step(&mut self, worker: &mut Worker) -> Option<Completion> {
@@ -167,7 +158,8 @@ impl Reception {
         let ended = |result| Some(Completion { request: Request(0), result, buffer: None });
         let entry = worker.matching.unexpected.find(&self.wanted);
         let found = entry.map(|entry| worker.matching.unexpected[entry].status).or(held_back);
-        let mut watch = Watch::Probes;
+        let mut watch = if self.goal == Goal::Probe { Watch::Peeks } else { Watch::Probes };
+
         match (self.goal, found) {
             (Goal::Probe, Some(status)) => return ended(Ok(status)),
             (Goal::Allocate(limit), Some(status)) if status.len > limit => {
@@ -199,8 +191,8 @@ impl Reception {
     /// Ends it, and leaves its message for the next receive. Returns false if that cannot be done yet.
     pub fn abandon(&mut self, worker: &mut Worker) -> bool {
         let Some(id) = self.id(worker) else { return true };
-        if worker.ops()[id].watch == Watch::None {
-            worker.ops().watch(id, Watch::Defers);
+        if worker.ops()[id].watch != Watch::HoldsPlace {
+            worker.ops().watch(id, Watch::Dropped);
         }
         let op = &worker.ops()[id];
         if op.state() != State::Noticed && !worker.give_up(id, |_| cancelled()) {
@@ -222,6 +214,9 @@ impl Reception {
             (Some(entry), None) => _ = worker.matching.unexpected.remove(entry),
             (None, _) if is_noticed => worker.offer(status),
             (None, _) => {}
+        }
+        if place.is_some() {
+            worker.resume_matching(status.peer);
         }
         true
     }

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use eagerlink::{Completion, Endpoint, Envelope, Path, PeerId, Request};
+use eagerlink::{Completion, Endpoint, Envelope, PeerId, Request};
 
 use super::transfer::Transfer;
 use crate::{
@@ -22,11 +22,6 @@ const MOST_COPIED: usize = 64 << 20;
 /// With the records of its request.
 fn cost_of_copy(bytes: &[u8]) -> usize {
     bytes.len() + 256
-}
-
-fn messages_sent(transport: &Endpoint) -> u64 {
-    let counters = transport.counters();
-    Path::ALL.iter().map(|&path| counters.sent(path).messages).sum()
 }
 
 #[derive(Default)]
@@ -115,11 +110,9 @@ impl Sender {
     ) -> Result<Request> {
         require(bytes.len() <= INJECT_SIZE, Errno(libc::EMSGSIZE))?;
         require(self.copied < MOST_COPIED, Errno::AGAIN)?;
-        let before = messages_sent(transport);
+
         let request = transport.start_send(envelope, bytes.to_vec());
-        // One that was announced could be received in spite of a cancel.
-        let is_queued = messages_sent(transport) == before;
-        if is_queued && !transport.holds_back_for(peer) && transport.cancel(request) {
+        if !transport.holds_back_for(peer) && transport.cancel(request) {
             transport.test(request)?;
             return Err(Errno::AGAIN);
         }

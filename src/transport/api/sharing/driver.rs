@@ -27,6 +27,10 @@ pub fn look<'a>(hub: &'a Hub, waker: &Waker) -> Rest<'a> {
         state.set_sleeping(false);
         // Also while no future waits, since a busy task's next one would have to wake it.
         if let Some(nap) = state.next_nap() {
+            // Not every call takes a turn.
+            if state.has_waiters() {
+                state.worker().progress();
+            }
             return Rest::Nap(nap);
         }
         if state.needs_driver() {

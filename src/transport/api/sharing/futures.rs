@@ -6,7 +6,7 @@ use std::{
     thread,
 };
 
-use super::hub::{A_MESSAGE_GIVEN_BACK, AN_EVENT, Cause, Hub, Id, State, closed};
+use super::hub::{AN_EVENT, Cause, Hub, Id, State, closed};
 use crate::{
     Endpoint, Error, Result,
     transport::{
@@ -28,7 +28,7 @@ pub trait Goal: Unpin {
     fn start(&mut self, _endpoint: &mut Endpoint) {}
 
     /// Goes as far as it can without a turn.
-    fn step(&mut self, worker: &mut Worker, abandoned: &[Reception]) -> Option<Self::Output>;
+    fn step(&mut self, worker: &mut Worker) -> Option<Self::Output>;
 
     /// Makes ready to be woken, and says by what.
     fn rest(&mut self, worker: &mut Worker) -> Cause;
@@ -104,7 +104,7 @@ impl<G: Goal> Future for Pending<'_, G> {
         let mut worker = endpoint.try_enter().expect("the process that made the call");
         let mut turns = if leads { TURNS } else { 1 };
         loop {
-            if let Some(output) = goal.step(&mut worker, &state.abandoned) {
+            if let Some(output) = goal.step(&mut worker) {
                 worker.note_work();
                 drop(worker);
                 *slot = None;
@@ -199,7 +199,7 @@ impl<F: FnOnce(&mut Endpoint, Buffer) -> Request + Unpin> Goal for Operation<F> 
     }
 
     #[inline]
-    fn step(&mut self, worker: &mut Worker, _: &[Reception]) -> Option<Completion> {
+    fn step(&mut self, worker: &mut Worker) -> Option<Completion> {
         let id = worker.ops().find_own(self.request)?;
         (worker.ops()[id].state() == OpState::Done).then(|| worker.ops().take_own(id))
     }
@@ -214,7 +214,7 @@ impl<F: FnOnce(&mut Endpoint, Buffer) -> Request + Unpin> Goal for Operation<F> 
     fn abandon(&mut self, state: &mut State) {
         let mut worker = state.worker();
         worker.ops().find_own(self.request).inspect(|&id| _ = worker.cancel_or_recall(id));
-        let has_ended = self.step(&mut worker, &[]).is_some();
+        let has_ended = self.step(&mut worker).is_some();
         drop(worker);
         if !has_ended {
             state.detach(self.request);
@@ -226,32 +226,28 @@ impl<F: FnOnce(&mut Endpoint, Buffer) -> Request + Unpin> Goal for Operation<F> 
     }
 }
 
-/// A receive or a probe, and whether a dropped one's message stands in its way.
-pub struct Receiving(pub Reception, pub bool);
-
-impl Goal for Receiving {
+impl Goal for Reception {
     type Output = Completion;
 
     #[inline]
-    fn step(&mut self, worker: &mut Worker, abandoned: &[Reception]) -> Option<Completion> {
-        self.1 = abandoned.iter().any(|dropped| self.0.follows(dropped, worker));
-        if self.1 { None } else { self.0.step(worker) }
+    fn step(&mut self, worker: &mut Worker) -> Option<Completion> {
+        Reception::step(self, worker)
     }
 
     fn rest(&mut self, worker: &mut Worker) -> Cause {
-        self.0.rest(worker);
-        self.0.request().filter(|_| !self.1).map_or(A_MESSAGE_GIVEN_BACK, |it| it.index() as Cause)
+        Reception::rest(self, worker);
+        self.request().expect("a step has started it").index() as Cause
     }
 
     fn abandon(&mut self, state: &mut State) {
-        if !self.0.abandon(&mut state.worker()) {
-            let stand_in = Reception::probing(self.0.wanted());
-            state.abandoned.push(std::mem::replace(&mut self.0, stand_in));
+        if !Reception::abandon(self, &mut state.worker()) {
+            let stand_in = Reception::probing(self.wanted());
+            state.abandoned.push(std::mem::replace(self, stand_in));
         }
     }
 
     fn refuse(self, error: Error) -> Completion {
-        refused(error, self.0.into_buffer())
+        refused(error, self.into_buffer())
     }
 }
 
@@ -260,7 +256,7 @@ pub struct NextEvent;
 impl Goal for NextEvent {
     type Output = Result<Event>;
 
-    fn step(&mut self, worker: &mut Worker, _: &[Reception]) -> Option<Result<Event>> {
+    fn step(&mut self, worker: &mut Worker) -> Option<Result<Event>> {
         worker.next_event().transpose()
     }
 

@@ -26,10 +26,9 @@ use crate::{
 const FIRST_NAP: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 
-/// What wakes a waiter: the end of the operation with this index, or one of these.
+/// What wakes a waiter: the end of the operation with this index, or else this.
 pub type Cause = u32;
 pub const AN_EVENT: Cause = u32::MAX;
-pub const A_MESSAGE_GIVEN_BACK: Cause = u32::MAX - 1;
 
 /// Tells one call or future from the others.
 pub type Id = u64;
@@ -130,7 +129,9 @@ impl State {
     pub fn note_call(&mut self) {
         self.was_called = true;
         if self.alarm.is_some() {
-            self.to_wake.extend(self.alarm.take());
+            // A later call can clear the waiter before its sleeper has run, so each call sounds it.
+            let alarm = if self.sleeps_on_waiter { self.alarm.clone() } else { self.alarm.take() };
+            self.to_wake.extend(alarm);
         }
     }
 
@@ -160,6 +161,16 @@ impl State {
         self.watcher.get_or_insert_with(|| (id, waker.clone())).0 == id
     }
 
+    /// Frees the watch for a thread. The driver may be a task that nobody polls.
+    pub fn relieve_driver(&mut self) {
+        if let Some((_, waker)) =
+            self.watcher.take_if(|it| it.0 == DRIVER && !self.sleeps_on_waiter)
+        {
+            self.to_wake.push(waker);
+            self.to_drop.extend(self.alarm.take());
+        }
+    }
+
     /// Passes the watch on to a thread that waits, if `id` has it.
     pub fn stop_watching(&mut self, id: Id) {
         if let Some((_, waker)) = self.watcher.take_if(|(watcher, _)| *watcher == id) {
@@ -168,6 +179,10 @@ impl State {
         if self.watcher.is_none() {
             self.to_wake.extend(self.threads.values().next().cloned());
         }
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        self.needs_driver() || !self.threads.is_empty()
     }
 
     pub fn needs_driver(&self) -> bool {
@@ -239,9 +254,7 @@ impl State {
             to_wake.extend(tasks.extract_if(waiters.clone(), |_, _| true).map(|(_, waker)| waker));
             to_wake.extend(threads.extract_if(waiters, |_, _| true).map(|(_, waker)| waker));
         };
-        if abandoned.extract_if(.., |reception| reception.abandon(&mut worker)).count() != 0 {
-            wake(A_MESSAGE_GIVEN_BACK);
-        }
+        abandoned.retain_mut(|reception| !reception.abandon(&mut worker));
         while let Some(cause) = worker.ops().next_woken() {
             wake(cause);
             let id = detached.get(&cause).and_then(|&request| worker.ops().find_own(request));

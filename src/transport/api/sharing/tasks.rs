@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use super::{
     Job, SharedEndpoint, driver,
-    futures::{Goal, NextEvent, Operation, Pending, Receiving},
+    futures::{Goal, NextEvent, Operation, Pending},
 };
 use crate::{
     Endpoint, Listener, Result,
@@ -100,17 +100,17 @@ impl AsyncEndpoint {
         wanted: Match,
         buffer: impl Into<Buffer>,
     ) -> impl Future<Output = Completion> + Send + '_ {
-        self.pending(Receiving(Reception::into(wanted, buffer.into()), false))
+        self.pending(Reception::into(wanted, buffer.into()))
     }
 
     /// As [`Endpoint::recv_vec`]. Dropping the future leaves the message whole and in its place.
     pub async fn recv_vec(&self, wanted: Match, limit: usize) -> Result<(Status, Vec<u8>)> {
-        self.pending(Receiving(Reception::allocating(wanted, limit), false)).await.into_message()
+        self.pending(Reception::allocating(wanted, limit)).await.into_message()
     }
 
     /// As [`Endpoint::wait_probe`].
     pub async fn probe(&self, wanted: Match) -> Result<Status> {
-        self.pending(Receiving(Reception::probing(wanted), false)).await.result
+        self.pending(Reception::probing(wanted)).await.result
     }
 
     /// Waits for [`Endpoint::next_event`].

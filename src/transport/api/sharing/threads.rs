@@ -55,7 +55,7 @@ impl SharedEndpoint {
     /// one on this `SharedEndpoint` never returns.
     ///
     /// Replacing the endpoint while another thread is in a blocking call aborts the process, since
-    /// that call could no longer take its buffer back.
+    /// that call could no longer take its buffer back. The one that was replaced is only good for closing.
     ///
     /// # Panics
     /// In a forked child, where the thread that held the lock may not exist.
@@ -125,8 +125,8 @@ impl SharedEndpoint {
     /// As [`Endpoint::close`]. Every later call fails, and so do the receives that wait.
     pub(super) fn close(&self, timeout: Duration) -> Result<()> {
         let mut caller = self.enter()?;
-        let state = caller.state();
-        (state.is_closed, state.endpoint().is_closed) = (true, true);
+        // The endpoint itself closes with the last handle, for the peers that join until then.
+        caller.state().is_closed = true;
         let closed = closing::close(&mut caller, timeout, None);
         caller.worker().cancel_all_receives(&super::hub::closed());
         caller.state().has_closed = true;
@@ -253,6 +253,7 @@ impl Waits for Caller<'_> {
         self.id = Some(id);
         let state = self.state();
         let cause = awaited.map_or(0, |request| request.index() as Cause);
+        state.relieve_driver();
         if !state.watch(id, &waker) {
             state.hand_over();
         } else if let Some(nap) = state.next_nap() {

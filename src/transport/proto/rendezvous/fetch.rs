@@ -40,6 +40,8 @@ pub struct Fetch {
     /// Covers the destination, and so is dropped before it.
     pub pinned: Option<Arc<Pinned>>,
     pub copy: Option<Vec<u8>>,
+    /// Its sender wants it back, which holds if its receive lets go of it.
+    pub is_recalled: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -21,7 +21,7 @@ use crate::{
         lane::Path,
         matching::{Body, Matching},
         memory::{Registry, device_out_of_control},
-        op::{OpId, Owner, State},
+        op::{self, OpId, Owner, State},
         peer::{Fault, Peer},
         rail::Rail,
         wire::{Announcement, Incoming, Match, SEGMENT, Signal, Status, Terms, Throttle, Way},
@@ -95,6 +95,7 @@ impl Receiver {
             entry,
             pinned: None,
             copy: None,
+            is_recalled: false,
         };
         self.fetches.insert(serial, fetch);
         if receive.is_none() {
@@ -235,7 +236,9 @@ impl Receiver {
                 }
                 match entry {
                     Some(entry) if matching.ops[id].watch.defers() => {
-                        matching.unexpected.keep_hidden(entry);
+                        if matching.ops[id].watch != op::Watch::Dropped {
+                            matching.unexpected.keep_hidden(entry);
+                        }
                         matching.ops[id].hold_place(entry);
                     }
                     Some(entry) => _ = matching.unexpected.remove(entry),
@@ -294,8 +297,11 @@ impl Receiver {
     /// Drops a message whose sender wants it back, unless a receive or a claim has it, or it is being
     /// read. Returns whether it did.
     pub fn on_recall(&mut self, matching: &mut Matching, wanted: &Match, serial: u64) -> bool {
-        let entry = match self.fetches.get(&serial) {
-            Some(fetch) if fetch.receive.is_some() || fetch.requested > fetch.moved => None,
+        let entry = match self.fetches.get_mut(&serial) {
+            Some(fetch) if fetch.receive.is_some() || fetch.requested > fetch.moved => {
+                fetch.is_recalled = true;
+                None
+            }
             Some(fetch) => fetch.entry.filter(|&entry| !matching.unexpected.is_claimed(entry)),
             None => matching.unexpected.find_awaited(wanted, serial),
         };
@@ -511,14 +517,19 @@ impl Receiver {
         fetch.receive = None;
         self.matched -= 1;
         matching.unexpected.take_back(entry);
-        let status @ Status { peer: from, tag, .. } = fetch.status;
+        let (status @ Status { peer: from, tag, .. }, has_copy) =
+            (fetch.status, fetch.copy.is_some());
+        if fetch.is_recalled && self.on_recall(matching, &Match::any(), serial) {
+            peer.signal(Signal::Recalled { serial });
+            return true;
+        }
         if matching.admits(from, tag, Some(entry))
             && let Some(next) = matching.posted.take(&mut matching.ops, from, tag)
         {
             self.attach(peer, matching, serial, next, false);
             return true;
         }
-        if fetch.copy.is_some() {
+        if has_copy {
             self.begin(peer, serial);
         }
         matching.notice(status);

@@ -311,6 +311,10 @@ impl Sender {
         Ok(())
     }
 
+    pub fn is_recalled(&self, serial: u64) -> bool {
+        self.sends.get(&serial).is_some_and(|send| send.is_recalled)
+    }
+
     /// Takes back a send that the receiver will not read.
     pub fn retract(&mut self, serial: u64) -> Option<OpId> {
         self.sends.remove(&serial).map(|send| send.op)

@@ -39,7 +39,7 @@ pub use error::{Error, ErrorKind, Result};
 #[doc(hidden)]
 pub use transport::LiveRequest;
 pub use transport::{
-    Address, AsyncEndpoint, Buffer, Claim, Completion, Config, Counters, Endpoint, Envelope, Event,
-    Listener, Match, Path, PeerId, PeerInfo, Registration, RemoteWindow, Request, SharedEndpoint,
-    Status, Traffic, Transport, Window,
+    Address, AsyncEndpoint, Atomic, Batch, Block, Buffer, Claim, Completion, Config, Counters,
+    Endpoint, Envelope, Event, ExposeError, Listener, Match, Path, PeerId, PeerInfo, Registration,
+    RemoteWindow, Request, Rights, SharedEndpoint, Status, Traffic, Transport, Window,
 };

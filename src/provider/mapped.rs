@@ -1,12 +1,13 @@
-//! A peer's region that this processor can store to, which spares a write its work request.
+//! A peer's region that this processor can reach, which spares an access its work request.
 #![allow(unsafe_code)]
 
 use std::sync::atomic::{
-    AtomicU8, AtomicU64,
-    Ordering::{self, Release},
+    AtomicBool, AtomicU8, AtomicU32, AtomicU64,
+    Ordering::{self, Acquire, Relaxed, Release},
+    fence,
 };
 
-use super::{copy::copy, work::Sge};
+use super::{attributes::Access, copy::copy, work::Sge};
 
 /// Lets a reader that sees the last byte of a write, with acquire ordering, see all the others.
 ///
@@ -47,29 +48,65 @@ pub(super) unsafe fn place(leading: &[Sge], last: Sge, mut to: *mut u8) {
     }
 }
 
-/// A range of a peer's region, mapped here, that a write request was found to be allowed in.
+/// Where to see that a key and the peer behind it still live.
+pub(super) struct Life {
+    key: u32,
+    published: *const AtomicU32,
+    is_gone: *const AtomicBool,
+}
+
+impl Life {
+    pub fn new(key: u32, published: &AtomicU32, is_gone: &AtomicBool) -> Self {
+        Self { key, published, is_gone }
+    }
+}
+
+/// A peer's region, mapped here.
 pub(crate) struct Mapped {
     /// Added to one of the peer's addresses, it gives ours.
     origin: *mut u8,
     start: u64,
     len: u64,
+    access: Access,
+    life: Life,
     _owner: Box<dyn Send + Sync>,
 }
 
-// SAFETY: the pointer is into a mapping that `_owner` keeps alive, which belongs to no thread.
+// SAFETY: the pointers are into what `_owner` keeps alive, which belongs to no thread.
 unsafe impl Send for Mapped {}
 
 impl Mapped {
     /// The `len` bytes that the peer has at `start`, and this process at `here`.
     ///
     /// # Safety
-    /// While `owner` lives, those bytes are writable.
+    /// While `owner` lives, those bytes are mapped for what `access` allows, and `life` may be looked at.
     pub(super) unsafe fn new(
         (start, len): (u64, u64),
         here: *mut u8,
+        access: Access,
+        life: Life,
         owner: Box<dyn Send + Sync>,
     ) -> Self {
-        Self { origin: here.wrapping_sub(start as usize), start, len, _owner: owner }
+        Self { origin: here.wrapping_sub(start as usize), start, len, access, life, _owner: owner }
+    }
+
+    #[inline(always)]
+    pub fn rkey(&self) -> u32 {
+        self.life.key
+    }
+
+    #[inline(always)]
+    pub fn allows(&self, access: Access) -> bool {
+        self.access.contains(access)
+    }
+
+    /// Whether the region and its owner have lived through all that this thread has read so far.
+    #[inline(always)]
+    pub fn is_live(&self) -> bool {
+        fence(Acquire);
+        let Life { key, published, is_gone } = self.life;
+        // SAFETY: the contract of `new`.
+        unsafe { (*published).load(Relaxed) == key && !(*is_gone).load(Relaxed) }
     }
 
     #[inline(always)]
@@ -77,7 +114,7 @@ impl Mapped {
         address.wrapping_sub(self.start).checked_add(len).is_some_and(|end| end <= self.len)
     }
 
-    /// Where the peer's `address` is here. It may be written if the mapping covers it.
+    /// Where the peer's `address` is here. It may be used if the mapping covers it.
     #[inline(always)]
     pub fn locate(&self, address: u64) -> *mut u8 {
         self.origin.wrapping_add(address as usize)

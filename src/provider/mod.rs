@@ -15,6 +15,7 @@ pub(crate) mod pages;
 pub(crate) mod process;
 pub(crate) mod real_time;
 pub(crate) mod schedule;
+pub(crate) mod shared_bytes;
 pub(crate) mod work;
 
 pub(crate) mod ibverbs;
@@ -142,7 +143,7 @@ pub(crate) struct Membership {
 
 /// A protection domain.
 pub(crate) trait Domain: Any + Send + Sync {
-    /// Registers `span`; remote addresses are its virtual addresses.
+    /// Registers `span`. A device that cannot give it another [address](Span::address) refuses.
     ///
     /// # Safety
     /// The memory stays mapped, and its file open, until the region is deregistered. No Rust
@@ -272,10 +273,10 @@ pub(crate) trait QueuePair: Any + Send + Sync {
     fn send_poster(&self) -> SendPoster;
     /// Valid while `self` lives. Not for a queue pair on a shared receive queue.
     fn recv_poster(&self) -> RecvPoster;
-    /// The peer's region at `target`, on a device that does a write by storing to a mapping of it.
-    /// Stores are not ordered with the requests that are posted. Never waits: the first call asks
+    /// The peer's region at `target`, on a device that reaches it through a mapping, if that allows
+    /// `access`. Loads and stores are not ordered with the requests that are posted. Never waits: the first call asks
     /// the peer for the mapping, and a later one finds it.
-    fn map_for_writes(&self, _target: work::RdmaTarget) -> Option<mapped::Mapped> {
+    fn map(&self, _target: work::RdmaTarget, _access: Access) -> Option<mapped::Mapped> {
         None
     }
     /// Copies `len` of the peer's registered bytes within the call, on a device whose reads the

@@ -40,8 +40,30 @@ pub(crate) struct Pages {
 pub(crate) struct Span<'a> {
     pub start: *mut u8,
     pub len: usize,
+    /// What work requests call `start`. It lies as far into a page.
+    pub address: u64,
     /// A sealed `memfd` that is mapped at `start` from its offset 0.
     pub file: Option<BorrowedFd<'a>>,
+}
+
+impl Span<'_> {
+    pub fn new(start: *mut u8, len: usize) -> Self {
+        Self { start, len, address: start.expose_provenance() as u64, file: None }
+    }
+
+    /// Gives it an address as new as those of [`Pages::at_new_address`].
+    pub fn at_new_address(self) -> Self {
+        let lead = self.start.addr() % page_size();
+        let pages = (lead + self.len).next_multiple_of(page_size());
+        Self { address: new_address(pages) + lead as u64, ..self }
+    }
+}
+
+fn new_address(len: usize) -> u64 {
+    /// Far from the heap and from where the kernel maps by itself. One that lacks it ignores it.
+    const RANGE: Range<u64> = 2 << 44..3 << 44;
+    static USED: AtomicU64 = AtomicU64::new(0);
+    RANGE.start + USED.fetch_add(len as u64, Relaxed) % (RANGE.end - RANGE.start)
 }
 
 // SAFETY: a mapping belongs to no thread, and `Pages` gives out only raw pointers.
@@ -58,12 +80,8 @@ impl Pages {
     /// Private or shareable pages at an address that none has had for the last 16 TiB of them.
     /// Devices reuse keys, and this keeps an old key and address from reaching new memory.
     pub fn at_new_address(len: usize, is_shareable: bool) -> Result<Self> {
-        /// Far from the heap and from where the kernel maps by itself. One that lacks it ignores it.
-        const RANGE: Range<u64> = 2 << 44..3 << 44;
-        static USED: AtomicU64 = AtomicU64::new(0);
         let len = round_up(len, page_size())?;
-        let address = RANGE.start + USED.fetch_add(len as u64, Relaxed) % (RANGE.end - RANGE.start);
-        let hint = ptr::without_provenance_mut(address as usize);
+        let hint = ptr::without_provenance_mut(new_address(len) as usize);
         if is_shareable {
             Self::sealed(len, MemfdFlags::empty(), hint)
         } else {
@@ -181,7 +199,7 @@ impl Pages {
 
     /// The first `len` bytes, or all if there are fewer.
     pub fn span(&self, len: usize) -> Span<'_> {
-        Span { start: self.start(), len: len.min(self.len), file: self.file() }
+        Span { file: self.file(), ..Span::new(self.start(), len.min(self.len)) }
     }
 }
 

@@ -156,7 +156,7 @@ pub(crate) union Target {
     pub ud: DatagramTarget,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[repr(C)]
 pub(crate) struct RdmaTarget {
     pub remote_addr: u64,

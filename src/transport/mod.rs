@@ -32,8 +32,8 @@ pub use self::{
         AsyncEndpoint, Config, Endpoint, Listener, LiveRequest, PeerInfo, SharedEndpoint, Transport,
     },
     lane::Path,
-    memory::{Buffer, Registration, RemoteWindow, Window},
-    op::{Claim, Completion, Request},
+    memory::{Buffer, ExposeError, Registration, RemoteWindow, Rights, Window},
+    op::{Atomic, Batch, Block, Claim, Completion, Request},
     peer::{Counters, Event, Traffic},
     wire::{Address, Envelope, Match, PeerId, Status},
 };

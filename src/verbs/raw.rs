@@ -14,6 +14,7 @@ pub(crate) use crate::provider::{
     pages::*,
     real_time::spawn_without_signals,
     schedule::*,
+    shared_bytes::SharedBytes,
     work::*,
 };
 

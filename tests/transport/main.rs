@@ -1,5 +1,6 @@
 //! The endpoint, through its public API.
 
+mod accesses;
 mod adapters;
 mod allocation;
 mod closing;

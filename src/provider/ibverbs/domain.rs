@@ -83,12 +83,18 @@ impl Domain for Pd {
         let access = if self.is_always_relaxed() { access.relaxed() } else { access };
         let (verbs, flags) = (adapter.verbs, region_flags(access, adapter.attributes.atomics));
         let (pd, start) = (self.0.raw(), span.start.cast());
+        if verbs.ibv_reg_mr_iova2.is_none() && span.address != start as u64 {
+            let message = format!(
+                "cannot register the program's memory as a window on {adapter}: that needs rdma-core 28"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         // SAFETY: the domain is alive, the memory is the caller's contract, and the result is a new
         // region or null.
         let handle = unsafe {
             let raw = match verbs.ibv_reg_mr_iova2 {
                 // It drops relaxed ordering where the kernel lacks it.
-                Some(register) => register(pd, start, span.len, start as u64, flags),
+                Some(register) => register(pd, start, span.len, span.address, flags),
                 None => {
                     (verbs.ibv_reg_mr)(pd, start, span.len, flags & !c::IBV_ACCESS_RELAXED_ORDERING)
                 }

@@ -15,7 +15,7 @@ use rustix::process::geteuid;
 use super::{
     hub::Hub,
     send_queue::SendQueue,
-    socket::{Message, Received, Socket, is_transient, verdict},
+    socket::{Message, Received, Socket, is_transient, topic, verdict},
 };
 use crate::{Error, ErrorKind, Result, units::Gid};
 
@@ -54,8 +54,8 @@ pub(super) struct Client {
     connection: Connection,
     process: libc::pid_t,
     open: BTreeMap<Message, Waiters>,
-    /// Those of `open` that the peer does not have.
-    unsent: VecDeque<Message>,
+    /// Those of `open` that the peer does not have, with their bodies.
+    unsent: VecDeque<(Message, Vec<u8>)>,
     outcomes: BTreeMap<Message, Outcome>,
     /// When the peer last answered, or was asked with nothing else open.
     silent_since: Instant,
@@ -95,6 +95,16 @@ impl Client {
         question: Message,
         waiter: Option<&Weak<SendQueue>>,
     ) -> Result<Option<Vec<u8>>> {
+        self.ask_with(question, Vec::new, waiter)
+    }
+
+    /// As [`Client::ask`], for a question that has a body.
+    pub fn ask_with(
+        &mut self,
+        question: Message,
+        body: impl FnOnce() -> Vec<u8>,
+        waiter: Option<&Weak<SendQueue>>,
+    ) -> Result<Option<Vec<u8>>> {
         self.check()?;
         if let Some(mut outcome) = self.outcomes.remove(&question) {
             let Err(error) = outcome.body.as_ref().map_err(Error::clone) else {
@@ -112,7 +122,7 @@ impl Client {
         let waiters = self.open.entry(question).or_default();
         waiters.extend(waiter.filter(|new| !waiters.iter().any(|it| it.ptr_eq(new))).cloned());
         if is_new {
-            self.unsent.push_back(question);
+            self.unsent.push_back((question, body()));
             self.flush();
         }
         self.check().map(|()| None)
@@ -126,9 +136,9 @@ impl Client {
             self.hub.retry_soon();
         }
         while self.open.len() - self.unsent.len() < MAX_UNANSWERED
-            && let Some(&question) = self.unsent.front()
+            && let Some((question, body)) = self.unsent.front()
         {
-            if !self.tell(question) {
+            if !self.send(*question, body) {
                 return self.hub.retry_soon();
             }
             self.unsent.pop_front();
@@ -163,7 +173,11 @@ impl Client {
 
     /// Sends `message`, unless the peer is gone, or stopped with hundreds of them unread.
     pub fn tell(&self, message: Message) -> bool {
-        matches!(&self.connection, Connection::Open(socket) if socket.send(message, &[], &[]).is_ok())
+        self.send(message, &[])
+    }
+
+    fn send(&self, message: Message, body: &[u8]) -> bool {
+        matches!(&self.connection, Connection::Open(socket) if socket.send(message, body, &[]).is_ok())
     }
 
     /// The next answer to an open question, which the caller must [`Client::settle`]. It may find
@@ -191,11 +205,13 @@ impl Client {
                 self.close(refusal(self.gid, "it belongs to another user"));
                 return None;
             }
-            _ if !self.open.contains_key(&question) || self.unsent.contains(&question) => {
+            _ if !self.open.contains_key(&question)
+                || self.unsent.iter().any(|it| it.0 == question) =>
+            {
                 return None;
             }
-            verdict::BUSY => {
-                self.unsent.push_back(question);
+            verdict::BUSY if question.topic <= topic::READ => {
+                self.unsent.push_back((question, Vec::new()));
                 self.hub.retry_soon();
                 return None;
             }

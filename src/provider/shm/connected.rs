@@ -30,7 +30,7 @@ use crate::{
     ErrorKind,
     provider::{
         attributes::{Access, QpKind, QpState},
-        mapped::place,
+        mapped::{Life, Mapped, place},
         work::{RdmaTarget, opcode, send_flag, status},
     },
     units::{Retry, RnrRetry, RnrTimer},
@@ -60,9 +60,9 @@ use Setback::*;
 struct Attempt {
     /// The receive that it holds, and the peer's epoch at that time.
     claim: Option<(Claim, u32)>,
-    /// The bytes sent, or read through the socket.
+    /// The bytes sent, or moved through the socket.
     done: u32,
-    /// Marks this request's reads through the socket, once it has begun them.
+    /// Marks this request's questions through the socket, once it has begun them.
     serial: Option<u32>,
     silent_since: Option<Instant>,
     short_since: Option<Instant>,
@@ -240,16 +240,18 @@ impl Connection {
         // SAFETY: a write's target is of this kind, and any bits are a value of it.
         let target = unsafe { request.wr().target.rdma };
         self.permit(Access::REMOTE_WRITE)?;
-        let window = (request.len() > 0)
-            .then(|| self.window(target.rkey, Access::REMOTE_WRITE, target.remote_addr, request))
-            .transpose()?;
+        let (key, address, access) = (target.rkey, target.remote_addr, Access::REMOTE_WRITE);
+        let is_mappable = request.len() > 0 && self.grant(key, access, address, request)?.mappable;
+        let window = is_mappable.then(|| self.window(key, access, address, request)).transpose()?;
         let announced = request.wr().opcode == opcode::WRITE_WITH_IMM;
         let claim = announced.then(|| self.reserve(epoch, 0)).transpose()?;
         let sges = request.sges();
         if let (Some(window), Some(last)) = (window, sges.iter().rposition(|sge| sge.length > 0)) {
             // SAFETY: the window covers the range, the request's memory is readable, and its last
             // piece is not empty.
-            unsafe { place(&sges[..last], sges[last], window.locate(target.remote_addr)) };
+            unsafe { place(&sges[..last], sges[last], window.locate(address)) };
+        } else if request.len() > 0 {
+            self.write_through_socket(target, request)?;
         }
         let Some(claim) = claim else { return Ok(()) };
         let record = request.last_record(epoch, claim.slot, self.number);
@@ -300,15 +302,8 @@ impl Connection {
         from: RdmaTarget,
         request: Request<'_>,
     ) -> Result<(), Setback> {
-        let serial = *self.attempt.serial.get_or_insert_with(|| self.link.hub.serial());
-        while let left @ 1.. = request.len() as u32 - self.attempt.done {
-            let question = Message {
-                serial,
-                address: from.remote_addr.wrapping_add(self.attempt.done.into()),
-                len: left.min(MAX_BODY as u32),
-                ..Message::new(topic::READ, from.rkey)
-            };
-            let bytes = self.fetched(self.link.read(question, &self.queue))?;
+        while let Some(question) = self.next_question(topic::READ, from, request) {
+            let bytes = self.fetched(self.link.ask(question, Vec::new, &self.queue))?;
             // SAFETY: the length is that of `bytes`, and a read's memory is writable.
             unsafe {
                 scatter(request.sges(), self.attempt.done as usize, bytes.as_ptr(), bytes.len())
@@ -316,6 +311,42 @@ impl Connection {
             self.attempt.done += question.len;
         }
         Ok(())
+    }
+
+    /// Memory that will return to the peer's program is never mapped here, where a process that was
+    /// stopped could write it afterwards. The peer's service thread writes it.
+    #[cold]
+    fn write_through_socket(
+        &mut self,
+        to: RdmaTarget,
+        request: Request<'_>,
+    ) -> Result<(), Setback> {
+        while let Some(question) = self.next_question(topic::WRITE, to, request) {
+            let body = || {
+                let mut bytes = vec![0; question.len as usize];
+                // SAFETY: the vector has that length.
+                unsafe {
+                    request.gather(self.attempt.done as usize, bytes.as_mut_ptr(), bytes.len())
+                };
+                bytes
+            };
+            self.fetched(self.link.ask(question, body, &self.queue))?;
+            self.attempt.done += question.len;
+        }
+        Ok(())
+    }
+
+    /// For the next part of a request that the peer's service thread carries out.
+    fn next_question(
+        &mut self,
+        topic: u16,
+        target: RdmaTarget,
+        request: Request<'_>,
+    ) -> Option<Message> {
+        let serial = *self.attempt.serial.get_or_insert_with(|| self.link.hub.serial());
+        let len = (request.len() as u32 - self.attempt.done).min(MAX_BODY as u32);
+        let address = target.remote_addr.wrapping_add(self.attempt.done.into());
+        (len != 0).then_some(Message { serial, address, len, ..Message::new(topic, target.rkey) })
     }
 
     /// # Safety
@@ -345,26 +376,32 @@ impl Connection {
             && !self.link.is_gone()
     }
 
-    fn atomic(&self, request: Request<'_>) -> Result<(), Setback> {
+    fn atomic(&mut self, request: Request<'_>) -> Result<(), Setback> {
         // SAFETY: an atomic's target is of this kind, and any bits are a value of it.
         let target = unsafe { request.wr().target.atomic };
         self.permit(Access::REMOTE_ATOMIC)?;
         if !target.remote_addr.is_multiple_of(8) {
             return Err(Refused(status::REMOTE_INVALID_REQUEST));
         }
-        let window =
-            self.window(target.rkey, Access::REMOTE_ATOMIC, target.remote_addr, request)?;
-        let word = window.locate(target.remote_addr).cast::<u64>();
-        if !word.is_aligned() {
-            return Err(Refused(status::REMOTE_ACCESS));
-        }
-        // SAFETY: it is aligned, and the window covers the request's length, which is 8.
-        let word = unsafe { AtomicU64::from_ptr(word) };
-        let before = match request.wr().opcode {
-            opcode::FETCH_ADD => word.fetch_add(target.compare_add, SeqCst),
-            _ => word
-                .compare_exchange(target.compare_add, target.swap, SeqCst, SeqCst)
-                .unwrap_or_else(|found| found),
+        let (key, address, access) = (target.rkey, target.remote_addr, Access::REMOTE_ATOMIC);
+        let operands = [request.wr().opcode.into(), target.compare_add, target.swap];
+        // One that was asked for may have happened, whatever has become of its key since.
+        let before = if self.attempt.serial.is_none()
+            && self.grant(key, access, address, request)?.mappable
+        {
+            let window = self.window(key, access, address, request)?;
+            // SAFETY: the window covers the request's length, which is 8.
+            unsafe { apply(window.locate(address), operands) }
+                .ok_or(Refused(status::REMOTE_ACCESS))?
+        } else {
+            let target = RdmaTarget { remote_addr: address, rkey: key };
+            let question = self.next_question(topic::ATOMIC, target, request).ok_or(Dead)?;
+            let body = || bytemuck::bytes_of(&operands).to_vec();
+            bytemuck::pod_read_unaligned(&self.fetched(self.link.ask(
+                question,
+                body,
+                &self.queue,
+            ))?)
         };
         // SAFETY: the source is a local of 8 bytes, and an atomic's memory is writable.
         unsafe { scatter(request.sges(), 0, (&raw const before).cast(), 8) };
@@ -420,15 +457,37 @@ impl Connection {
         }
     }
 
-    /// The peer's phase and the mapping of `key`, if writes under it are allowed.
-    pub fn writable(&mut self, key: u32, address: u64) -> Option<Arc<Window>> {
+    /// The mapping of a region, if it allows `access` and has come.
+    pub fn map(&mut self, target: RdmaTarget, access: Access) -> Option<Mapped> {
+        let RdmaTarget { remote_addr: address, rkey: key } = target;
         self.responder().ok()?;
-        self.permit(Access::REMOTE_WRITE).ok()?;
-        self.peer.memory.key(key).ok()?.grant(key).filter(|grant| grant.mappable)?;
+        self.permit(access).ok()?;
+        let entry = self.peer.memory.key(key).ok()?;
+        entry.grant(key).filter(|grant| grant.mappable)?;
         let window = self.link.window(key, None).ok()??;
-        let domain = self.remote.header().domain.load(Relaxed);
-        window.grant.allows(domain, Access::REMOTE_WRITE, address, 0).then_some(window)
+        let (grant, domain) = (window.grant, self.remote.header().domain.load(Relaxed));
+        grant.allows(domain, access, address, 0).then_some(())?;
+        let allowed = Access(grant.access.0 & self.remote.header().access.load(Relaxed));
+        let (here, life) =
+            (window.locate(grant.start), Life::new(key, &entry.key, &self.link.gone));
+        let owner = Box::new((window, self.peer.clone(), self.link.clone()));
+        // SAFETY: a window maps all that it grants, and the other two keep what `life` looks at.
+        Some(unsafe { Mapped::new((grant.start, grant.len), here, allowed, life, owner) })
     }
+}
+
+/// Carries out the atomic with this opcode and operands. `None` if the word is not aligned.
+///
+/// # Safety
+/// Eight bytes at `word` may be written, and no reference to plain bytes covers them.
+pub(super) unsafe fn apply(word: *mut u8, [code, compare_add, swap]: [u64; 3]) -> Option<u64> {
+    // SAFETY: the caller's contract, and it is aligned.
+    let word =
+        word.cast::<u64>().is_aligned().then(|| unsafe { AtomicU64::from_ptr(word.cast()) })?;
+    Some(match code == u64::from(opcode::FETCH_ADD) {
+        true => word.fetch_add(compare_add, SeqCst),
+        false => word.compare_exchange(compare_add, swap, SeqCst, SeqCst).unwrap_or_else(|it| it),
+    })
 }
 
 /// After [`RemoteInbox::notify`]: whether the record that ends at `end` will be received.

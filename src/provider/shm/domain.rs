@@ -40,14 +40,13 @@ impl provider::Domain for Domain {
         let refuse = |kind, why| {
             Err(Error::new(kind, format!("cannot register {} bytes on shm: {why}", span.len)))
         };
-        if access.contains(Access::REMOTE_WRITE) || access.contains(Access::REMOTE_ATOMIC) {
-            if !access.contains(Access::LOCAL_WRITE) {
-                return refuse(ErrorKind::InvalidInput, "remote writes need local write access");
-            }
-            if span.file.is_none() {
-                let why = "peers can write only to memory that eagerlink allocated for sharing";
-                return refuse(ErrorKind::Unsupported, why);
-            }
+        let is_changed =
+            access.contains(Access::REMOTE_WRITE) || access.contains(Access::REMOTE_ATOMIC);
+        if is_changed && !access.contains(Access::LOCAL_WRITE) {
+            return refuse(ErrorKind::InvalidInput, "remote writes need local write access");
+        }
+        if span.address != span.start as u64 {
+            return refuse(ErrorKind::Unsupported, "its address is where it is");
         }
         let (start, len, mappable) = (span.start as u64, span.len as u64, span.file.is_some());
         let is_remote = [Access::REMOTE_READ, Access::REMOTE_WRITE, Access::REMOTE_ATOMIC]

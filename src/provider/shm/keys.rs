@@ -12,7 +12,7 @@ use std::{
 
 use crate::{
     Error, ErrorKind, Result,
-    provider::{attributes::Access, work::Sge},
+    provider::{attributes::Access, shared_bytes::SharedBytes, work::Sge},
 };
 
 /// Covers all of the process's memory, locally. No region gets it, and none gets 0.
@@ -37,6 +37,11 @@ pub(super) struct Grant {
 }
 
 impl Grant {
+    /// Its memory, in the process that made it.
+    pub fn bytes(&self) -> SharedBytes {
+        SharedBytes { start: self.start as *mut u8, len: self.len as usize }
+    }
+
     #[inline]
     pub fn allows(&self, domain: u32, access: Access, address: u64, len: u64) -> bool {
         let offset = address.wrapping_sub(self.start);

@@ -152,9 +152,14 @@ impl Link {
         }
     }
 
-    /// The bytes that a [`topic::READ`] names, or `None` having asked for them.
-    pub fn read(&self, question: Message, waiter: &Weak<SendQueue>) -> Result<Option<Vec<u8>>> {
-        self.state.lock().client.ask(question, Some(waiter))
+    /// The answer to a read, a write or an atomic, or `None` having asked for it with that `body`.
+    pub fn ask(
+        &self,
+        question: Message,
+        body: impl FnOnce() -> Vec<u8>,
+        waiter: &Weak<SendQueue>,
+    ) -> Result<Option<Vec<u8>>> {
+        self.state.lock().client.ask_with(question, body, Some(waiter))
     }
 
     fn find_greeting(&self, state: &mut State) -> Result<Option<&Arc<Greeting>>> {
@@ -235,9 +240,10 @@ impl Link {
                 state.windows.insert(id, Arc::new(window));
                 state.client.tell(Message::new(topic::MAPPED, id));
             }
-            (topic::READ, _) if answer.body.len() == question.len as usize => {
+            (topic::READ | topic::ATOMIC, _) if answer.body.len() == question.len as usize => {
                 return Ok(Some(answer.body));
             }
+            (topic::WRITE, _) => return Ok(Some(Vec::new())),
             _ => return Err(unfit()),
         }
         Ok(None)

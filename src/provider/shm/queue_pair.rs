@@ -23,7 +23,7 @@ use crate::{
     Error, ErrorKind, Result,
     provider::{
         QpSpec, QueuePair,
-        attributes::{QpCapacity, QpKind, QpState, RemoteQp, Transition},
+        attributes::{Access, QpCapacity, QpKind, QpState, RemoteQp, Transition},
         mapped::Mapped,
         work::{RdmaTarget, RecvPoster, SendPoster},
     },
@@ -145,8 +145,8 @@ impl QueuePair for Qp {
         self.sends.capacity
     }
 
-    fn map_for_writes(&self, target: RdmaTarget) -> Option<Mapped> {
-        self.sends.lock().map(target)
+    fn map(&self, target: RdmaTarget, access: Access) -> Option<Mapped> {
+        self.sends.lock().map(target, access)
     }
 
     unsafe fn read_now(&self, from: RdmaTarget, to: *mut u8, len: usize) -> bool {

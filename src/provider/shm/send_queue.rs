@@ -279,13 +279,9 @@ impl Locked<'_> {
         unsafe { connection.read_now(from, to, len) }
     }
 
-    /// The region of `target`, if a write to it would succeed.
-    pub fn map(&mut self, target: RdmaTarget) -> Option<Mapped> {
+    /// The region of `target`, if such an access to it would succeed.
+    pub fn map(&mut self, target: RdmaTarget, access: Access) -> Option<Mapped> {
         (self.queue.inbox.header().phase().state() == QpState::Rts).then_some(())?;
-        let window = self.state.connection.as_mut()?.writable(target.rkey, target.remote_addr)?;
-        let range = (window.grant.start, window.grant.len);
-        let here = window.locate(range.0);
-        // SAFETY: a window maps all that it grants.
-        Some(unsafe { Mapped::new(range, here, Box::new(window)) })
+        self.state.connection.as_mut()?.map(target, access)
     }
 }

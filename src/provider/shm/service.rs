@@ -6,7 +6,7 @@ use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, Ordering, fence},
     },
     thread::JoinHandle,
     time::{Duration, Instant},
@@ -16,6 +16,7 @@ use rustix::process::geteuid;
 
 use super::{
     client::RETRY_PAUSE,
+    connected::apply,
     hub::Hub,
     link::Link,
     socket::{MAX_BODY, Message, Socket, is_transient, topic, verdict},
@@ -159,8 +160,19 @@ impl Server {
 
     fn serve(&mut self, client: u32) {
         let Some(peer) = self.clients.get_mut(&client) else { return };
-        match peer.socket.receive_question() {
-            Ok(question) if question.topic <= topic::READ => {
+        let mut room = [0; MAX_BODY];
+        match peer.socket.receive_question(&mut room) {
+            Ok((question, body)) if matches!(question.topic, topic::WRITE | topic::ATOMIC) => {
+                let old = change(&self.hub, question, body);
+                let verdict = if old.is_some() { verdict::GRANTED } else { verdict::MISSING };
+                // Never busy, since it would then be done again.
+                let _ = peer.socket.send(
+                    Message { verdict, ..question },
+                    &old.unwrap_or_default(),
+                    &[],
+                );
+            }
+            Ok((question, _)) if question.topic <= topic::READ => {
                 let verdict = match answer(&self.hub, client, peer, question) {
                     Some(Ok(())) => return,
                     Some(Err(_)) => verdict::BUSY,
@@ -169,7 +181,7 @@ impl Server {
                 // There is room, since a client has few questions open.
                 let _ = peer.socket.send(Message { verdict, ..question }, &[], &[]);
             }
-            Ok(news) => self.take_note(news),
+            Ok((news, _)) => self.take_note(news),
             // A reset is reported once, ahead of the peer's last words.
             Err(cause)
                 if is_transient(&cause) || cause.kind() == io::ErrorKind::ConnectionReset => {}
@@ -243,8 +255,35 @@ fn answer(hub: &Hub, client: u32, peer: &mut Peer, question: Message) -> Option<
     let (grant, len) = (region.grant, question.len as usize);
     let allowed = grant.allows(grant.domain, Access::REMOTE_READ, question.address, len as u64);
     let mut bytes = (allowed && len <= MAX_BODY).then(|| vec![0u8; len])?;
-    // SAFETY: the range is inside the region, and the length is that of `bytes`.
-    unsafe { bytes.as_mut_ptr().copy_from(question.address as *const u8, len) };
+    // SAFETY: the range is inside the region.
+    unsafe { grant.bytes().read((question.address - grant.start) as usize, &mut bytes) };
     drop(registrations);
     Some(socket.send(question, &bytes, &[]))
+}
+
+/// Does a write or an atomic for a peer. Returns what an atomic's word held, or `None` if it is not allowed.
+fn change(
+    hub: &Hub,
+    Message { topic, id, address, len, .. }: Message,
+    body: &[u8],
+) -> Option<[u8; 8]> {
+    // The lock keeps the memory from going back to its owner meanwhile.
+    let mut registrations = hub.registrations.lock();
+    let grant = registrations.get(id)?.grant;
+    if topic == topic::ATOMIC {
+        let operands = bytemuck::try_pod_read_unaligned(body).ok()?;
+        grant.allows(grant.domain, Access::REMOTE_ATOMIC, address, 8).then_some(())?;
+        // SAFETY: the word is inside a region that peers may change.
+        return unsafe { apply(address as *mut u8, operands) }.map(u64::to_ne_bytes);
+    }
+    let is_allowed = grant.allows(grant.domain, Access::REMOTE_WRITE, address, len.into());
+    let (last, rest) = body.split_last().filter(|_| is_allowed && body.len() == len as usize)?;
+    let offset = (address - grant.start) as usize;
+    // SAFETY: so is the range.
+    unsafe {
+        grant.bytes().write(offset, rest);
+        fence(Ordering::Release);
+        grant.bytes().write(offset + rest.len(), &[*last]);
+    }
+    Some([0; 8])
 }

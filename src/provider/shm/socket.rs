@@ -39,20 +39,24 @@ pub(super) mod topic {
     pub const REGION: u16 = 3;
     /// Answered with `len` bytes from `address` under key `id`.
     pub const READ: u16 = 4;
+    /// Comes with `len` bytes for there.
+    pub const WRITE: u16 = 5;
+    /// Comes with an opcode and two operands for the word there, and is answered with what that held.
+    pub const ATOMIC: u16 = 6;
 
     // These get no answer. The first five are about queue pair `id`.
-    pub const ACCESS_VIOLATION: u16 = 5;
-    pub const INVALID_REQUEST: u16 = 6;
-    pub const FAILED_RECEIVE: u16 = 7;
-    pub const ESTABLISHED: u16 = 8;
+    pub const ACCESS_VIOLATION: u16 = 7;
+    pub const INVALID_REQUEST: u16 = 8;
+    pub const FAILED_RECEIVE: u16 = 9;
+    pub const ESTABLISHED: u16 = 10;
     /// A queue pair of the client has moved to RTR towards it.
-    pub const CONNECTED: u16 = 9;
+    pub const CONNECTED: u16 = 11;
     /// The client has mapped the region of key `id`.
-    pub const MAPPED: u16 = 10;
+    pub const MAPPED: u16 = 12;
     /// Shared receive queue `id` fell below its limit.
-    pub const LIMIT_REACHED: u16 = 11;
+    pub const LIMIT_REACHED: u16 = 13;
     /// A doorbell fired, and its channel could not be told directly.
-    pub const WAKE: u16 = 12;
+    pub const WAKE: u16 = 14;
 }
 
 /// How a question was answered.
@@ -73,7 +77,7 @@ pub(super) struct Message {
     pub topic: u16,
     pub verdict: u16,
     pub id: u32,
-    /// Tells a read from an earlier one of the same bytes.
+    /// Tells an access from an earlier one to the same bytes.
     pub serial: u32,
     pub len: u32,
     pub address: u64,
@@ -151,11 +155,12 @@ impl Socket {
         Ok(())
     }
 
-    /// Takes a message without its body or descriptors. A closed connection is an error.
-    pub fn receive_question(&self) -> io::Result<Message> {
+    /// Takes a message and its body, without descriptors. A closed connection is an error.
+    pub fn receive_question<'a>(&self, room: &'a mut [u8]) -> io::Result<(Message, &'a [u8])> {
         let mut message = Encoded::default();
-        let (len, _) = net::recv(self, &mut message, RecvFlags::empty())?;
-        decode(message, len)
+        let len =
+            rustix::io::readv(self, &mut [IoSliceMut::new(&mut message), IoSliceMut::new(room)])?;
+        Ok((decode(message, len)?, &room[..len - size_of::<Encoded>()]))
     }
 
     /// Takes a message whole. A closed connection is an error.

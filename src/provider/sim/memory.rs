@@ -35,6 +35,8 @@ pub(super) fn total_len(list: &[Sge]) -> u64 {
 struct Region {
     domain: u64,
     start: u64,
+    /// What leads from an address of the region to one of the process.
+    shift: u64,
     len: u64,
     access: Access,
     /// The low byte of the remote key.
@@ -66,15 +68,24 @@ impl Memory {
     /// # Safety
     /// As for [`crate::provider::Domain::register`].
     pub unsafe fn register(&mut self, domain: u64, span: Span<'_>, access: Access) -> Result<Id> {
-        let start = span.start.expose_provenance() as u64;
+        let (start, shift) =
+            (span.address, (span.start.expose_provenance() as u64).wrapping_sub(span.address));
         let (len, kind) = (span.len as u64, Kind::Region);
-        self.0.insert(Region { domain, start, len, access, remote_tag: REMOTE_TAG, kind })
+        self.0.insert(Region { domain, start, shift, len, access, remote_tag: REMOTE_TAG, kind })
     }
 
     /// [`Memory::deregister`] removes it.
     pub fn add_window(&mut self, domain: u64) -> Result<Id> {
         let (access, kind) = (Access::LOCAL_READ, Kind::FreeWindow);
-        self.0.insert(Region { domain, start: 0, len: 0, access, remote_tag: REMOTE_TAG, kind })
+        self.0.insert(Region {
+            domain,
+            start: 0,
+            shift: 0,
+            len: 0,
+            access,
+            remote_tag: REMOTE_TAG,
+            kind,
+        })
     }
 
     pub fn change_window(&mut self, qp: &Qp, work: WindowWork) -> Result<(), Denied> {
@@ -85,12 +96,14 @@ impl Memory {
                     access.contains(Access::REMOTE_WRITE) || access.contains(Access::REMOTE_ATOMIC);
                 let needed = if writes { Access::LOCAL_WRITE } else { Access::LOCAL_READ };
                 let local = Remote { key: local_key(region), ..range };
-                self.seen_by(qp).resolve(local, Side::Local, needed | Access::WINDOWS)?;
+                let place =
+                    self.seen_by(qp).resolve(local, Side::Local, needed | Access::WINDOWS)?;
                 let fits = |it: &&mut Region| it.kind == Kind::FreeWindow && it.domain == domain;
                 let valid = range.key >> 8 == window && range.len != 0;
                 *self.0.get_mut(window).filter(fits).filter(|_| valid).ok_or(Denied)? = Region {
                     domain,
                     start: range.address,
+                    shift: (place.addr() as u64).wrapping_sub(range.address),
                     len: range.len,
                     access,
                     remote_tag: range.key & 0xff,
@@ -210,7 +223,8 @@ impl View<'_> {
             && region.domain == self.domain
             && region.access.contains(access)
             && offset.checked_add(range.len).is_some_and(|end| end <= region.len);
-        allowed.then(|| ptr::with_exposed_provenance_mut(range.address as usize)).ok_or(Denied)
+        let place = range.address.wrapping_add(region.shift) as usize;
+        allowed.then(|| ptr::with_exposed_provenance_mut(place)).ok_or(Denied)
     }
 
     fn load(

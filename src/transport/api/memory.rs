@@ -1,16 +1,12 @@
-//! Registered memory and windows.
+//! Registered memory.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
-use super::{Endpoint, blocking};
+use super::Endpoint;
 use crate::{
     Error, Result,
-    transport::{
-        memory::{Buffer, Pinned, Registration, RemoteWindow, Window},
-        proto::Verb,
-        worker::Worker,
-    },
+    transport::memory::{Buffer, Pinned, Registration},
     verbs::{Device, raw::Access},
 };
 
@@ -60,86 +56,5 @@ impl Endpoint {
     fn access_for(&self, rail: usize, device: &Device) -> Access {
         let access = self.view().map(|mut worker| worker.registry().access(rail, device));
         access.unwrap_or(Access::LOCAL_WRITE).relaxed()
-    }
-
-    /// A window of `len` zeroed bytes. It has the costs and errors of [`Endpoint::alloc`].
-    pub fn create_window(&mut self, len: usize) -> Result<Window> {
-        self.check()?;
-        Window::new(self.all_devices(), self.address().key, len)
-    }
-
-    /// The window with this [key](Window::key). Its owner must be a peer.
-    pub fn remote_window(&self, key: &[u8]) -> Result<RemoteWindow> {
-        self.check()?;
-        RemoteWindow::new(key, |owner| {
-            let mut directory = self.control().directory();
-            directory
-                .find(owner)
-                .inspect(|&peer| _ = directory.get(peer).map(|it| it.is_known = true))
-        })
-    }
-
-    /// Writes `bytes` at `offset`, and returns when they can be reused. They are sure to be in the
-    /// window only after [`Endpoint::flush`].
-    pub fn put(&mut self, window: &RemoteWindow, offset: usize, bytes: &[u8]) -> Result<()> {
-        // SAFETY: a put only reads.
-        unsafe { self.access(window, offset, Verb::Put, bytes.as_ptr(), bytes.len()) }
-    }
-
-    /// Reads the bytes at `offset`.
-    pub fn get(&mut self, window: &RemoteWindow, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: the bytes are borrowed mutably.
-        unsafe { self.access(window, offset, Verb::Get, bytes.as_mut_ptr(), bytes.len()) }
-    }
-
-    /// Adds to the 64-bit word at `offset`, a multiple of 8, and returns its old value.
-    pub fn fetch_add(&mut self, window: &RemoteWindow, offset: usize, value: u64) -> Result<u64> {
-        self.atomic(window, offset, Verb::FetchAdd(value))
-    }
-
-    /// Sets the 64-bit word at `offset`, a multiple of 8, to `new` if it is `expected`, and returns
-    /// its old value.
-    pub fn compare_swap(
-        &mut self,
-        window: &RemoteWindow,
-        offset: usize,
-        expected: u64,
-        new: u64,
-    ) -> Result<u64> {
-        self.atomic(window, offset, Verb::CompareSwap { expected, new })
-    }
-
-    /// Returns once every earlier put to this window's owner is visible there.
-    ///
-    /// # Errors
-    /// If one of them was refused, as by a window that is closed.
-    pub fn flush(&mut self, window: &RemoteWindow) -> Result<()> {
-        let (mut waiter, mut byte) = (self.waiter()?, [0]);
-        let start = |worker: &mut Worker, loan| worker.start_flush(window, loan);
-        // SAFETY: the byte is a local.
-        let outcome = unsafe { blocking::call(&mut *waiter, byte.as_mut_ptr(), 1, None, start) };
-        waiter.take_lost_put(window).map_or(outcome.map(drop), Err)
-    }
-
-    fn atomic(&mut self, window: &RemoteWindow, offset: usize, verb: Verb) -> Result<u64> {
-        let mut old = [0; 8];
-        // SAFETY: the bytes are a local.
-        unsafe { self.access(window, offset, verb, old.as_mut_ptr(), old.len()) }?;
-        Ok(u64::from_ne_bytes(old))
-    }
-
-    /// # Safety
-    /// The range is readable for a put, and otherwise writable.
-    unsafe fn access(
-        &mut self,
-        window: &RemoteWindow,
-        offset: usize,
-        verb: Verb,
-        bytes: *const u8,
-        len: usize,
-    ) -> Result<()> {
-        let start = |worker: &mut Worker, loan| worker.start_access(window, offset, verb, loan);
-        // SAFETY: the caller's contract.
-        unsafe { blocking::call(&mut *self.waiter()?, bytes, len, None, start) }.map(drop)
     }
 }

@@ -13,6 +13,7 @@ mod requests;
 mod server;
 mod sharing;
 mod wait;
+mod windows;
 
 pub use self::{
     config::{Config, Transport},

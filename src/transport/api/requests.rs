@@ -133,7 +133,11 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn start(&mut self, loan: Loan, start: impl FnOnce(&mut Worker, Loan) -> OpId) -> Request {
+    pub(super) fn start(
+        &mut self,
+        loan: Loan,
+        start: impl FnOnce(&mut Worker, Loan) -> OpId,
+    ) -> Request {
         if let Some(mut worker) = self.try_enter() {
             worker.count_call();
             let id = start(&mut worker, loan);

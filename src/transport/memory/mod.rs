@@ -6,6 +6,7 @@ mod keys;
 mod pinned;
 mod registry;
 mod window;
+mod window_key;
 
 use self::keys::Keys;
 pub use self::{
@@ -13,5 +14,6 @@ pub use self::{
     fork::{Origin, inherited, wiped_on_fork},
     pinned::{MAX_RAILS, Pinned, device_out_of_control},
     registry::Registry,
-    window::{RemoteWindow, Window},
+    window::{ExposeError, Rights, Window},
+    window_key::RemoteWindow,
 };

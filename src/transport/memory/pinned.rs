@@ -53,11 +53,41 @@ impl Pinned {
     /// As for [`Domain::register`](crate::verbs::raw::Domain::register), until `self` is dropped.
     pub unsafe fn register(&mut self, rail: usize, device: &Device, access: Access) -> Result<()> {
         let file = self.pages.as_ref().and_then(Pages::file);
-        let span = Span { start: self.start(), len: self.len.max(1), file };
+        let span = Span { file, ..Span::new(self.start(), self.len.max(1)) };
         // SAFETY: the caller's contract.
         self.regions[rail] =
             Some((unsafe { device.domain().clone().register(span, access) }?, access));
         Ok(())
+    }
+
+    /// As [`Pinned::register`], at an address that no earlier key had, which it returns. On `shm` it is
+    /// the keys that do not recur.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn register_anew(
+        &mut self,
+        rail: usize,
+        device: &Device,
+        access: Access,
+    ) -> Result<u64> {
+        let span = Span::new(self.start(), self.len);
+        let span = if device.attributes().host_id.is_some() { span } else { span.at_new_address() };
+        // SAFETY: the caller's contract.
+        self.regions[rail] =
+            Some((unsafe { device.domain().clone().register(span, access) }?, access));
+        Ok(span.address)
+    }
+
+    /// Kills its keys. After an error a device may still reach the memory.
+    pub fn deregister(&mut self) -> Result<()> {
+        let regions = self.regions.iter_mut().filter_map(Option::take);
+        let error = regions.filter_map(|(region, _)| region.deregister().err()).last();
+        if error.is_some() || self.origin.is_inherited() {
+            // Under libibverbs' fork protection a child's range is a hole, where anything may lie by now.
+            mem::forget(self.pages.take());
+        }
+        error.map_or(Ok(()), Err)
     }
 
     #[inline]
@@ -82,14 +112,7 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        if self.origin.is_inherited() {
-            // Under libibverbs' fork protection the range is a hole, where anything may lie by now.
-            mem::forget(self.pages.take());
-        }
-        let regions = self.regions.iter_mut().filter_map(Option::take);
-        if let Some(error) = regions.filter_map(|(region, _)| region.deregister().err()).last() {
-            // First, because a subscriber may panic.
-            mem::forget(self.pages.take());
+        if let Err(error) = self.deregister() {
             tracing::warn!(%error, "leaking memory that cannot be deregistered");
         }
     }

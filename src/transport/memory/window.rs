@@ -2,18 +2,21 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fmt, ptr,
+    fmt, mem,
     sync::atomic::{Ordering, fence},
 };
 
-use super::Pinned;
+use super::{Buffer, Pinned, window_key::Key};
 use crate::{
     Error, Result,
-    transport::wire::{PeerId, Reader, WIRE_VERSION},
-    verbs::{Device, raw::Access},
+    verbs::{
+        Device,
+        raw::{Access, RdmaTarget, SharedBytes},
+    },
 };
 
-/// Zeroed memory that any holder of its [key](Window::key) can put to, get from and do atomics on.
+/// Memory that any holder of its [key](Window::key) can get from, and unless it is read-only, put to
+/// and do atomics on.
 ///
 /// Peers may write it at any time, so it is copied in and out and never borrowed. Dropping it
 /// revokes the key; a later access fails, and harms nothing else.
@@ -38,45 +41,112 @@ use crate::{
 pub struct Window {
     memory: Pinned,
     key: Key,
+    /// The program's memory, which no reference covers meanwhile.
+    buffer: Option<Buffer>,
 }
 
-/// A peer's [`Window`], from [`Endpoint::remote_window`](crate::Endpoint::remote_window).
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct RemoteWindow {
-    peer: PeerId,
-    key: Key,
+/// What peers may do to a [`Window`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Rights {
+    /// Gets.
+    ReadOnly,
+    /// Gets, puts and atomics.
+    ReadWrite,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Key {
-    owner: u64,
-    addr: u64,
-    len: usize,
-    /// For `shm` and for the adapter.
-    rkeys: [Option<u32>; 2],
-    /// An adapter's atomics are not atomic against the CPU's, so if any peer may use the adapter's,
-    /// all do.
-    atomics_by_adapter: bool,
+impl Rights {
+    fn access(self, device: &Device) -> Access {
+        let plain = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
+        match self {
+            Self::ReadOnly => Access::REMOTE_READ,
+            Self::ReadWrite if device.attributes().atomics => plain | Access::REMOTE_ATOMIC,
+            Self::ReadWrite => plain,
+        }
+    }
 }
+
+/// Why a buffer could not be made a window, and that buffer.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ExposeError {
+    /// The cause.
+    pub error: Error,
+    /// Unchanged.
+    pub buffer: Buffer,
+}
+
+impl From<ExposeError> for Error {
+    fn from(refused: ExposeError) -> Self {
+        refused.error
+    }
+}
+
+impl fmt::Display for ExposeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for ExposeError {}
 
 impl Window {
     /// The length of [`Window::key`].
     pub const KEY_LEN: usize = 64;
 
     pub(in crate::transport) fn new(devices: &[Device], owner: u64, len: usize) -> Result<Self> {
-        let access = |_, device: &Device| {
-            let plain = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
-            if device.attributes().atomics { plain | Access::REMOTE_ATOMIC } else { plain }
-        };
-        let memory = Pinned::allocate(devices.iter(), len, access)?;
-        let addr = memory.start() as u64;
-        let mut key = Key { owner, addr, len, rkeys: [None; 2], atomics_by_adapter: false };
+        let rights = Rights::ReadWrite;
+        let memory = Pinned::allocate(devices.iter(), len, |_, device| rights.access(device))?;
+        let addresses = [memory.start() as u64; 2];
+        Ok(Self::of(memory, devices, owner, rights, addresses))
+    }
+
+    /// # Safety
+    /// As for [`Endpoint::expose_raw`](crate::Endpoint::expose_raw).
+    pub(in crate::transport) unsafe fn over(
+        devices: &[Device],
+        owner: u64,
+        (start, len): (*mut u8, usize),
+        rights: Rights,
+    ) -> Result<Self> {
+        if len == 0
+            || start.is_null()
+            || len > isize::MAX as usize
+            || start.addr().checked_add(len).is_none()
+        {
+            return Err(Error::invalid(format!(
+                "cannot make a window of {len} bytes at {start:p}"
+            )));
+        }
+        let (mut memory, mut addresses) = (Pinned::borrowed(start, len), [0; 2]);
         for (rail, device) in devices.iter().enumerate() {
+            // SAFETY: the caller's contract.
+            addresses[rail] = unsafe { memory.register_anew(rail, device, rights.access(device)) }?;
+        }
+        Ok(Self::of(memory, devices, owner, rights, addresses))
+    }
+
+    fn of(
+        memory: Pinned,
+        devices: &[Device],
+        owner: u64,
+        rights: Rights,
+        addresses: [u64; 2],
+    ) -> Self {
+        let mut key =
+            Key { owner, len: memory.len(), targets: [None; 2], rights, atomics_by_adapter: false };
+        for ((rail, device), remote_addr) in devices.iter().enumerate().zip(addresses) {
             let is_adapter = device.attributes().host_id.is_none();
-            key.rkeys[usize::from(is_adapter)] = memory.region(rail).map(|region| region.rkey());
+            let target = memory.region(rail).map(|it| RdmaTarget { remote_addr, rkey: it.rkey() });
+            key.targets[usize::from(is_adapter)] = target;
             key.atomics_by_adapter |= is_adapter && device.attributes().atomics;
         }
-        Ok(Self { memory, key })
+        Self { memory, key, buffer: None }
+    }
+
+    /// Keeps the buffer that it lies over.
+    pub(in crate::transport) fn holding(mut self, buffer: Buffer) -> Self {
+        self.buffer = Some(buffer);
+        self
     }
 
     /// Opaque bytes for [`Endpoint::remote_window`](crate::Endpoint::remote_window). They hold the
@@ -104,132 +174,59 @@ impl Window {
     ///
     /// # Errors
     /// If the range is not within the window.
+    #[inline]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let from = self.locate(offset, bytes.len())?;
-        fence(Ordering::SeqCst);
-        // SAFETY: the range is the window's, to whose bytes no reference exists. A put that races
-        // with the copy changes only which bytes it gets.
-        unsafe { ptr::copy_nonoverlapping(from, bytes.as_mut_ptr(), bytes.len()) };
+        // SAFETY: the range is the window's, to whose bytes no reference exists.
+        unsafe { self.locate(offset, bytes.len())?.read(offset, bytes) };
         fence(Ordering::Acquire);
         Ok(())
     }
 
-    /// Copies bytes in. It is not atomic against peers' atomics.
+    /// Copies bytes in, whatever the peers' rights. It is not atomic against their atomics.
     ///
     /// # Errors
     /// If the range is not within the window.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let to = self.locate(offset, bytes.len())?;
         // SAFETY: as in `read`.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
+        unsafe { self.locate(offset, bytes.len())?.write(offset, bytes) };
         fence(Ordering::SeqCst);
         Ok(())
     }
 
-    fn locate(&self, offset: usize, len: usize) -> Result<*mut u8> {
+    #[inline]
+    fn locate(&self, offset: usize, len: usize) -> Result<SharedBytes> {
         self.memory.origin.check()?;
-        self.key.check(offset, len).map(|()| self.as_ptr().wrapping_add(offset))
+        self.key.check(offset, len).map(|()| SharedBytes { start: self.as_ptr(), len: self.len() })
+    }
+
+    /// Revokes the key, and gives back the buffer that it was made from, if any. No peer can reach the
+    /// memory afterwards, not even one that was stopped in mid-access.
+    ///
+    /// # Errors
+    /// If a device does not let go of the memory, which must then never be used again. A buffer is leaked.
+    pub fn close(mut self) -> Result<Option<Buffer>> {
+        self.revoke().map(|()| self.buffer.take())
+    }
+
+    fn revoke(&mut self) -> Result<()> {
+        let revoked = self.memory.origin.check().and(self.memory.deregister());
+        mem::forget(self.buffer.take_if(|_| revoked.is_err()));
+        revoked
     }
 }
 
-impl RemoteWindow {
-    pub(in crate::transport) fn new(
-        key: &[u8],
-        find: impl FnOnce(u64) -> Option<PeerId>,
-    ) -> Result<Self> {
-        let key = Key::decode(key).ok_or_else(|| {
-            Error::invalid("not the key of an eagerlink window of this wire version")
-        })?;
-        let peer = find(key.owner);
-        Ok(Self {
-            peer: peer.ok_or_else(|| {
-                Error::invalid("the window's owner is not a peer; add its address first")
-            })?,
-            key,
-        })
-    }
-
-    /// The window's owner.
-    pub fn peer(&self) -> PeerId {
-        self.peer
-    }
-
-    /// The length in bytes.
-    pub fn len(&self) -> usize {
-        self.key.len
-    }
-
-    /// Whether the length is 0.
-    pub fn is_empty(&self) -> bool {
-        self.key.len == 0
-    }
-
-    pub(in crate::transport) fn address_of(&self, offset: usize, len: usize) -> Result<u64> {
-        self.key.check(offset, len).map(|()| self.key.addr.wrapping_add(offset as u64))
-    }
-
-    pub(in crate::transport) fn rkey(&self, by_adapter: bool) -> Option<u32> {
-        self.key.rkeys[usize::from(by_adapter)]
-    }
-
-    pub(in crate::transport) fn atomics_by_adapter(&self) -> bool {
-        self.key.atomics_by_adapter
-    }
-}
-
-impl Key {
-    fn check(&self, offset: usize, len: usize) -> Result<()> {
-        if offset.checked_add(len).is_some_and(|end| end <= self.len) {
-            return Ok(());
+impl Drop for Window {
+    fn drop(&mut self) {
+        if let Err(error) = self.revoke()
+            && !self.memory.origin.is_inherited()
+        {
+            tracing::warn!(%error, "leaking a window that cannot be deregistered");
         }
-        Err(Error::invalid(format!(
-            "{len} bytes at offset {offset} do not fit a window of {} bytes",
-            self.len
-        )))
-    }
-
-    fn encode(&self) -> [u8; Window::KEY_LEN] {
-        let [local, adapter] = self.rkeys;
-        let head = [
-            WIRE_VERSION,
-            b'w',
-            local.is_some().into(),
-            adapter.is_some().into(),
-            self.atomics_by_adapter.into(),
-            0,
-            0,
-            0,
-        ];
-        let rkeys = u64::from(local.unwrap_or(0)) | u64::from(adapter.unwrap_or(0)) << 32;
-        let words = [u64::from_le_bytes(head), self.owner, self.addr, self.len as u64, rkeys];
-        let mut bytes = [0; Window::KEY_LEN];
-        // The rest is room for later wire versions.
-        bytes[..size_of_val(&words)].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
-        bytes
-    }
-
-    fn decode(bytes: &[u8]) -> Option<Self> {
-        let mut reader = Reader(bytes);
-        let [_, _, local, adapter, atomics, ..] = reader.array::<8>()?;
-        let (owner, addr, len) = (reader.u64()?, reader.u64()?, reader.u64()?.try_into().ok()?);
-        let rkeys =
-            [(local != 0).then_some(reader.u32()?), (adapter != 0).then_some(reader.u32()?)];
-        Some(Self { owner, addr, len, rkeys, atomics_by_adapter: atomics != 0 })
-            .filter(|key| key.encode() == bytes)
     }
 }
 
 impl fmt::Debug for Window {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Window").field("len", &self.len()).finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for RemoteWindow {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RemoteWindow")
-            .field("peer", &self.peer)
-            .field("len", &self.len())
-            .finish_non_exhaustive()
     }
 }

@@ -1,6 +1,7 @@
 //! The record of a send, a receive or a window access that is under way.
 #![allow(unsafe_code)]
 
+mod access;
 mod request;
 mod table;
 mod words;
@@ -8,6 +9,7 @@ mod words;
 use std::{mem::ManuallyDrop, ptr, slice};
 
 pub use self::{
+    access::{Atomic, Batch, Block},
     request::{Claim, Completion, Request},
     table::{OpId, Operations},
 };
@@ -194,6 +196,11 @@ impl Op {
     /// Lets a receive that defers keep its message's place among the unexpected ones.
     pub fn hold_place(&mut self, entry: u32) {
         (self.watch, self.detail) = (Watch::HoldsPlace, entry.into());
+    }
+
+    /// Turns an access that is over into the send of its notice, which is empty.
+    pub fn become_notice(&mut self) {
+        (self.room, self.status.len) = (0, 0);
     }
 
     /// The lent memory, which is the caller's again once the operation is done.

@@ -19,12 +19,12 @@ use self::{
 pub use self::{
     rendezvous::withdrawn,
     ring_grant::{Demand, RingGrant},
-    rma::{Rma, Verb},
+    rma::{Access, Ending, LONGEST_COPY, Rma, Verb},
 };
 use super::{
     lane::{Doorbell, Lane, Path},
     matching::Matching,
-    memory::{MAX_RAILS, Registry, RemoteWindow},
+    memory::{MAX_RAILS, Registry},
     op::{self, Op, OpId, Operations, State},
     peer::{Counters, Fault, Peer},
     rail::Rail,
@@ -35,16 +35,6 @@ use crate::{
     verbs::raw::{NEVER, Time},
 };
 
-/// An access to a window whose owner is not connected yet, and may be by either of two rails.
-#[derive(Clone, Copy)]
-pub struct Unrouted {
-    pub id: OpId,
-    pub window: RemoteWindow,
-    pub offset: usize,
-    pub len: usize,
-    pub verb: Verb,
-}
-
 /// A peer, and the state of each protocol with it.
 pub struct Remote {
     pub peer: Peer,
@@ -52,7 +42,7 @@ pub struct Remote {
     pub limiter: Limiter,
     pub grant: RingGrant,
     pub close: Close,
-    pub unrouted: Vec<Unrouted>,
+    pub unrouted: Vec<Access>,
     sender: Sender,
     chooser: Chooser,
     finder: Finder,
@@ -282,6 +272,15 @@ impl Remote {
         self.finder.on_enqueue(&mut self.peer, ops[id].status.tag);
     }
 
+    fn queue_notices(&mut self, ops: &mut Operations) {
+        for rail in 0..MAX_RAILS {
+            for id in self.rma[rail].as_mut().map(|rma| rma.take_notices()).unwrap_or_default() {
+                ops[id].become_notice();
+                self.enqueue(ops, id);
+            }
+        }
+    }
+
     /// Does all that can be done without news from the peer or the device. Returns whether there is
     /// more of that, which was left so that others get their turn.
     ///
@@ -295,13 +294,15 @@ impl Remote {
     ) -> Result<bool, Fault> {
         let (at, mut goes_on) = (self.peer.rail(), false);
         for (rma, rail) in self.rma.iter_mut().zip(&mut *rails) {
-            rma.as_mut().map_or(Ok(()), |rma| rma.advance(rail, &mut matching.ops))?;
+            goes_on |=
+                rma.as_mut().map_or(Ok(false), |rma| rma.advance(rail, &mut matching.ops))?;
         }
+        self.queue_notices(&mut matching.ops);
         if self.peer.is_open() {
             let Self { peer, receiver, chooser, .. } = self;
             // SAFETY: the caller's contract.
             unsafe { self.grant.advance(peer, rails[at].port()) };
-            goes_on = receiver.advance(peer, &rails[at], matching, registry, chooser);
+            goes_on |= receiver.advance(peer, &rails[at], matching, registry, chooser);
             if self.limiter.undecided().is_some_and(|serial| !receiver.knows(serial)) {
                 self.limiter.decide(peer, true);
             }
@@ -439,6 +440,17 @@ impl Remote {
         self.rma[rail].get_or_insert_default()
     }
 
+    /// Its accesses on the first rail, where `shm` is if the endpoint has that.
+    #[inline(always)]
+    pub fn first_rma(&self) -> Option<&Rma> {
+        self.rma[0].as_deref()
+    }
+
+    pub fn trim(&mut self) {
+        self.peer.lane.trim();
+        self.rma.iter_mut().flatten().for_each(|rma| rma.trim());
+    }
+
     pub fn uses(&self, rail: usize) -> bool {
         self.peer.rail() == rail || self.rma[rail].is_some()
     }
@@ -503,7 +515,12 @@ impl Remote {
     }
 
     /// Stops using lent memory for good, without telling the operations' owners.
-    pub fn disown_memory(&mut self, matching: &mut Matching, error: &Error) {
+    pub fn disown_memory(&mut self, rails: &mut [Rail], matching: &mut Matching, error: &Error) {
+        for (rma, rail) in self.rma.iter_mut().zip(rails) {
+            rma.iter_mut()
+                .filter(|rma| rma.uses_lent_memory())
+                .for_each(|rma| rma.fail(rail, &mut matching.ops, error));
+        }
         self.cancel_sends(&mut matching.ops, error);
         self.sender.stop_streaming();
         self.receiver.stop_fetching();
@@ -518,6 +535,7 @@ impl Remote {
     /// Destroys the queue pairs, and ends every operation but the posted receives. Returns whether
     /// a send or a put was lost with them.
     pub fn destroy(mut self, rails: &mut [Rail], matching: &mut Matching, error: &Error) -> bool {
+        self.queue_notices(&mut matching.ops);
         let mut has_lost =
             !(self.is_abandoned || self.sender.is_idle() && self.peer.backlog().is_empty());
         for (rma, rail) in self.rma.iter_mut().zip(&mut *rails) {
@@ -526,7 +544,7 @@ impl Remote {
                 has_lost |= rma.take_lost_put().is_some();
             }
         }
-        self.unrouted.iter().for_each(|access| matching.ops.fail(access.id, error.clone()));
+        self.unrouted.iter().for_each(|access| matching.ops.fail(access.op, error.clone()));
         std::mem::take(&mut self.sender).fail(&mut matching.ops, error);
         // Reads that have been flushed are over, whether or not their queue pair can be destroyed.
         let is_drained = self.peer.lane.as_rc().is_some_and(|lane| lane.queue().is_drained());

@@ -13,7 +13,7 @@ mod work_id;
 
 use std::{mem, sync::Arc};
 
-use self::port::{ACCESS_DEPTH, DATAGRAM_DEPTH, MESSAGE_DEPTH};
+use self::port::{ACCESS_DEPTH, DATAGRAM_DEPTH, DEEP_ACCESS_DEPTH, MESSAGE_DEPTH};
 pub use self::{
     budget::{Budget, Lease},
     completions::{Arrival, Completions},
@@ -21,7 +21,7 @@ pub use self::{
     receives::{RECEIVE_BATCH, Receives, RecvBuffer},
     send_buffers::{SendBuffer, SendBuffers, Size},
     send_queue::{Destination, QKEY, SendQueue, Target, inline},
-    work_id::{MAX_PEERS, Queue, peer_of},
+    work_id::{MAX_PEERS, Queue, peer_of, position_of},
 };
 use super::wire::PACKET_ROOM;
 use crate::{
@@ -40,6 +40,8 @@ pub const SPARE_WINDOW: usize = 96;
 pub const RECEIVES_FOR_EACH: usize = 9;
 /// Completion-queue entries for connections that carry window access.
 const ACCESS_COMPLETIONS: usize = 256 * ACCESS_DEPTH as usize;
+/// And for the first few of them, which take a whole batch behind one doorbell.
+const DEEP_COMPLETIONS: usize = 4 * (DEEP_ACCESS_DEPTH as usize + 1);
 const DATAGRAM_RECEIVES: usize = 128;
 const SEND_BUFFERS: [Size; 2] =
     [Size { room: 320, chunk: 64, limit: 1024 }, Size { room: PACKET_ROOM, chunk: 16, limit: 128 }];
@@ -91,9 +93,10 @@ impl Rail {
         let entries =
             fixed + connections * (MESSAGE_DEPTH as usize + OWN_RECEIVES) + ACCESS_COMPLETIONS;
         let entries = entries.min(attributes.max_cqe as usize).max(fixed);
+        let deep = DEEP_COMPLETIONS.min((attributes.max_cqe as usize).saturating_sub(entries));
 
         let (domain, mut completions) =
-            (device.domain(), Completions::new(&device, entries, is_direct)?);
+            (device.domain(), Completions::new(&device, entries + deep, is_direct)?);
         let shared = if connections > 0 && shared_depth >= 2 * RECEIVE_BATCH {
             let srq = domain.clone().create_srq(shared_depth as u32, 1)?;
             let receives = Receives::new(
@@ -124,6 +127,7 @@ impl Rail {
                 spare_window: Budget::new(SPARE_WINDOW),
                 rings: Budget::new(device.settings().max_eager_rdma()),
                 completions: Budget::new(entries - fixed),
+                deep_completions: Budget::new(deep),
                 queues: completions.queues().clone(),
                 shared,
                 device,

@@ -18,6 +18,9 @@ use crate::{
 /// 128 packets fit behind those that have not asked for a completion yet.
 pub(super) const MESSAGE_DEPTH: u32 = 192;
 pub(super) const ACCESS_DEPTH: u32 = 16;
+pub(super) const DEEP_ACCESS_DEPTH: u32 = 272;
+/// More would double the locked memory of a deep queue.
+const DEEP_INLINE: u32 = 64;
 pub(super) const DATAGRAM_DEPTH: u32 = 64;
 /// The receive queue of a connection on a device without shared ones.
 pub const OWN_RECEIVES: usize = RECEIVE_BATCH;
@@ -33,6 +36,7 @@ pub struct Port {
     pub spare_window: Budget,
     pub rings: Budget,
     pub(super) completions: Budget,
+    pub(super) deep_completions: Budget,
     pub(super) queues: Queues,
     pub(super) shared: Option<(Arc<dyn SharedRecvQueue>, Arc<Receives>)>,
 }
@@ -50,7 +54,8 @@ impl Port {
         let send_depth = MESSAGE_DEPTH.min(self.device.attributes().max_qp_wr);
         let capacity = QpCapacity { send_depth, recv_depth, send_sge: 2, recv_sge: 1, inline };
         let srq = self.shared.as_ref().map(|(srq, _)| srq);
-        let queue = self.reliable_queue(Queue::MessageSend.first_send_id(peer), capacity, srq)?;
+        let queue =
+            self.reliable_queue(Queue::MessageSend.first_send_id(peer), capacity, srq, None)?;
         let own = || {
             let (domain, form) = (self.device.domain(), RecvForm::Verbs(queue.qp().recv_poster()));
             Arc::new(Receives::new(domain, form, Queue::OwnReceive, OWN_RECEIVES, PACKET_ROOM))
@@ -69,7 +74,17 @@ impl Port {
             recv_sge: 1,
             inline,
         };
-        self.reliable_queue(Queue::AccessSend.first_send_id(peer), capacity, None)
+        let first_id = Queue::AccessSend.first_send_id(peer);
+        let deep = QpCapacity {
+            send_depth: DEEP_ACCESS_DEPTH,
+            inline: inline.min(DEEP_INLINE),
+            ..capacity
+        };
+        let lease = self.deep_completions.lease(DEEP_ACCESS_DEPTH as usize + 1);
+        match lease.map(|lease| self.reliable_queue(first_id, deep, None, Some(lease))) {
+            Some(Ok(queue)) => Ok(queue),
+            _ => self.reliable_queue(first_id, capacity, None, None),
+        }
     }
 
     /// Its other end, to which nothing is ever posted.
@@ -84,8 +99,10 @@ impl Port {
         first_id: u64,
         capacity: QpCapacity,
         srq: Option<&Arc<dyn SharedRecvQueue>>,
+        completions: Option<Lease>,
     ) -> Result<SendQueue> {
-        let completions = self.reserve_completions(capacity.send_depth + capacity.recv_depth)?;
+        let reserve = || self.reserve_completions(capacity.send_depth + capacity.recv_depth);
+        let completions = completions.map_or_else(reserve, Ok)?;
         let qp = self.reliable_pair(capacity, srq)?;
         SendQueue::new(qp, &self.queues, first_id, capacity, Some(completions))
     }

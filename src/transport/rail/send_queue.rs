@@ -422,20 +422,44 @@ impl SendQueue {
     ///
     /// # Safety
     /// As for [`Poster::post`](crate::verbs::raw::Poster::post), for the memory of `local`.
-    pub unsafe fn post_one(&mut self, mut wr: SendWr, mut local: Sge, flags: u32) -> bool {
-        // To mlx5 an element of length 0 means 2 GiB.
-        (wr.sg_list, wr.num_sge) = (&raw mut local, (local.length != 0).into());
-        ((wr.wr_id, wr.send_flags), wr.next) = (self.claim(flags), ptr::null_mut());
+    pub unsafe fn post_one(&mut self, mut wr: SendWr, local: Sge, flags: u32) -> bool {
+        wr.send_flags = flags;
+        // SAFETY: the caller's contract.
+        unsafe { self.post_list(&mut [(wr, local)]) }
+    }
+
+    /// The same for several behind one doorbell, each with its flags.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn post_list(&mut self, requests: &mut [(SendWr, Sge)]) -> bool {
         let has_rung = self.ring_doorbell();
-        // SAFETY: the request and its list are locals; the rest is the caller's contract.
+        for (wr, _) in &mut *requests {
+            (wr.wr_id, wr.send_flags) = self.claim(wr.send_flags);
+        }
+        let mut first = ptr::null_mut();
+        for (wr, local) in requests.iter_mut().rev() {
+            // To mlx5 an element of length 0 means 2 GiB.
+            (wr.num_sge, wr.sg_list, wr.next) = ((local.length != 0).into(), local, first);
+            first = wr;
+        }
+        // SAFETY: the requests and their lists are borrowed; the rest is the caller's contract.
         let errno = unsafe {
             match &mut self.form {
-                Form::Verbs(chain) => chain.poster.post_or_fail(&mut wr),
+                Form::Verbs(chain) => chain.poster.post_or_fail(first),
                 Form::Direct(queue) => {
-                    queue.push(&wr).map(|()| queue.ring_doorbell()).err().unwrap_or(0)
+                    let mut pushed = 0;
+                    let outcome = requests
+                        .iter()
+                        .try_for_each(|(wr, _)| queue.push(wr).map(|()| pushed += 1));
+                    if pushed != 0 {
+                        queue.ring_doorbell();
+                    }
+                    outcome.err().unwrap_or(0)
                 }
             }
         };
+        self.batched += requests.len().saturating_sub(1) as u64;
         self.allow_short_posts();
         self.note_outcome(errno) && has_rung
     }

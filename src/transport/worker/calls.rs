@@ -4,17 +4,13 @@ use super::{Entry, Worker, turn::BURST};
 use crate::{
     Error, ErrorKind, Result,
     transport::{
-        control::Command,
-        lane::{Doorbell, Lane, Path},
+        lane::{Doorbell, Path},
         matching::{Arrival, Body, Matching},
-        memory::RemoteWindow,
         op::{Claim, Loan, OpId, Owner, State, cancelled},
         peer::Fault,
-        proto::{Unrouted, Verb, eager, withdrawn},
-        rail::Rail,
+        proto::{eager, withdrawn},
         wire::{Envelope, Match, PeerId, SEGMENT, Signal, Status},
     },
-    verbs::raw::RdmaTarget,
 };
 
 impl Worker {
@@ -103,7 +99,7 @@ impl Worker {
 
     /// Runs peers for a call that has just started an operation. They may log, and if that unwinds,
     /// a blocking call gets its memory back.
-    fn guard(&mut self, id: OpId, run: impl FnOnce(&mut Self)) {
+    pub(super) fn guard(&mut self, id: OpId, run: impl FnOnce(&mut Self)) {
         struct Guard<'a>(&'a mut Worker, OpId);
         impl Drop for Guard<'_> {
             fn drop(&mut self) {
@@ -352,99 +348,5 @@ impl Worker {
             self.tear_down(peer.slot());
         }
         let _ = self.matching.ops.take_result(id);
-    }
-
-    /// Starts an access to the part of a window at `offset` that is as long as the loan.
-    pub fn start_access(
-        &mut self,
-        window: &RemoteWindow,
-        offset: usize,
-        verb: Verb,
-        loan: Loan,
-    ) -> OpId {
-        self.start_access_of(window, offset, loan.bytes().len(), verb, loan)
-    }
-
-    /// Starts a read that follows every earlier put to its memory. Even an empty window has one byte
-    /// registered, which the loan takes.
-    pub fn start_flush(&mut self, window: &RemoteWindow, loan: Loan) -> OpId {
-        self.start_access_of(window, 0, 0, Verb::Get, loan)
-    }
-
-    /// Why a put to this window's owner did not arrive, once.
-    pub fn take_lost_put(&mut self, window: &RemoteWindow) -> Option<Error> {
-        let remote = &mut self.peers.get(window.peer())?.remote;
-        remote.rma(remote.peer.rail()).take_lost_put()
-    }
-
-    fn start_access_of(
-        &mut self,
-        window: &RemoteWindow,
-        offset: usize,
-        len: usize,
-        verb: Verb,
-        loan: Loan,
-    ) -> OpId {
-        let peer = window.peer();
-        let id = self.matching.ops.start(State::Accessing, &Envelope::new(peer, 0), loan);
-        self.route(Unrouted { id, window: *window, offset, len, verb });
-        self.guard(id, |worker| _ = worker.advance(peer.slot(), true));
-        id
-    }
-
-    /// Queues an access on its rail, or until the handshake has shown which that is.
-    pub(super) fn route(&mut self, access @ Unrouted { id, window, offset, len, verb }: Unrouted) {
-        let (rail, target) = match self.locate(&window, offset, len, verb) {
-            Ok(found) => found,
-            Err(error) => return self.matching.ops.fail(id, error),
-        };
-        let Some(Entry { remote, .. }) = self.peers.get(window.peer()) else { return };
-        let (peer, address) = (window.peer(), *remote.peer.address());
-        let may_move = address.rails(self.rails.iter().map(Rail::device)).nth(1).is_some();
-        if may_move && matches!(remote.peer.lane, Lane::None) {
-            remote.unrouted.push(access);
-        } else if remote.rma(rail).start(
-            &self.rails[rail],
-            &self.matching.ops,
-            &self.registry,
-            (id, verb, target),
-        ) {
-            self.control.command(peer, &address, Command::Access(rail));
-        }
-    }
-
-    /// Checks the range, and finds the rail that the access takes.
-    fn locate(
-        &mut self,
-        window: &RemoteWindow,
-        offset: usize,
-        len: usize,
-        verb: Verb,
-    ) -> Result<(usize, RdmaTarget)> {
-        let (id, is_atomic) = (window.peer(), !matches!(verb, Verb::Put | Verb::Get));
-        if is_atomic && !offset.is_multiple_of(8) {
-            return Err(Error::invalid(format!(
-                "an atomic needs an offset that is a multiple of 8, not {offset}"
-            )));
-        }
-        let remote_addr = window.address_of(offset, len)?;
-        let peer = &self.connect_if_needed(id)?.remote.peer;
-        let (home, address) = (peer.rail(), *peer.address());
-        let is_able = |&rail: &usize| {
-            let port = self.rails[rail].port();
-            port.is_mapped() != window.atomics_by_adapter()
-                && port.device.attributes().atomics
-                && rail >= home
-                && address.contact(&port.device).is_some()
-        };
-        let rail = if is_atomic { (0..self.rails.len()).find(is_able) } else { Some(home) };
-        let found =
-            rail.and_then(|rail| Some((rail, window.rkey(!self.rails[rail].port().is_mapped())?)));
-        found.map(|(rail, rkey)| (rail, RdmaTarget { remote_addr, rkey })).ok_or_else(|| {
-            let message = format!(
-                "no device here can do this on the window of {id}: all its atomics must go through one kind of device that has them"
-            );
-            Error::new(ErrorKind::Unsupported, message).about_peer(id)
-        })
     }
 }

@@ -285,10 +285,9 @@ impl Worker {
     pub fn disown_memory(&mut self, error: &Error) {
         self.cancel_all_receives(error);
         for slot in self.peers.slots() {
-            self.peers
-                .at(slot)
-                .into_iter()
-                .for_each(|entry| entry.remote.disown_memory(&mut self.matching, error));
+            self.peers.at(slot).into_iter().for_each(|entry| {
+                entry.remote.disown_memory(&mut self.rails, &mut self.matching, error)
+            });
         }
     }
 

@@ -1,6 +1,7 @@
 //! All the state behind an endpoint, its run queue and its timers. Nothing here waits.
 #![allow(unsafe_code)]
 
+mod accesses;
 mod calls;
 mod completions;
 mod handoff;
@@ -222,7 +223,7 @@ impl Worker {
         for slot in self.peers.slots() {
             let Some(Entry { remote, .. }) = self.peers.at(slot) else { continue };
             let rail = remote.peer.rail();
-            remote.peer.lane.trim();
+            remote.trim();
             remote.grant.keep_house(&mut remote.peer, self.rails[rail].port(), demands[rail]);
             if remote.peer.is_open() && !remote.peer.signals().is_empty() {
                 self.peers.wake(slot);

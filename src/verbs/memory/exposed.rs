@@ -5,15 +5,17 @@ use std::{
     any::Any,
     fmt,
     ops::{Range, RangeBounds},
-    slice,
     sync::{
         Arc,
-        atomic::{AtomicU8, AtomicU64, Ordering},
+        atomic::{AtomicU64, Ordering},
     },
 };
 
 use super::{Registered, RemoteMemory, Segment, within};
-use crate::{Error, Result, verbs::raw::order_device_loads};
+use crate::{
+    Error, Result,
+    verbs::raw::{SharedBytes, order_device_loads},
+};
 
 const WORD: usize = size_of::<u64>();
 
@@ -46,14 +48,6 @@ pub struct ExposedSlice {
     pub(in crate::verbs) range: Range<usize>,
 }
 
-/// The cells that hold a run of bytes. Atomics of different sizes must not race, so each byte is
-/// always reached in one way: as part of its aligned word, unless the memory ends within that.
-enum Cells<'a> {
-    Byte(&'a AtomicU8),
-    Part(&'a AtomicU64, Range<usize>),
-    Words(&'a [AtomicU64]),
-}
-
 #[expect(clippy::len_without_is_empty, reason = "it is never empty")]
 impl ExposedMemory {
     pub(super) fn new(memory: Registered) -> Self {
@@ -76,36 +70,23 @@ impl ExposedMemory {
     /// Here and in the other accessors, if the range is not within the memory.
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        self.for_cells(offset, into.len(), |cells, at| match cells {
-            Cells::Byte(byte) => into[at.start] = byte.load(Ordering::Relaxed),
-            Cells::Part(word, part) => {
-                into[at].copy_from_slice(&word.load(Ordering::Relaxed).to_ne_bytes()[part]);
-            }
-            Cells::Words(words) => {
-                for (bytes, word) in into[at].as_chunks_mut().0.iter_mut().zip(words) {
-                    *bytes = word.load(Ordering::Relaxed).to_ne_bytes();
-                }
-            }
-        })
+        self.locate(offset, into.len())?;
+        // SAFETY: the range is within the memory, which no reference to plain bytes covers.
+        unsafe { self.bytes().read(offset, into) };
+        Ok(())
     }
 
     /// Copies `bytes` to `offset`. What others write next to them meanwhile is not disturbed.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.for_cells(offset, bytes.len(), |cells, at| match cells {
-            Cells::Byte(byte) => byte.store(bytes[at.start], Ordering::Relaxed),
-            Cells::Part(word, part) => {
-                let _ = word.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |old| {
-                    let mut new = old.to_ne_bytes();
-                    new[part.clone()].copy_from_slice(&bytes[at.clone()]);
-                    Some(u64::from_ne_bytes(new))
-                });
-            }
-            Cells::Words(words) => {
-                for (bytes, word) in bytes[at].as_chunks().0.iter().zip(words) {
-                    word.store(u64::from_ne_bytes(*bytes), Ordering::Relaxed);
-                }
-            }
-        })
+        self.locate(offset, bytes.len())?;
+        // SAFETY: as in `read`.
+        unsafe { self.bytes().write(offset, bytes) };
+        Ok(())
+    }
+
+    #[inline]
+    fn bytes(&self) -> SharedBytes {
+        SharedBytes { start: self.0.start, len: self.0.len }
     }
 
     /// Loads one byte, with acquire ordering. That it is the last of a write says nothing of the
@@ -158,41 +139,6 @@ impl ExposedMemory {
     pub fn into_owner<T: Any>(self) -> Result<T> {
         let in_use = || Error::invalid("a slice, a request or a window still uses this memory");
         Arc::into_inner(self.0).ok_or_else(in_use)?.into_owner()
-    }
-
-    /// Visits the cells of `len` bytes at `offset` in order, each with its place among those bytes.
-    #[inline(always)]
-    fn for_cells(
-        &self,
-        offset: usize,
-        len: usize,
-        mut visit: impl FnMut(Cells<'_>, Range<usize>),
-    ) -> Result<()> {
-        let first = self.locate(offset, len)?;
-        let mut done = 0;
-        while done < len {
-            let (place, left) = (first.wrapping_add(done), len - done);
-            let skip = place.addr() % WORD;
-            let word = place.wrapping_sub(skip);
-            let inside =
-                (offset + done).checked_sub(skip).is_some_and(|at| at + WORD <= self.len());
-            // SAFETY: the cells are aligned and within the memory, which no reference to plain
-            // bytes covers. Whether a byte is `inside` a word does not depend on the access.
-            let (cells, count) = unsafe {
-                if !inside {
-                    (Cells::Byte(AtomicU8::from_ptr(place)), 1)
-                } else if skip != 0 || left < WORD {
-                    let count = left.min(WORD - skip);
-                    (Cells::Part(AtomicU64::from_ptr(word.cast()), skip..skip + count), count)
-                } else {
-                    let words = slice::from_raw_parts(word.cast(), left / WORD);
-                    (Cells::Words(words), size_of_val(words))
-                }
-            };
-            visit(cells, done..done + count);
-            done += count;
-        }
-        Ok(())
     }
 
     #[inline]

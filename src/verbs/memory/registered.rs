@@ -97,7 +97,7 @@ impl Registered {
                 (bytes.len(), bytes.as_ptr().cast_mut(), Access(access.0 & reading.0))
             }
         };
-        let span = Span { len, start, file: None };
+        let span = Span::new(start, len);
         let registered = check_len(device, len).and_then(|()| {
             // SAFETY: the owner becomes the backing, and the only reference has been given up.
             unsafe { Self::of_span(device, span, access) }

@@ -26,7 +26,7 @@ impl MemoryOptions<'_> {
         access: RemoteAccess,
     ) -> Result<RawRegistration> {
         check_len(self.device, len)?;
-        let span = Span { start, len, file: None };
+        let span = Span::new(start, len);
         // SAFETY: the caller's contract. Local writes need a post, which has a contract of its own.
         unsafe { Registered::of_span(self.device, span, self.access(access)) }.map(RawRegistration)
     }

@@ -71,7 +71,7 @@ fn many_requests_for_mappings_at_once_are_all_answered() {
     let (a, b) = (End::new(), End::new());
     let ((qp, _peer), regions) = (pair(&a, &b, None), [8; 40].map(|len| b.block(len)));
     let stopped = b.device.hub.registrations.lock();
-    assert!(regions.iter().all(|region| qp.map_for_writes(target(region)).is_none()));
+    assert!(regions.iter().all(|region| qp.map(target(region), Access::REMOTE_WRITE).is_none()));
     drop(stopped);
     assert!(regions.iter().all(|region| map(&qp, region).covers(region.start() as u64, 8)));
 }

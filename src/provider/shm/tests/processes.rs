@@ -109,7 +109,7 @@ fn a_stopped_peer_is_alive_makes_no_call_wait_and_fails_no_request() {
         // This lasts many times as long as the retries of the write would.
         for _ in 0..50 {
             send_datagram(&ud, &to, ud_number as u32, b"x");
-            assert!(!resolve().unwrap() && qp.map_for_writes(region).is_none());
+            assert!(!resolve().unwrap() && qp.map(region, Access::REMOTE_WRITE).is_none());
             assert!(a.poll().is_none() && !is_readable(newcomer.device.event_fd().unwrap()));
             thread::sleep(Duration::from_millis(1));
         }

@@ -185,7 +185,7 @@ pub fn target(block: &Block) -> RdmaTarget {
 
 /// Returns once writes to `block` no longer have to wait for its mapping.
 pub fn map(qp: &Qp, block: &Block) -> Mapped {
-    eventually(|| qp.map_for_writes(target(block)))
+    eventually(|| qp.map(target(block), Access::REMOTE_WRITE))
 }
 
 pub fn contents(block: &Block, len: usize) -> Vec<u8> {

@@ -10,8 +10,8 @@ use crate::{
     Endpoint, Listener, Result,
     transport::{
         api::server,
-        memory::Buffer,
-        op::Completion,
+        memory::{Buffer, RemoteWindow},
+        op::{Atomic, Batch, Completion},
         peer::Event,
         wire::{Envelope, Match, PeerId, Status},
         worker::Reception,
@@ -111,6 +111,57 @@ impl AsyncEndpoint {
     /// As [`Endpoint::wait_probe`].
     pub async fn probe(&self, wanted: Match) -> Result<Status> {
         self.pending(Reception::probing(wanted)).await.result
+    }
+
+    /// As [`Endpoint::start_put`] and a wait. Like the next three, it goes on if the future is dropped.
+    pub fn put(
+        &self,
+        window: &RemoteWindow,
+        offset: usize,
+        buffer: impl Into<Buffer>,
+    ) -> impl Future<Output = Completion> + Send {
+        let window = *window;
+        self.pending(Operation::new(buffer.into(), move |it, buffer| {
+            it.start_put(&window, offset, buffer)
+        }))
+    }
+
+    /// As [`Endpoint::start_get`] and a wait.
+    pub fn get(
+        &self,
+        window: &RemoteWindow,
+        offset: usize,
+        buffer: impl Into<Buffer>,
+    ) -> impl Future<Output = Completion> + Send {
+        let window = *window;
+        self.pending(Operation::new(buffer.into(), move |it, buffer| {
+            it.start_get(&window, offset, buffer)
+        }))
+    }
+
+    /// As [`Endpoint::start_batch`] and a wait.
+    pub fn batch(
+        &self,
+        window: &RemoteWindow,
+        batch: Batch,
+        buffer: impl Into<Buffer>,
+    ) -> impl Future<Output = Completion> + Send {
+        let window = *window;
+        self.pending(Operation::new(buffer.into(), move |it, buffer| {
+            it.start_batch(&window, batch, buffer)
+        }))
+    }
+
+    /// As [`Endpoint::start_atomic`] and a wait. Gives the word's old value.
+    pub async fn atomic(
+        &self,
+        window: &RemoteWindow,
+        offset: usize,
+        atomic: Atomic,
+    ) -> Result<u64> {
+        let start =
+            Operation::new(Vec::new().into(), |it, _| it.start_atomic(window, offset, atomic));
+        Ok(self.pending(start).await.result?.data.unwrap_or(0))
     }
 
     /// Waits for [`Endpoint::next_event`].

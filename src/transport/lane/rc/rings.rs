@@ -42,7 +42,8 @@ impl RcLane {
         }
         if self.maps && offered.mapped.is_none() {
             let RemoteMemory { addr, rkey } = offered.memory;
-            let mapped = self.queue.qp().map_for_writes(RdmaTarget { remote_addr: addr, rkey });
+            let mapped =
+                self.queue.qp().map(RdmaTarget { remote_addr: addr, rkey }, Access::REMOTE_WRITE);
             let Some(mapped) = mapped.filter(|mapped| {
                 mapped.covers(addr, offered.len as u64)
                     && mapped.locate(addr).cast::<u64>().is_aligned()

@@ -1,0 +1,197 @@
+//! Starting accesses to windows. Every one-sided call, blocking or not, comes down to these.
+#![allow(unsafe_code)]
+
+use super::{Entry, Worker};
+use crate::{
+    Error, ErrorKind, Result,
+    transport::{
+        control::Command,
+        lane::Lane,
+        memory::RemoteWindow,
+        op::{Atomic, Batch, Block, Loan, OpId, State},
+        proto::{Access, Ending, LONGEST_COPY, Verb},
+        rail::Rail,
+        wire::Envelope,
+    },
+    verbs::raw::RdmaTarget,
+};
+
+impl Worker {
+    /// Does an access at `offset`, if the processor reaches the window and nothing stands in its way.
+    /// Returns what an atomic found.
+    ///
+    /// # Safety
+    /// `len` bytes at `local` are readable for a put, and writable for a get.
+    #[inline(always)]
+    pub unsafe fn access_now(
+        &mut self,
+        window: &RemoteWindow,
+        offset: usize,
+        verb: Verb,
+        (local, len): (*mut u8, usize),
+    ) -> Option<u64> {
+        let (rma, start) =
+            (self.peers.get(window.peer())?.remote.first_rma()?, window.target(false)?);
+        let at = RdmaTarget { remote_addr: start.remote_addr.wrapping_add(offset as u64), ..start };
+        let is_plain = match verb {
+            Verb::Atomic(atomic) => {
+                atomic.width() == 8
+                    && at.remote_addr.is_multiple_of(8)
+                    && !window.atomics_by_adapter()
+            }
+            _ => len <= LONGEST_COPY,
+        };
+        // SAFETY: the caller's contract.
+        (is_plain && window.covers(offset, len))
+            .then(|| unsafe { rma.access_now(at, verb, local, len) })?
+    }
+
+    /// Starts a put or a get of the part of a window at `offset` that is as long as the loan.
+    #[inline]
+    pub fn start_transfer(
+        &mut self,
+        window: &RemoteWindow,
+        offset: usize,
+        how: (Verb, Ending),
+        loan: Loan,
+    ) -> OpId {
+        let id = self.matching.ops.start(State::Accessing, &Envelope::new(window.peer(), 0), loan);
+        let memory @ (_, len) = self.matching.ops[id].memory();
+        // SAFETY: the memory is lent for this.
+        match unsafe { self.access_now(window, offset, how.0, memory) } {
+            Some(_) => self.matching.ops.finish(id),
+            None => self.queue_access(Access::new(
+                id,
+                window,
+                how,
+                Block { remote: offset, local: 0, len },
+                Vec::new(),
+            )),
+        }
+        id
+    }
+
+    /// Its loan is empty.
+    #[inline]
+    pub fn start_atomic(
+        &mut self,
+        window: &RemoteWindow,
+        offset: usize,
+        atomic: Atomic,
+        loan: Loan,
+    ) -> OpId {
+        let id = self.matching.ops.start(State::Accessing, &Envelope::new(window.peer(), 0), loan);
+        let (verb, len) = (Verb::Atomic(atomic), atomic.width());
+        // SAFETY: an atomic uses no local memory.
+        match unsafe { self.access_now(window, offset, verb, (std::ptr::null_mut(), len)) } {
+            found @ Some(_) => {
+                let status = &mut self.matching.ops[id].status;
+                (status.data, status.len) = (found, len);
+                self.matching.ops.finish(id);
+            }
+            None => {
+                let word = Block { remote: offset, local: 0, len };
+                self.queue_access(Access::new(
+                    id,
+                    window,
+                    (verb, Ending::Complete),
+                    word,
+                    Vec::new(),
+                ));
+            }
+        }
+        id
+    }
+
+    pub fn start_batch(&mut self, window: &RemoteWindow, batch: Batch, loan: Loan) -> OpId {
+        let Batch { is_put, mut blocks, notice } = batch;
+        let envelope = notice.unwrap_or(Envelope::new(window.peer(), 0));
+        if envelope.peer != window.peer() {
+            let message = format!(
+                "a notice goes to the window's owner, {}, not to {}",
+                window.peer(),
+                envelope.peer
+            );
+            return self.matching.ops.refuse(loan, Error::invalid(message));
+        }
+        let id = self.matching.ops.start(State::Accessing, &envelope, loan);
+        let verb = if is_put { Verb::Put } else { Verb::Get };
+        let ending = if notice.is_some() { Ending::Notice } else { Ending::Complete };
+        let first = if blocks.is_empty() { Block::default() } else { blocks.remove(0) };
+        self.queue_access(Access::new(id, window, (verb, ending), first, blocks));
+        id
+    }
+
+    /// Starts a read that follows every earlier put to the window's owner. Even an empty window has one
+    /// byte registered, which the loan takes.
+    pub fn start_flush(&mut self, window: &RemoteWindow, loan: Loan) -> OpId {
+        let id = self.matching.ops.start(State::Accessing, &Envelope::new(window.peer(), 0), loan);
+        let byte = Block { remote: 0, local: 0, len: 1 };
+        self.route(Access::new(id, window, (Verb::Get, Ending::Complete), byte, Vec::new()));
+        self.guard(id, |worker| _ = worker.advance(window.peer().slot(), true));
+        id
+    }
+
+    /// Why a put to this window's owner did not arrive, once.
+    pub fn take_lost_put(&mut self, window: &RemoteWindow) -> Option<Error> {
+        let remote = &mut self.peers.get(window.peer())?.remote;
+        remote.rma(remote.peer.rail()).take_lost_put()
+    }
+
+    #[inline(never)]
+    fn queue_access(&mut self, access: Access) {
+        let (id, slot) = (access.op, access.window.peer().slot());
+        match access.check(self.matching.ops[id].memory().1) {
+            Ok(len) => self.matching.ops[id].status.len = len,
+            Err(error) => {
+                return self.matching.ops.fail(id, error.about_peer(access.window.peer()));
+            }
+        }
+        self.route(access);
+        self.guard(id, |worker| _ = worker.advance(slot, true));
+    }
+
+    /// Queues an access on its rail, or until the handshake has shown which that is.
+    pub(super) fn route(&mut self, access: Access) {
+        let (rail, start) = match self.locate(&access.window, access.verb) {
+            Ok(found) => found,
+            Err(error) => return self.matching.ops.fail(access.op, error),
+        };
+        let Some(Entry { remote, .. }) = self.peers.get(access.window.peer()) else { return };
+        let (peer, address) = (remote.peer.id(), *remote.peer.address());
+        let may_move = address.rails(self.rails.iter().map(Rail::device)).nth(1).is_some();
+        if may_move && matches!(remote.peer.lane, Lane::None) {
+            remote.unrouted.push(access);
+        } else if remote.rma(rail).start(
+            &self.rails[rail],
+            &self.matching.ops,
+            &self.registry,
+            access,
+            start,
+        ) {
+            self.control.command(peer, &address, Command::Access(rail));
+        }
+    }
+
+    /// The rail that an access takes, and the window's start there.
+    fn locate(&mut self, window: &RemoteWindow, verb: Verb) -> Result<(usize, RdmaTarget)> {
+        let (id, is_atomic) = (window.peer(), matches!(verb, Verb::Atomic(_)));
+        let peer = &self.connect_if_needed(id)?.remote.peer;
+        let (home, address) = (peer.rail(), *peer.address());
+        let is_able = |&rail: &usize| {
+            let port = self.rails[rail].port();
+            port.is_mapped() != window.atomics_by_adapter()
+                && port.device.attributes().atomics
+                && rail >= home
+                && address.contact(&port.device).is_some()
+        };
+        let rail = if is_atomic { (0..self.rails.len()).find(is_able) } else { Some(home) };
+        let start = |rail: usize| window.target(!self.rails[rail].port().is_mapped());
+        rail.and_then(|rail| Some((rail, start(rail)?))).ok_or_else(|| {
+            let message = format!(
+                "no device here can do this on the window of {id}: all its atomics must go through one kind of device that has them"
+            );
+            Error::new(ErrorKind::Unsupported, message).about_peer(id)
+        })
+    }
+}

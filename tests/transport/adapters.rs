@@ -3,8 +3,9 @@
 use eagerlink::{Config, Endpoint, Envelope, ErrorKind, Match, Path, Transport};
 
 use crate::{
-    model,
+    accesses, model, servers,
     support::{PATIENCE, Pair, config, open, params},
+    tasks,
     windows::put_get_and_atomics,
 };
 
@@ -28,6 +29,15 @@ fn two_devices_serve_one_endpoint(remote: &str) {
     let remote = only_shm.a.remote_window(&window.key()).unwrap();
     let error = only_shm.a.fetch_add(&remote, 0, 1).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported, "CPU atomics must not mix with the adapter's");
+}
+
+fn requests_and_futures_work(devices: [&str; 2]) {
+    let pair = || Pair::of(open(devices[0], &[]), open(devices[1], &[]));
+    accesses::agree_with_a_vector(pair(), 2);
+    accesses::count_in_every_width(pair());
+    accesses::refuse_closed_windows(pair(), 3);
+    servers::cancel_announced(pair());
+    tasks::drop_receives(pair(), 1, 40);
 }
 
 mod host_rig {
@@ -115,6 +125,12 @@ mod host_rig {
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn requests_and_futures_work_on_a_connectx() {
+        mlx5_rig::run(|| requests_and_futures_work(["mlx5_0", "mlx5_1"]));
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn shm_serves_this_host_and_the_adapter_the_others() {
         mlx5_rig::run_with(&[""], &[], || two_devices_serve_one_endpoint("mlx5_1"));
     }
@@ -168,6 +184,12 @@ mod rxe {
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
     fn windows_work() {
         put_get_and_atomics(Pair::of(open("rxe0", &[]), open("rxe1", &[])));
+    }
+
+    #[test]
+    #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+    fn requests_and_futures_work_on_soft_roce() {
+        requests_and_futures_work(["rxe0", "rxe1"]);
     }
 
     #[test]

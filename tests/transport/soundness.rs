@@ -313,7 +313,14 @@ fn a_window_key_with_a_larger_length_reaches_nothing_beyond_the_window() {
     Pair::each(&[], |mut pair| {
         let window = pair.b.create_window(64).unwrap();
         let mut key = window.key();
-        key[25] = 1;
+        key[17] = 1;
+        assert!(pair.a.remote_window(&key).unwrap_err().to_string().contains("damaged"));
+        // With its checksum mended, only the owner's device can tell.
+        key[56..].fill(0);
+        let sum = key.as_chunks().0.iter().fold(0, |sum: u64, &word| {
+            (sum ^ u64::from_le_bytes(word)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+        });
+        key[56..].copy_from_slice(&sum.to_le_bytes());
         let remote = pair.a.remote_window(&key).unwrap();
         assert_eq!(remote.len(), 320);
         let outcome = pair.a.put(&remote, 0, &[1; 65]).and_then(|()| pair.a.flush(&remote));

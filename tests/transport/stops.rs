@@ -66,13 +66,14 @@ fn serve(mut hub: Endpoint, is_over: &AtomicBool) {
     let window: Window = hub.create_window(2 * LONGEST).unwrap();
     let (mut spare, mut posted, mut receives) = (Vec::<Buffer>::new(), 0, Vec::new());
     while !is_over.load(Relaxed) {
-        while receives.len() < RECEIVES {
+        // Those of held messages do not count: a stopped client can leave hundreds of them waiting.
+        while receives.iter().filter(|it: &&(_, _, bool)| it.2).count() < RECEIVES {
             let mut buffer = spare.pop().unwrap_or_else(|| match posted % 2 {
                 0 => hub.alloc(LONGEST).unwrap(),
                 _ => vec![0; LONGEST].into(),
             });
             buffer.set_len(LONGEST).unwrap();
-            receives.push((hub.start_recv(Match::any().masked_tag(0, HELD), buffer), posted));
+            receives.push((hub.start_recv(Match::any().masked_tag(0, HELD), buffer), posted, true));
             posted += 1;
         }
         let Some(done) = hub.wait_any(Some(PATIENCE)) else { panic!("the hub was not woken") };
@@ -87,7 +88,7 @@ fn serve(mut hub: Endpoint, is_over: &AtomicBool) {
                     KEY => _ = hub.start_send(envelope, window.key().to_vec()),
                     RELEASE => (0..status.data.unwrap()).for_each(|_| {
                         let wanted = Match::peer(status.peer).tag(HELD);
-                        receives.push((hub.start_recv(wanted, vec![0; 600]), posted));
+                        receives.push((hub.start_recv(wanted, vec![0; 600]), posted, false));
                         posted += 1;
                     }),
                     _ => {

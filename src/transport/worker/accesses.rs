@@ -41,9 +41,11 @@ impl Worker {
             }
             _ => len <= LONGEST_COPY,
         };
+        if !is_plain || !window.covers(offset, len) {
+            return None;
+        }
         // SAFETY: the caller's contract.
-        (is_plain && window.covers(offset, len))
-            .then(|| unsafe { rma.access_now(at, verb, local, len) })?
+        unsafe { rma.access_now(at, verb, local, len) }
     }
 
     /// Starts a put or a get of the part of a window at `offset` that is as long as the loan.

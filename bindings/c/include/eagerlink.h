@@ -26,6 +26,26 @@
 #endif
 
 /**
+ * Adds `value` to a 64-bit word.
+ */
+#define EAGERLINK_FETCH_ADD 0
+
+/**
+ * Sets a 64-bit word to `value` if it is `expected`.
+ */
+#define EAGERLINK_COMPARE_SWAP 1
+
+/**
+ * As EAGERLINK_FETCH_ADD, for 32 bits. The 64-bit word around it must lie in the window.
+ */
+#define EAGERLINK_FETCH_ADD_32 2
+
+/**
+ * As EAGERLINK_COMPARE_SWAP, in the same way.
+ */
+#define EAGERLINK_COMPARE_SWAP_32 3
+
+/**
  * A timeout that never passes.
  */
 #define EAGERLINK_FOREVER -1
@@ -76,6 +96,26 @@
 #define EAGERLINK_PATH_LOOPBACK 4
 
 /**
+ * There is no event.
+ */
+#define EAGERLINK_EVENT_NONE 0
+
+/**
+ * The peer is connected.
+ */
+#define EAGERLINK_EVENT_JOINED 1
+
+/**
+ * The peer left in good order, and all that it sent has come.
+ */
+#define EAGERLINK_EVENT_CLOSED 2
+
+/**
+ * The peer is lost, and eagerlink_last_error() says why.
+ */
+#define EAGERLINK_EVENT_FAILED 3
+
+/**
  * The mask that takes only the tag given.
  */
 #define EAGERLINK_EXACT_TAG UINT64_MAX
@@ -112,10 +152,20 @@ typedef struct eagerlink_config eagerlink_config;
 typedef struct eagerlink_endpoint eagerlink_endpoint;
 
 /**
+ * A TCP port at which any number of clients swap addresses with an endpoint.
+ */
+typedef struct eagerlink_listener eagerlink_listener;
+
+/**
  * Registered memory, from and to which long messages move without a copy. Through an adapter a
  * peer can read only the bytes that it is sent, unless `trusted_peers` is set.
  */
 typedef struct eagerlink_memory eagerlink_memory;
+
+/**
+ * A message that eagerlink_recv_new() has allocated.
+ */
+typedef struct eagerlink_message eagerlink_message;
 
 /**
  * A peer's window.
@@ -133,35 +183,32 @@ typedef struct eagerlink_window eagerlink_window;
 typedef int eagerlink_result;
 
 /**
+ * A non-blocking send or receive. It goes stale once its completion has been taken.
+ */
+typedef uint64_t eagerlink_request;
+
+/**
+ * A run of bytes that a batch moves.
+ */
+typedef struct eagerlink_block {
+    /**
+     * Where it starts in the window.
+     */
+    size_t remote;
+    /**
+     * Where it starts in the buffer.
+     */
+    size_t local;
+    /**
+     * Its length in bytes.
+     */
+    size_t len;
+} eagerlink_block;
+
+/**
  * A peer of one endpoint, from eagerlink_add_peer() or a status.
  */
 typedef uint64_t eagerlink_peer;
-
-/**
- * The messages that took one path, and their lengths added up.
- */
-typedef struct eagerlink_traffic {
-    /**
-     * The structure's size. The library does not read it.
-     */
-    size_t size;
-    /**
-     * Messages that have left.
-     */
-    uint64_t messages_sent;
-    /**
-     * Their bytes.
-     */
-    uint64_t bytes_sent;
-    /**
-     * Messages that have arrived, whether or not a receive has taken them.
-     */
-    uint64_t messages_received;
-    /**
-     * Their bytes.
-     */
-    uint64_t bytes_received;
-} eagerlink_traffic;
 
 /**
  * Where a message goes, and what it carries besides its bytes.
@@ -188,6 +235,32 @@ typedef struct eagerlink_envelope {
      */
     uint64_t data;
 } eagerlink_envelope;
+
+/**
+ * The messages that took one path, and their lengths added up.
+ */
+typedef struct eagerlink_traffic {
+    /**
+     * The structure's size. The library does not read it.
+     */
+    size_t size;
+    /**
+     * Messages that have left.
+     */
+    uint64_t messages_sent;
+    /**
+     * Their bytes.
+     */
+    uint64_t bytes_sent;
+    /**
+     * Messages that have arrived, whether or not a receive has taken them.
+     */
+    uint64_t messages_received;
+    /**
+     * Their bytes.
+     */
+    uint64_t bytes_received;
+} eagerlink_traffic;
 
 /**
  * A message that was sent, received or found by a probe.
@@ -223,11 +296,6 @@ typedef struct eagerlink_status {
  * A message that a matched probe took out of matching. It is kept until it is received.
  */
 typedef uint64_t eagerlink_claim;
-
-/**
- * A non-blocking send or receive. It goes stale once its completion has been taken.
- */
-typedef uint64_t eagerlink_request;
 
 /**
  * The end of a request.
@@ -327,6 +395,54 @@ extern "C" {
 #endif // __cplusplus
 
 /**
+ * Starts to write bytes at `offset`. Leave the buffer unchanged until the request completes, when
+ * they are in the window. Accesses that are under way at once land in no order.
+ */
+eagerlink_result eagerlink_start_put(struct eagerlink_endpoint *endpoint,
+                                     const struct eagerlink_remote_window *window,
+                                     size_t offset,
+                                     const void *buffer,
+                                     size_t len,
+                                     eagerlink_request *request);
+
+/**
+ * Starts to read the bytes at `offset`. Leave the buffer alone until the request completes.
+ */
+eagerlink_result eagerlink_start_get(struct eagerlink_endpoint *endpoint,
+                                     const struct eagerlink_remote_window *window,
+                                     size_t offset,
+                                     void *buffer,
+                                     size_t len,
+                                     eagerlink_request *request);
+
+/**
+ * Starts an atomic, such as EAGERLINK_FETCH_ADD, on the aligned word at `offset`. The word's old
+ * value is the `data` of the request's status.
+ */
+eagerlink_result eagerlink_start_atomic(struct eagerlink_endpoint *endpoint,
+                                        const struct eagerlink_remote_window *window,
+                                        size_t offset,
+                                        int operation,
+                                        uint64_t value,
+                                        uint64_t expected,
+                                        eagerlink_request *request);
+
+/**
+ * Starts `count` puts from one buffer, or with `is_put` false as many gets into it, as one request.
+ * If any block is out of bounds, none moves. With a `notice`, which may be NULL, the window's owner
+ * gets that empty message once all have moved. Only the buffer need outlast the call.
+ */
+eagerlink_result eagerlink_start_batch(struct eagerlink_endpoint *endpoint,
+                                       const struct eagerlink_remote_window *window,
+                                       bool is_put,
+                                       const struct eagerlink_block *blocks,
+                                       size_t count,
+                                       void *buffer,
+                                       size_t len,
+                                       const struct eagerlink_envelope *notice,
+                                       eagerlink_request *request);
+
+/**
  * Makes a configuration with the defaults.
  */
 eagerlink_result eagerlink_config_new(struct eagerlink_config **config);
@@ -364,6 +480,11 @@ eagerlink_result eagerlink_config_set_yield_after(struct eagerlink_config *confi
  */
 eagerlink_result eagerlink_config_set_sleep_after(struct eagerlink_config *config,
                                                   uint64_t microseconds);
+
+/**
+ * Has the endpoint keep events for eagerlink_next_event().
+ */
+eagerlink_result eagerlink_config_set_peer_events(struct eagerlink_config *config, bool is_on);
 
 /**
  * Adds a params file, which overrides the shipped one, /etc and EAGERLINK_PARAMS.
@@ -639,6 +760,14 @@ eagerlink_result eagerlink_cancel(struct eagerlink_endpoint *endpoint,
                                   bool *cancelled);
 
 /**
+ * As eagerlink_cancel(), and a long or synchronous send that its receiver knows of is asked back. Its
+ * completion tells the outcome, and may wait for the receiver's next call. `asked` may be NULL.
+ */
+eagerlink_result eagerlink_recall(struct eagerlink_endpoint *endpoint,
+                                  eagerlink_request request,
+                                  bool *asked);
+
+/**
  * What failed last on this thread, on which device and peer, and what to do. Empty if nothing
  * has. The text is valid until this thread's next failure.
  */
@@ -691,11 +820,86 @@ eagerlink_result eagerlink_uses_adapter(struct eagerlink_endpoint *endpoint,
                                         bool *answer);
 
 /**
+ * Listens on "host:port", where port 0 takes any free one. With a `secret`, which may be NULL, it
+ * answers only an eagerlink_connect_with_secret() that gives the same. `port` may be NULL.
+ */
+eagerlink_result eagerlink_listener_new(const char *host_and_port,
+                                        const char *secret,
+                                        struct eagerlink_listener **listener,
+                                        uint16_t *port);
+
+/**
+ * Stops listening.
+ */
+void eagerlink_listener_free(struct eagerlink_listener *listener);
+
+/**
+ * Adds the listener's next client as a peer, and makes progress meanwhile. With a timeout of 0 it
+ * does not block. No client can cause an error but EAGERLINK_ERR_TIMED_OUT.
+ */
+eagerlink_result eagerlink_accept(struct eagerlink_endpoint *endpoint,
+                                  struct eagerlink_listener *listener,
+                                  int64_t timeout_ms,
+                                  eagerlink_peer *peer);
+
+/**
+ * As eagerlink_connect(), to a listener that has a secret.
+ */
+eagerlink_result eagerlink_connect_with_secret(struct eagerlink_endpoint *endpoint,
+                                               const char *host_and_port,
+                                               const char *secret,
+                                               int64_t timeout_ms,
+                                               eagerlink_peer *peer);
+
+/**
+ * Takes the oldest event, such as EAGERLINK_EVENT_JOINED, and makes progress if there is none. The
+ * endpoint needs eagerlink_config_set_peer_events().
+ */
+eagerlink_result eagerlink_next_event(struct eagerlink_endpoint *endpoint,
+                                      int *event,
+                                      eagerlink_peer *peer);
+
+/**
+ * As eagerlink_recv(), into memory of the message's length. One longer than `limit` is discarded,
+ * with EAGERLINK_ERR_TRUNCATED. `start` is valid until eagerlink_message_free().
+ */
+eagerlink_result eagerlink_recv_new(struct eagerlink_endpoint *endpoint,
+                                    eagerlink_peer peer,
+                                    uint64_t tag,
+                                    uint64_t mask,
+                                    size_t limit,
+                                    int64_t timeout_ms,
+                                    struct eagerlink_message **message,
+                                    void **start,
+                                    struct eagerlink_status *status);
+
+/**
+ * Frees a message.
+ */
+void eagerlink_message_free(struct eagerlink_message *message);
+
+/**
  * Makes a window of `len` zeroed bytes.
  */
 eagerlink_result eagerlink_window_create(struct eagerlink_endpoint *endpoint,
                                          size_t len,
                                          struct eagerlink_window **window);
+
+/**
+ * Makes a window over the caller's memory, which must stay mapped until eagerlink_window_close() has
+ * succeeded. On shared memory a thread of this process does what peers write, which is much slower.
+ */
+eagerlink_result eagerlink_window_expose(struct eagerlink_endpoint *endpoint,
+                                         void *start,
+                                         size_t len,
+                                         bool is_writable,
+                                         struct eagerlink_window **window);
+
+/**
+ * As eagerlink_window_free(). If it succeeds no peer can reach the memory, and otherwise that must
+ * never be used again.
+ */
+eagerlink_result eagerlink_window_close(struct eagerlink_window *window);
 
 /**
  * Frees a window and revokes its key. A later access, or the flush after a put, gives

@@ -148,6 +148,16 @@ pub unsafe extern "C" fn eagerlink_config_set_sleep_after(
     unsafe { change(config, |config| Ok(config.sleep_after(Duration::from_micros(microseconds)))) }
 }
 
+/// Has the endpoint keep events for eagerlink_next_event().
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_config_set_peer_events(
+    config: *mut eagerlink_config,
+    is_on: bool,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe { change(config, |config| Ok(config.peer_events(is_on))) }
+}
+
 /// Adds a params file, which overrides the shipped one, /etc and EAGERLINK_PARAMS.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eagerlink_config_add_params_file(

@@ -99,7 +99,7 @@ pub(crate) unsafe fn guarded(
     }
 }
 
-fn deadline(timeout_ms: i64) -> Duration {
+pub(crate) fn deadline(timeout_ms: i64) -> Duration {
     timeout(timeout_ms).unwrap_or(Duration::MAX)
 }
 

@@ -5,6 +5,7 @@
 //! "The contract" in a safety note means that.
 #![allow(unsafe_code, non_camel_case_types)]
 
+mod accesses;
 pub mod arguments;
 mod config;
 mod endpoint;
@@ -15,5 +16,6 @@ mod report;
 mod requests;
 mod result;
 mod runtime;
+mod servers;
 pub mod structures;
 mod windows;

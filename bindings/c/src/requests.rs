@@ -382,3 +382,20 @@ pub unsafe extern "C" fn eagerlink_cancel(
         })
     }
 }
+
+/// As eagerlink_cancel(), and a long or synchronous send that its receiver knows of is asked back. Its
+/// completion tells the outcome, and may wait for the receiver's next call. `asked` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_recall(
+    endpoint: *mut eagerlink_endpoint,
+    request: eagerlink_request,
+    asked: *mut bool,
+) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            offer(asked, endpoint.recall(Request::from_bits(request)));
+            Ok(())
+        })
+    }
+}

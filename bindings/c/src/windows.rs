@@ -2,10 +2,13 @@
 
 use std::ffi::c_void;
 
-use eagerlink::{RemoteWindow, Window};
+use eagerlink::{RemoteWindow, Rights, Window};
 
 use crate::{
-    arguments::{bytes, bytes_mut, exclusive, free_handle, new_handle, offer, produce, shared},
+    arguments::{
+        bytes, bytes_mut, check_buffer, exclusive, free_handle, new_handle, offer, produce,
+        required, shared,
+    },
     endpoint::{eagerlink_endpoint, with},
     result::{eagerlink_result, guard},
 };
@@ -19,7 +22,7 @@ const _: () = assert!(EAGERLINK_WINDOW_KEY_LEN == Window::KEY_LEN);
 pub struct eagerlink_window(Window);
 
 /// A peer's window.
-pub struct eagerlink_remote_window(RemoteWindow);
+pub struct eagerlink_remote_window(pub(crate) RemoteWindow);
 
 /// Makes a window of `len` zeroed bytes.
 #[unsafe(no_mangle)]
@@ -34,6 +37,40 @@ pub unsafe extern "C" fn eagerlink_window_create(
             produce(window, "window", || {
                 Ok(new_handle(eagerlink_window(endpoint.create_window(len)?)))
             })
+        })
+    }
+}
+
+/// Makes a window over the caller's memory, which must stay mapped until eagerlink_window_close() has
+/// succeeded. On shared memory a thread of this process does what peers write, which is much slower.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_window_expose(
+    endpoint: *mut eagerlink_endpoint,
+    start: *mut c_void,
+    len: usize,
+    is_writable: bool,
+    window: *mut *mut eagerlink_window,
+) -> eagerlink_result {
+    let rights = if is_writable { Rights::ReadWrite } else { Rights::ReadOnly };
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            produce(window, "window", || {
+                let exposed = endpoint.expose_raw(check_buffer(start, len)?, len, rights)?;
+                Ok(new_handle(eagerlink_window(exposed)))
+            })
+        })
+    }
+}
+
+/// As eagerlink_window_free(). If it succeeds no peer can reach the memory, and otherwise that must
+/// never be used again.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_window_close(window: *mut eagerlink_window) -> eagerlink_result {
+    // SAFETY: the contract.
+    unsafe {
+        guard(|| {
+            required(window, "window").and_then(|()| Box::from_raw(window).0.close().map(drop))
         })
     }
 }

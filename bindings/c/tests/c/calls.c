@@ -335,6 +335,95 @@ static void a_forked_child_is_refused_and_leaves_the_parent_connected(void)
     OK(eagerlink_recv(b, to_a, 10, EXACT, NULL, 0, PATIENCE, NULL));
 }
 
+static void requests_reach_memory_of_the_caller_until_it_is_given_back(void)
+{
+    uint64_t words[8] = {0}, source[2] = {11, 22}, got = 0;
+    char key[EAGERLINK_WINDOW_KEY_LEN];
+    eagerlink_window *window;
+    eagerlink_remote_window *remote;
+    eagerlink_request request;
+    OK(eagerlink_window_expose(b, words, sizeof words, true, &window));
+    OK(eagerlink_window_key(window, key));
+    OK(eagerlink_remote_window_open(a, key, sizeof key, &remote, NULL));
+
+    eagerlink_block blocks[] = {{.remote = 48, .local = 0, .len = 8}, {.remote = 16, .local = 8, .len = 8}};
+    eagerlink_envelope notice = for_b(40, 0);
+    OK(eagerlink_start_batch(a, remote, true, blocks, 2, source, sizeof source, &notice, &request));
+    OK(finish(a, request));
+    OK(eagerlink_recv(b, to_a, 40, EXACT, NULL, 0, PATIENCE, NULL));
+    OK(eagerlink_start_put(a, remote, 0, source, 8, &request));
+    OK(finish(a, request));
+    OK(eagerlink_start_atomic(a, remote, 16, EAGERLINK_COMPARE_SWAP_32, 5, 22, &request));
+    OK(finish(a, request));
+    CHECK(status.data == 22);
+    OK(eagerlink_start_get(a, remote, 48, &got, 8, &request));
+    OK(finish(a, request));
+    CHECK(got == 11);
+
+    FAILS(eagerlink_start_atomic(a, remote, 0, 9, 0, 0, &request), INVALID, "number 9");
+    FAILS(eagerlink_start_atomic(a, remote, 0, EAGERLINK_FETCH_ADD_32, UINT64_MAX, 0, &request), INVALID, "32 bits");
+    FAILS(eagerlink_start_batch(a, remote, true, NULL, 2, source, 16, NULL, &request), INVALID, "NULL");
+    OK(eagerlink_window_close(window));
+    OK(eagerlink_start_put(a, remote, 8, source, 8, &request));
+    CHECK(finish(a, request) == EAGERLINK_ERR_INVALID);
+    CHECK(words[0] == 11 && words[1] == 0 && words[2] == 5 && words[6] == 11);
+    eagerlink_remote_window_free(remote);
+}
+
+static void a_synchronous_send_can_be_recalled(void)
+{
+    eagerlink_envelope envelope = for_b(41, EAGERLINK_SYNCHRONOUS);
+    eagerlink_request request;
+    bool asked = false;
+    OK(eagerlink_start_send(a, &envelope, "back", 4, &request));
+    OK(eagerlink_recall(a, request, &asked));
+    CHECK(asked && finish(a, request) == EAGERLINK_ERR_CANCELLED);
+}
+
+/* The client is a process of its own, since connecting blocks. */
+static void a_server_admits_a_client_with_its_secret_and_sees_it_leave(void)
+{
+    eagerlink_config *config;
+    eagerlink_endpoint *self;
+    eagerlink_listener *listener;
+    eagerlink_peer peer, about;
+    uint16_t port;
+    char place[32];
+    OK(eagerlink_listener_new("127.0.0.1:0", "secret", &listener, &port));
+    snprintf(place, sizeof place, "127.0.0.1:%u", port);
+    pid_t child = fork();
+    OK(eagerlink_config_new(&config));
+    OK(eagerlink_config_set_device(config, "shm"));
+    OK(eagerlink_config_set_peer_events(config, child != 0));
+    OK(eagerlink_open(config, &self));
+    eagerlink_config_free(config);
+    if (child == 0) {
+        CHECK(eagerlink_connect_with_secret(self, place, "guess", PATIENCE, &peer) == EAGERLINK_ERR_REJECTED);
+        OK(eagerlink_connect_with_secret(self, place, "secret", PATIENCE, &peer));
+        OK(eagerlink_send(self, peer, 1, "too long", 8));
+        OK(eagerlink_send(self, peer, 2, "call", 4));
+        OK(eagerlink_close(self, PATIENCE));
+        _exit(0);
+    }
+    eagerlink_message *message;
+    void *text;
+    int event, outcome;
+    OK(eagerlink_accept(self, listener, PATIENCE, &peer));
+    FAILS(eagerlink_recv_new(self, peer, 0, 0, 4, PATIENCE, &message, &text, &status), TRUNCATED, "limit");
+    OK(eagerlink_recv_new(self, peer, 0, 0, 4, PATIENCE, &message, &text, &status));
+    CHECK(status.len == 4 && !memcmp(text, "call", 4));
+    eagerlink_message_free(message);
+    OK(eagerlink_next_event(self, &event, &about));
+    CHECK(event == EAGERLINK_EVENT_JOINED && about == peer);
+    do
+        OK(eagerlink_next_event(self, &event, &about));
+    while (event == EAGERLINK_EVENT_NONE);
+    CHECK(event == EAGERLINK_EVENT_CLOSED && about == peer);
+    CHECK(waitpid(child, &outcome, 0) == child && outcome == 0);
+    eagerlink_listener_free(listener);
+    OK(eagerlink_close(self, PATIENCE));
+}
+
 static void a_peer_that_closes_ends_the_wait_for_it(void)
 {
     OK(eagerlink_close(a, EAGERLINK_FOREVER));
@@ -355,6 +444,9 @@ int main(void)
     completions_come_in_batches_that_end_at_a_failure();
     a_long_message_moves_between_registered_memory();
     a_window_takes_puts_gets_and_atomics_within_its_bounds();
+    requests_reach_memory_of_the_caller_until_it_is_given_back();
+    a_synchronous_send_can_be_recalled();
+    a_server_admits_a_client_with_its_secret_and_sees_it_leave();
     the_descriptor_wakes_an_event_loop();
     an_unknown_flag_is_refused_and_a_result_needs_no_initialising();
     null_pointers_and_strange_ids_are_refused();

@@ -257,6 +257,21 @@ pub fn refuse_closed_windows(mut pair: Pair, rounds: usize) {
 }
 
 #[test]
+fn a_notice_cannot_be_recalled_once_its_data_has_moved() {
+    Pair::each(&[], |mut pair| {
+        let window = pair.b.create_window(8).unwrap();
+        let remote = pair.a.remote_window(&window.key()).unwrap();
+        let batch = Batch::put([Block { remote: 0, local: 0, len: 8 }]);
+        let batch = batch.notice(Envelope::new(pair.to_b, 1).synchronous());
+        let request = pair.a.start_batch(&remote, batch, vec![1; 8]);
+        pair.until(|pair| pair.b.probe(Match::any()).unwrap());
+        assert!(!pair.a.recall(request));
+        pair.b.recv(Match::any().tag(1), &mut []).unwrap();
+        pair.finish_on_a(request).result.unwrap();
+    });
+}
+
+#[test]
 fn a_closed_window_fails_its_request_and_the_rest_goes_on() {
     Pair::each(&[], |pair| refuse_closed_windows(pair, 3));
 }

@@ -241,7 +241,9 @@ impl Connection {
         let target = unsafe { request.wr().target.rdma };
         self.permit(Access::REMOTE_WRITE)?;
         let (key, address, access) = (target.rkey, target.remote_addr, Access::REMOTE_WRITE);
-        let is_mappable = request.len() > 0 && self.grant(key, access, address, request)?.mappable;
+        // The owner may have seen the last bytes, and revoked the key, before its answer is read.
+        let is_new = self.attempt.serial.is_none() && request.len() > 0;
+        let is_mappable = is_new && self.grant(key, access, address, request)?.mappable;
         let window = is_mappable.then(|| self.window(key, access, address, request)).transpose()?;
         let announced = request.wr().opcode == opcode::WRITE_WITH_IMM;
         let claim = announced.then(|| self.reserve(epoch, 0)).transpose()?;

@@ -78,6 +78,9 @@ impl Watch {
     }
 }
 
+/// Where the empty message of a notice starts. A flag would cost every other operation a store.
+const NOTICE: *mut u8 = std::ptr::without_provenance_mut(usize::MAX);
+
 pub fn cancelled() -> Error {
     Error::new(ErrorKind::Cancelled, "the request was cancelled")
 }
@@ -200,7 +203,12 @@ impl Op {
 
     /// Turns an access that is over into the send of its notice, which is empty.
     pub fn become_notice(&mut self) {
-        (self.room, self.status.len) = (0, 0);
+        (self.start, self.room, self.status.len) = (NOTICE, 0, 0);
+    }
+
+    /// Its data has moved, so it is too late to cancel it.
+    pub fn is_notice(&self) -> bool {
+        self.start == NOTICE
     }
 
     /// The lent memory, which is the caller's again once the operation is done.

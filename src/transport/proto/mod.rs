@@ -443,7 +443,7 @@ impl Remote {
     /// Its accesses on the first rail, where `shm` is if the endpoint has that.
     #[inline(always)]
     pub fn first_rma(&self) -> Option<&Rma> {
-        self.rma[0].as_deref()
+        self.rma[0].as_deref().filter(|_| self.peer.fault().is_none())
     }
 
     pub fn trim(&mut self) {
@@ -521,6 +521,7 @@ impl Remote {
                 .filter(|rma| rma.uses_lent_memory())
                 .for_each(|rma| rma.fail(rail, &mut matching.ops, error));
         }
+        self.unrouted.drain(..).for_each(|access| matching.ops.fail(access.op, error.clone()));
         self.cancel_sends(&mut matching.ops, error);
         self.sender.stop_streaming();
         self.receiver.stop_fetching();

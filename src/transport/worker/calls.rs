@@ -285,7 +285,9 @@ impl Worker {
         let Matching { ops, posted, .. } = &mut self.matching;
         match (ops[id].state(), self.peers.get(ops[id].status.peer)) {
             (State::Posted | State::Indexed, _) => posted.remove(ops, id),
-            (State::Queued, Some(entry)) => _ = entry.remote.peer.dequeue(ops[id].detail() as u32),
+            (State::Queued, Some(entry)) if !ops[id].is_notice() => {
+                _ = entry.remote.peer.dequeue(ops[id].detail() as u32)
+            }
             _ => return false,
         }
         ops.fail(id, error());
@@ -295,8 +297,8 @@ impl Worker {
     /// As [`Worker::cancel`], and an announced send is cancelled unless its receiver has matched it.
     pub fn cancel_or_recall(&mut self, id: OpId) -> bool {
         let (state, peer) = (self.matching.ops[id].state(), self.matching.ops[id].status.peer);
-        let Some(Entry { remote, .. }) = self.peers.get(peer).filter(|_| state == State::Announced)
-        else {
+        let is_announced = state == State::Announced && !self.matching.ops[id].is_notice();
+        let Some(Entry { remote, .. }) = self.peers.get(peer).filter(|_| is_announced) else {
             return self.cancel(id, cancelled);
         };
         let is_in_time = remote.recall(&mut self.matching.ops, id);

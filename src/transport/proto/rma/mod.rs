@@ -391,7 +391,9 @@ fn direct(
 ) -> Option<(u32, Option<Arc<Pinned>>)> {
     let (device, at) = (rail.device(), rail.port().rail);
     (!matches!(access.verb, Verb::Atomic(_))).then_some(())?;
-    if let Some(lkey) = device.domain().universal_lkey() {
+    // A short blocking put is copied, so that it need not wait for the window's owner.
+    let is_short = access.ending == Ending::Early && ops[access.op].memory().1 <= SEGMENT;
+    if let Some(lkey) = device.domain().universal_lkey().filter(|_| !is_short) {
         return Some((lkey, None));
     }
     let (first, end, total) = access.blocks().filter(|block| block.len != 0).fold(

@@ -9,6 +9,7 @@ mod failure;
 mod fairness;
 mod floods;
 mod forks;
+mod layouts;
 mod links;
 mod long_messages;
 mod matching;

@@ -7,6 +7,7 @@ mod endpoint;
 mod event_loop;
 mod exit;
 mod halves;
+mod layouts;
 mod memory;
 mod messages;
 mod requests;

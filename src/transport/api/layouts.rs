@@ -72,7 +72,8 @@ impl Endpoint {
     ) -> Result<Status> {
         let room = parts.iter().map(|part| part.len()).sum();
         let (status, whole) = self.recv_vec(wanted, room, timeout)?;
-        whole.as_slice().read_vectored(parts).expect("reading memory cannot fail");
+        // The limit has made sure that all of it fits.
+ let _ = whole.as_slice().read_vectored(parts);
         Ok(status)
     }
 }

@@ -18,6 +18,8 @@ pub fn release_folder(library: &str) -> PathBuf {
 /// A command that is ended after five minutes.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("timeout");
+    // In the VM, a test does not start in its package.
+    command.current_dir(env!("CARGO_MANIFEST_DIR"));
     command.args(["--kill-after=10", "300"]).arg(program).stdin(Stdio::null());
     command
 }

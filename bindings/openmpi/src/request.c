@@ -31,7 +31,7 @@ static int cancel_request(ompi_request_t *handle, int flag)
     (void)flag;
     OPAL_THREAD_LOCK(&endpoint_lock);
     if (request->is_running)
-        eagerlink_cancel(endpoint, request->handle, &is_in_time);
+        eagerlink_recall(endpoint, request->handle, &is_in_time);
     /* The receiver decides about a send that has left. If that is this process, programs expect the
      * answer at their next test, as mpi4py's tests do. */
     for (int turn = 0; is_in_time && request->is_send && turn < TURNS_FOR_OWN_ANSWER; turn++)

@@ -73,7 +73,7 @@ impl Endpoint {
         let room = parts.iter().map(|part| part.len()).sum();
         let (status, whole) = self.recv_vec(wanted, room, timeout)?;
         // The limit has made sure that all of it fits.
- let _ = whole.as_slice().read_vectored(parts);
+        let _ = whole.as_slice().read_vectored(parts);
         Ok(status)
     }
 }

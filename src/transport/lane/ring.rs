@@ -14,7 +14,7 @@ use std::{
     },
 };
 
-#[cfg(loom)]
+#[cfg(all(test, loom))]
 use self::loom_model::memory;
 use crate::{
     transport::wire::{Flag, Incoming, Outgoing, PACKET_ROOM, Violation, Word},
@@ -274,7 +274,7 @@ impl Reader {
 }
 
 /// The accesses by which the two ends keep in step. The loom test has its own.
-#[cfg(not(loom))]
+#[cfg(not(all(test, loom)))]
 mod memory {
     use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -301,7 +301,7 @@ mod memory {
     pub fn note_read(_: *mut u8, _: usize) {}
 }
 
-#[cfg(loom)]
+#[cfg(all(test, loom))]
 #[path = "ring_loom.rs"]
 mod loom_model;
 

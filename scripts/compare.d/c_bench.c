@@ -4,11 +4,13 @@
 #include <eagerlink.h>
 
 typedef eagerlink_request request;
+#define ACCESSES
 #include "patterns.h"
 
 static eagerlink_endpoint *endpoint;
 static eagerlink_envelope envelope = EAGERLINK_INIT(eagerlink_envelope);
 static eagerlink_peer source;
+static eagerlink_remote_window *remote;
 
 static inline void check(eagerlink_result result)
 {
@@ -99,4 +101,45 @@ static inline void finish(request *started)
     eagerlink_status status;
     check(eagerlink_wait(endpoint, *started, EAGERLINK_FOREVER, &completion, &status));
     check(completion.result);
+}
+
+static void *open_windows(void)
+{
+    eagerlink_window *kept_until_exit;
+    void *start;
+
+    check(eagerlink_window_create(endpoint, sizeof(uint64_t), &kept_until_exit));
+    check(eagerlink_window_key(kept_until_exit, boards[rank].key));
+    check(eagerlink_window_start(kept_until_exit, &start));
+    barrier(progress);
+    check(eagerlink_remote_window_open(endpoint, boards[!rank].key, EAGERLINK_WINDOW_KEY_LEN, &remote, NULL));
+    return start;
+}
+
+static inline void blocking_put(const uint64_t *word)
+{
+    check(eagerlink_put(endpoint, remote, 0, word, sizeof *word));
+}
+
+static inline void start_put(const uint64_t *word, request *started)
+{
+    check(eagerlink_start_put(endpoint, remote, 0, word, sizeof *word, started));
+}
+
+static inline uint64_t blocking_fetch_add(void)
+{
+    uint64_t old;
+    check(eagerlink_fetch_add(endpoint, remote, 0, 1, &old));
+    return old;
+}
+
+static inline uint64_t fetch_add_by_request(void)
+{
+    request started;
+    eagerlink_completion completion;
+    eagerlink_status status;
+    check(eagerlink_start_atomic(endpoint, remote, 0, EAGERLINK_FETCH_ADD, 1, 0, &started));
+    check(eagerlink_wait(endpoint, started, EAGERLINK_FOREVER, &completion, &status));
+    check(completion.result);
+    return status.data;
 }

@@ -64,6 +64,7 @@ class Contender(ABC):
     """A program to time. The docstrings of its subclasses are their lines in --help."""
 
     path: str | None = None
+    ops: Sequence[str] = ("tag", "put", "fetch-add")
 
     def __init__(self, name: str, options: Namespace) -> None:
         self.name, self.options = name, options
@@ -80,13 +81,13 @@ class Contender(ABC):
         """The mean time for one iteration."""
 
     def can_run(self, measure: Measure) -> bool:
-        return measure.pattern != "allreduce"
+        return measure.pattern != "allreduce" and measure.op in self.ops
 
     def iterations_for(self, measure: Measure, seconds: float) -> int:
         """How many iterations take about that long, by a short trial."""
         fewest = max(FEWEST_ITERATIONS, 2 * measure.window)
         trial = max(min(5000 if self.on_shm else 200, (16 << 20) // measure.size), fewest)
-        each = self.sample(measure, trial).nanoseconds * (2 if measure.pattern == "latency" else 1)
+        each = self.sample(measure, trial).nanoseconds * measure.legs
         return max(int(seconds * 1e9 / each), fewest)
 
 
@@ -122,7 +123,8 @@ class Patterns(Contender):
             "registered": measure.registered,
         }
         counts = [measure.size, warmup(iterations), iterations]
-        command = [*self.command(), measure.pattern, *counts, *self.options.cpus, "floor"]
+        pattern = measure.pattern if measure.op == "tag" else measure.op
+        command = [*self.command(), pattern, *counts, *self.options.cpus, "floor"]
         command += [f"window={measure.window}", *(word for word in words if words[word])]
         output = output_of(command, self.environment())
         self.path = find(r"^path (.*)", output) if "\npath " in output else None
@@ -153,6 +155,7 @@ class Eagerlink(Tool):
             *self.flags,
             f"--device={options.device}",
             f"--cpus={','.join(options.cpus)}",
+            f"--op={measure.op}",
             f"--sizes={measure.size}",
             f"--iters={iterations}",
             f"--warmup={warmup(iterations)}",
@@ -227,7 +230,7 @@ def ucx_version(options: Namespace) -> str:
 
 
 class Ucx(Tool):
-    """ucx_perftest: tag_bw for a stream, and otherwise tag_lat"""
+    """ucx_perftest: tag_bw for a stream, ucp_put_lat, ucp_fadd, and otherwise tag_lat"""
 
     def version(self) -> str:
         return ucx_version(self.options)
@@ -237,7 +240,8 @@ class Ucx(Tool):
 
     def nanoseconds(self, measure: Measure, iterations: int) -> float:
         program, (first, second) = ucx_perftest(self.options), self.options.cpus
-        test = "tag_bw" if measure.pattern == "stream" else "tag_lat"
+        tag_test = "tag_bw" if measure.pattern == "stream" else "tag_lat"
+        test = {"tag": tag_test, "put": "ucp_put_lat", "fetch-add": "ucp_fadd"}[measure.op]
         client = [program, "-c", first, "-f", "-v", "-t", test, "-s", measure.size]
         client += ["-n", iterations, "-w", warmup(iterations)]
         output = client_output([program, "-c", second], client, ucx_environment(self))
@@ -246,7 +250,7 @@ class Ucx(Tool):
 
 
 class Ucp(Patterns):
-    """the same loops as c, on UCX's tag API"""
+    """the same loops as c, on UCX's UCP API"""
 
     @functools.cached_property
     def program(self) -> Path:
@@ -267,6 +271,8 @@ class Ucp(Patterns):
 class Mpi(Patterns):
     """mpi_bench.c under Open MPI."""
 
+    ops = ("tag",)
+
     @abstractmethod
     def settings(self) -> dict[str, object]:
         """The MCA parameters that choose a transport."""
@@ -275,7 +281,7 @@ class Mpi(Patterns):
         return peer_program(self.options.prefix, name)
 
     def can_run(self, measure: Measure) -> bool:
-        return True
+        return measure.op in self.ops
 
     @functools.cached_property
     def program(self) -> Path:
@@ -385,10 +391,12 @@ class Perftest(Tool):
     """These programs match no tags."""
 
     verb: str
+    ops = ("tag",)
 
     def can_run(self, measure: Measure) -> bool:
         on_heap = measure.unit == "bandwidth" and not measure.registered
-        return not (on_heap or measure.touch or measure.pattern in ("exchange", "allreduce"))
+        is_other = on_heap or measure.touch or measure.pattern == "exchange"
+        return super().can_run(measure) and not is_other
 
     def program(self, suffix: str) -> str:
         if self.on_shm:

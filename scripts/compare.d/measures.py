@@ -23,6 +23,7 @@ class Measure:
     touch: bool = False
     registered: bool = False
     window: int = 1
+    op: Literal["tag", "put", "fetch-add"] = "tag"
     # As `required`, for the native Open MPI component. Under MPI, that one is for the provider.
     required_native: dict[int, float] = field(default_factory=dict)
     size: int = 0
@@ -30,6 +31,11 @@ class Measure:
     @property
     def is_for_mpi(self) -> bool:
         return self.name.startswith("mpi-")
+
+    @property
+    def legs(self) -> int:
+        """How many of the reported times make one iteration."""
+        return 2 if self.pattern == "latency" and self.op != "fetch-add" else 1
 
     def figure(self, nanoseconds: float) -> float:
         """The figure that this measure quotes, from the time for one iteration."""
@@ -66,6 +72,14 @@ MEASURES = {measure.name: measure for measure in [
             "stream", (8,), {8: 1.3}, "rate", window=64),
     Measure("rate-blocking", "a stream of blocking calls",
             "stream", (8,), {8: 1.5}, "rate", posted=False),
+    Measure("put", "a ping-pong of started puts, each seen by polling the window",
+            "latency", (8,), {8: 1.0}, op="put"),
+    Measure("put-blocking", "the same with blocking puts",
+            "latency", (8,), {8: 1.0}, op="put", posted=False),
+    Measure("fetch-add", "one started fetch-and-add after another",
+            "latency", (8,), {8: 1.0}, op="fetch-add"),
+    Measure("fetch-add-blocking", "the same with blocking calls",
+            "latency", (8,), {8: 1.0}, op="fetch-add", posted=False),
     Measure("bandwidth", "a posted stream on one buffer of heap memory",
             "stream", (M,), unit="bandwidth"),
     Measure("registered", "the same on a registered buffer",
@@ -90,6 +104,7 @@ MEASURES = {measure.name: measure for measure in [
 
 GROUPS = {
     "small": "latency latency-blocking latency-any exchange rate rate-blocking",
+    "one-sided": "put put-blocking fetch-add fetch-add-blocking",
     "mpi-small": "mpi-latency mpi-rate mpi-swap mpi-allreduce",
     "mpi-long": "mpi-pingpong mpi-stream mpi-exchange",
     "mpi": "mpi-small mpi-long",
@@ -112,4 +127,6 @@ def parse_measures(text: str) -> list[Measure]:
     if name not in MEASURES:
         raise ArgumentTypeError(f"{name!r} is not one of {', '.join([*MEASURES, *GROUPS])}")
     sizes = map(parse_size, listed.split(",")) if listed else MEASURES[name].sizes
+    if listed and MEASURES[name].op != "tag":
+        raise ArgumentTypeError(f"{name} is of 8 bytes, and takes no sizes")
     return [replace(MEASURES[name], size=size) for size in sizes]

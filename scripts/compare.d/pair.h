@@ -24,6 +24,9 @@ static struct board {
     _Alignas(128) atomic_long ball;
     _Alignas(128) atomic_long barriers;
     char address[8192];
+    /* To its window. */
+    char key[1024];
+    uint64_t start;
 } *boards;
 
 static inline double now(void)

@@ -1,6 +1,6 @@
 /* The loops of `eagerlink bench` in C, so that every library is given the same work.
  *
- *   PROGRAM latency|stream|exchange|allreduce SIZE WARMUP ITERATIONS CPU CPU [WORD...]
+ *   PROGRAM latency|stream|exchange|allreduce|put|fetch-add SIZE WARMUP ITERATIONS CPU CPU [WORD...]
  *
  *   posted      start each receive before its message is sent; the default is blocking calls
  *   window=N    the requests of a posted stream, after which its receiver replies; default 64
@@ -9,15 +9,16 @@
  *   registered  buffers from the library, if it offers any
  *   floor       also print the floor just before and just after the timed part; needs one host
  *
- * It prints the nanoseconds for one iteration: half a round trip, a message of a stream, or a whole
- * exchange or allreduce. The file that includes this one defines `request`, the functions declared
- * below, and ALLREDUCE(from, to, len) if its library has one.
+ * It prints the nanoseconds for one iteration: half a round trip of messages or puts, a message of a
+ * stream, or a whole exchange, allreduce or fetch-and-add. The file that includes this one defines
+ * `request`, the functions declared below, and if its library has them, ALLREDUCE(from, to, len)
+ * and ACCESSES.
  */
 #include "pair.h"
 
 enum { REPLY, DATA };
 
-static bool posted, any_source, touch, registered, with_floor;
+static bool posted, any_source, touch, registered, with_floor, one_sided;
 static long window = 64;
 static size_t size;
 static char **buffers;
@@ -110,6 +111,10 @@ static void allreduce(long count)
 #define allreduce NULL
 #endif
 
+#ifdef ACCESSES
+#include "accesses.h"
+#endif
+
 static void reply(void)
 {
     if (rank == 0)
@@ -197,11 +202,21 @@ int main(int argc, char **argv)
         run = exchange;
     else if (!strcmp(pattern, "allreduce"))
         run = allreduce;
+#ifdef ACCESSES
+    else if (!strcmp(pattern, "put"))
+        run = put_ping_pong, one_sided = is_latency = true;
+    else if (!strcmp(pattern, "fetch-add"))
+        run = fetch_adds, one_sided = true;
+#endif
     if (!run || atol(argv[4]) < 1 || (size = strtoul(argv[2], NULL, 10)) > INT32_MAX)
-        errx(2, "usage: latency|stream|exchange|allreduce SIZE WARMUP ITERATIONS CPU CPU [WORD...]");
+        errx(2, "usage: PATTERN SIZE WARMUP ITERATIONS CPU CPU [WORD...]; see patterns.h");
     long warmup = atol(argv[3]), iterations = atol(argv[4]);
 
     open_library();
+#ifdef ACCESSES
+    if (one_sided)
+        own_word = open_windows();
+#endif
     pin(argv[5 + rank]);
     long count = run == posted_stream ? window : 2;
     buffers = calloc(count, sizeof *buffers);

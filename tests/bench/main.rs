@@ -2,6 +2,7 @@
 #![cfg(feature = "cli")]
 
 mod failures;
+mod one_sided;
 mod rxe;
 mod rxe_in_order;
 mod shm;

@@ -3,12 +3,10 @@
 use std::{ffi::OsString, time::Duration};
 
 use clap::value_parser;
-use eagerlink::{
-    Config, Endpoint, Result,
-    params::Params,
-    units::{parse_duration, parse_size},
-};
+use eagerlink::units::{parse_duration, parse_size};
+use serde::{Deserialize, Serialize};
 
+use super::round::Pattern;
 use crate::common::{DeviceArgs, OutputFile};
 
 pub const MAX_WINDOW: u64 = 1 << 16;
@@ -26,15 +24,46 @@ pub enum Memory {
     Registered,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 pub enum Calls {
     Posted,
     Blocking,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+pub enum Op {
+    Tag,
+    Put,
+    Get,
+    FetchAdd,
+    CompareSwap,
+}
+
+impl Op {
+    #[inline]
+    pub fn is_atomic(self) -> bool {
+        matches!(self, Self::FetchAdd | Self::CompareSwap)
+    }
+
+    pub fn latency_pattern(self) -> Pattern {
+        match self {
+            Self::Tag | Self::Put => Pattern::PingPong,
+            Self::Get | Self::FetchAdd | Self::CompareSwap => Pattern::Fetch,
+        }
+    }
+}
+
+/// As its flag spells it.
+pub fn word(choice: impl clap::ValueEnum) -> String {
+    choice.to_possible_value().expect("no choice is skipped").get_name().into()
+}
+
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct Flags {
+    /// What to measure: tagged messages, or accesses to a window
+    #[arg(long, value_enum, default_value = "tag")]
+    pub op: Op,
     /// Message sizes, such as 8,4K,1M [default: a range that suits the test]
     #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = parse_size)]
     pub sizes: Vec<u64>,
@@ -57,6 +86,9 @@ pub struct Flags {
     /// that many [default: by size, up to 64]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_WINDOW))]
     pub window: Option<u64>,
+    /// Stream in both directions at once, and report their sum
+    #[arg(long)]
+    pub bidirectional: bool,
     /// Reliable connections, or reliable datagrams
     #[arg(long, value_enum, default_value = "rc")]
     pub transport: Transport,
@@ -100,18 +132,6 @@ pub struct Hosts {
 }
 
 impl Flags {
-    pub fn open(&self, params: Params) -> Result<Endpoint> {
-        let transport = match self.transport {
-            Transport::Rc => eagerlink::Transport::Rc,
-            Transport::Ud => eagerlink::Transport::Ud,
-        };
-        let (config, port) =
-            (Config::default().params(params).transport(transport), &self.device.port);
-        let config = self.sleep_after.into_iter().fold(config, Config::sleep_after);
-        let config = port.device.iter().fold(config, Config::device);
-        Endpoint::open(port.gid_index.into_iter().map(u32::from).fold(config, Config::gid_index))
-    }
-
     /// The flags of another rank on this host. With `--peer-device`, odd ranks use that.
     pub fn of_rank(&self, rank: usize) -> Self {
         let mut flags = self.clone();

@@ -2,15 +2,16 @@
 
 use std::slice;
 
-use eagerlink::{Endpoint, Result};
-use serde_json::json;
+use eagerlink::Result;
+use serde_json::{Value, json};
 
 use super::{
-    crew::{is_simulated, one_process_only},
+    crew::one_process_only,
+    endpoint,
     flags::Flags,
     host,
-    partner::{self, Partner, nonsense, number},
-    rank::{Rank, take_turns},
+    partner::{Partner, nonsense, parse},
+    rank::{self, Rank, take_turns},
     round::Round,
     verdict,
 };
@@ -18,9 +19,10 @@ use crate::common::{Outcome, Output, printable};
 
 pub fn follow_parent(flags: &Flags) -> Result<Outcome> {
     let mut parent = Partner::parent()?;
-    let open = flags.device.builder().load().and_then(|params| flags.open(params));
+    // The rank outlives the report of an error, so the parent hears that before an endpoint closes.
     let mut rank = None;
-    match open.and_then(|endpoint| follow(flags, endpoint, &mut parent, &mut rank)) {
+    let open = flags.device.builder().load().and_then(|params| rank::open(flags, params));
+    match open.and_then(|opened| follow(flags, rank.insert(opened), &mut parent)) {
         Ok(_) => Ok(Outcome::Fine),
         Err(error) => {
             parent.fail(&error);
@@ -30,40 +32,33 @@ pub fn follow_parent(flags: &Flags) -> Result<Outcome> {
 }
 
 pub fn follow_host(flags: &Flags, address: &str, out: &Output) -> Result<Outcome> {
-    let endpoint = flags.open(flags.device.params()?)?;
-    if is_simulated(&endpoint) {
+    let mut rank = rank::open(flags, flags.device.params()?)?;
+    if rank.device().is_simulated() {
         return Err(one_process_only());
     }
-    let (mut leader, mut rank) = (Partner::listen(address)?, None);
+    let (_, mut leader) = Partner::listen(address, endpoint::decode)?;
     let (delivered, corrupt) =
-        follow(flags, endpoint, &mut leader, &mut rank).inspect_err(|error| leader.fail(error))?;
-    let device = rank.as_ref().map_or("", |rank| rank.device.name());
+        follow(flags, &mut rank, &mut leader).inspect_err(|error| leader.fail(error))?;
+    let device = rank.device().name();
     out.report(
         &json!({ "device": device, "delivered": delivered, "corrupt": corrupt }),
-        format_args!("received {delivered} timed messages on {}", printable(device)),
+        format_args!("served a run on {}; the other end has the figures", printable(device)),
     )?;
     Ok(verdict(corrupt))
 }
 
-/// Returns the counts of delivered and of corrupt messages. The rank is left in `place`, so that
-/// the leader hears of an error before it sees the endpoint close.
-fn follow(
-    flags: &Flags,
-    endpoint: Endpoint,
-    leader: &mut Partner,
-    place: &mut Option<Rank>,
-) -> Result<(u64, u64)> {
-    leader.say(json!({ "address": partner::encode(&endpoint.address()), "verify": flags.verify }));
+/// Returns the counts of delivered and of corrupt messages.
+fn follow(flags: &Flags, rank: &mut Box<dyn Rank>, leader: &mut Partner) -> Result<(u64, u64)> {
+    leader.say(json!({ "address": rank.address(), "verify": flags.verify }));
     let greeting = leader.greeting()?;
-    let roster = greeting["roster"].as_array().ok_or_else(nonsense)?;
-    let roster: Vec<_> = roster.iter().map(partner::decode).collect::<Result<_>>()?;
-    let own = number(&greeting["rank"])? as usize;
-    if own == 0 || roster.get(own) != Some(&endpoint.address()) {
+    let (own, roster): (usize, Vec<Value>) =
+        (parse(&greeting["rank"])?, parse(&greeting["roster"])?);
+    if own == 0 || roster.get(own) != Some(&rank.address()) {
         return Err(nonsense());
     }
-    let rank = place.insert(Rank::new(endpoint, own, &roster)?);
+    rank.join(own, &roster)?;
     flags.cpus.last().map_or(Ok(()), |&cpu| host::pin(cpu))?;
-    leader.say(rank.device.name().into());
+    leader.say(rank.device().name().into());
 
     let (mut delivered, mut corrupt) = (0, 0);
     loop {
@@ -71,12 +66,14 @@ fn follow(
         if order.is_null() {
             return Ok((delivered, corrupt));
         }
-        let round = Round::from_json(&order)?;
-        rank.prepare(&round)?;
+        let round = Some(parse(&order)?).filter(Round::is_valid).ok_or_else(nonsense)?;
+        leader.say(rank.prepare(&round)?);
+        let keys = leader.hear(|| rank.idle())?;
+        rank.aim(&keys)?;
         leader.say("ready".into());
         for tally in take_turns(slice::from_mut(rank), round, None)? {
             (delivered, corrupt) = (delivered + tally.delivered, corrupt + tally.corrupt);
-            leader.say(tally.to_json());
+            leader.say(json!(tally));
         }
     }
 }

@@ -63,11 +63,15 @@ fn field(file: &str, label: &str) -> Option<String> {
 /// A vector of a length that the user chose.
 pub fn filled<T: Copy>(len: usize, value: T) -> Result<Vec<T>> {
     let mut values = Vec::new();
-    values.try_reserve_exact(len).map_err(|_| {
-        let bytes = len.saturating_mul(size_of::<T>());
+    extend(&mut values, len, value).map(|()| values)
+}
+
+pub fn extend<T: Copy>(values: &mut Vec<T>, more: usize, value: T) -> Result<()> {
+    values.try_reserve_exact(more).map_err(|_| {
+        let bytes = more.saturating_mul(size_of::<T>());
         let message = format!("cannot allocate {bytes} bytes; check `ulimit -v` and `ulimit -d`");
         Error::new(ErrorKind::Exhausted, message)
     })?;
-    values.resize(len, value);
-    Ok(values)
+    values.resize(values.len() + more, value);
+    Ok(())
 }

@@ -1,10 +1,11 @@
-//! `eagerlink bench`: tagged messages through the public `Endpoint` API.
+//! `eagerlink bench`: messages and accesses through the public `Endpoint` API.
 //!
 //! Rank 0 is this process. It decides on one [`round::Round`] after another, and its [`crew`] of
 //! other ranks, which are child processes, another host, or on `sim` more endpoints in this thread,
-//! runs each of them with it. The loops that are timed are in [`rank`].
+//! runs each of them with it. The loops that are timed are in [`endpoint`].
 
 mod crew;
+mod endpoint;
 mod flags;
 mod follower;
 mod host;
@@ -16,14 +17,15 @@ mod rank;
 mod report;
 mod round;
 mod setup;
+mod wait;
 
 use std::time::Duration;
 
 use eagerlink::{Error, ErrorKind, Result};
 
-use crate::common::{Outcome, Output, note, progress, warn};
+use crate::common::{Outcome, Output, note, progress, usage, warn};
 use crew::Crew;
-use flags::{Calls, Flags, Hosts};
+use flags::{Calls, Flags, Hosts, Op, word};
 use report::{Measurement, Report};
 use round::{Pattern, Round};
 
@@ -79,22 +81,22 @@ struct Many {
 
 pub fn run(args: Args, out: &Output) -> Result<Outcome> {
     const K: u64 = 1 << 10;
-    let (name, pattern, sizes, Pair { mut flags, hosts }, ranks): (_, _, &[u64], _, _) = match args
-        .test
-    {
-        Test::Latency(pair) => {
-            ("latency", Pattern::PingPong, &[8, 64, 512, 4 * K, 32 * K, 256 * K, K * K], pair, 2)
-        }
-        Test::Rate(pair) => ("rate", Pattern::Stream, &[8, 64, 512, 4 * K], pair, 2),
-        Test::Bandwidth(pair) => {
-            ("bandwidth", Pattern::Stream, &[4 * K, 32 * K, 256 * K, K * K, 4 * K * K], pair, 2)
-        }
-        Test::Alltoall(Many { ranks, flags }) => {
-            let pair = Pair { flags, hosts: Hosts::default() };
-            ("alltoall", Pattern::AllToAll, &[8, K, 32 * K], pair, ranks.into())
-        }
-        Test::Follow(flags) => return follower::follow_parent(&flags),
-    };
+    let (name, pattern, sizes, Pair { mut flags, hosts }, ranks): (_, _, &[u64], _, _) =
+        match args.test {
+            Test::Latency(pair) => {
+                let sizes = &[8, 64, 512, 4 * K, 32 * K, 256 * K, K * K];
+                ("latency", pair.flags.op.latency_pattern(), sizes, pair, 2)
+            }
+            Test::Rate(pair) => ("rate", Pattern::Stream, &[8, 64, 512, 4 * K], pair, 2),
+            Test::Bandwidth(pair) => {
+                ("bandwidth", Pattern::Stream, &[4 * K, 32 * K, 256 * K, K * K, 4 * K * K], pair, 2)
+            }
+            Test::Alltoall(Many { ranks, flags }) => {
+                let pair = Pair { flags, hosts: Hosts::default() };
+                ("alltoall", Pattern::AllToAll, &[8, K, 32 * K], pair, ranks.into())
+            }
+            Test::Follow(flags) => return follower::follow_parent(&flags),
+        };
     if pattern != Pattern::AllToAll {
         flags.sleep_after.get_or_insert(POLL_FOR);
     }
@@ -107,6 +109,8 @@ pub fn run(args: Args, out: &Output) -> Result<Outcome> {
     if flags.calls == Calls::Blocking && flags.window.replace(1).is_some_and(|window| window > 1) {
         warn("a blocking call has one message in flight, so --window is 1");
     }
+    check(&flags, pattern)?;
+    let sizes = if flags.op.is_atomic() { &[8] } else { sizes };
     let sizes = if flags.sizes.is_empty() { sizes } else { &flags.sizes };
     report::check_files(&flags)?;
 
@@ -117,6 +121,24 @@ pub fn run(args: Args, out: &Output) -> Result<Outcome> {
     let report = report?;
     report.publish(&flags, out)?;
     Ok(verdict(report.corrupt()))
+}
+
+fn check(flags: &Flags, pattern: Pattern) -> Result<()> {
+    let op = word(flags.op);
+    let refusal = if flags.op != Op::Tag && pattern == Pattern::AllToAll {
+        format!("alltoall sends tagged messages; measure --op {op} with latency, rate or bandwidth")
+    } else if flags.op != Op::Tag && flags.any_source {
+        format!("--any-source is about receives, and --op {op} has none")
+    } else if flags.op.is_atomic() && flags.sizes.iter().any(|&size| size != 8) {
+        format!("--op {op} works on 8 bytes; leave out --sizes")
+    } else if flags.bidirectional && pattern != Pattern::Stream {
+        "--bidirectional is for rate and bandwidth".into()
+    } else if flags.bidirectional && flags.op == Op::Tag && flags.calls == Calls::Blocking {
+        "two blocking sends may wait for each other, so --bidirectional needs --calls posted".into()
+    } else {
+        return Ok(());
+    };
+    Err(usage(refusal))
 }
 
 fn verdict(corrupt: u64) -> Outcome {
@@ -140,12 +162,17 @@ fn measure(
     let on_shm = crew.device().provider() == "shm";
     let plan = |size| Round {
         pattern,
+        op: flags.op,
         calls: flags.calls,
+        bidirectional: flags.bidirectional,
         any_source: flags.any_source,
         size,
         warmup: 1,
         iterations: 1,
-        window: flags.window.unwrap_or_else(|| default_window(pattern, size, on_shm)),
+        window: flags
+            .window
+            .filter(|_| !pattern.is_latency())
+            .unwrap_or_else(|| default_window(pattern, size, on_shm)),
         registered: flags.memory == flags::Memory::Registered,
         touch: flags.touch,
         verify: crew.verifies,
@@ -167,7 +194,7 @@ fn measure(
 /// cache misses than overlapping gains.
 fn default_window(pattern: Pattern, size: u64, on_shm: bool) -> u64 {
     let bytes_in_flight: u64 = match pattern {
-        Pattern::PingPong => 0,
+        Pattern::PingPong | Pattern::Fetch => 0,
         Pattern::Stream if on_shm => 256 << 10,
         Pattern::Stream => 2 << 20,
         Pattern::AllToAll => 4 << 20,

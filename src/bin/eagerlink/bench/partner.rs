@@ -17,7 +17,8 @@ use std::{
     time::Duration,
 };
 
-use eagerlink::{Address, Error, ErrorKind, Result};
+use eagerlink::{Error, ErrorKind, Result};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::common::{
@@ -63,13 +64,14 @@ impl Partner {
         Self::new(line, None, false)
     }
 
-    /// Waits for a host that brings its endpoint's address.
-    pub fn listen(address: &str) -> Result<Self> {
-        Self::new(Listener::bind(address, COMMAND)?.accept(decode)?.1, None, true)
+    /// Waits for a host whose first message passes `check`.
+    pub fn listen<T>(address: &str, check: impl Fn(&Value) -> Result<T>) -> Result<(T, Self)> {
+        let (first, line) = Listener::bind(address, COMMAND)?.accept(check)?;
+        Ok((first, Self::new(line, None, true)?))
     }
 
-    pub fn connect(address: &str, own: &Address) -> Result<Self> {
-        Self::new(Line::connect(address, COMMAND, &encode(own), HEAD_START)?, None, true)
+    pub fn connect(address: &str, first: &Value) -> Result<Self> {
+        Self::new(Line::connect(address, COMMAND, first, HEAD_START)?, None, true)
     }
 
     fn new(line: Line, child: Option<Child>, reports: bool) -> Result<Self> {
@@ -136,16 +138,7 @@ pub fn nonsense() -> Error {
     Error::new(ErrorKind::PeerFailed, message)
 }
 
-pub fn number(value: &Value) -> Result<u64> {
-    value.as_u64().ok_or_else(nonsense)
-}
-
-pub fn encode(address: &Address) -> Value {
-    address.to_bytes().as_slice().into()
-}
-
-pub fn decode(value: &Value) -> Result<Address> {
-    let bytes: Vec<u8> = serde_json::from_value(value.clone()).map_err(|_| nonsense())?;
-    Address::from_bytes(&bytes)
-        .map_err(|error| Error::new(ErrorKind::PeerFailed, error.to_string()))
+/// What the other side sent, as a `T`.
+pub fn parse<T: DeserializeOwned>(value: &Value) -> Result<T> {
+    T::deserialize(value).map_err(|_| nonsense())
 }

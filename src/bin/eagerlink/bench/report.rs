@@ -2,12 +2,11 @@
 
 use std::{
     fmt::Write as _,
-    hint::black_box,
     io::{self, Write},
     time::Duration,
 };
 
-use eagerlink::{Path, Result, verbs::Device};
+use eagerlink::Result;
 use serde_json::{Value, json};
 
 use super::{
@@ -15,7 +14,7 @@ use super::{
     flags::Flags,
     laps::Laps,
     plot::Plot,
-    round::{Pattern, Round, Tally},
+    round::{Pattern, Round, Tally, total},
     setup,
 };
 use crate::common::{Output, Table, csv_row, printable, usage};
@@ -31,7 +30,8 @@ pub struct Measurement {
 impl Measurement {
     /// The ranks whose messages are the ones measured.
     fn senders(&self) -> &[Tally] {
-        if self.round.pattern == Pattern::AllToAll { &self.tallies } else { &self.tallies[..1] }
+        let all = self.round.pattern == Pattern::AllToAll || self.round.bidirectional;
+        if all { &self.tallies } else { &self.tallies[..1] }
     }
 
     pub fn elapsed(&self) -> Duration {
@@ -40,23 +40,25 @@ impl Measurement {
     }
 
     pub fn corrupt(&self) -> u64 {
-        self.tallies.iter().map(|tally| tally.corrupt).sum()
+        total(self.tallies.iter().map(|tally| tally.corrupt))
     }
 
     fn delivered(&self) -> u64 {
-        self.tallies.iter().map(|tally| tally.delivered).sum()
+        total(self.tallies.iter().map(|tally| tally.delivered))
     }
 
     fn to_json(&self) -> Value {
         let Round { pattern, size, iterations, window, .. } = self.round;
         let (path, share, sent) = main_path(self.senders());
         let seconds = self.elapsed().as_secs_f64();
-        let figures = if pattern == Pattern::PingPong {
-            let half = |quantile| self.laps.histogram.value_at_quantile(quantile) as f64 / 2.0;
+        let figures = if pattern.is_latency() {
+            let at = |quantile| self.laps.quantile_ns(quantile) * pattern.share();
+            let back =
+                if pattern == Pattern::Fetch { path } else { main_path(&self.tallies[1..]).0 };
             json!({
-                "return_path": main_path(&self.tallies[1..]).0,
-                "mean_ns": rounded(seconds * 1e9 / iterations as f64 / 2.0),
-                "p50_ns": half(0.5), "p99_ns": half(0.99), "p999_ns": half(0.999),
+                "return_path": back,
+                "mean_ns": rounded(seconds * 1e9 / iterations as f64 * pattern.share()),
+                "p50_ns": at(0.5), "p99_ns": at(0.99), "p999_ns": at(0.999),
             })
         } else {
             let rate = self.delivered() as f64 / seconds;
@@ -66,7 +68,7 @@ impl Measurement {
             })
         };
         let each = |count: fn(&Tally) -> u64| {
-            rounded(self.senders().iter().map(count).sum::<u64>() as f64 / sent.max(1) as f64)
+            rounded(total(self.senders().iter().map(count)) as f64 / sent.max(1) as f64)
         };
         let rest = json!({
             "iterations": iterations, "corrupt": self.corrupt(), "path_share": rounded(share),
@@ -78,11 +80,11 @@ impl Measurement {
 }
 
 /// The path that most messages of `senders` took, its share of them, and their number.
-fn main_path(senders: &[Tally]) -> (String, f64, u64) {
-    let on = |index: usize| senders.iter().map(|tally| tally.sent[index]).sum::<u64>();
-    let total: u64 = (0..Path::ALL.len()).map(on).sum();
-    let main = (0..Path::ALL.len()).max_by_key(|&index| on(index)).unwrap_or(0);
-    (Path::ALL[main].to_string(), on(main) as f64 / total.max(1) as f64, total)
+fn main_path(senders: &[Tally]) -> (&str, f64, u64) {
+    let on = |path: &str| total(senders.iter().filter_map(|tally| tally.sent.get(path).copied()));
+    let paths = || senders[0].sent.keys().map(String::as_str);
+    let (main, all) = (paths().max_by_key(|path| on(path)).unwrap_or("-"), total(paths().map(on)));
+    (main, on(main) as f64 / all.max(1) as f64, all)
 }
 
 pub struct Report {
@@ -103,7 +105,7 @@ impl Report {
     ) -> Self {
         let (device, last) = (crew.device(), measurements.last().expect("there is always a size"));
         let (here, there) = (&last.tallies[0].gate, &last.tallies[1].gate);
-        let total = |count: fn(&Measurement) -> u64| measurements.iter().map(count).sum::<u64>();
+        let total = |count: fn(&Measurement) -> u64| total(measurements.iter().map(count));
         let summary = json!({
             "benchmark": name,
             "setup": setup::describe(&last.round, flags, device),
@@ -113,7 +115,7 @@ impl Report {
             "memory": if last.round.registered { "registered" } else { "heap" },
             "eager_rdma": there.0, "reason": there.1,
             "return_eager_rdma": here.0, "return_reason": here.1,
-            "timer_ns": timer_cost(device),
+            "timer_ns": last.laps.cost_ns().map(rounded),
             "ranks": crew.ranks(),
             "verified": last.round.verify,
             "delivered": total(Measurement::delivered),
@@ -125,7 +127,7 @@ impl Report {
     }
 
     pub fn corrupt(&self) -> u64 {
-        self.measurements.iter().map(Measurement::corrupt).sum()
+        total(self.measurements.iter().map(Measurement::corrupt))
     }
 
     pub fn publish(&self, flags: &Flags, out: &Output) -> Result<()> {
@@ -156,6 +158,10 @@ impl Report {
         let summary = &self.summary;
         let what = match self.pattern {
             Pattern::PingPong => "half a round trip".into(),
+            Pattern::Fetch => "a whole round trip".into(),
+            Pattern::Stream if summary["setup"]["bidirectional"] == true => {
+                "both ways together".into()
+            }
             Pattern::Stream => "one way".into(),
             Pattern::AllToAll => format!("{} ranks together", summary["ranks"]),
         };
@@ -164,7 +170,11 @@ impl Report {
             "{}: {what}, {memory} memory\n{} calls, {}, payloads {}\n",
             self.title(),
             plain(&setup["calls"]),
-            if setup["any_source"] == true { "any source" } else { "named source" },
+            match &setup["op"] {
+                op if op != "tag" => plain(op),
+                _ if setup["any_source"] == true => "any source".into(),
+                _ => "named source".into(),
+            },
             if setup["touch"] == true { "written and read" } else { "untouched" },
         );
         let gate = |open: &str, reason: &str| {
@@ -174,6 +184,7 @@ impl Report {
         let (there, back) =
             (gate("eager_rdma", "reason"), gate("return_eager_rdma", "return_reason"));
         let _ = match there == back {
+            _ if setup["op"] != "tag" => Ok(()),
             true => writeln!(text, "eager RDMA {there}"),
             false => {
                 writeln!(text, "eager RDMA to the peer {there}\neager RDMA from the peer {back}")
@@ -182,7 +193,7 @@ impl Report {
         let _ = writeln!(text, "\n{}", self.table());
         let _ = match summary["timer_ns"].as_f64() {
             None => writeln!(text, "Times are on the simulator's clock, and describe no hardware."),
-            Some(cost) if self.pattern == Pattern::PingPong => {
+            Some(cost) if self.pattern.is_latency() => {
                 writeln!(text, "Reading the clock costs {cost:.0} ns, once for each round trip.")
             }
             Some(_) => Ok(()),
@@ -207,7 +218,7 @@ impl Report {
     fn table(&self) -> Table {
         // The heading, the key, its unit and the digits after the point.
         let columns: &[_] = match self.pattern {
-            Pattern::PingPong => &[
+            Pattern::PingPong | Pattern::Fetch => &[
                 ("mean ns", "mean_ns", 1.0, 0),
                 ("p50 ns", "p50_ns", 1.0, 0),
                 ("p99 ns", "p99_ns", 1.0, 0),
@@ -255,13 +266,12 @@ impl Report {
         lines.collect::<Vec<_>>().join("\n")
     }
 
-    /// Latency is halved here as everywhere.
     fn write_samples(&self, file: &mut dyn Write) -> io::Result<()> {
-        let share = if self.pattern == Pattern::PingPong { 0.5 } else { 1.0 };
+        let share = self.pattern.share();
         writeln!(file, "size,ns")?;
         for Measurement { round, laps, .. } in &self.measurements {
-            for &lap in laps.samples.iter().flatten() {
-                writeln!(file, "{},{}", round.size, lap as f64 * share)?;
+            for lap in laps.samples_ns() {
+                writeln!(file, "{},{}", round.size, lap * share)?;
             }
         }
         Ok(())
@@ -270,7 +280,11 @@ impl Report {
     fn plot(&self) -> Plot {
         let (axis, unit, keys): (_, _, &[_]) = match self.name {
             "latency" => (
-                "half a round trip (µs)",
+                if self.pattern == Pattern::Fetch {
+                    "round trip (µs)"
+                } else {
+                    "half a round trip (µs)"
+                },
                 1e3,
                 &[("median", "p50_ns"), ("99th percentile", "p99_ns")],
             ),
@@ -291,18 +305,6 @@ impl Report {
 pub fn check_files(flags: &Flags) -> Result<()> {
     let mut files = flags.samples.iter().chain(&flags.plot);
     files.try_for_each(|file| file.check().map_err(|error| usage(error.to_string())))
-}
-
-/// In nanoseconds; `None` on a virtual clock.
-fn timer_cost(device: &Device) -> Option<f64> {
-    const READINGS: u32 = 1000;
-    let batch = |_| {
-        let start = device.now();
-        (0..READINGS).for_each(|_| _ = black_box(device.now()));
-        device.now() - start
-    };
-    let fastest = (0..5).map(batch).min().filter(|_| !device.is_simulated())?;
-    Some(rounded(fastest.as_nanos() as f64 / f64::from(READINGS)))
 }
 
 pub fn size_text(size: u64) -> String {

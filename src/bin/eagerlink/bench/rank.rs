@@ -1,18 +1,59 @@
-//! Running the ranks of a simulated fabric on one thread.
+//! One end of a run, on either layer.
+//!
+//! A round is a future only so that the ranks of a simulated fabric can take turns on one thread.
+//! On a real device nothing ever yields.
 
 use std::{
     cell::Cell,
     future::poll_fn,
+    pin::Pin,
     task::{Context, Poll, Waker},
 };
 
-use eagerlink::{Error, Result};
+use eagerlink::{Error, Result, params::Params, verbs::Device};
+use serde_json::Value;
 
-use super::{Laps, Rank, Round, Tally};
+use super::{
+    endpoint::EndpointRank,
+    flags::Flags,
+    laps::Laps,
+    round::{Round, Tally},
+};
+
+pub type Running<'a> = Pin<Box<dyn Future<Output = Result<Tally>> + 'a>>;
+
+pub trait Rank {
+    /// What the others need in order to [`Rank::join`] this one.
+    fn address(&self) -> Value;
+
+    /// `roster` has every rank's address, and `number` is this one's place in it.
+    fn join(&mut self, number: usize, roster: &[Value]) -> Result<()>;
+
+    /// The one that reaches the next rank, and so our clock.
+    fn device(&self) -> &Device;
+
+    /// Serves the others between rounds. It fails if the next rank's host has vanished.
+    fn idle(&mut self) -> Result<()>;
+
+    /// Makes the round's memory. Gives the keys to it, for the other rank of a pair.
+    fn prepare(&mut self, round: &Round) -> Result<Value>;
+
+    /// Takes the other rank's keys.
+    fn aim(&mut self, keys: &Value) -> Result<()>;
+
+    fn run<'a>(&'a mut self, round: Round, laps: Option<&'a mut Laps>) -> Running<'a>;
+
+    /// The corrupt messages of this round so far.
+    fn corrupt(&self) -> u64;
+}
+
+pub fn open(flags: &Flags, params: Params) -> Result<Box<dyn Rank>> {
+    Ok(Box::new(EndpointRank::open(flags, params)?))
+}
 
 /// Runs a round on the ranks of this thread. `laps` are the first one's.
 pub fn take_turns(
-    ranks: &mut [Rank],
+    ranks: &mut [Box<dyn Rank>],
     round: Round,
     mut laps: Option<&mut Laps>,
 ) -> Result<Vec<Tally>> {
@@ -26,7 +67,7 @@ pub fn take_turns(
                 unfinished.set(unfinished.get() - 1);
                 // The others may still need a retransmission or a credit from this one.
                 while unfinished.get() > 0 {
-                    rank.endpoint.progress();
+                    rank.idle()?;
                     yield_now().await;
                 }
                 Ok::<_, Error>(())
@@ -44,7 +85,7 @@ pub fn take_turns(
         }
     }
     drop(tasks);
-    let corrupt: u64 = ranks.iter().map(|rank| rank.payloads.corrupt()).sum();
+    let corrupt: u64 = ranks.iter().map(|rank| rank.corrupt()).sum();
     match failure {
         None => Ok(tallies),
         Some(error) if corrupt == 0 => Err(error),
@@ -55,7 +96,7 @@ pub fn take_turns(
     }
 }
 
-async fn yield_now() {
+pub async fn yield_now() {
     let mut polled = false;
     poll_fn(|_| if std::mem::replace(&mut polled, true) { Poll::Ready(()) } else { Poll::Pending })
         .await

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use eagerlink::{Endpoint, Match, PeerId, Result, verbs::Device};
+use eagerlink::{Endpoint, Match, PeerId, Result};
 
-use super::{DATA, Laps, Payloads, Rank, keep_waiting, tick};
+use super::{DATA, EndpointRank, Payloads, keep_waiting};
+use crate::bench::laps::{Laps, tick};
 
 /// The parts of a rank that its blocking calls use, looked up once.
 struct Caller<'a> {
@@ -37,14 +38,14 @@ impl Caller<'_> {
     }
 }
 
-impl Rank {
-    /// Also gives the clock, and the first and the last buffer. A stream has only the first.
+impl EndpointRank {
+    /// Also gives the first and the last buffer. A stream has only the first.
     #[inline(always)]
-    fn caller(&mut self) -> (Caller<'_>, &Device, &mut [u8], &mut [u8]) {
-        let Self { endpoint, peers, payloads, patience, device, buffers, .. } = self;
+    fn caller(&mut self) -> (Caller<'_>, &mut [u8], &mut [u8]) {
+        let Self { endpoint, peers, payloads, patience, buffers, .. } = self;
         let (first, rest) = buffers.split_first_mut().expect("there is a buffer");
         let last = rest.last_mut().map_or(&mut [][..], |buffer| buffer);
-        (Caller { endpoint, peers, payloads, patience: *patience }, device, first, last)
+        (Caller { endpoint, peers, payloads, patience: *patience }, first, last)
     }
 
     /// The clock is read while the ping is on its way, so that it adds nothing to the round trip.
@@ -56,20 +57,20 @@ impl Rank {
     ) -> Result<()> {
         let (peer, serves) = (self.next(), self.number == 0);
         let wanted = self.wanted(peer, DATA);
-        let (mut caller, device, outgoing, incoming) = self.caller();
+        let (mut caller, outgoing, incoming) = self.caller();
         for leg in 0..count {
             if leg > 0 || serves {
                 caller.send(peer, DATA, outgoing)?;
             }
             if leg > 0 {
-                tick(&mut laps, device);
+                tick(&mut laps);
             }
             caller.recv(wanted, incoming)?;
         }
         if !serves {
             caller.send(peer, DATA, outgoing)?;
         }
-        tick(&mut laps, device);
+        tick(&mut laps);
         Ok(())
     }
 
@@ -81,11 +82,11 @@ impl Rank {
     ) -> Result<()> {
         let (peer, sends) = (self.next(), self.number == 0);
         let wanted = self.wanted(peer, DATA);
-        let (mut caller, device, buffer, _) = self.caller();
+        let (mut caller, buffer, _) = self.caller();
         if sends {
             for _ in 0..count {
                 caller.send(peer, DATA, buffer)?;
-                tick(&mut laps, device);
+                tick(&mut laps);
             }
         } else {
             for _ in 0..count {
@@ -102,7 +103,7 @@ impl Rank {
         mut laps: Option<&mut Laps>,
     ) -> Result<()> {
         let (steps, number, ranks) = (self.steps(), self.number, self.peers.len());
-        let (mut caller, device, outgoing, incoming) = self.caller();
+        let (mut caller, outgoing, incoming) = self.caller();
         for _ in 0..count {
             for (distance, &(wanted, peer, tag)) in (1..).zip(&steps) {
                 // Every cycle of senders has a rank of each kind, so long messages cannot deadlock.
@@ -114,7 +115,7 @@ impl Rank {
                     caller.send(peer, tag, outgoing)?;
                 }
             }
-            tick(&mut laps, device);
+            tick(&mut laps);
         }
         Ok(())
     }

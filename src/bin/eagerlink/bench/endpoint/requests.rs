@@ -11,7 +11,7 @@ use std::{
 
 use eagerlink::{Completion, Envelope, Error, ErrorKind, Match, PeerId, Request, Result};
 
-use super::{Rank, keep_waiting};
+use super::{EndpointRank, keep_waiting};
 
 /// A simulated request that takes this much virtual time is stuck.
 const SIMULATED_PATIENCE: Duration = Duration::from_secs(120);
@@ -19,7 +19,7 @@ const SIMULATED_PATIENCE: Duration = Duration::from_secs(120);
 /// The tag of the empty message with which a stream's receiver answers.
 const REPLY: u64 = 0;
 
-impl Rank {
+impl EndpointRank {
     #[inline(always)]
     pub(super) fn start_send(&mut self, peer: PeerId, tag: u64) -> Request {
         if self.payloads.are_touched() {
@@ -51,14 +51,32 @@ impl Rank {
         )
     }
 
+    #[inline(always)]
+    pub(super) fn finish(&mut self, request: Request) -> impl Future<Output = Result<Completion>> {
+        Polled(
+            #[inline(always)]
+            move || self.poll(request),
+        )
+    }
+
     /// Rank 1 sends an empty message, and rank 0 waits for it.
     pub(super) async fn reply(&mut self) -> Result<()> {
+        self.signal(self.number == 1).await
+    }
+
+    /// Each rank of a pair waits until the other has come here too.
+    pub(super) async fn barrier(&mut self) -> Result<()> {
+        self.signal(true).await?;
+        self.signal(false).await
+    }
+
+    async fn signal(&mut self, sends: bool) -> Result<()> {
         let peer = self.next();
-        let request = match self.number {
-            0 => self.endpoint.start_recv(Match::peer(peer).tag(REPLY), Vec::new()),
-            _ => self.endpoint.start_send(Envelope::new(peer, REPLY), Vec::new()),
+        let request = match sends {
+            true => self.endpoint.start_send(Envelope::new(peer, REPLY), Vec::new()),
+            false => self.endpoint.start_recv(Match::peer(peer).tag(REPLY), Vec::new()),
         };
-        Polled(|| self.poll(request)).await?.result.map(drop)
+        self.finish(request).await?.result.map(drop)
     }
 
     #[inline(always)]

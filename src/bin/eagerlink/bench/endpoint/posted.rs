@@ -2,9 +2,10 @@
 
 use eagerlink::Result;
 
-use super::{DATA, Laps, Rank, tick};
+use super::{DATA, EndpointRank};
+use crate::bench::laps::{Laps, tick};
 
-impl Rank {
+impl EndpointRank {
     /// Each receive is started before the message that causes the peer to send. The clock is read
     /// while the ping is on its way, so that it adds nothing to the round trip.
     pub(super) async fn posted_ping_pong(
@@ -21,7 +22,7 @@ impl Rank {
                 self.finish_send(send).await?;
             }
             if leg > 0 {
-                tick(&mut laps, &self.device);
+                tick(&mut laps);
             }
             self.finish_recv(recv).await?;
         }
@@ -29,7 +30,7 @@ impl Rank {
             let send = self.start_send(peer, DATA);
             self.finish_send(send).await?;
         }
-        tick(&mut laps, &self.device);
+        tick(&mut laps);
         Ok(())
     }
 
@@ -52,7 +53,7 @@ impl Rank {
             }
             for &send in &sends {
                 self.finish_send(send).await?;
-                tick(&mut laps, &self.device);
+                tick(&mut laps);
             }
             count -= sends.len() as u64;
         }
@@ -78,6 +79,30 @@ impl Rank {
         self.reply().await
     }
 
+    /// Both ranks start a window of receives, and once both have, a window of sends.
+    pub(super) async fn posted_both_ways(
+        &mut self,
+        mut count: u64,
+        mut laps: Option<&mut Laps>,
+    ) -> Result<()> {
+        let (peer, window) = (self.next(), self.buffers.len() / 2);
+        let wanted = self.wanted(peer, DATA);
+        let (mut recvs, mut sends) = (Vec::with_capacity(window), Vec::with_capacity(window));
+        while count > 0 {
+            let run = count.min(window as u64);
+            recvs.extend((0..run).map(|_| self.start_recv(wanted)));
+            self.barrier().await?;
+            sends.extend((0..run).map(|_| self.start_send(peer, DATA)));
+            for (send, recv) in sends.drain(..).zip(recvs.drain(..)) {
+                self.finish_send(send).await?;
+                self.finish_recv(recv).await?;
+                tick(&mut laps);
+            }
+            count -= run;
+        }
+        Ok(())
+    }
+
     /// With two ranks this is an exchange: both ends post, send and wait at once.
     pub(super) async fn posted_all_to_all(
         &mut self,
@@ -97,7 +122,7 @@ impl Rank {
                     self.finish_recv(recv).await?;
                 }
             }
-            tick(&mut laps, &self.device);
+            tick(&mut laps);
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ mod request;
 mod table;
 mod words;
 
-use std::{mem::ManuallyDrop, ptr, slice};
+use std::{mem::ManuallyDrop, ptr, slice, sync::LazyLock};
 
 pub use self::{
     access::{Atomic, Batch, Block},
@@ -81,8 +81,11 @@ impl Watch {
 /// Where the empty message of a notice starts. A flag would cost every other operation a store.
 const NOTICE: *mut u8 = std::ptr::without_provenance_mut(usize::MAX);
 
+/// All share one, so that cancelling allocates nothing.
 pub fn cancelled() -> Error {
-    Error::new(ErrorKind::Cancelled, "the request was cancelled")
+    static ERROR: LazyLock<Error> =
+        LazyLock::new(|| Error::new(ErrorKind::Cancelled, "the request was cancelled"));
+    ERROR.clone()
 }
 
 /// The memory of an operation, and whose it is.
@@ -141,7 +144,7 @@ unsafe fn readable<'a>(start: *const u8, len: usize) -> &'a [u8] {
     unsafe { slice::from_raw_parts(if start.is_null() { ptr::dangling() } else { start }, len) }
 }
 
-#[repr(C)]
+#[repr(C, align(64))]
 pub struct Op {
     next: OpId,
     previous: OpId,

@@ -97,7 +97,7 @@ impl Operations {
     #[cold]
     fn grow(&mut self) {
         let first = self.records.len();
-        // That many records take 576 GiB.
+        // That many records take 512 GiB.
         self.records.extend(chunk(first.try_into().expect("fewer operations"), self.generation));
         self.collect_free(first);
     }

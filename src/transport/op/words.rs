@@ -11,7 +11,7 @@ use std::{
 
 use crate::transport::{memory::Buffer, wire::Status};
 
-type Words = [MaybeUninit<usize>; 4];
+type Words = [MaybeUninit<u64>; 2];
 
 #[inline(always)]
 fn read<T: Copy>(field: &T) -> T {
@@ -28,11 +28,11 @@ pub fn status(Status { peer, tag, data, len }: &Status) -> Status {
 /// Leaks what was in `place`.
 #[inline(always)]
 pub fn write(place: &mut Option<Buffer>, buffer: Option<Buffer>) {
-    let place = ptr::from_mut(place).cast::<MaybeUninit<usize>>();
+    let place = ptr::from_mut(place).cast::<MaybeUninit<u64>>();
     // SAFETY: all of the value is moved to a place of its type.
     unsafe {
         let words = mem::transmute::<Option<Buffer>, Words>(buffer);
-        (0..4).for_each(|at| place.add(at).write_volatile(words[at]));
+        (0..2).for_each(|at| place.add(at).write_volatile(words[at]));
     }
 }
 

@@ -215,6 +215,26 @@ fn a_receive_that_times_out_with_too_short_a_buffer_leaves_its_message_whole() {
 }
 
 #[test]
+fn a_message_past_the_receives_limit_and_the_cap_takes_no_memory() {
+    let Pair { mut a, mut b, to_b, .. } = Pair::on("shm", &[("max_unexpected", "1M")]).warm();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for tag in 0..2 {
+                a.send_with(Envelope::new(to_b, tag), &vec![0; 64 << 20], Some(PATIENCE)).unwrap();
+            }
+            a.send(to_b, 2, b"later").unwrap();
+        });
+        for timeout in [Duration::ZERO, PATIENCE] {
+            let found = b.wait_probe(Match::any(), Some(PATIENCE)).unwrap();
+            let error = b.recv_vec(Match::any(), 100, Some(timeout)).unwrap_err();
+            assert_eq!((error.kind(), error.status()), (ErrorKind::Truncated, Some(found)));
+            assert!(b.unexpected_bytes() < 1 << 20);
+        }
+        assert_eq!(b.recv_vec(Match::any(), 100, Some(PATIENCE)).unwrap().1, b"later");
+    });
+}
+
+#[test]
 fn a_send_that_times_out_leaves_an_earlier_and_a_later_one_alone() {
     Pair::each(&[], |mut pair| {
         let (earlier, registered) = (pair.deliver(1, &pattern(1, LEN)), pair.a.alloc(LEN).unwrap());

@@ -144,7 +144,9 @@ impl Receiver {
                 matching.unexpected.lend(entry);
                 peer.break_routine();
                 // What does not fit this receive may be wanted by the next.
-                if room < len && fetch.comes_once() {
+                let is_bounded =
+                    len <= matching.unexpected.cap() || fetch.terms.has(Terms::BUFFERED);
+                if room < len && fetch.comes_once() && is_bounded {
                     fetch.keep(matching, serial);
                 }
             }
@@ -490,6 +492,13 @@ impl Receiver {
     pub fn detach(&mut self, peer: &mut Peer, matching: &mut Matching, serial: u64) -> bool {
         let Some(fetch) = self.fetches.get_mut(&serial) else { return false };
         let (Some(entry), Some((id, _))) = (fetch.entry, fetch.receive) else { return false };
+        // The send ends with the part that fits this receive, so no other could have the rest.
+        if fetch.terms.has(Terms::COMMITS) && fetch.wanted < fetch.status.len {
+            matching.ops.fail(id, cut_off(fetch.status));
+            matching.unexpected.remove(entry);
+            self.remove(serial);
+            return false;
+        }
         // It has passed messages that are held back, and its sender cannot take it back.
         if fetch.terms.has(Terms::FOUND) {
             return fetch.go_on(peer, serial);
@@ -583,6 +592,14 @@ impl Receiver {
                 .for_each(|(id, _)| matching.ops.fail(id, error.about_message(status)));
         }
     }
+}
+
+fn cut_off(status @ Status { peer, tag, len, .. }: Status) -> Error {
+    let message = format!(
+        "the message from {peer} with tag {tag:#x} was discarded: its {len} bytes are more than \
+         the buffer and max_unexpected hold, and time ran out"
+    );
+    Error::new(ErrorKind::Truncated, message).about_message(status)
 }
 
 pub fn withdrawn(status: Status) -> Error {

@@ -75,6 +75,12 @@ mod host_rig {
 
     #[test]
     #[ignore = "needs a C compiler, pkg-config and a release build: run scripts/test"]
+    fn the_example_fits_the_16_kib_stack_of_a_user_level_thread() {
+        assert_eq!(run(&mut Prefix::install().build("tests/c/small_stack.c", "")), HELLO);
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler, pkg-config and a release build: run scripts/test"]
     fn each_call_works_from_c_and_refuses_bad_arguments() {
         let prefix = Prefix::install();
         assert_eq!(run(&mut prefix.build("tests/c/calls.c", "")).trim(), env!("CARGO_PKG_VERSION"));

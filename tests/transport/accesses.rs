@@ -257,6 +257,20 @@ pub fn refuse_closed_windows(mut pair: Pair, rounds: usize) {
 }
 
 #[test]
+fn a_refusal_that_the_fabric_loses_fails_its_request_and_not_the_peer() {
+    let fabric = Fabric::new("loss=0.1,seed=1").unwrap();
+    let mut pair = Pair::on(&fabric.device_name(), &[("ack_timeout", "8")]);
+    let closed = pair.a.remote_window(&pair.b.create_window(8).unwrap().key()).unwrap();
+    let kinds: Vec<_> =
+        (0..60).map(|_| pair.a.get(&closed, 0, &mut [0]).unwrap_err().kind()).collect();
+    assert!(
+        kinds.contains(&ErrorKind::TimedOut) && !kinds.contains(&ErrorKind::PeerFailed),
+        "{kinds:?}"
+    );
+    pair.transfer(1, 8);
+}
+
+#[test]
 fn a_notice_cannot_be_recalled_once_its_data_has_moved() {
     Pair::each(&[], |mut pair| {
         let window = pair.b.create_window(8).unwrap();

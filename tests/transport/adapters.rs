@@ -108,6 +108,22 @@ mod host_rig {
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn a_refused_get_fails_though_its_queue_pair_cannot_be_destroyed() {
+        mlx5_rig::run(|| {
+            let (controls, len) = (mlx5_rig::controls(), 1 << 20);
+            let mut pair = Pair::of(open("mlx5_0", &[]), open("mlx5_1", &[]));
+            let closed = pair.a.remote_window(&pair.b.create_window(len).unwrap().key()).unwrap();
+            controls.fail_destroy_qp.store(1, Relaxed);
+            let error = pair.a.get(&closed, 0, &mut vec![0; len]).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidInput);
+            pair.transfer(0, 8);
+            drop(pair);
+            assert_ne!(controls.live_objects.swap(0, Relaxed), 0);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn a_read_that_was_flushed_fails_its_receive_though_its_queue_pair_cannot_be_destroyed() {
         mlx5_rig::run(|| {
             let (controls, len) = (mlx5_rig::controls(), 1 << 20);

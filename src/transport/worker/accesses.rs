@@ -67,7 +67,6 @@ impl Worker {
                 window,
                 how,
                 Block { remote: offset, local: 0, len },
-                Vec::new(),
             )),
         }
         id
@@ -93,20 +92,14 @@ impl Worker {
             }
             None => {
                 let word = Block { remote: offset, local: 0, len };
-                self.queue_access(Access::new(
-                    id,
-                    window,
-                    (verb, Ending::Complete),
-                    word,
-                    Vec::new(),
-                ));
+                self.queue_access(Access::new(id, window, (verb, Ending::Complete), word));
             }
         }
         id
     }
 
     pub fn start_batch(&mut self, window: &RemoteWindow, batch: Batch, loan: Loan) -> OpId {
-        let Batch { is_put, mut blocks, notice } = batch;
+        let Batch { is_put, blocks, notice } = batch;
         let envelope = notice.unwrap_or(Envelope::new(window.peer(), 0));
         if envelope.peer != window.peer() {
             let message = format!(
@@ -119,8 +112,9 @@ impl Worker {
         let id = self.matching.ops.start(State::Accessing, &envelope, loan);
         let verb = if is_put { Verb::Put } else { Verb::Get };
         let ending = if notice.is_some() { Ending::Notice } else { Ending::Complete };
-        let first = if blocks.is_empty() { Block::default() } else { blocks.remove(0) };
-        self.queue_access(Access::new(id, window, (verb, ending), first, blocks));
+        let mut blocks = blocks.into_iter();
+        let first = blocks.next().unwrap_or_default();
+        self.queue_access(Access::new(id, window, (verb, ending), first).followed_by(blocks));
         id
     }
 
@@ -129,8 +123,7 @@ impl Worker {
     pub fn start_flush(&mut self, window: &RemoteWindow, loan: Loan) -> OpId {
         let id = self.matching.ops.start(State::Accessing, &Envelope::new(window.peer(), 0), loan);
         let byte = Block { remote: 0, local: 0, len: 1 };
-        self.route(Access::new(id, window, (Verb::Get, Ending::Complete), byte, Vec::new()));
-        self.guard(id, |worker| _ = worker.advance(window.peer().slot(), true));
+        self.launch(Access::new(id, window, (Verb::Get, Ending::Complete), byte));
         id
     }
 
@@ -142,13 +135,18 @@ impl Worker {
 
     #[inline(never)]
     fn queue_access(&mut self, access: Access) {
-        let (id, slot) = (access.op, access.window.peer().slot());
-        match access.check(self.matching.ops[id].memory().1) {
-            Ok(len) => self.matching.ops[id].status.len = len,
-            Err(error) => {
-                return self.matching.ops.fail(id, error.about_peer(access.window.peer()));
+        let op = &mut self.matching.ops[access.op];
+        match access.check(op.memory().1) {
+            Ok(len) => {
+                op.status.len = len;
+                self.launch(access);
             }
+            Err(error) => self.matching.ops.fail(access.op, error.about_peer(access.window.peer())),
         }
+    }
+
+    fn launch(&mut self, access: Access) {
+        let (id, slot) = (access.op, access.window.peer().slot());
         self.route(access);
         self.guard(id, |worker| _ = worker.advance(slot, true));
     }
@@ -161,8 +159,8 @@ impl Worker {
         };
         let Some(Entry { remote, .. }) = self.peers.get(access.window.peer()) else { return };
         let (peer, address) = (remote.peer.id(), *remote.peer.address());
-        let may_move = address.rails(self.rails.iter().map(Rail::device)).nth(1).is_some();
-        if may_move && matches!(remote.peer.lane, Lane::None) {
+        let may_move = || address.rails(self.rails.iter().map(Rail::device)).nth(1).is_some();
+        if matches!(remote.peer.lane, Lane::None) && may_move() {
             remote.unrouted.push(access);
         } else if remote.rma(rail).start(
             &self.rails[rail],

@@ -6,6 +6,7 @@ use super::{Entry, Worker, turn::drain};
 use crate::{
     Error, ErrorKind,
     transport::{
+        control::Command,
         lane::Lane,
         peer::Fault,
         proto::{
@@ -172,7 +173,11 @@ impl Worker {
         let is_access = Queue::of(completion.wr_id) == Queue::AccessSend;
         let outcome = if is_access {
             let id = remote.peer.id();
-            remote.rma(at).complete(id, rail, &mut self.matching.ops, completion)
+            let outcome = remote.rma(at).complete(id, rail, &mut self.matching.ops, completion);
+            if let Ok(true) = outcome {
+                self.control.command(id, remote.peer.address(), Command::Access(at));
+            }
+            outcome.map(drop)
         } else {
             let queue = remote.peer.lane.rc().map(|lane| lane.queue_mut());
             let Some(queue) = queue.filter(|queue| queue.number() == completion.qp_num) else {

@@ -57,16 +57,19 @@ pub struct Access {
 }
 
 impl Access {
-    /// Moves `block`, and then `rest`. An atomic's block names its word.
+    /// Moves `block`. An atomic's block names its word.
     pub fn new(
         op: OpId,
         window: &RemoteWindow,
         (verb, ending): (Verb, Ending),
         block: Block,
-        rest: Vec<Block>,
     ) -> Self {
-        let (window, rest, start) = (*window, rest.into_iter(), RdmaTarget::default());
+        let (window, (rest, start)) = (*window, Default::default());
         Self { op, window, verb, ending, block, rest, start, direct: None, guess: 0 }
+    }
+
+    pub fn followed_by(self, rest: vec::IntoIter<Block>) -> Self {
+        Self { rest, ..self }
     }
 
     pub(super) fn blocks(&self) -> impl Iterator<Item = &Block> {

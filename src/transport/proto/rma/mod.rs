@@ -5,12 +5,13 @@
 #![allow(unsafe_code)]
 
 mod access;
+mod doubt;
 mod mappings;
 
 use std::{collections::VecDeque, mem, slice, sync::Arc};
 
 pub use self::access::{Access, Ending, Verb};
-use self::mappings::Mappings;
+use self::{doubt::Doubt, mappings::Mappings};
 use crate::{
     Error, ErrorKind,
     transport::{
@@ -37,6 +38,7 @@ pub struct Rma {
     staged: Staged,
     /// Accesses that are over, and have a notice to send.
     notices: Vec<OpId>,
+    doubt: Option<Doubt>,
     /// Why a put that had returned did not arrive, until a flush reports it.
     lost_put: Option<Error>,
     /// Of the queue pairs that are gone.
@@ -54,6 +56,10 @@ enum Link {
         obstacle: Option<Error>,
     },
     Open(Box<SendQueue>),
+}
+
+impl Link {
+    const CONNECTING: Self = Self::Connecting { deadline: None, obstacle: None };
 }
 
 #[derive(Default)]
@@ -88,7 +94,7 @@ impl Rma {
         self.waiting.push_back(access);
         let is_first = matches!(self.link, Link::None);
         if is_first {
-            self.link = Link::Connecting { deadline: None, obstacle: None };
+            self.link = Link::CONNECTING;
         }
         is_first
     }
@@ -111,7 +117,10 @@ impl Rma {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.in_flight.is_empty() && self.notices.is_empty()
+        self.waiting.is_empty()
+            && self.in_flight.is_empty()
+            && self.notices.is_empty()
+            && self.doubt.is_none()
     }
 
     pub fn uses_lent_memory(&self) -> bool {
@@ -167,10 +176,14 @@ impl Rma {
 
     /// Does or posts what waits, as far as there is room. Returns whether it could go on at once.
     pub fn advance(&mut self, rail: &mut Rail, ops: &mut Operations) -> Result<bool, Fault> {
+        let is_cleared = !matches!(self.link, Link::Connecting { obstacle: None, .. });
+        if let Some(doubt) = self.doubt.take_if(|_| is_cleared) {
+            doubt.ops.into_iter().for_each(|op| ops.fail(op, doubt.error.clone()));
+        }
         let Self { link: Link::Open(queue), mappings, waiting, in_flight, staged, notices, .. } =
             self
         else {
-            return Ok(false);
+            return self.doubt.as_ref().map_or(Ok(()), Doubt::verdict).map(|()| false);
         };
         let (is_mapped, mut ended_early) = (rail.port().is_mapped(), Vec::new());
         let mut allowance = if is_mapped { LONGEST_COPY } else { usize::MAX };
@@ -247,17 +260,18 @@ impl Rma {
         queue.refusal().map_or(Ok(allowance == 0 && !waiting.is_empty()), |error| Err(error.into()))
     }
 
-    /// Takes a completion. One that the window's owner refused costs only the queue pair.
+    /// Takes a completion. One that the window's owner refused costs only the queue pair. Returns whether
+    /// another must be asked for.
     pub fn complete(
         &mut self,
         peer: PeerId,
         rail: &mut Rail,
         ops: &mut Operations,
         completion: &Wc,
-    ) -> Result<(), Fault> {
-        let Link::Open(queue) = &mut self.link else { return Ok(()) };
+    ) -> Result<bool, Fault> {
+        let Link::Open(queue) = &mut self.link else { return Ok(false) };
         if queue.number() != completion.qp_num {
-            return Ok(());
+            return Ok(false);
         }
         queue.complete(completion, rail.buffers());
         // The first request to fail vouches for all before it.
@@ -269,7 +283,7 @@ impl Rma {
             self.on_success(piece, rail, ops);
         }
         match completion.status {
-            status::SUCCESS => Ok(()),
+            status::SUCCESS => Ok(false),
             status::REMOTE_ACCESS | status::REMOTE_INVALID_REQUEST | status::REMOTE_OPERATION => {
                 let why = status::describe(completion.status);
                 let refused = |what| {
@@ -282,12 +296,25 @@ impl Rma {
                 let behind = refused(
                     "an earlier access to its windows, and this one was flushed behind that",
                 );
-                self.stop(rail, ops, |op| match op {
-                    None => refused("a put to its windows, or an access before that"),
-                    _ if op == culprit => refused("this access to its window"),
-                    _ => behind.clone(),
-                });
-                Ok(())
+                let lost_put = refused("a put to its windows, or an access before that");
+                for op in self.stop(rail, ops, true, &lost_put) {
+                    let is_culprit = Some(op) == culprit;
+                    ops.fail(
+                        op,
+                        if is_culprit {
+                            refused("this access to its window")
+                        } else {
+                            behind.clone()
+                        },
+                    );
+                }
+                Ok(false)
+            }
+            status::RETRY_EXCEEDED => {
+                let mut doubt = Doubt::new(peer, completion.into());
+                doubt.ops = self.stop(rail, ops, true, &doubt.error);
+                (self.link, self.doubt) = (Link::CONNECTING, Some(doubt));
+                Ok(true)
             }
             _ => Err(completion.into()),
         }
@@ -321,13 +348,16 @@ impl Rma {
     }
 
     pub fn is_timed(&self) -> bool {
-        matches!(self.link, Link::Connecting { .. }) && !self.waiting.is_empty()
+        matches!(self.link, Link::Connecting { .. }) && !self.is_idle()
     }
 
     /// Fails the accesses for which no queue pair has come. Returns when to call again.
     pub fn tick(&mut self, peer: PeerId, rail: &Rail, ops: &mut Operations, now: Time) -> Time {
         let Link::Connecting { deadline, obstacle } = &mut self.link else { return NEVER };
         let timeout = rail.device().settings().peer_timeout();
+        if let Some(doubt) = &mut self.doubt {
+            return doubt.tick(timeout, now);
+        }
         if !self.waiting.is_empty() && now < *deadline.get_or_insert(now.saturating_add(timeout)) {
             return deadline.unwrap_or(NEVER);
         }
@@ -341,37 +371,40 @@ impl Rma {
 
     /// Destroys the queue pair, and ends every access that is not over.
     pub fn fail(&mut self, rail: &mut Rail, ops: &mut Operations, error: &Error) {
-        self.stop(rail, ops, |_| error.clone());
+        self.stop(rail, ops, false, error).into_iter().for_each(|op| ops.fail(op, error.clone()));
     }
 
-    /// `error` is also asked about the puts that have ended early.
+    /// Destroys the queue pair, and returns the operations that are to fail.
     fn stop(
         &mut self,
         rail: &mut Rail,
         ops: &mut Operations,
-        error: impl Fn(Option<OpId>) -> Error,
-    ) {
+        has_failed: bool,
+        lost_put: &Error,
+    ) -> Vec<OpId> {
         if !self.is_confirmed() {
-            self.lost_put = Some(error(None));
+            self.lost_put = Some(lost_put.clone());
         }
         let mut is_stopped = true;
         if let Link::Open(queue) = mem::take(&mut self.link) {
             self.work_requests += queue.work_requests();
             self.doorbells += queue.doorbells();
-            is_stopped = queue.destroy(rail.buffers());
+            // One that has failed touches no more memory, whether or not it can be destroyed.
+            let has_failed = has_failed || queue.is_drained();
+            is_stopped = queue.destroy(rail.buffers()) || has_failed;
         }
         self.mappings = Mappings::default();
-        let mut ended = Vec::new();
+        let mut ended = self.doubt.take().map(|doubt| doubt.ops).unwrap_or_default();
         for Piece { op, bounce, last_of, _pinned, .. } in self.in_flight.drain(..) {
             match (bounce, op) {
                 (Some((buffer, ..)), _) if is_stopped => rail.buffers().give_back(buffer),
-                (None, Some(_)) if !is_stopped => device_out_of_control(),
+                (None, Some(op)) if !is_stopped && !ops.leak_buffer(op) => device_out_of_control(),
                 _ => {}
             }
             ended.extend(last_of.map(|access| access.op));
         }
         ended.extend(self.waiting.drain(..).map(|access| access.op));
-        ended.into_iter().for_each(|op| ops.fail(op, error(Some(op))));
+        ended
     }
 }
 

@@ -1,5 +1,7 @@
 //! Random traffic among several endpoints, compared with a reference matcher.
 
+mod accesses;
+
 use std::{
     collections::{HashMap, HashSet},
     sync::atomic::{AtomicBool, Ordering},
@@ -12,6 +14,7 @@ use eagerlink::{
     Request, Result, Status, Traffic, Transport, sim::Fabric, verbs::Device,
 };
 
+use self::accesses::Windows;
 use crate::support::{
     Random, Settings, alone, config, eventually, forbid_process_vm_readv, pattern, scale,
 };
@@ -39,6 +42,8 @@ struct Message {
     tag: u64,
     len: usize,
     cancelled: bool,
+    /// It leaves when its data has moved, so it has no fixed place among the others.
+    is_notice: bool,
 }
 
 /// A receive or a probe.
@@ -63,11 +68,14 @@ enum Outcome {
 enum Started {
     Send(usize),
     Query(usize),
+    /// To the window of this endpoint.
+    Access(usize),
 }
 
 struct World {
     endpoints: Vec<Endpoint>,
     ids: Vec<Vec<PeerId>>,
+    windows: Windows,
     messages: Vec<Message>,
     queries: Vec<Query>,
     live: HashMap<(usize, Request), Started>,
@@ -94,6 +102,7 @@ impl World {
         let (random, (messages, queries, live, history, reused, succeeded)) =
             (Random(seed), Default::default());
         Self {
+            windows: Windows::new(&mut endpoints),
             endpoints,
             ids,
             messages,
@@ -141,7 +150,7 @@ impl World {
             1 => envelope = envelope.acknowledged(),
             _ => {}
         }
-        self.messages.push(Message { from, to, tag, len, cancelled: false });
+        self.messages.push(Message { from, to, tag, len, cancelled: false, is_notice: false });
         (number, envelope, self.buffer(from, pattern(number as u64, len)))
     }
 
@@ -193,7 +202,7 @@ impl World {
                 let Query { at: there, from: source, mask, .. } = self.queries[*query];
                 there == at && mask == 0 && source.is_none_or(|source| source == from)
             }
-            Started::Send(_) => false,
+            _ => false,
         };
         let (rivals, tag) = (self.live.values().filter(takes_it).count(), self.unique_tag());
         (0..=rivals).for_each(|_| self.start_send(from, at, tag));
@@ -268,6 +277,18 @@ impl World {
         }
     }
 
+    fn recv_vec(&mut self, at: usize) {
+        let (query, wanted) = self.query(at, true);
+        match self.block(at, |endpoint| endpoint.recv_vec(wanted, usize::MAX, Some(MOMENT))) {
+            Err(error) => assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}"),
+            Ok((status, bytes)) => {
+                let outcome = Outcome::Found(self.check(at, Ok(status), &bytes));
+                self.queries.push(Query { outcome, ..query });
+                self.succeeded.insert("recv_vec");
+            }
+        }
+    }
+
     fn start_recv(&mut self, query: Query, start: impl FnOnce(&mut Endpoint, Buffer) -> Request) {
         let (at, buffer) = (query.at, self.room(query.at));
         let request = start(&mut self.endpoints[at], buffer);
@@ -277,7 +298,7 @@ impl World {
 
     fn step(&mut self) {
         let (at, other) = (self.random.below(self.ids.len()), self.random.below(self.ids.len()));
-        match self.random.below(23) {
+        match self.random.below(25) {
             0..2 => {
                 for _ in 0..=self.random.below(6) {
                     let tag = self.common_tag();
@@ -342,6 +363,8 @@ impl World {
                 };
                 ended.into_iter().for_each(|completion| self.complete(at, completion));
             }
+            18 => self.start_access(at, other),
+            19 => self.recv_vec(at),
             _ => (0..self.random.below(12)).for_each(|_| self.turn()),
         }
     }
@@ -363,6 +386,9 @@ impl World {
             (at, status.peer, status.tag, status.len),
             (message.to, self.ids[at][message.from], message.tag, message.len)
         );
+        if message.is_notice {
+            self.windows.check_notice(message.from, at, number);
+        }
         number
     }
 
@@ -390,8 +416,12 @@ impl World {
     }
 
     fn complete(&mut self, at: usize, completion: Completion) {
-        let mut buffer = completion.buffer.unwrap();
-        match (self.live.remove(&(at, completion.request)).unwrap(), completion.result) {
+        let started = self.live.remove(&(at, completion.request)).unwrap();
+        let mut buffer = completion.buffer.unwrap_or(Vec::new().into());
+        match (started, completion.result) {
+            (Started::Access(owner), result) => {
+                self.succeeded.insert(self.windows.check(at, owner, result, &buffer));
+            }
             (Started::Send(number), Err(error)) if error.kind() == ErrorKind::Cancelled => {
                 self.messages[number].cancelled = true
             }
@@ -438,7 +468,7 @@ impl World {
                 .iter()
                 .filter(|it| it.consumes && matches!(it.outcome, Outcome::Found(_)));
             let due = self.messages.iter().filter(|message| !message.cancelled);
-            let is_sending = self.live.values().any(|started| matches!(started, Started::Send(_)));
+            let is_sending = self.live.values().any(|it| !matches!(it, Started::Query(_)));
             (!is_sending && received.count() >= due.count()).then_some(())
         });
     }
@@ -475,8 +505,12 @@ impl World {
                 Outcome::Found(message) => query.from.or(Some(self.messages[message].from)),
                 Outcome::Unmatched => query.from,
             };
-            let first = left.iter().position(|(_, message)| {
+            let is_notice =
+                matches!(query.outcome, Outcome::Found(it) if self.messages[it].is_notice);
+            let first = left.iter().position(|(number, message)| {
                 message.to == query.at
+                    && (!(is_notice || message.is_notice)
+                        || query.outcome == Outcome::Found(*number))
                     && from.is_none_or(|from| from == message.from)
                     && (message.tag ^ query.tag) & query.mask == 0
             });
@@ -525,7 +559,9 @@ fn run_seeds(
         taken.extend(Path::ALL.iter().filter(|&&path| counters.received(path).messages > 0));
     }
     assert!(paths.iter().all(|path| taken.contains(path)), "only {taken:?} were taken");
-    for call in ["send", "try_send", "recv", "recv_timeout", "recv_claimed", "try_recv_fast"] {
+    let sends = ["send", "try_send"].into_iter();
+    let receives = ["recv", "recv_timeout", "recv_claimed", "recv_vec", "try_recv_fast"];
+    for call in sends.chain(receives).chain(["put", "get", "atomic", "refusal"]) {
         assert!(succeeded.contains(call), "no {call} succeeded");
     }
 }

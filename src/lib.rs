@@ -25,6 +25,9 @@ pub mod fuzz;
 #[cfg(all(test, not(fuzzing)))]
 mod fuzz;
 pub mod link;
+#[cfg(all(test, target_arch = "x86_64"))]
+#[path = "../rigs/mlx5/harness.rs"]
+mod mlx5_rig;
 pub mod params;
 mod provider;
 mod replace;

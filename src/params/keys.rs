@@ -96,11 +96,11 @@ keys! {
     Tuning eager_rdma_num: Slots = "32",
         "How many packets of 8 KiB an eager ring holds. Shorter ones take less room.";
     Tuning max_eager_rdma: Count<1024> = "8",
-        "Rings that an endpoint grants on a device.";
+        "Rings that an endpoint grants on a device. The built-in value grows with the locked-memory limit.";
     Tuning eager_rdma_threshold: Count<65535> = "16",
         "Messages from a peer before it gets a ring.";
     Tuning max_connections: Count<65535> = "32",
-        "Reliable connections on a device before further peers stay on datagrams.";
+        "Reliable connections on a device. Further peers use datagrams. The built-in value grows with the locked-memory limit.";
     Tuning rendezvous_threshold: Size = "64k",
         "The size up to which a standard send needs no matching receive.";
     Tuning register_threshold: Option<Size> = "256k",

@@ -30,6 +30,7 @@ pub struct Settings {
     unapplied: Arc<[Unapplied]>,
     /// An unknown key or variable that may be meant to turn the ring off.
     pub(super) slip: Option<Source>,
+    locked_memory: u64,
 }
 
 impl Settings {
@@ -40,7 +41,31 @@ impl Settings {
         unapplied: Vec<Unapplied>,
         slip: Option<Source>,
     ) -> Self {
-        Self { vendor_id, part_id, values: values.into(), unapplied: unapplied.into(), slip }
+        let (values, unapplied) = (values.into(), unapplied.into());
+        Self { vendor_id, part_id, values, unapplied, slip, locked_memory: 0 }
+    }
+
+    /// Raises the caps that nothing has set, as far as that much locked memory allows.
+    pub(crate) fn under_limit(mut self, locked_memory: u64) -> Self {
+        self.locked_memory = locked_memory;
+        let (scale, values) = (self.memory_scale(), Arc::make_mut(&mut self.values));
+        if values.max_connections.source == Source::BuiltIn {
+            values.max_connections.value.0 *= scale;
+        }
+        // Each ring must be polled.
+        if values.max_eager_rdma.source == Source::BuiltIn {
+            values.max_eager_rdma.value.0 *= scale.min(4);
+        }
+        self
+    }
+
+    pub(crate) fn locked_memory(&self) -> u64 {
+        self.locked_memory
+    }
+
+    /// How many times their least size the default caps and pools are.
+    pub(crate) fn memory_scale(&self) -> usize {
+        (self.locked_memory / (32 << 20)).clamp(1, 8) as usize
     }
 
     /// Decides whether a receiver may use the eager ring on a connection with these `facts`.

@@ -57,6 +57,9 @@ pub(crate) fn open(name: &str) -> Result<Arc<dyn Context>> {
     }
 }
 
+/// What many systems allow an ordinary user. The built-in caps fit in it.
+pub(crate) const COMMON_LOCKED_MEMORY: u64 = 8 << 20;
+
 /// An open device. Objects passed to it must come from it; others are refused with an error.
 pub(crate) trait Context: Any + Send + Sync {
     fn attributes(&self) -> &DeviceAttributes;
@@ -102,6 +105,10 @@ pub(crate) trait Context: Any + Send + Sync {
     /// Whether a queue pair that fails gives back a shared receive that it had begun to fill.
     fn flushes_shared_receives(&self) -> bool {
         true
+    }
+    /// How many bytes this process may register, which default caps and pools follow.
+    fn locked_memory(&self) -> u64 {
+        COMMON_LOCKED_MEMORY
     }
     fn counters(&self, _port: u8) -> attributes::PortCounters {
         attributes::PortCounters::default()

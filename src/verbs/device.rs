@@ -113,6 +113,7 @@ impl Device {
         let DeviceAttributes { name, vendor_id, vendor_part_id, .. } = context.attributes();
         let name = if number == 1 { name.clone() } else { format!("{name}:{number}") };
         let settings = options.load_params()?.settings(*vendor_id, *vendor_part_id);
+        let settings = settings.under_limit(context.locked_memory());
         let gid = options.choose_gid(&name, attributes.link_layer, &context.gids(number)?)?;
         tracing::debug!(device = name, index = gid.index, gid = %gid.gid, "chose a GID");
         let partition = Partition::default_of(&*context, number, attributes.link_layer);

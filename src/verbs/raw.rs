@@ -5,8 +5,8 @@ use std::{mem::ManuallyDrop, sync::Arc};
 
 use crate::Result;
 pub(crate) use crate::provider::{
-    AddressHandle, Channel, CompletionQueue, Context, Domain, Join, Membership, QpSpec, QueuePair,
-    Region, SharedRecvQueue, Window,
+    AddressHandle, COMMON_LOCKED_MEMORY, Channel, CompletionQueue, Context, Domain, Join,
+    Membership, QpSpec, QueuePair, Region, SharedRecvQueue, Window,
     attributes::*,
     copy::{SHORT_BELOW, copy, prefetch, prefetch_to_write},
     mapped::Mapped,

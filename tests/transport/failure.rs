@@ -220,6 +220,21 @@ fn a_lost_datagram_is_sent_again_while_its_sender_waits_for_something_else() {
     }
 }
 
+#[test]
+fn a_failed_datagram_receive_costs_no_peer_and_no_message() {
+    let fabric = Fabric::new("ud_errors=0.1,seed=3").unwrap();
+    let config = config(&fabric.device_name(), &[]).transport(Transport::Ud);
+    let (mut hub, mut spokes) = (Endpoint::open(config.clone()).unwrap(), Vec::new());
+    for seed in 0..8 {
+        let mut pair = Pair::of(Endpoint::open(config.clone()).unwrap(), hub);
+        (0..12).for_each(|step| pair.transfer(seed, 1 << step));
+        hub = pair.b;
+        spokes.push(pair.a);
+    }
+    assert!(spokes.iter().any(|spoke| spoke.counters().retransmissions != 0));
+    assert!(hub.peers().iter().all(|&peer| hub.peer_info(peer).unwrap().failure.is_none()));
+}
+
 mod rxe {
     use eagerlink::{Config, Window};
 

@@ -23,7 +23,7 @@ use super::{
     domain::Pd,
     explain, fork,
     handle::check,
-    mlx5, multicast,
+    locked_memory, mlx5, multicast,
     window::WindowOps,
 };
 use crate::{
@@ -265,6 +265,10 @@ impl Context for Adapter {
     /// Soft-RoCE does not. Older kernels give it no vendor id.
     fn flushes_shared_receives(&self) -> bool {
         ![0xff_ffff, 0].contains(&self.attributes.vendor_id)
+    }
+
+    fn locked_memory(&self) -> u64 {
+        locked_memory::limit().filter(|_| !locked_memory::may_exceed_limit()).unwrap_or(u64::MAX)
     }
 
     fn has_windows(&self) -> bool {

@@ -145,6 +145,8 @@ pub(crate) struct CompletionQueue {
     /// The UD queue pair's number as entries have it, and its receives. All others are shared.
     datagram_number: u32,
     datagrams: Option<Arc<RecvQueue>>,
+    /// Earlier entries are of receives from before it was reset.
+    first_datagram: u64,
     shared: Option<Arc<RecvQueue>>,
     events: u32,
     ledgers: Cache,
@@ -158,9 +160,20 @@ impl CompletionQueue {
     pub(super) fn new(direct: Arc<Direct>) -> Self {
         let (next, owner) = direct.entries.locate(0);
         let (datagram_number, ledgers) = (u32::MAX, Cache::new());
-        let (datagrams, shared) = (None, None);
+        let (datagrams, first_datagram, shared) = (None, 0, None);
         let end = next.wrapping_add(direct.entries.count as usize);
-        Self { next, end, owner, datagram_number, datagrams, shared, events: 0, ledgers, direct }
+        Self {
+            next,
+            end,
+            owner,
+            datagram_number,
+            datagrams,
+            first_datagram,
+            shared,
+            events: 0,
+            ledgers,
+            direct,
+        }
     }
 
     /// Takes over the receives of the one UD queue pair that reports here. It is new, and takes two
@@ -169,6 +182,12 @@ impl CompletionQueue {
         let receives = RecvQueue::ring(&describe(self.direct.driver, qp.recv_poster().queue)?)?;
         self.datagram_number = qp.number();
         Ok(self.datagrams.insert(Arc::new(receives)).clone())
+    }
+
+    /// Call when that queue pair has been reset, which empties its receive queue.
+    pub fn forget_datagrams(&mut self) {
+        self.first_datagram = self.direct.entries.written();
+        self.datagrams.iter().for_each(|receives| receives.rewind());
     }
 
     /// Takes over the new queue from which all other queue pairs here take their receives, of one
@@ -257,7 +276,7 @@ impl CompletionQueue {
         count as i32
     }
 
-    /// Reads the next entry, which is written. Returns false for a send of a queue pair that is gone.
+    /// Reads the next entry, which is written. Returns false if its queue pair is gone or was reset.
     #[inline(always)]
     fn translate(&mut self, into: &mut Wc) -> Option<bool> {
         // SAFETY: the adapter leaves the entry alone until it is consumed.
@@ -278,7 +297,11 @@ impl CompletionQueue {
                 let Direct { ledgers, entries, .. } = &*self.direct;
                 self.ledgers.id(ledgers, entries.consumed.load(Relaxed), qp_num, wqe)
             }
-            0 if qp_num == self.datagram_number => Some(self.datagrams.as_ref()?.complete_next()),
+            0 if qp_num == self.datagram_number => {
+                let receives = self.datagrams.as_ref()?;
+                let is_current = self.direct.entries.consumed.load(Relaxed) >= self.first_datagram;
+                is_current.then(|| receives.complete_next())
+            }
             0 | SCATTERED if !is_send && qp_num != self.datagram_number => {
                 let scattered = (format == SCATTERED).then_some(self.next.cast());
                 // SAFETY: the entry is of that queue.

@@ -123,6 +123,12 @@ impl RecvQueue {
         *posting = (head, count);
     }
 
+    /// Starts a ring over, as the adapter and libmlx5 do when its queue pair is reset.
+    pub(super) fn rewind(&self) {
+        *self.posting.lock() = (0, 0);
+        self.oldest.store(0, Relaxed);
+    }
+
     /// The id of the ring's receive that has just completed.
     pub(super) fn complete_next(&self) -> u64 {
         let wqe = self.oldest.load(Relaxed);

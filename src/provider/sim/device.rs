@@ -176,6 +176,10 @@ impl Context for SimContext {
         Arc::new(SimScheduler(self.fabric.clone()))
     }
 
+    fn locked_memory(&self) -> u64 {
+        self.options.locked_memory
+    }
+
     fn has_windows(&self) -> bool {
         true
     }

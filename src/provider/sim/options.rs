@@ -7,7 +7,7 @@ use crate::{
 };
 
 const FABRIC_KEYS: [&str; 6] = ["seed", "loss", "duplicate", "reorder", "delay", "clock"];
-const ADAPTER_KEYS: [&str; 11] = [
+const ADAPTER_KEYS: [&str; 12] = [
     "placement",
     "query",
     "routing",
@@ -19,6 +19,7 @@ const ADAPTER_KEYS: [&str; 11] = [
     "srq",
     "max_message",
     "locked_memory",
+    "ud_errors",
 ];
 const LONGEST_DELAY: Nanos = 3_600_000_000_000;
 
@@ -53,6 +54,8 @@ pub(super) struct AdapterOptions {
     pub srq: bool,
     pub max_message: u32,
     pub locked_memory: u64,
+    /// The chance that a datagram fails its receive.
+    pub ud_errors: f64,
 }
 
 impl Default for AdapterOptions {
@@ -69,6 +72,7 @@ impl Default for AdapterOptions {
             srq: true,
             max_message: 1 << 30,
             locked_memory: u64::MAX,
+            ud_errors: 0.0,
         }
     }
 }
@@ -134,6 +138,7 @@ impl Options {
             "srq" => adapter.srq = either(value, "no", "yes")?,
             "max_message" => adapter.max_message = size(value, 1 << 31, "1 to 2G")? as u32,
             "locked_memory" => adapter.locked_memory = parse_size(value)?,
+            "ud_errors" => adapter.ud_errors = probability(value)?,
             _ => return Ok(false),
         }
         Ok(true)

@@ -170,6 +170,9 @@ impl World {
         let qp = &self.qps[id];
         match packet.body {
             Body::Datagram(part, _) => {
+                if self.random.chance(self.adapters[qp.lid].options.ud_errors) {
+                    return self.claim_receive(id).and(Err(Refusal::ReceiveTooShort));
+                }
                 self.fill_receive(id, GRH_BYTES as u64, &packet.data)?;
                 if let Some(header) = packet.route_header(gid(packet.source)) {
                     self.fill_receive(id, 0, &header)?;

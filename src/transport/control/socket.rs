@@ -10,15 +10,12 @@ use super::packet::{MAX_LEN, Packet};
 use crate::{
     Error, Result,
     transport::{
-        rail::{
-            Completions, Destination, Port, Queue, Receives, RecvBuffer, SendBuffers, SendQueue,
-            Size, datagram_queue,
-        },
+        rail::{Completions, Datagrams, Destination, Pool, Port, Queue, SendBuffers, Size},
         wire::Contact,
     },
     verbs::{
         PortAddress,
-        raw::{AddressHandle, Channel, GRH_BYTES, Time, Wc, status},
+        raw::{AddressHandle, Channel, GRH_BYTES, Time, Wc},
     },
 };
 
@@ -28,8 +25,7 @@ const SENDS: usize = 64;
 const OUTBOX: usize = 1 << 14;
 
 pub(super) struct Socket {
-    queue: SendQueue,
-    receives: Receives,
+    datagrams: Datagrams,
     buffers: SendBuffers,
     outbox: VecDeque<(Destination, Vec<u8>)>,
     unresolved: HashMap<PortAddress, (Time, Error)>,
@@ -43,16 +39,15 @@ pub(super) struct Socket {
 impl Socket {
     pub fn open(port: Arc<Port>) -> Result<Self> {
         // Never direct: this task has a thread of its own, and the worker's doorbell is for one.
-        let mut completions = Completions::new(&port.device, RECEIVES + SENDS, false)?;
-        let (queue, receives) =
-            datagram_queue(&port.device, &mut completions, RECEIVES, GRH_BYTES + MAX_LEN)?;
+        let mut completions = Completions::new(&port.device, 2 * (RECEIVES + SENDS), false)?;
+        let pool = Pool { first: RECEIVES, most: RECEIVES, room: GRH_BYTES + MAX_LEN };
+        let datagrams = Datagrams::open(&port.device, &mut completions, pool)?;
         let buffers = SendBuffers::new(
             port.device.domain(),
             &[Size { room: MAX_LEN, chunk: SENDS, limit: SENDS }],
         )?;
         Ok(Self {
-            queue,
-            receives,
+            datagrams,
             buffers,
             outbox: VecDeque::new(),
             unresolved: HashMap::new(),
@@ -64,7 +59,7 @@ impl Socket {
     }
 
     pub fn contact(&self) -> Contact {
-        Contact { port: self.port.device.address(), qpn: self.queue.number() }
+        Contact { port: self.port.device.address(), qpn: self.datagrams.queue.number() }
     }
 
     /// Whether the queue pair with this number at that port can be reached without waiting for its
@@ -109,9 +104,17 @@ impl Socket {
         self.flush();
     }
 
+    /// Restarts the queue pair if it has failed, and sends what waits.
     fn flush(&mut self) {
+        let Self { datagrams, port, completions, buffers, .. } = self;
+        if datagrams.has_failed()
+            && let Err(error) = datagrams.restart(&port.device, completions, buffers)
+        {
+            tracing::warn!(%error, "cannot restart the control queue pair");
+            return self.outbox.clear();
+        }
         while let Some((to, bytes)) = self.outbox.front() {
-            if !self.queue.send_datagram(&mut self.buffers, to, 0, &[bytes]) {
+            if !self.datagrams.queue.send_datagram(&mut self.buffers, to, 0, &[bytes]) {
                 return;
             }
             self.outbox.pop_front();
@@ -129,21 +132,16 @@ impl Socket {
     pub fn receive(&mut self) -> Option<Option<Packet>> {
         let mut completion = [Wc::default()];
         while self.completions.poll(&mut completion) == 1 {
-            let [Wc { wr_id, status, byte_len, .. }] = completion;
-            if Queue::of(wr_id) == Queue::DatagramSend {
-                self.queue.complete_datagram(&completion[0], &mut self.buffers);
+            let [completion] = &completion;
+            if Queue::of(completion.wr_id) == Queue::DatagramSend {
+                self.datagrams.queue.complete_datagram(completion, &mut self.buffers);
                 self.flush();
-            } else if status != status::FLUSHED {
-                let buffer = RecvBuffer(wr_id);
-                let len = if status == status::SUCCESS { byte_len as usize } else { 0 };
-                // SAFETY: the completion gave the buffer back, and it is posted after decoding.
-                let bytes = unsafe { self.receives.bytes(buffer) };
-                let packet = bytes.get(GRH_BYTES..len).and_then(Packet::decode);
-                // SAFETY: the buffer is this queue's, and the packet is a copy.
-                if let Err(error) = unsafe { self.receives.post(&[buffer]) } {
-                    tracing::warn!(%error, "lost a control receive");
-                }
+            // SAFETY: it is of a receive.
+            } else if let Some(packet) = unsafe { self.datagrams.read(completion, Packet::decode) }
+            {
                 return Some(packet);
+            } else {
+                self.flush();
             }
         }
         None

@@ -80,6 +80,13 @@ impl Completions {
         }
     }
 
+    /// Call when that queue pair has been reset.
+    pub(super) fn forget_datagrams(&mut self) {
+        if let Form::Direct(cq) = &mut self.form {
+            cq.forget_datagrams();
+        }
+    }
+
     /// The way to post to its one shared receive queue.
     pub(super) fn shared_receives(&mut self, srq: &Arc<dyn SharedRecvQueue>) -> Result<RecvForm> {
         match &mut self.form {

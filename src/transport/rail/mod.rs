@@ -5,22 +5,25 @@
 mod budget;
 mod chain;
 mod completions;
+mod datagrams;
 mod port;
 mod receives;
 mod send_buffers;
 mod send_queue;
+mod sizes;
 mod work_id;
 
 use std::{mem, sync::Arc};
 
-use self::port::{ACCESS_DEPTH, DATAGRAM_DEPTH, DEEP_ACCESS_DEPTH, MESSAGE_DEPTH};
 pub use self::{
     budget::{Budget, Lease},
     completions::{Arrival, Completions},
-    port::{OWN_RECEIVES, Port, datagram_queue},
+    datagrams::{Datagrams, Pool},
+    port::{OWN_RECEIVES, Port},
     receives::{RECEIVE_BATCH, Receives, RecvBuffer},
     send_buffers::{SendBuffer, SendBuffers, Size},
     send_queue::{Destination, QKEY, SendQueue, Target, inline},
+    sizes::{RECEIVES_FOR_EACH, Sizes},
     work_id::{MAX_PEERS, Queue, peer_of, position_of},
 };
 use super::wire::PACKET_ROOM;
@@ -28,29 +31,17 @@ use crate::{
     Error, ErrorKind, Result,
     verbs::{
         Device,
-        raw::{Channel, GRH_BYTES, Wc},
+        raw::{Channel, Wc},
     },
 };
 
 /// Completions taken in one poll.
 pub const POLL_BATCH: usize = 16;
-/// Receives that busy connections share, beyond their base windows.
-pub const SPARE_WINDOW: usize = 96;
-/// The most receives that an idle connection keeps.
-pub const RECEIVES_FOR_EACH: usize = 9;
-/// Completion-queue entries for connections that carry window access.
-const ACCESS_COMPLETIONS: usize = 256 * ACCESS_DEPTH as usize;
-/// And for the first few of them, which take a whole batch behind one doorbell.
-const DEEP_COMPLETIONS: usize = 4 * (DEEP_ACCESS_DEPTH as usize + 1);
-const DATAGRAM_RECEIVES: usize = 128;
-const SEND_BUFFERS: [Size; 2] =
-    [Size { room: 320, chunk: 64, limit: 1024 }, Size { room: PACKET_ROOM, chunk: 16, limit: 128 }];
 
 pub struct Rail {
     completions: Completions,
+    datagrams: Datagrams,
     port: Arc<Port>,
-    datagrams: SendQueue,
-    datagram_receives: Receives,
     buffers: SendBuffers,
     /// Shared receives that wait for a full batch. As many extra ones are posted, so no credit
     /// relies on them.
@@ -81,60 +72,46 @@ impl Rail {
     }
 
     fn new(device: Device, rail: usize, datagrams_only: bool, is_direct: bool) -> Result<Self> {
-        let attributes = device.attributes();
-        let connections = if datagrams_only { 0 } else { device.settings().max_connections() };
-        let shared_depth = (connections * RECEIVES_FOR_EACH + SPARE_WINDOW + 2 * RECEIVE_BATCH)
-            .min(attributes.max_srq_wr as usize)
-            .min(attributes.max_cqe as usize / 4);
-        // A receive that is lost cannot be told from one that is being filled, and so never be reused.
-        let shared_depth =
-            if device.context().flushes_shared_receives() { shared_depth } else { 0 };
-        let fixed = shared_depth + DATAGRAM_RECEIVES + DATAGRAM_DEPTH as usize;
-        let entries =
-            fixed + connections * (MESSAGE_DEPTH as usize + OWN_RECEIVES) + ACCESS_COMPLETIONS;
-        let entries = entries.min(attributes.max_cqe as usize).max(fixed);
-        let deep = DEEP_COMPLETIONS.min((attributes.max_cqe as usize).saturating_sub(entries));
-
+        let sizes = Sizes::of(&device, datagrams_only);
+        let entries = sizes.fixed_completions + sizes.completions + sizes.deep_completions;
         let (domain, mut completions) =
-            (device.domain(), Completions::new(&device, entries + deep, is_direct)?);
-        let shared = if connections > 0 && shared_depth >= 2 * RECEIVE_BATCH {
-            let srq = domain.clone().create_srq(shared_depth as u32, 1)?;
+            (device.domain(), Completions::new(&device, entries, is_direct)?);
+        let shared = if sizes.shared_receives != 0 {
+            let srq = domain.clone().create_srq(sizes.shared_receives as u32, 1)?;
             let receives = Receives::new(
                 domain,
                 completions.shared_receives(&srq)?,
                 Queue::SharedReceive,
-                shared_depth,
+                sizes.shared_receives,
                 PACKET_ROOM,
             );
             receives.add(RECEIVE_BATCH)?;
             Some((srq, Arc::new(receives)))
-        } else if is_direct && connections > 0 {
+        } else if is_direct && sizes.connections > 0 {
             return Err(Error::new(ErrorKind::Unsupported, "it needs a shared receive queue"));
         } else {
             None
         };
-        let room = GRH_BYTES + device.port_attributes().active_mtu.bytes() as usize;
-        let (datagrams, datagram_receives) =
-            datagram_queue(&device, &mut completions, DATAGRAM_RECEIVES, room)?;
+        let datagrams = Datagrams::open(&device, &mut completions, sizes.datagrams)?;
         Ok(Self {
-            buffers: SendBuffers::new(domain, &SEND_BUFFERS)?,
+            buffers: SendBuffers::new(domain, &sizes.send_buffers)?,
             unposted: Vec::with_capacity(RECEIVE_BATCH),
             ran_dry: false,
             port: Arc::new(Port {
                 rail,
-                datagram_qpn: datagrams.number(),
-                connections: Budget::new(connections),
-                spare_window: Budget::new(SPARE_WINDOW),
+                sizes,
+                datagram_qpn: datagrams.queue.number(),
+                connections: Budget::new(sizes.connections),
+                spare_window: Budget::new(sizes.spare_window),
                 rings: Budget::new(device.settings().max_eager_rdma()),
-                completions: Budget::new(entries - fixed),
-                deep_completions: Budget::new(deep),
+                completions: Budget::new(sizes.completions),
+                deep_completions: Budget::new(sizes.deep_completions),
                 queues: completions.queues().clone(),
                 shared,
                 device,
             }),
             completions,
             datagrams,
-            datagram_receives,
         })
     }
 
@@ -151,7 +128,7 @@ impl Rail {
     }
 
     pub fn datagrams(&self) -> &SendQueue {
-        &self.datagrams
+        &self.datagrams.queue
     }
 
     pub fn buffers(&mut self) -> &mut SendBuffers {
@@ -187,39 +164,40 @@ impl Rail {
     }
 
     pub fn has_room_for_datagrams(&mut self, count: usize, len: usize) -> bool {
-        let has_slots = self.datagrams.has_room_for(count);
+        let has_slots = self.datagrams.queue.has_room_for(count);
         self.ran_dry |= !has_slots;
         has_slots && self.has_buffers(count, len, 0)
     }
 
     /// False is back-pressure.
     pub fn send_datagram(&mut self, to: &Destination, immediate: u32, parts: &[&[u8]]) -> bool {
-        let sent = self.datagrams.send_datagram(&mut self.buffers, to, immediate, parts);
+        let sent = self.datagrams.has_failed()
+            || self.datagrams.queue.send_datagram(&mut self.buffers, to, immediate, parts);
         self.ran_dry |= !sent;
         sent
     }
 
     pub fn complete_datagram(&mut self, completion: &Wc) {
-        self.datagrams.complete_datagram(completion, &mut self.buffers);
+        self.datagrams.queue.complete_datagram(completion, &mut self.buffers);
     }
 
-    /// Shows `read` the datagram of a completion from this rail's UD receives, then posts its
-    /// buffer again.
-    ///
     /// # Safety
-    /// The completion is a successful one of that queue, and is used only once.
+    /// As for [`Datagrams::read`].
     pub unsafe fn read_datagram<T>(
         &mut self,
         completion: &Wc,
         read: impl FnOnce(&[u8]) -> T,
-    ) -> Result<T> {
-        let buffer = RecvBuffer(completion.wr_id);
-        // SAFETY: the completion gave the buffer back, and it is posted after its last use.
-        unsafe {
-            let bytes = self.datagram_receives.bytes(buffer);
-            let outcome = read(bytes.get(GRH_BYTES..completion.byte_len as usize).unwrap_or(&[]));
-            self.datagram_receives.post(&[buffer]).map(|()| outcome)
+    ) -> Option<T> {
+        // SAFETY: the caller's contract.
+        unsafe { self.datagrams.read(completion, read) }
+    }
+
+    /// Restarts the UD queue pair if it has failed.
+    pub fn mend_datagrams(&mut self) -> Result<()> {
+        if !self.datagrams.has_failed() {
+            return Ok(());
         }
+        self.datagrams.restart(&self.port.device, &mut self.completions, &mut self.buffers)
     }
 
     /// Posts a buffer of the shared receive queue again, with the next full batch.

@@ -3,15 +3,15 @@
 use std::sync::Arc;
 
 use super::{
-    Budget, Completions, Lease, QKEY, Queue, RECEIVE_BATCH, Receives, SendQueue,
-    completions::Queues, receives::RecvForm,
+    Budget, Lease, QKEY, Queue, RECEIVE_BATCH, Receives, SendQueue, Sizes, completions::Queues,
+    receives::RecvForm,
 };
 use crate::{
     Error, ErrorKind, Result,
     transport::wire::PACKET_ROOM,
     verbs::{
         Device,
-        raw::{Access, GRH_BYTES, QpCapacity, QpKind, QueuePair, SharedRecvQueue, Transition},
+        raw::{Access, QpCapacity, QpKind, QueuePair, SharedRecvQueue, Transition},
     },
 };
 
@@ -29,6 +29,7 @@ pub struct Port {
     pub device: Device,
     /// Which of the endpoint's rails it is.
     pub rail: usize,
+    pub sizes: Sizes,
     pub datagram_qpn: u32,
     /// How many more RC connections may carry messages.
     pub connections: Budget,
@@ -117,7 +118,9 @@ impl Port {
             access = access | Access::REMOTE_ATOMIC;
         }
         let qp = self.queues.create(&self.device, QpKind::Rc, capacity, srq)?;
-        initialised(&self.device, qp, access).inspect(|qp| qp.connect_once())
+        initialise(&self.device, &*qp, access)?;
+        qp.connect_once();
+        Ok(qp)
     }
 
     fn reserve_completions(&self, entries: u32) -> Result<Lease> {
@@ -131,41 +134,7 @@ impl Port {
     }
 }
 
-/// A UD queue pair in RTS, with `depth` receives of `room` bytes posted.
-pub fn datagram_queue(
-    device: &Device,
-    completions: &mut Completions,
-    depth: usize,
-    room: usize,
-) -> Result<(SendQueue, Receives)> {
-    let capacity = QpCapacity {
-        send_depth: DATAGRAM_DEPTH,
-        recv_depth: depth as u32,
-        send_sge: 1,
-        recv_sge: 2,
-        inline: 0,
-    };
-    let qp = completions.queues().create(device, QpKind::Ud, capacity, None)?;
-    let qp = initialised(device, qp, Access::LOCAL_READ)?;
-    let form = completions.datagram_receives(&*qp)?;
-    let mut receives = Receives::new(device.domain(), form, Queue::DatagramReceive, depth, room);
-    let mtu = device.port_attributes().active_mtu.bytes();
-    if room < GRH_BYTES + mtu as usize {
-        receives = receives.with_overflow(mtu)?;
-    }
-    receives.add(depth)?;
-    qp.modify(&Transition::Rtr(None))?;
-    qp.modify(&Transition::Rts { psn: 0, retry: device.retry(), max_rd_atomic: 0 })?;
-    let first_id = Queue::DatagramSend.first_send_id(0);
-    Ok((SendQueue::new(qp, completions.queues(), first_id, capacity, None)?, receives))
-}
-
-fn initialised(
-    device: &Device,
-    qp: Box<dyn QueuePair>,
-    access: Access,
-) -> Result<Box<dyn QueuePair>> {
+pub(super) fn initialise(device: &Device, qp: &dyn QueuePair, access: Access) -> Result<()> {
     let (port, pkey_index) = (device.port_number(), device.partition().index);
-    qp.modify(&Transition::Init { port, pkey_index, access, qkey: QKEY })?;
-    Ok(qp)
+    qp.modify(&Transition::Init { port, pkey_index, access, qkey: QKEY })
 }

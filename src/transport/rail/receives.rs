@@ -1,7 +1,7 @@
 //! Receive buffers, posted ahead of any credit that relies on them.
 #![allow(unsafe_code)]
 
-use std::{cell::UnsafeCell, io, ptr, slice, sync::Arc};
+use std::{cell::UnsafeCell, io, mem::MaybeUninit, ptr, slice, sync::Arc};
 
 use parking_lot::Mutex;
 
@@ -22,7 +22,7 @@ pub(super) enum RecvForm {
     Direct(Arc<mlx5::RecvQueue>),
 }
 
-/// A receive's id: its number, above the bits for its queue.
+/// A receive's id: the bits for its queue, its number and, in the upper half, a count of resets.
 #[derive(Clone, Copy)]
 pub struct RecvBuffer(pub u64);
 
@@ -34,8 +34,9 @@ pub struct Receives {
     room: usize,
     /// Takes what does not fit a buffer, where a receive that is too short would stop the queue.
     overflow: Option<(Block, u32)>,
-    /// One for each buffer that the queue may have, made once. It belongs to whoever has the buffer.
-    requests: Vec<UnsafeCell<Request>>,
+    /// One for each buffer that the queue may have, written when that is made. It belongs to whoever
+    /// has the buffer.
+    requests: Box<[MaybeUninit<UnsafeCell<Request>>]>,
     /// The memory, and how many buffers that is.
     blocks: Mutex<(Vec<Block>, usize)>,
     /// Posted receives that no credit relies on yet.
@@ -66,8 +67,7 @@ impl Receives {
             queue,
             room,
             overflow: None,
-            // SAFETY: a request is integers and pointers.
-            requests: unsafe { Box::new_zeroed_slice(depth).assume_init() }.into_vec(),
+            requests: Box::new_uninit_slice(depth),
             blocks: Mutex::default(),
             unpromised: Budget::new(0),
         }
@@ -114,7 +114,8 @@ impl Receives {
         };
         let overflow = self.overflow.as_ref().map(|(block, len)| element(block, 0, *len));
         let mut ids = Vec::with_capacity(count);
-        for (at, request) in requests.iter().map(UnsafeCell::get).enumerate() {
+        for (at, request) in requests.iter().map(|it| UnsafeCell::raw_get(it.as_ptr())).enumerate()
+        {
             let wr_id = ((first + at) as u64) << 3 | self.queue as u64;
             let list =
                 [element(&block, at * stride, self.room as u32), overflow.unwrap_or_default()];
@@ -134,7 +135,35 @@ impl Receives {
 
     #[inline(always)]
     fn request(&self, buffer: RecvBuffer) -> *mut Request {
-        self.requests[(buffer.0 >> 3) as usize].get()
+        UnsafeCell::raw_get(self.requests[(buffer.0 as u32 >> 3) as usize].as_ptr())
+    }
+
+    /// Posts every buffer again after `reset`. Completions from before are not
+    /// [current](Receives::is_current) then.
+    ///
+    /// # Safety
+    /// If `reset` succeeds it has emptied the queue, and nobody has a buffer.
+    pub unsafe fn post_all(&self, reset: impl FnOnce() -> Result<()>) -> Result<()> {
+        // Held throughout, so that no other thread adds buffers meanwhile.
+        let (_, buffers) = &*self.blocks.lock();
+        reset()?;
+        (0..*buffers as u64).try_for_each(|number| {
+            // SAFETY: the caller's contract.
+            unsafe {
+                let id = &mut (*self.request(RecvBuffer(number << 3))).wr.wr_id;
+                *id = id.wrapping_add(1 << 32);
+                self.post(&[RecvBuffer(*id)])
+            }
+        })
+    }
+
+    /// Whether the queue has not been reset since this receive was posted.
+    ///
+    /// # Safety
+    /// A completion of this queue named `buffer`, and no other thread calls [`Receives::post_all`].
+    pub unsafe fn is_current(&self, buffer: RecvBuffer) -> bool {
+        // SAFETY: the request is written, and only `post_all` changes its id.
+        unsafe { (*self.request(buffer)).wr.wr_id == buffer.0 }
     }
 
     /// # Safety

@@ -526,6 +526,18 @@ impl SendQueue {
         }
     }
 
+    /// Starts over on a UD queue pair that was reset, whose requests will never complete.
+    pub(super) fn restart(&mut self, queues: &Queues, buffers: &mut SendBuffers) -> Result<()> {
+        self.complete(
+            &Wc { wr_id: self.last_id, status: status::FLUSHED, ..Wc::default() },
+            buffers,
+        );
+        if let Some(direct) = &queues.direct {
+            self.form = Form::Direct(direct.send_queue(&*self.qp, true)?);
+        }
+        Ok(())
+    }
+
     /// Frees the slots and buffers up to this request.
     pub fn complete(&mut self, completion: &Wc, buffers: &mut SendBuffers) {
         let newly = position_of(completion.wr_id).wrapping_sub(self.completed);

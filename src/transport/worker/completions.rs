@@ -143,24 +143,14 @@ impl Worker {
     #[inline(never)]
     fn on_other(&mut self, at: usize) -> bool {
         let (rail, completion) = (self.batch.rail, &{ self.batch.completions[at] });
-        let is_ud = |remote: &Remote| matches!(remote.peer.lane, Lane::Ud(_));
         match Queue::of(completion.wr_id) {
             Queue::SharedReceive | Queue::OwnReceive => return self.on_receive(rail, completion),
             Queue::MessageSend | Queue::AccessSend => self.on_sent(rail, completion),
-            Queue::DatagramReceive if completion.status == status::SUCCESS => {
-                if let Err(error) = self.on_datagram(rail, completion) {
-                    self.fail_rail(rail, &error, is_ud);
-                }
-            }
+            Queue::DatagramReceive => self.on_datagram(rail, completion),
             // One that failed is sent again, like any that is lost.
             Queue::DatagramSend => {
                 self.rails[rail].complete_datagram(completion);
                 self.peers.feed();
-            }
-            _ if completion.status == status::SUCCESS => {}
-            _ => {
-                let message = format!("UD: {}", status::describe(completion.status));
-                self.fail_rail(rail, &Error::new(ErrorKind::Io, message), is_ud);
             }
         }
         false
@@ -246,7 +236,7 @@ impl Worker {
         }
     }
 
-    fn on_datagram(&mut self, rail: usize, completion: &Wc) -> crate::Result<()> {
+    fn on_datagram(&mut self, rail: usize, completion: &Wc) {
         let slot = u32::from_be(completion.imm_data);
         if self.peers.at(slot).is_none_or(|entry| matches!(entry.remote.peer.lane, Lane::None)) {
             self.take_notices();
@@ -261,13 +251,22 @@ impl Worker {
             peer.hear(throttle);
             Some(arrived)
         };
-        // SAFETY: the completion is a successful one of that queue.
-        match unsafe { self.rails[rail].read_datagram(completion, arrive) }? {
-            Some(Ok(())) => self.drain_all(slot),
-            Some(Err(violation)) => self.fail(slot, violation.into()),
-            None => self.control.count_rejected(),
+        // SAFETY: the completion is of one of that queue's receives.
+        match unsafe { self.rails[rail].read_datagram(completion, arrive) } {
+            Some(Some(Ok(()))) => self.drain_all(slot),
+            Some(Some(Err(violation))) => self.fail(slot, violation.into()),
+            Some(None) => self.control.count_rejected(),
+            // It is sent again, like any that is lost.
+            None => self.peers.feed(),
         }
-        Ok(())
+        self.mend_datagrams(rail);
+    }
+
+    /// Only a queue pair that cannot be restarted costs its peers.
+    pub(super) fn mend_datagrams(&mut self, rail: usize) {
+        if let Err(error) = self.rails[rail].mend_datagrams() {
+            self.fail_rail(rail, &error, |remote| matches!(remote.peer.lane, Lane::Ud(_)));
+        }
     }
 
     /// Handles every packet that has come from a peer, and wakes it.

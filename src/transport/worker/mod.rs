@@ -220,6 +220,7 @@ impl Worker {
                 Demand { ring: port.rings.take_demand(), window: port.spare_window.take_demand() };
             rail.buffers().retry_growth();
         }
+        (0..self.rails.len()).for_each(|rail| self.mend_datagrams(rail));
         for slot in self.peers.slots() {
             let Some(Entry { remote, .. }) = self.peers.at(slot) else { continue };
             let rail = remote.peer.rail();

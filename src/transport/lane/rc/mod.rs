@@ -15,8 +15,8 @@ use crate::{
     Error, Result,
     transport::{
         rail::{
-            Lease, OWN_RECEIVES, Port, RECEIVES_FOR_EACH, Rail, Receives, RecvBuffer, SPARE_WINDOW,
-            SendQueue, Target,
+            Lease, OWN_RECEIVES, Port, RECEIVES_FOR_EACH, Rail, Receives, RecvBuffer, SendQueue,
+            Target,
         },
         wire::{
             Flag, Incoming, Outgoing, PACKET_ROOM, RemoteMemory, Signal, Throttle, Violation, Word,
@@ -96,7 +96,8 @@ impl RcLane {
         let bonus = usize::from(FIRST_WINDOW - BASE_WINDOW);
         if !receives.is_shared() {
             window = (OWN_RECEIVES - ALL_RESERVES) as u8;
-        } else if port.spare_window.left() > SPARE_WINDOW / 2 && spare_window.grow(bonus) {
+        } else if port.spare_window.left() > port.sizes.spare_window / 2 && spare_window.grow(bonus)
+        {
             window = FIRST_WINDOW;
         }
         let mut backing = receives.empty_lease();

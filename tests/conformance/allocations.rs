@@ -77,13 +77,13 @@ fn posting_and_polling(rig: &rig::Rig) {
 
 #[test]
 fn posting_and_polling_on_shm_allocate_nothing() {
-    rig::on_shm(posting_and_polling);
+    crate::rigs::on_shm(posting_and_polling);
 }
 
 mod host_rig {
     #[test]
     #[ignore = "needs a C compiler: run scripts/test"]
     fn posting_and_polling_on_an_adapter_allocate_nothing() {
-        crate::rig::on_mlx5(super::posting_and_polling);
+        crate::rigs::on_mlx5(super::posting_and_polling);
     }
 }

@@ -5,7 +5,10 @@ use eagerlink::{
     verbs::{Device, Inline, RawSegments, Rc, RemoteAccess, Request},
 };
 
-use crate::rig::{self, End, assert_fails};
+use crate::{
+    rig::{self, End, Pair, assert_fails, filled, pattern},
+    rigs,
+};
 
 #[test]
 fn lengths_are_summed_without_wrapping() {
@@ -33,10 +36,10 @@ fn lengths_are_summed_without_wrapping() {
 
 #[test]
 fn a_partition_keeps_other_partitions_out() {
-    rig::on_sim(|rig| {
+    rigs::on_sim(|rig| {
         for (theirs, reachable) in [(0x8001, true), (0xffff, false)] {
             let a = End::<Rc, _>::new(&rig.a, |qp| qp.pkey(1));
-            let mut pair = rig::Pair::connect(a, End::new(&rig.b, |qp| qp.pkey(theirs)));
+            let mut pair = Pair::connect(a, End::new(&rig.b, |qp| qp.pkey(theirs)));
             pair.b.qp.receive(0, ()).unwrap();
             pair.a.qp.post(Request::send(())).unwrap();
             assert_eq!(pair.next_at_a().result().is_ok(), reachable);
@@ -53,6 +56,55 @@ fn running_out_of_locked_memory_can_be_recovered_from() {
     device.buffer(48 << 10).unwrap();
 }
 
+#[test]
+fn memory_on_demand_is_not_locked() {
+    let device = Device::open("sim:locked_memory=4K").unwrap();
+    assert_fails(device.buffer(8192), ErrorKind::Exhausted, &["`locked_memory`", "to 8192"]);
+    device.memory().on_demand().buffer(8192).unwrap();
+}
+
+#[test]
+fn a_buffer_longer_than_a_message_goes_in_slices() {
+    let fabric = eagerlink::sim::Fabric::new("max_message=4K").unwrap();
+    let device = Device::open(&fabric.device_name()).unwrap();
+    let mut pair = Pair::<Rc>::connect(End::new(&device, |qp| qp), End::new(&device, |qp| qp));
+    let bytes = pattern(0, 10_000);
+    let refused = pair.a.qp.post(Request::send(filled(&device, &bytes))).unwrap_err();
+    assert!(refused.to_string().contains("slices of at most 4096"), "{refused}");
+    let source = refused.into_buffer().unwrap().share();
+    let mut target = device.memory().register(vec![0; 10_000]).unwrap();
+    for start in [8192, 0, 4096] {
+        pair.b.qp.receive(0, target.slice(start..10_000)).unwrap();
+        pair.a
+            .qp
+            .post(Request::send(source.slice(start..10_000.min(start + 4096)).unwrap()))
+            .unwrap();
+        target = pair.success_at_b().into_buffer().unwrap();
+    }
+    target.set_len(10_000).unwrap();
+    assert_eq!(target[..], bytes);
+
+    // Lengths are not cut to 32 bits. `sim` pins nothing, so this takes no memory.
+    let vast = device.memory().register(vec![0; (4 << 30) + 8]).unwrap();
+    assert_eq!(vast.len(), (4 << 30) + 8);
+    let mut vast = pair.a.qp.post(Request::send(vast)).unwrap_err().into_buffer().unwrap();
+    vast[4 << 30..].copy_from_slice(b"far away");
+    pair.b.qp.receive(0, target).unwrap();
+    pair.a.qp.post(Request::send(vast.slice(4 << 30..(4 << 30) + 8))).unwrap();
+    assert_eq!(pair.received(), b"far away");
+}
+
+#[test]
+fn objects_can_move_to_other_threads_and_be_shared_with_them() {
+    use eagerlink::{Error, verbs::*};
+    fn check<T: Send + Sync + Unpin>() {}
+    check::<(Device, DeviceOptions, Error, PostError, RegisterError<Vec<u8>>)>();
+    check::<(Buffer, Buffers, Slice, BufferPool, ExposedMemory, RawRegistration)>();
+    check::<(QueuePair<Rc>, QueuePair<Ud, Init>, SharedReceiveQueue<Rc>, Destination)>();
+    check::<(CompletionQueue, CompletionChannel, Completion)>();
+    check::<(cm::Route, cm::Listener, cm::ConnectRequest, cm::Connection, cm::ConnectError)>();
+}
+
 mod host_rig {
     use std::sync::atomic::Ordering::Relaxed;
 
@@ -62,7 +114,7 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler: run scripts/test"]
     fn a_batch_rings_one_doorbell() {
-        rig::on_mlx5(|rig| {
+        rigs::on_mlx5(|rig| {
             let mut pair = rig.pair::<Rc>();
             let mut batch = pair.a.qp.batch();
             (0..10).for_each(|_| batch.post(Request::send(Inline(b"ten"))).unwrap());
@@ -107,7 +159,7 @@ mod host_rig {
 
 mod rxe {
     use super::*;
-    use crate::{one_sided::contents, rig::Undo};
+    use crate::{one_sided::contents, rigs::Undo};
 
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
@@ -129,14 +181,14 @@ mod rxe {
             );
             let mut buffer = huge[0].buffer(5000).unwrap();
             assert_eq!(buffer.as_ptr().addr() % (2 << 20), 0);
-            buffer.extend_from_slice(&rig::pattern(0, 5000)).unwrap();
+            buffer.extend_from_slice(&pattern(0, 5000)).unwrap();
             let memory = huge[1].expose(5000, RemoteAccess::WRITE).unwrap();
             let mut pair = rig.pair::<Rc>();
             pair.a.qp.post(Request::write(buffer, memory.remote())).unwrap();
             drop(pair.success_at_a());
-            assert_eq!(contents(&memory), rig::pattern(0, 5000));
+            assert_eq!(contents(&memory), pattern(0, 5000));
         };
-        rig::on_rxe(case);
-        rig::on_shm(case);
+        rigs::on_rxe(case);
+        rigs::on_shm(case);
     }
 }

@@ -5,19 +5,22 @@ use eagerlink::{
     verbs::{Inline, Rc, Request, Status},
 };
 
-use crate::rig::{A_WHILE, Rig};
+use crate::{
+    rig::{A_WHILE, Rig},
+    rigs::Lose,
+};
 
 /// At 5% loss, the chance that none of these is lost is below one in a million.
 const MESSAGES: u16 = 300;
 
 /// Sends one message at a time, and returns how the first failure ended.
-fn first_failure(rig: &Rig, retry_cnt: u8) -> Option<Status> {
+fn first_failure(rig: &Rig, lose: Lose<'_>, retry_cnt: u8) -> Option<Status> {
     let retry = Retry::default()
         .with_retry_cnt(RetryCount::new(retry_cnt).unwrap())
         .with_ack_timeout(AckTimeout::new(14).unwrap());
     let mut pair = rig.pair_with::<Rc>(|qp| qp.retry(retry));
     let pool = rig.b.buffer_pool(1, 2).unwrap();
-    let _loss = rig.lose(5);
+    let _loss = lose(5);
     (0..MESSAGES).find_map(|number| {
         pair.b.qp.receive(0, pool.take().unwrap()).unwrap();
         pair.a.qp.post(Request::send(Inline(&number.to_be_bytes()))).unwrap();
@@ -29,18 +32,18 @@ fn first_failure(rig: &Rig, retry_cnt: u8) -> Option<Status> {
     })
 }
 
-pub fn retry_cnt_0_fails_under_loss_where_6_survives(rig: &Rig) {
-    assert_eq!(first_failure(rig, 0), Some(Status::RetryExceeded));
-    assert_eq!(first_failure(rig, 6), None);
+pub fn retry_cnt_0_fails_under_loss_where_6_survives(rig: &Rig, lose: Lose<'_>) {
+    assert_eq!(first_failure(rig, lose, 0), Some(Status::RetryExceeded));
+    assert_eq!(first_failure(rig, lose, 6), None);
 }
 
-pub fn a_port_counts_its_retransmissions_and_naks(rig: &Rig) {
+pub fn a_port_counts_its_retransmissions_and_naks(rig: &Rig, lose: Lose<'_>) {
     let read = || {
         rig.a.sleep(A_WHILE);
         rig.a.port_counters()
     };
     let before = read();
-    assert_eq!(first_failure(rig, 6), None);
+    assert_eq!(first_failure(rig, lose, 6), None);
     let lossy = read();
     assert!(lossy.retransmissions > before.retransmissions, "{lossy:?}");
     assert!(lossy.timeouts > before.timeouts || rig.is_soft_roce(), "{lossy:?}");

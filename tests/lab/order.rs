@@ -20,12 +20,12 @@ fn assert_torn(arguments: &str) -> Value {
     report
 }
 
-fn assert_whole(arguments: &str, messages: u64) {
+fn assert_whole(arguments: &str, messages: u64, expected: &str) {
     let ended = lab(&format!("order --json {arguments}")).wait().expect(0);
     let report = ended.json();
     assert_eq!((count(&report, "messages"), count(&report, "torn")), (messages, 0));
     assert!(ended.stdout.contains("proves nothing") && !ended.stdout.contains("guaranteed"));
-    assert_eq!(placement(&report), "query");
+    assert_eq!(placement(&report), expected);
 }
 
 #[test]
@@ -41,20 +41,31 @@ fn ordered_placement_tears_nothing_even_under_loss() {
     assert_whole(
         "--device sim:loss=0.01,placement=shuffled --peer-device sim:loss=0.01 --iters 40",
         1200,
+        "query",
     );
 }
 
 #[test]
 fn shm_tears_nothing() {
-    assert_whole("--device shm --iters 100", 3000);
+    assert_whole("--device shm --iters 100", 3000, "query");
 }
 
 #[test]
 fn a_run_between_two_processes_reports_on_both() {
-    let address = free_address();
-    let listener = lab(&format!("order --device shm --listen {address}"));
-    assert_whole(&format!("--device shm --connect {address} --sizes 40,5K --iters 20"), 200);
-    assert!(listener.wait().expect(0).stdout.contains("None of 200 messages was torn"));
+    for direction in ["", " --reverse"] {
+        let address = free_address();
+        let listener = lab(&format!("order --device shm --listen {address}"));
+        let plan = format!("--sizes 40,5K --iters 20{direction}");
+        assert_whole(&format!("--device shm --connect {address} {plan}"), 200, "query");
+        assert!(listener.wait().expect(0).stdout.contains("None of 200 messages was torn"));
+    }
+}
+
+#[test]
+fn a_clean_run_leaves_a_never_and_a_guarantee_as_they_are() {
+    assert_whole("--device sim:vendor=0xffffff --iters 1", 30, "never");
+    assert_whole("--device sim --set in_order_placement=never --iters 1", 30, "never");
+    assert_whole("--device sim:vendor=0x2c9,part=0x5a44 --iters 1", 30, "guaranteed");
 }
 
 mod rxe {
@@ -76,6 +87,6 @@ mod rxe_in_order {
     #[test]
     #[ignore = "needs the Soft-RoCE VM with --in-order: run scripts/test"]
     fn the_kernel_tears_nothing() {
-        super::assert_whole("--device rxe0 --peer-device rxe1 --iters 40", 1200);
+        super::assert_whole("--device rxe0 --peer-device rxe1 --iters 40", 1200, "never");
     }
 }

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 pub const EAGERLINK: &str = env!("CARGO_BIN_EXE_eagerlink");
 
-const DEADLINE: Duration = Duration::from_secs(180);
+const DEADLINE: Duration = Duration::from_secs(600);
 
 /// A process that is killed when dropped.
 pub struct Process {

@@ -170,7 +170,7 @@ fn check_says_which_sections_match_a_device_here() {
 }
 
 #[test]
-fn explain_supposes_that_mlx5_says_no_only_where_it_can_be_asked() {
+fn explain_wants_a_yes_from_mlx5_only_where_it_can_be_asked() {
     let text = "[x]\nvendor_id = 0x2c9\nvendor_part_id = 4099, 4123\nuse_eager_rdma = 1\n\
                 in_order_placement = guaranteed\nin_order_hosts = x86_64, aarch64";
     let folder = Folder::with(&[("a", text)]);
@@ -181,6 +181,10 @@ fn explain_supposes_that_mlx5_says_no_only_where_it_can_be_asked() {
     };
     let cases = [(4123, "x86_64"), (4123, "aarch64"), (4099, "x86_64"), (4099, "ia64")];
     assert_eq!(cases.map(opens), [false, true, true, false]);
+
+    let absent = folder.json("params explain --vendor 713 --part 4123 --host-arch x86_64");
+    assert_mentions(&absent["reason"], &["mellanox.ini:", "--device-says-in-order"]);
+    assert!(!absent.to_string().contains("answers no"), "{absent}");
 }
 
 #[test]

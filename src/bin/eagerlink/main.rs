@@ -3,22 +3,15 @@
 //! Each command is a module with a clap `Args` type, whose doc comment is its help, and
 //! `fn run(Args, &Output) -> eagerlink::Result<Outcome>`.
 
-mod common;
-
 mod bench;
-
+mod common;
 mod completions;
-
-mod doctor;
-
-mod fabric;
-
 mod devices;
-
+mod doctor;
+mod fabric;
 mod lab;
-
 mod params;
-
+mod qualify;
 mod soak;
 
 use std::process::ExitCode;
@@ -37,6 +30,9 @@ struct Cli {
     /// Print one JSON object on standard output, and nothing else
     #[arg(long, global = true)]
     json: bool,
+    /// End with the process that started this one
+    #[arg(long, hide = true)]
+    child: bool,
     #[command(subcommand)]
     command: Command,
 }
@@ -60,25 +56,22 @@ macro_rules! commands {
 
 commands! {
     Doctor => doctor,
-
+    Qualify => qualify,
     Devices => devices,
-
     Params => params,
-
     Bench => bench,
-
     Soak => soak,
-
     Fabric => fabric,
-
     Lab => lab,
-
     Completions => completions,
 }
 
 fn main() -> ExitCode {
     let matches = Cli::command().get_matches();
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    if cli.child {
+        common::Child::end_with_parent();
+    }
     match common::protect_inputs(&matches).and_then(|()| cli.command.run(&Output::new(cli.json))) {
         Ok(Outcome::Fine) => ExitCode::SUCCESS,
         Ok(Outcome::Problem) => ExitCode::FAILURE,

@@ -144,7 +144,8 @@ impl QueuePair for SimQp {
 
     fn in_order(&self) -> Option<bool> {
         let options = &self.device.options;
-        options.query.then(|| !options.shuffled && matches!(self.state(), Ok(QpState::Rts)))
+        let is_ordered = options.claims_order || !options.shuffled;
+        options.query.then(|| is_ordered && matches!(self.state(), Ok(QpState::Rts)))
     }
 
     fn attach_multicast(&self, group: Gid, lid: Lid) -> Result<()> {

@@ -45,6 +45,8 @@ pub(super) struct AdapterOptions {
     /// A write can land before the one that was posted before it.
     pub adaptive: bool,
     pub query: bool,
+    /// The query says yes even if placement is shuffled.
+    pub claims_order: bool,
     pub vendor: u32,
     pub part: u32,
     pub rx_rate: Option<u64>,
@@ -64,6 +66,7 @@ impl Default for AdapterOptions {
             shuffled: false,
             adaptive: false,
             query: true,
+            claims_order: false,
             vendor: 0x73_696d,
             part: 0,
             rx_rate: None,
@@ -129,7 +132,14 @@ impl Options {
             "clock" => fabric.paced = either(value, "free", "paced")?,
             "placement" => adapter.shuffled = either(value, "ordered", "shuffled")?,
             "routing" => adapter.adaptive = either(value, "static", "adaptive")?,
-            "query" => adapter.query = either(value, "absent", "honest")?,
+            "query" => {
+                (adapter.query, adapter.claims_order) = match value {
+                    "honest" => (true, false),
+                    "absent" => (false, false),
+                    "yes" => (true, true),
+                    _ => return Err(not_allowed(value, "value", "honest, absent or yes")),
+                }
+            }
             "vendor" => adapter.vendor = parse_id(value)?,
             "part" => adapter.part = parse_id(value)?,
             "rx_rate" => adapter.rx_rate = Some(size(value, u64::MAX, "1 byte a second or more")?),

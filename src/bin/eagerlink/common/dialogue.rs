@@ -15,6 +15,7 @@ use std::{
 };
 
 use eagerlink::{Error, ErrorKind, Result, exchange};
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 use super::{note, warn};
@@ -37,6 +38,10 @@ impl Listener {
         let port = exchange::Listener::bind(address)?;
         note(format_args!("listening on {}", port.local_addr()));
         Ok(Self { port, command })
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port.local_addr().port()
     }
 
     /// Waits for the next caller whose first message passes `check`.
@@ -72,7 +77,12 @@ pub struct Line {
 
 impl Line {
     /// Reaches the [`Listener`] of `command`, which may start a little later, and gives it `first`.
-    pub fn connect(address: &str, command: &str, first: &Value, wait: Duration) -> Result<Self> {
+    pub fn connect(
+        address: &str,
+        command: &str,
+        first: &impl Serialize,
+        wait: Duration,
+    ) -> Result<Self> {
         let greeting = json!({ "eagerlink": command, "version": VERSION, "first": first });
         let advise = |error: Error| match error.kind() {
             ErrorKind::InvalidInput => error,
@@ -145,18 +155,23 @@ pub struct Dialogue {
 
 impl Dialogue {
     /// [`Line::connect`], for an experiment.
-    pub fn connect(address: &str, command: &str, first: &Value) -> Result<Self> {
+    pub fn connect(address: &str, command: &str, first: &impl Serialize) -> Result<Self> {
         Line::connect(address, command, first, PATIENCE)?.open()
     }
 
-    pub fn say(&self, value: &Value) -> Result<()> {
-        let written = (&self.output).write_all(format!("{value}\n").as_bytes());
+    pub fn say(&self, message: &impl Serialize) -> Result<()> {
+        let written = (&self.output).write_all(format!("{}\n", json!(message)).as_bytes());
         written.map_err(failed(format_args!("talk to {}", self.name)))
     }
 
-    pub fn ask(&self, value: &Value) -> Result<Value> {
-        self.say(value)?;
-        self.hear(PATIENCE)
+    pub fn ask<T: DeserializeOwned>(&self, message: &impl Serialize) -> Result<T> {
+        self.say(message)?;
+        self.expect(PATIENCE)
+    }
+
+    /// The next message, which must be a `T`.
+    pub fn expect<T: DeserializeOwned>(&self, patience: Duration) -> Result<T> {
+        parse(&self.hear(patience)?)
     }
 
     pub fn hear(&self, patience: Duration) -> Result<Value> {
@@ -199,14 +214,11 @@ pub fn failed(action: impl Display) -> impl Fn(io::Error) -> Error {
     move |cause| Error::new(ErrorKind::Io, format!("cannot {action}: {cause}"))
 }
 
-/// A number that the other end sent.
-pub fn number<T: TryFrom<u64>>(message: &Value, key: &str) -> Result<T> {
-    message[key].as_u64().and_then(|it| it.try_into().ok()).ok_or_else(|| garbled(key))
-}
-
-/// Bytes that the other end sent.
-pub fn bytes(message: &Value, key: &str) -> Result<Vec<u8>> {
-    serde_json::from_value(message[key].clone()).map_err(|_| garbled(key))
+/// What the other end sent, as a `T`.
+pub fn parse<T: DeserializeOwned>(message: &Value) -> Result<T> {
+    T::deserialize(message).map_err(|why| {
+        Error::new(ErrorKind::PeerFailed, format!("the other end sent no valid message: {why}"))
+    })
 }
 
 pub fn garbled(key: &str) -> Error {

@@ -8,7 +8,7 @@ use std::{
 
 use eagerlink::{Error, ErrorKind, Result};
 use serde::{Serialize, Serializer, ser::SerializeMap};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 /// Of every JSON object. Keys are only ever added, which leaves it as it is.
 const FORMAT_VERSION: u32 = 1;
@@ -39,8 +39,8 @@ impl Output {
     }
 
     /// Prints the result of a command: `json` with `--json`, and otherwise `text`.
-    pub fn report(&self, json: &Value, text: impl Display) -> Result<()> {
-        self.report_with_lists(json, &[], text)
+    pub fn report(&self, json: &impl Serialize, text: impl Display) -> Result<()> {
+        self.report_with_lists(&json!(json), &[], text)
     }
 
     /// As [`Output::report`], with more keys whose arrays may be too long to hold in memory.
@@ -50,19 +50,11 @@ impl Output {
         lists: &[List<'_>],
         text: impl Display,
     ) -> Result<()> {
-        if !self.is_json() {
-            return self.text(text);
+        if self.is_json() {
+            write_out(|out| write_report(out, json, lists))
+        } else {
+            self.text(text)
         }
-        write_out(|out| {
-            let mut serializer = serde_json::Serializer::pretty(&mut *out);
-            let mut object = serializer.serialize_map(None)?;
-            object.serialize_entry("format_version", &FORMAT_VERSION)?;
-            let mut fields = json.as_object().into_iter().flatten();
-            fields.try_for_each(|(key, value)| object.serialize_entry(key, value))?;
-            lists.iter().try_for_each(|list| object.serialize_entry(list.key, list))?;
-            object.end()?;
-            writeln!(out)
-        })
     }
 
     /// Prints `text`, ending its last line, unless `--json` was given. Text from users or the
@@ -77,6 +69,18 @@ impl Output {
             if out.last == Some(b'\n') { Ok(()) } else { writeln!(out) }
         })
     }
+}
+
+/// Writes one JSON object: the format's version, the keys of `json`, and `lists`.
+pub fn write_report(out: &mut dyn Write, json: &Value, lists: &[List<'_>]) -> io::Result<()> {
+    let mut serializer = serde_json::Serializer::pretty(&mut *out);
+    let mut object = serializer.serialize_map(None)?;
+    object.serialize_entry("format_version", &FORMAT_VERSION)?;
+    let mut fields = json.as_object().into_iter().flatten();
+    fields.try_for_each(|(key, value)| object.serialize_entry(key, value))?;
+    lists.iter().try_for_each(|list| object.serialize_entry(list.key, list))?;
+    object.end()?;
+    writeln!(out)
 }
 
 /// A key, and an array whose items are made as they are written.

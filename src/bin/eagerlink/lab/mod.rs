@@ -1,6 +1,5 @@
 //! `eagerlink lab`.
 
-mod ends;
 mod evidence;
 mod ip;
 mod order;

@@ -2,7 +2,7 @@
 
 use eagerlink::{
     Result,
-    params::{GateDecision, GateFacts, HostArch, InOrderAnswer, Params, Setting, Settings},
+    params::{GateFacts, HostArch, InOrderAnswer, Params, Setting, Settings},
     units::parse_id,
     verbs::Device,
 };
@@ -62,7 +62,8 @@ struct Subject {
     vendor_id: u32,
     part_id: u32,
     settings: Settings,
-    gate: GateDecision,
+    is_open: bool,
+    reason: String,
 }
 
 /// One setting, as the device gets it.
@@ -85,11 +86,13 @@ pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
 }
 
 fn ask(device: Device) -> Result<Subject> {
+    let gate = device.eager_gate()?;
     Ok(Subject {
         vendor_id: device.vendor_id(),
         part_id: device.vendor_part_id(),
         settings: device.settings().clone(),
-        gate: device.eager_gate()?,
+        is_open: gate.is_open(),
+        reason: gate.reason().into(),
         device: Some(device),
     })
 }
@@ -97,16 +100,23 @@ fn ask(device: Device) -> Result<Subject> {
 fn suppose(supposed: &Supposed, params: &Params) -> Subject {
     let (vendor_id, part_id) = (supposed.vendor, supposed.part);
     let host = supposed.host_arch.unwrap_or(HostArch::CURRENT);
-    let answer = if supposed.device_says_in_order {
-        InOrderAnswer::Yes
-    } else if can_be_asked(vendor_id, part_id, host) {
-        InOrderAnswer::No
-    } else {
-        InOrderAnswer::CannotAsk
-    };
+    let (says_yes, has_query) =
+        (supposed.device_says_in_order, can_be_asked(vendor_id, part_id, host));
+    let answer = if says_yes || has_query { InOrderAnswer::Yes } else { InOrderAnswer::CannotAsk };
     let settings = params.settings(vendor_id, part_id);
     let gate = settings.eager_gate(&GateFacts::new(answer).with_host_arch(host));
-    Subject { device: None, vendor_id, part_id, settings, gate }
+    let (mut is_open, mut reason) = (gate.is_open(), gate.reason().to_owned());
+    if is_open && has_query && !says_yes {
+        let rule = settings.get("in_order_placement").expect("it is a key");
+        is_open = false;
+        reason = format!(
+            "with in_order_placement = {} ({}) it takes a yes to the in-order query, and only a \
+             device that is present can be asked; --device-says-in-order supposes a yes",
+            rule.text(),
+            rule.source()
+        );
+    }
+    Subject { device: None, vendor_id, part_id, settings, is_open, reason }
 }
 
 /// The in-order query is answered by the mlx5 and EFA drivers, and reaches them only on x86.
@@ -159,8 +169,8 @@ impl Subject {
             "device": self.device.as_ref().map(Device::name),
             "vendor_id": self.vendor_id,
             "vendor_part_id": self.part_id,
-            "eager_rdma": self.gate.is_open(),
-            "reason": self.gate.reason(),
+            "eager_rdma": self.is_open,
+            "reason": self.reason,
             "settings": settings.collect::<Map<_, _>>(),
             "not_applied": unapplied.collect::<Vec<_>>(),
         })
@@ -173,7 +183,8 @@ impl Subject {
         }
         let name = self.device.as_ref().map(|device| printable(device.name()) + ": ");
         let ids = format!("vendor {:#x}, part {}", self.vendor_id, self.part_id);
-        let gate = printable(&self.gate);
+        let state = if self.is_open { "on" } else { "off" };
+        let gate = printable(format_args!("eager RDMA is {state}: {}", self.reason));
         let mut text = format!("{}{ids}\n{gate}\n\n{table}", name.unwrap_or_default());
         if !self.settings.unapplied().is_empty() {
             let mut table = Table::new(["not applied", "source", "why"]);

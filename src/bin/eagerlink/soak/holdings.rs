@@ -2,7 +2,7 @@
 
 use std::{fs, io};
 
-use super::report::Problem;
+use super::problem::Problem;
 
 /// Two for each quarter of the run.
 pub const MIN_SAMPLES: u64 = 8;

@@ -5,10 +5,11 @@ use std::{mem, process, sync::Arc, time::Duration};
 use eagerlink::{Envelope, Error, ErrorKind, Match, PeerId, Result, Status, Transport};
 
 use super::{
-    Args,
+    flags::Args,
     holdings::Holdings,
     peer::{Ending, ORDER_TAG, Order, Process},
-    report::{Board, Problem},
+    problem::Problem,
+    report::Board,
     traffic::{Random, Stream, Talker},
 };
 

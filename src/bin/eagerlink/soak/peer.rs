@@ -1,27 +1,23 @@
 //! A peer process: what it does, and the hub's handle on it.
 //!
 //! The two swap addresses through pipes, since other users can read a command line. After that the
-//! peer writes only the problem that ends it, if there is one, and ends when its input does.
+//! peer writes only the problem that ends it, if there is one.
 
 use std::{
-    env,
     io::{self, Read, Write},
-    process::{self, Child, Command, ExitStatus, Stdio},
-    thread,
+    process::{self, ChildStdout, ExitStatus},
     time::Duration,
 };
 
 use eagerlink::{Address, Error, ErrorKind, Match, Result, Status, Transport};
-use rustix::process::{
-    Pid, Signal, WaitId, WaitIdOptions, kill_process, set_parent_process_death_signal, waitid,
-};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use super::{
-    Args,
-    report::Problem,
+    flags::Args,
+    problem::Problem,
     traffic::{Stream, Talker},
 };
-use crate::common::Outcome;
+use crate::common::{Child, Outcome, dialogue::failed};
 
 /// No stream gets this far.
 pub const ORDER_TAG: u64 = u64::MAX;
@@ -66,8 +62,6 @@ pub fn serve(args: &Args, number: u64) -> Outcome {
 }
 
 fn follow_orders(args: &Args, number: u64) -> Result<(), Problem> {
-    // One that is stopped cannot see its input end.
-    set_parent_process_death_signal(Some(Signal::KILL)).map_err(Problem::failure)?;
     // Some peers keep the paths busy that the ring would otherwise spare.
     let (params, transport) = match number % 8 {
         3 | 6 => (args.device.builder().disable_eager_rdma(), Transport::Rc),
@@ -119,39 +113,32 @@ fn meet_hub(own: Address) -> io::Result<[u8; Address::ENCODED_LEN]> {
     output.write_all(&[&[OPENED], &own.to_bytes()[..]].concat()).and_then(|()| output.flush())?;
     let mut address = [0; Address::ENCODED_LEN];
     io::stdin().read_exact(&mut address)?;
-    thread::Builder::new().spawn(|| {
-        let _ = io::copy(&mut io::stdin(), &mut io::sink());
-        process::exit(1)
-    })?;
     Ok(address)
 }
 
 /// A running peer. Dropping it kills it.
 pub struct Process {
     child: Child,
+    output: ChildStdout,
     number: u64,
 }
 
 impl Process {
     /// Starts the peer with this number, and returns its address.
     pub fn start(args: &Args, number: u64, hub: Address) -> Result<(Self, Address)> {
-        let failed =
-            |cause| Error::new(ErrorKind::Io, format!("cannot start a peer process: {cause}"));
-        let mut command = Command::new(env::current_exe().map_err(failed)?);
-        command.args(["soak", &format!("--serve={number}"), &format!("--seed={}", args.seed)]);
-        command.args(args.device.to_argv()).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut process = Self { child: command.spawn().map_err(failed)?, number };
+        let role = ["soak".into(), format!("--serve={number}"), format!("--seed={}", args.seed)];
+        let arguments = [role.map(Into::into).into(), args.device.to_argv()].concat();
+        let (child, output, mut input) = Child::with_pipes("a peer process", &arguments)?;
+        let (mut process, failed) = (Self { child, output, number }, failed("meet a peer process"));
         let (mut first, mut address) = ([0], [0; Address::ENCODED_LEN]);
-        let pipes = process.child.stdout.as_mut().zip(process.child.stdin.as_mut());
-        let (input, output) = pipes.expect("both pipes were asked for");
-        input.read_exact(&mut first).map_err(failed)?;
+        process.output.read_exact(&mut first).map_err(&failed)?;
         if first != [OPENED] {
             let Problem { kind, text } = process.last_words(first.into()).expect("one byte");
             let kind = if kind == "usage" { ErrorKind::InvalidInput } else { ErrorKind::Io };
             return Err(Error::new(kind, text));
         }
-        input.read_exact(&mut address).map_err(failed)?;
-        output.write_all(&hub.to_bytes()).map_err(failed)?;
+        process.output.read_exact(&mut address).map_err(&failed)?;
+        input.write_all(&hub.to_bytes()).map_err(failed)?;
         Ok((process, Address::from_bytes(&address)?))
     }
 
@@ -184,16 +171,9 @@ impl Process {
     }
 
     fn last_words(&mut self, mut words: Vec<u8>) -> Option<Problem> {
-        let _ = self.child.stdout.as_mut()?.read_to_end(&mut words);
+        let _ = self.output.read_to_end(&mut words);
         let words = Some(String::from_utf8_lossy(&words)).filter(|words| !words.is_empty())?;
         let (kind, text) = words.trim_end().split_once(' ').unwrap_or(("failure", &words));
         Some(Problem::new(kind, format_args!("at peer process {}: {text}", self.number)))
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        self.kill();
-        let _ = self.child.wait();
     }
 }

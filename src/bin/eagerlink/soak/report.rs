@@ -9,57 +9,18 @@ use std::{
     time::Duration,
 };
 
-use eagerlink::{Counters, Error, ErrorKind, Path, Result};
-use serde_json::{Map, Value, json};
+use eagerlink::{Counters, Path, Result};
+use serde_json::{Map, json};
 
 use super::{
-    Args,
+    flags::Args,
     holdings::{Holdings, RESOURCES, Trend},
+    problem::Problem,
 };
 use crate::common::{Outcome, Output, Table, printable};
 
 /// The processes that last the whole run.
 const PROCESSES: [&str; 2] = ["hub", "peer"];
-
-/// What ended a run, or spoilt it.
-#[derive(Debug)]
-pub struct Problem {
-    pub kind: String,
-    pub text: String,
-}
-
-impl Problem {
-    pub fn new(kind: &str, text: impl Display) -> Self {
-        Self { kind: kind.into(), text: text.to_string() }
-    }
-
-    pub fn corruption(text: impl Display) -> Self {
-        Self::new("corruption", text)
-    }
-
-    /// A message is missing, surplus or out of order.
-    pub fn loss(text: impl Display) -> Self {
-        Self::new("loss", text)
-    }
-
-    pub fn hang(text: impl Display) -> Self {
-        Self::new("hang", text)
-    }
-
-    pub fn failure(text: impl Display) -> Self {
-        Self::new("failure", text)
-    }
-}
-
-impl From<Error> for Problem {
-    fn from(error: Error) -> Self {
-        match error.kind() {
-            // Every buffer has room for the longest message.
-            ErrorKind::Truncated => Self::corruption(error),
-            _ => Self::failure(error),
-        }
-    }
-}
 
 /// Written by the hub, and read by the thread that watches it.
 pub struct Board {
@@ -142,9 +103,7 @@ impl Board {
             "joined": joined, "closed": closed, "killed": killed,
             "removed": removed, "stopped": stopped, "paths": paths,
             "zero_copy_receives": tally.counters.zero_copy_receives, "resources": resources,
-            "problem": problem.as_ref().map_or(Value::Null, |Problem { kind, text }| {
-                json!({ "kind": kind, "text": text })
-            }),
+            "problem": problem,
         });
         let verdict = problem.as_ref().map_or_else(
             || "No corruption, loss, hang or growth.".into(),

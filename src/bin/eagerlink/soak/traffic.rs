@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use eagerlink::{Buffer, Endpoint, Envelope, Match, PeerId, Result, Status};
 
-use super::report::Problem;
+use super::problem::Problem;
 
 /// Above the default `register_threshold`.
 const LONGEST: usize = 512 << 10;

@@ -16,18 +16,13 @@ use eagerlink::{
 };
 use serde_json::{Value, json};
 
-use super::{
-    ends::{Devices, HostArgs},
-    evidence::accumulate,
-};
-use crate::common::{DeviceArgs, Outcome, Output, Table, usage};
+use super::evidence::accumulate;
+use crate::common::{DeviceArgs, Devices, HostArgs, Outcome, Output, Table, usage};
 use node::Node;
-use rendezvous::Rendezvous;
+use rendezvous::{LEAST_MTU, Rendezvous};
 
 /// The longest sleep, which bounds how late a signal, a new node or a stalled one is noticed.
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
-/// The least that IPv4 works with.
-const LEAST_MTU: usize = 68;
 
 /// Carry IP between TUN devices over RC, UC or UD, until interrupted
 #[derive(Debug, clap::Args)]

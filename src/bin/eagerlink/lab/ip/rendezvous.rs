@@ -11,18 +11,20 @@ use std::{
 };
 
 use eagerlink::{Error, ErrorKind, Result, link::LinkAddress};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
 
-use super::LEAST_MTU;
-use crate::{
-    common::dialogue::{Dialogue, Listener, PATIENCE, bytes, failed, garbled, number},
-    lab::ends::HostArgs,
+use crate::common::{
+    HostArgs,
+    dialogue::{Dialogue, Listener, PATIENCE, failed, garbled, parse},
 };
 
+/// The least that IPv4 works with.
+pub const LEAST_MTU: usize = 68;
 const COMMAND: &str = "lab ip";
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// How often the listener looks for callers that have gone.
-const GLANCE: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Member {
@@ -39,22 +41,19 @@ impl Member {
     }
 }
 
-fn to_json(members: &[Member]) -> Value {
-    let one = |it: &Member| json!({ "address": it.address.to_bytes(), "mtu": it.mtu, "started": it.started });
-    json!({ "nodes": members.iter().map(one).collect::<Vec<_>>() })
+fn to_json(members: &[Member]) -> impl Serialize {
+    Vec::from_iter(members.iter().map(|it| (it.address.to_bytes(), it.mtu, it.started)))
 }
 
 fn from_json(said: &Value) -> Result<Vec<Member>> {
-    let one = |said: &Value| {
-        let mtu = Some(number(said, "mtu")?).filter(|&mtu| mtu >= LEAST_MTU);
-        Ok(Member {
-            address: LinkAddress::from_bytes(&bytes(said, "address")?)?,
-            mtu: mtu.ok_or_else(|| garbled("mtu"))?,
-            started: number(said, "started")?,
-        })
+    let nodes: Vec<(Vec<u8>, usize, u64)> = parse(said)?;
+    if nodes.is_empty() || nodes.iter().any(|&(_, mtu, _)| mtu < LEAST_MTU) {
+        return Err(garbled("nodes"));
+    }
+    let one = |(address, mtu, started): (Vec<u8>, _, _)| {
+        Ok(Member { address: LinkAddress::from_bytes(&address)?, mtu, started })
     };
-    let nodes = said["nodes"].as_array().filter(|nodes| !nodes.is_empty());
-    nodes.ok_or_else(|| garbled("nodes"))?.iter().map(one).collect()
+    nodes.into_iter().map(one).collect()
 }
 
 type News = Sender<Result<Vec<Member>>>;
@@ -115,13 +114,13 @@ fn keep_the_list(own: &[Member], most: usize, arrivals: &Receiver<Caller>, news:
         own.iter().chain(callers.iter().flat_map(|(members, _)| members)).copied().collect()
     };
     loop {
-        let arrival = match arrivals.recv_timeout(GLANCE) {
+        let arrival = match arrivals.recv_timeout(POLL_INTERVAL) {
             Err(RecvTimeoutError::Disconnected) => return,
             arrival => arrival.ok(),
         };
         if arrival.as_ref().is_some_and(|(new, _)| all(&callers).len() + new.len() > most) {
             // The news of a node's end may be just behind the call of its successor.
-            thread::sleep(2 * GLANCE);
+            thread::sleep(2 * POLL_INTERVAL);
         }
         let before = callers.len();
         let same = |old: &[Member]| arrival.as_ref().is_some_and(|(new, _)| new == old);

@@ -12,22 +12,17 @@ use eagerlink::{
     },
 };
 
+use super::plan::Case;
+
 /// How long to wait for the other end, beyond the connection's own time to failure.
 const PATIENCE: Duration = Duration::from_secs(20);
 /// How often a waiting writer asks whether the reader is still there.
-const GLANCE: Duration = Duration::from_millis(100);
+const LIVENESS_INTERVAL: Duration = Duration::from_millis(100);
 /// Looks at the last byte between two rounds of housekeeping.
 const SPINS: u32 = 1024;
 
 /// Fails if the other end has gone.
 pub type Liveness<'a> = &'a dyn Fn() -> Result<()>;
-
-#[derive(Clone, Copy)]
-pub struct Case {
-    pub size: usize,
-    /// From the start of a page.
-    pub offset: usize,
-}
 
 /// What write number `index` of a case is filled with: never 0, and never the value before.
 fn fill_of(index: u64) -> u8 {
@@ -110,7 +105,7 @@ impl Writer {
             } else if !armed {
                 self.cq.arm()?;
                 armed = true;
-            } else if self.channel.wait_event(GLANCE).is_some() {
+            } else if self.channel.wait_event(LIVENESS_INTERVAL).is_some() {
                 armed = false;
             } else {
                 alive()?;

@@ -1,19 +1,23 @@
 //! What a run found, and the params section that follows from it.
 
-use serde_json::{Value, json};
+use eagerlink::{Result, params::Params};
+use serde_json::json;
 
-use super::Plan;
-use crate::{common::Table, lab::record::setup_text};
+use super::plan::Plan;
+use crate::{
+    common::{Outcome, Output, Table, section::section},
+    lab::record::Setup,
+};
 
 pub struct Findings {
-    pub setup: Value,
+    pub setup: Setup,
     pub plan: Plan,
     /// For each case of the plan.
     pub torn: Vec<u64>,
 }
 
 impl Findings {
-    pub fn torn(&self) -> u64 {
+    fn torn(&self) -> u64 {
         self.torn.iter().sum()
     }
 
@@ -31,51 +35,37 @@ impl Findings {
         }
     }
 
-    /// It can shut the eager gate, but never opens it.
-    fn params(&self) -> String {
-        let id = |key| self.setup["receiver"][key].as_u64().unwrap_or(0);
-        let (vendor, part) = (id("vendor_id"), id("vendor_part_id"));
-        let (torn, messages) = (self.torn(), self.plan.messages());
-        let (verdict, keys) = match torn {
-            0 => (", which proves nothing", "in_order_placement = query"),
-            _ => ("", "use_eager_rdma = 0\nin_order_placement = never"),
-        };
-        format!(
-            "# Evidence: `eagerlink lab order` found {torn} torn messages in {messages}{verdict}.\n\
-             [vendor {vendor:#x} part {part}]\n\
-             vendor_id = {vendor:#x}\n\
-             vendor_part_id = {part}\n\
-             {keys}\n"
-        )
-    }
-
-    pub fn json(&self) -> Value {
-        let results = self.plan.cases().zip(&self.torn).map(|(case, torn)| {
-            json!({ "size": case.size, "offset": case.offset, "messages": self.plan.iters, "torn": torn })
+    pub fn publish(&self, params: &Params, out: &Output) -> Result<Outcome> {
+        let (Self { setup, plan, .. }, torn, conclusion) = (self, self.torn(), self.conclusion());
+        let params = section("lab order", params, &setup.receiver, torn, plan.messages())?;
+        let results = plan.cases().zip(&self.torn).map(|(case, torn)| {
+            json!({ "size": case.size, "offset": case.offset, "messages": plan.iters, "torn": torn })
         });
-        json!({
-            "device": self.setup["receiver"]["device"],
-            "simulated": !self.setup["seed"].is_null(),
-            "setup": self.setup,
-            "messages": self.plan.messages(),
-            "torn": self.torn(),
+        let json = json!({
+            "device": setup.receiver.device,
+            "simulated": setup.seed.is_some(),
+            "setup": setup,
+            "messages": plan.messages(),
+            "torn": torn,
             "results": results.collect::<Vec<_>>(),
-            "conclusion": self.conclusion(),
-            "params": self.params(),
-        })
+            "conclusion": conclusion,
+            "params": params,
+        });
+        let (setup, iters, table) = (setup.text(), plan.iters, self.table());
+        let text = format_args!(
+            "{setup}\nTorn messages of {iters}, by size and offset:\n\n{table}\n{conclusion}\n\n{params}"
+        );
+        out.report(&json, text)?;
+        Ok(if torn == 0 { Outcome::Fine } else { Outcome::Problem })
     }
 
-    pub fn text(&self) -> String {
-        let Plan { sizes, offsets, iters } = &self.plan;
+    fn table(&self) -> Table {
+        let Plan { sizes, offsets, .. } = &self.plan;
         let headings = offsets.iter().map(|offset| format!("at {offset}"));
         let mut table = Table::new(std::iter::once("size".into()).chain(headings));
         for (size, torn) in sizes.iter().zip(self.torn.chunks(offsets.len())) {
             table.row(std::iter::once(size).chain(torn));
         }
-        let (setup, conclusion, params) =
-            (setup_text(&self.setup), self.conclusion(), self.params());
-        format!(
-            "{setup}\nTorn messages of {iters}, by size and offset:\n\n{table}\n{conclusion}\n\n{params}"
-        )
+        table
     }
 }

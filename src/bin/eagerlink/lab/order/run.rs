@@ -10,20 +10,23 @@ use eagerlink::{
     Error, ErrorKind, Result,
     verbs::{Device, QpAddress, RemoteMemory},
 };
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 
 use super::{
-    COMMAND, Plan,
+    plan::Plan,
     probe::{Liveness, Reader, Unconnected, Writer},
     report::Findings,
 };
 use crate::{
     common::{
-        dialogue::{Dialogue, Listener, PATIENCE, bytes, garbled, number},
+        End,
+        dialogue::{Dialogue, Listener, PATIENCE, garbled, parse},
         progress,
     },
-    lab::record::{describe, setup},
+    lab::record::Setup,
 };
+
+const COMMAND: &str = "lab order";
 
 fn write_all(writer: &mut Writer, plan: &Plan, alive: Liveness<'_>) -> Result<()> {
     let bar = progress(COMMAND, Some(plan.messages()));
@@ -42,6 +45,7 @@ fn read_all(reader: &mut Reader, plan: &Plan, alive: Liveness<'_>) -> Result<Vec
 }
 
 pub fn local((here, there): &(Device, Device), plan: Plan) -> Result<Findings> {
+    let (here, there) = if plan.reverse { (there, here) } else { (here, there) };
     let (writer, reader) = (Unconnected::new(here)?, Unconnected::new(there)?);
     let reader_address = reader.address();
     let mut reader = reader.into_reader(&writer.address(), plan.memory())?;
@@ -50,7 +54,7 @@ pub fn local((here, there): &(Device, Device), plan: Plan) -> Result<Findings> {
         true => in_turns(&mut writer, &mut reader, &plan)?,
         false => side_by_side(&mut writer, &mut reader, &plan)?,
     };
-    Ok(Findings { setup: setup(&describe(here), &describe(there)), plan, torn })
+    Ok(Findings { setup: Setup::new(End::of(here), End::of(there)), plan, torn })
 }
 
 /// One thread keeps a simulated run repeatable.
@@ -83,55 +87,62 @@ fn side_by_side(writer: &mut Writer, reader: &mut Reader, plan: &Plan) -> Result
     })
 }
 
-fn numbers(message: &Value, key: &str) -> Result<Vec<u64>> {
-    serde_json::from_value(message[key].clone()).map_err(|_| garbled(key))
+/// What each of two processes tells the other first.
+#[derive(Serialize, Deserialize)]
+struct Introduction {
+    address: Vec<u8>,
+    end: End,
+}
+
+impl Introduction {
+    fn new(device: &Device, own: &Unconnected) -> Self {
+        Self { address: own.address().to_bytes().into(), end: End::of(device) }
+    }
 }
 
 pub fn connect(device: &Device, address: &str, plan: Plan) -> Result<Findings> {
-    let writer = Unconnected::new(device)?;
-    let proposal = json!({
-        "sizes": plan.sizes,
-        "offsets": plan.offsets,
-        "iters": plan.iters,
-        "address": writer.address().to_bytes().to_vec(),
-        "end": describe(device),
-    });
-    let dialogue = Dialogue::connect(address, COMMAND, &proposal)?;
-    let write = || {
-        let answer = dialogue.hear(PATIENCE)?;
-        let target = bytes(&answer, "memory")?.try_into().map(|it| RemoteMemory::from_bytes(&it));
-        let target = target.ok().filter(|it| it.len() == plan.memory() as u64);
-        let reader = QpAddress::from_bytes(&bytes(&answer, "address")?)?;
-        let mut writer = writer.into_writer(&reader, target.ok_or_else(|| garbled("memory"))?)?;
-        dialogue.say(&json!("ready"))?;
-        write_all(&mut writer, &plan, &|| dialogue.hear_within(Duration::ZERO).map(drop))?;
-        let torn = numbers(&dialogue.hear(4 * PATIENCE)?, "torn")?;
-        if torn.len() != plan.cases().count() || torn.iter().any(|&torn| torn > plan.iters) {
-            return Err(garbled("torn"));
-        }
-        Ok((setup(&describe(device), &answer["end"]), torn))
-    };
-    let (setup, torn) = dialogue.share(write())?;
-    Ok(Findings { setup, plan, torn })
+    let own = Unconnected::new(device)?;
+    let dialogue = Dialogue::connect(address, COMMAND, &(&plan, Introduction::new(device, &own)))?;
+    let (other, role) = (dialogue.expect(PATIENCE), if plan.reverse { read } else { write });
+    dialogue.share(other.and_then(|other| role(&dialogue, (own, End::of(device)), other, plan)))
 }
 
 pub fn listen(device: &Device, address: &str) -> Result<Findings> {
-    let ((plan, writer, end), line) = Listener::bind(address, COMMAND)?.accept(|asked| {
-        let (sizes, offsets) = (numbers(asked, "sizes")?, numbers(asked, "offsets")?);
-        let plan = Plan::new(sizes, offsets, number(asked, "iters")?)?;
-        Ok((plan, QpAddress::from_bytes(&bytes(asked, "address")?)?, asked["end"].clone()))
+    let own = Unconnected::new(device)?;
+    let ((plan, other), line) = Listener::bind(address, COMMAND)?.accept(|asked| {
+        let (plan, other): (Plan, Introduction) = parse(asked)?;
+        plan.check().and(QpAddress::from_bytes(&other.address)).map(|_| (plan, other))
     })?;
-    let dialogue = line.open()?;
-    let read = || {
-        let reader = Unconnected::new(device)?;
-        let address = reader.address().to_bytes().to_vec();
-        let mut reader = reader.into_reader(&writer, plan.memory())?;
-        let memory = reader.target().to_bytes().to_vec();
-        dialogue.ask(&json!({ "address": address, "memory": memory, "end": describe(device) }))?;
-        let torn =
-            read_all(&mut reader, &plan, &|| dialogue.hear_within(Duration::ZERO).map(drop))?;
-        dialogue.say(&json!({ "torn": torn }))?;
-        Ok(Findings { setup: setup(&end, &describe(device)), plan, torn })
-    };
-    dialogue.share(read())
+    let (dialogue, role) = (line.open()?, if plan.reverse { write } else { read });
+    dialogue.say(&Introduction::new(device, &own))?;
+    dialogue.share(role(&dialogue, (own, End::of(device)), other, plan))
+}
+
+type Own = (Unconnected, End);
+
+fn write(
+    dialogue: &Dialogue,
+    (own, end): Own,
+    other: Introduction,
+    plan: Plan,
+) -> Result<Findings> {
+    let target = Some(RemoteMemory::from_bytes(&dialogue.expect(PATIENCE)?));
+    let target = target.filter(|it| it.len() == plan.memory() as u64);
+    let reader = QpAddress::from_bytes(&other.address)?;
+    let mut writer = own.into_writer(&reader, target.ok_or_else(|| garbled("memory"))?)?;
+    dialogue.say(&"ready")?;
+    write_all(&mut writer, &plan, &|| dialogue.hear_within(Duration::ZERO).map(drop))?;
+    let torn: Vec<u64> = dialogue.expect(4 * PATIENCE)?;
+    if torn.len() != plan.cases().count() || torn.iter().any(|&torn| torn > plan.iters) {
+        return Err(garbled("torn"));
+    }
+    Ok(Findings { setup: Setup::new(end, other.end), plan, torn })
+}
+
+fn read(dialogue: &Dialogue, (own, end): Own, other: Introduction, plan: Plan) -> Result<Findings> {
+    let mut reader = own.into_reader(&QpAddress::from_bytes(&other.address)?, plan.memory())?;
+    let _ready: String = dialogue.ask(&reader.target().to_bytes())?;
+    let torn = read_all(&mut reader, &plan, &|| dialogue.hear_within(Duration::ZERO).map(drop))?;
+    dialogue.say(&torn)?;
+    Ok(Findings { setup: Setup::new(other.end, end), plan, torn })
 }

@@ -3,13 +3,12 @@
 use std::collections::BTreeSet;
 
 use eagerlink::units::Retry;
-use serde_json::Value;
 
 use super::{
-    Sweep,
-    report::{rate, varied},
-    row::Row,
+    row::{Row, Sweep},
+    words::{rate, varied},
 };
+use crate::{common::End, lab::record::Setup};
 
 const SOFT_ROCE: u32 = 0xff_ffff;
 
@@ -81,18 +80,18 @@ impl Conclusion {
 
 pub fn draw(sweep: &Sweep) -> Conclusion {
     let verdicts: Vec<_> = sweep.by_load().map(judge).collect();
-    let [sender, receiver] = ["sender", "receiver"].map(|end| &sweep.setup[end]);
+    let Setup { sender, receiver, .. } = &sweep.setup;
     let needs_both =
         |it: &Verdict| ["retry_cnt", "rnr_retry"].iter().all(|name| it.cured_by.contains(name));
     let refused = |row: &Row| row.total.errors.contains_key("WR_FLUSH_ERR");
     let notes = [
         (
-            receiver["vendor_id"] == SOFT_ROCE && verdicts.iter().any(needs_both),
+            receiver.vendor_id == SOFT_ROCE && verdicts.iter().any(needs_both),
             "Soft-RoCE follows an RNR NAK with a sequence NAK, so on it rnr_retry needs a retry_cnt \
              of at least 1 even when nothing is lost.",
         ),
         (
-            sender["vendor_id"] == SOFT_ROCE && sweep.rows.iter().any(refused),
+            sender.vendor_id == SOFT_ROCE && sweep.rows.iter().any(refused),
             "Soft-RoCE stops a queue pair, whatever its retry settings, when its own host refuses a \
              packet, as a full `tc tbf` queue does. Raise its limit and burst, or use netem.",
         ),
@@ -107,13 +106,10 @@ pub fn draw(sweep: &Sweep) -> Conclusion {
 }
 
 /// mlx4 has the same vendor, and parts below Connect-IB's.
-fn is_mlx5_roce(end: &Value) -> bool {
-    matches!(end["vendor_id"].as_u64(), Some(0x02c9 | 0x15b3))
-        && matches!(
-            end["vendor_part_id"].as_u64(),
-            Some(0x1011..=0x10ff | 0x2101 | 0xa2d0..=0xa2ff)
-        )
-        && end["link"] == "Ethernet"
+fn is_mlx5_roce(end: &End) -> bool {
+    matches!(end.vendor_id, 0x02c9 | 0x15b3)
+        && matches!(end.vendor_part_id, 0x1011..=0x10ff | 0x2101 | 0xa2d0..=0xa2ff)
+        && end.link == "Ethernet"
 }
 
 impl Knob {
@@ -231,8 +227,6 @@ fn list(values: &[u8]) -> String {
 mod tests {
     use std::time::Duration;
 
-    use serde_json::json;
-
     use super::{
         super::row::{Load, Run},
         *,
@@ -240,14 +234,17 @@ mod tests {
 
     #[test]
     fn only_an_mlx5_sender_on_ethernet_draws_the_note_on_adaptive_retransmission() {
-        let notes = |part: u32, link: &str| {
+        let notes = |vendor_part_id, link: &str| {
             let (delay, patience) = (Duration::ZERO, Duration::ZERO);
             let load =
                 Load { senders: 1, messages: 1, size: 8, window: 1, delay, depth: 1, patience };
             let row =
                 Row { load, retry: Retry::default(), runs: Vec::new(), total: Run::default() };
-            let sender = json!({ "vendor_id": 0x2c9, "vendor_part_id": part, "link": link });
-            draw(&Sweep { setup: json!({ "sender": sender }), rows: vec![row] }).notes.concat()
+            let sender =
+                End { vendor_id: 0x2c9, vendor_part_id, link: link.into(), ..End::default() };
+            draw(&Sweep { setup: Setup::new(sender, End::default()), rows: vec![row] })
+                .notes
+                .concat()
         };
         assert!(notes(4123, "Ethernet").contains("adaptive retransmission"));
         assert_eq!([notes(4123, "InfiniBand"), notes(4099, "Ethernet")], ["", ""]);

@@ -10,12 +10,11 @@ use plotters::{
 };
 
 use super::{
-    Sweep,
     conclusion::Conclusion,
-    report::{self, rate, time},
-    row::Row,
+    row::{Row, Sweep},
+    words::{self, rate, time},
 };
-use crate::{common::printable, lab::record::setup_text};
+use crate::common::printable;
 
 const CELL: (i32, i32) = (200, 88);
 /// Where a panel's first cell is, from its corner.
@@ -77,10 +76,9 @@ pub fn draw(sweep: &Sweep, conclusion: Option<&Conclusion>) -> Result<String> {
         lines.iter().flatten().flat_map(|line| wrap(line, letters)).collect()
     };
     let one_load = settings.len() == sweep.rows.len();
-    let load = wrapped(conclusion.filter(|_| one_load).map(|_| vec![report::load(&settings[0])]));
+    let load = wrapped(conclusion.filter(|_| one_load).map(|_| vec![words::load(&settings[0])]));
     let verdict = wrapped(conclusion.map(|it| it.sentences(sweep)));
-    let record =
-        wrapped(conclusion.map(|_| setup_text(&sweep.setup).lines().map(Into::into).collect()));
+    let record = wrapped(conclusion.map(|_| sweep.setup.text().lines().map(Into::into).collect()));
     let top = conclusion.map_or(0, |_| TITLE + (load.len() as i32 - 1) * LINE);
     let panel = GRID.1 + rows.len() as i32 * CELL.1;
     let legend = top + sweep.by_load().count() as i32 * panel + MARGIN;
@@ -97,7 +95,7 @@ pub fn draw(sweep: &Sweep, conclusion: Option<&Conclusion>) -> Result<String> {
         write(&canvas, title.as_slice(), (MARGIN, 26), 24, HPos::Left)?;
         write(&canvas, &load, (MARGIN, 52), 16, HPos::Left)?;
         for (corner, results) in (top..).step_by(panel as usize).zip(sweep.by_load()) {
-            let (name, first) = (report::varied(sweep, &results[0].load), corner + GRID.1);
+            let (name, first) = (words::varied(sweep, &results[0].load), corner + GRID.1);
             let name = wrap(&name, ((GRID.0 - MARGIN) / CHARACTER) as usize);
             write(&canvas, &name, (MARGIN, first - 2 * LINE + 4), 17, HPos::Left)?;
             for (x, label) in (0..).zip(&columns) {

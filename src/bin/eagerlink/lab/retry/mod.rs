@@ -6,6 +6,7 @@ mod remote;
 mod report;
 mod row;
 mod trial;
+mod words;
 
 use std::time::Duration;
 
@@ -14,20 +15,16 @@ use eagerlink::{
     link::MAX_MTU,
     units::{AckTimeout, Retry, RetryCount, RnrRetry, RnrTimer, parse_duration, parse_size},
 };
-use serde_json::Value;
 
-use super::{
-    ends::{Devices, HostArgs},
-    record,
+use super::record::Setup;
+use crate::common::{
+    self, Devices, End, HostArgs, Outcome, Output, OutputFile, ParamsArgs, PortArgs, usage,
 };
-use crate::common::{self, Outcome, Output, OutputFile, ParamsArgs, PortArgs, usage};
-use row::{Load, Row, Run};
+use remote::{COMMAND, Terms};
+use row::{Load, MAX_DEPTH, MAX_SENDERS, Row, Run, Sweep};
 use trial::SEQUENCE_BYTES;
 
-const COMMAND: &str = "lab retry";
 const MAX_ROWS: usize = 1024;
-const MAX_SENDERS: u32 = 256;
-const MAX_DEPTH: u32 = 4096;
 const MAX_REPEAT: u32 = 1000;
 const MAX_MESSAGES: u64 = 10_000_000;
 
@@ -99,32 +96,15 @@ fn packet_size(text: &str) -> Result<usize> {
     size.ok_or_else(|| usage(format!("a packet has {SEQUENCE_BYTES} to {MAX_MTU} bytes")))
 }
 
-/// A finished sweep.
-struct Sweep {
-    setup: Value,
-    /// Those of one load follow each other.
-    rows: Vec<Row>,
-}
-
-impl Sweep {
-    fn by_load(&self) -> impl Iterator<Item = &[Row]> {
-        self.rows.chunk_by(|a, b| a.load == b.load)
-    }
-
-    /// The value of a part of the load, unless the sweep varies it.
-    fn fixed<T: PartialEq>(&self, part: impl Fn(&Load) -> T) -> Option<T> {
-        let first = part(&self.rows[0].load);
-        self.rows.iter().all(|row| part(&row.load) == first).then_some(first)
-    }
-}
-
 pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
     if args.csv && out.is_json() {
         return Err(usage("--csv and --json both take standard output; choose one"));
     }
     let devices = Devices { flags: &args.port, params: common::load(args.files.builder())? };
     if let Some(address) = &args.hosts.listen {
-        return remote::serve(args, &devices.for_two_processes()?, address, out);
+        let (device, delays) = (devices.for_two_processes()?, args.receiver_delay.clone());
+        let terms = Terms { end: End::of(&device), depth: args.receiver_depth, delays };
+        return remote::serve(&terms, &device, address, out);
     }
     let settings = settings(args, devices.here()?.retry())?;
     loads(args, &args.receiver_delay, args.receiver_depth, settings.len())?;
@@ -156,11 +136,11 @@ fn sweep(args: &Args, devices: &Devices<'_>, settings: &[Retry]) -> Result<Sweep
             if !terms.delays.is_empty() {
                 delays = terms.delays;
             }
-            (record::setup(&record::describe(&device), &terms.end), Some((device, dialogue)))
+            (Setup::new(End::of(&device), terms.end), Some((device, dialogue)))
         }
         None => {
             let (here, there) = devices.pair()?;
-            (record::setup(&record::describe(&here), &record::describe(&there)), None)
+            (Setup::new(End::of(&here), End::of(&there)), None)
         }
     };
     let loads = loads(args, &delays, depth, settings.len())?;
@@ -173,7 +153,7 @@ fn sweep(args: &Args, devices: &Devices<'_>, settings: &[Retry]) -> Result<Sweep
         let mut row = Row { load, retry, runs: Vec::new(), total: Run::default() };
         let mut all_latencies = row::latencies();
         for index in 0..args.repeat {
-            let seed = setup["seed"].as_u64().map(|first| first.wrapping_add(index.into()));
+            let seed = setup.seed.map(|first| first.wrapping_add(index.into()));
             let progress = &|ended| bar.set_position(before + ended);
             let (run, latencies) = match &remote {
                 Some((device, dialogue)) => {
@@ -191,7 +171,7 @@ fn sweep(args: &Args, devices: &Devices<'_>, settings: &[Retry]) -> Result<Sweep
         rows.push(row);
     }
     if let Some((_, dialogue)) = remote {
-        dialogue.say(&Value::Null)?;
+        dialogue.say(&())?;
     }
     Ok(Sweep { setup, rows })
 }

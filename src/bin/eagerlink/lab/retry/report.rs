@@ -5,16 +5,13 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::{
-    Sweep,
     conclusion::Conclusion,
-    row::{Load, Row, Run},
+    row::{Load, Row, Run, Sweep},
+    words::{load, rate, time},
 };
 use crate::{
     common::{Table, csv_row},
-    lab::{
-        evidence::{Counts, accumulate},
-        record::setup_text,
-    },
+    lab::evidence::{Counts, accumulate},
 };
 
 fn measured(run: &Run, load: &Load) -> Value {
@@ -84,8 +81,8 @@ pub fn json(sweep: &Sweep, conclusion: &Conclusion) -> Value {
         fields
     });
     json!({
-        "device": sweep.setup["sender"]["device"],
-        "simulated": !sweep.setup["seed"].is_null(),
+        "device": sweep.setup.sender.device,
+        "simulated": sweep.setup.seed.is_some(),
         "setup": sweep.setup,
         "messages": sweep.rows[0].load.messages,
         "size": sweep.fixed(|load| load.size),
@@ -112,9 +109,10 @@ pub fn csv(sweep: &Sweep) -> String {
         };
         entries.map(|(key, it)| (format!("{prefix}{key}"), text(it))).collect()
     };
-    let ends = ["sender", "receiver"].map(|end| cells(&sweep.setup[end], &format!("{end}_")));
+    let setup = json!(sweep.setup);
+    let ends = ["sender", "receiver"].map(|end| cells(&setup[end], &format!("{end}_")));
     let line = |row: &Row, (run, number): (&Run, u32)| {
-        let (mut fields, mut setup) = (fields(row, run), sweep.setup.clone());
+        let (mut fields, mut setup) = (fields(row, run), setup.clone());
         (fields["errors"], fields["run"]) = (errors(run).into(), number.into());
         setup["seed"] = run.seed.into();
         [cells(&fields, ""), ends.concat(), cells(&setup, "")].concat()
@@ -130,7 +128,7 @@ pub fn csv(sweep: &Sweep) -> String {
 }
 
 pub fn text(sweep: &Sweep, conclusion: &Conclusion) -> String {
-    let mut text = setup_text(&sweep.setup);
+    let mut text = sweep.setup.text();
     for (rows, verdict) in sweep.by_load().zip(&conclusion.verdicts) {
         let sentences = verdict.sentences.join("\n");
         text += &format!("\n{}\n\n{}\n{sentences}\n", load(&rows[0]), table(rows));
@@ -186,53 +184,4 @@ fn spread(values: impl Iterator<Item = u64> + Clone, show: impl Fn(u64) -> Strin
 fn errors(run: &Run) -> String {
     let each = run.errors.iter().map(|(status, count)| format!("{status}:{count}"));
     each.collect::<Vec<_>>().join(" ")
-}
-
-/// A row's load in words.
-pub fn load(row: &Row) -> String {
-    let Load { senders, messages, size, window, delay, depth, .. } = row.load;
-    let speed = match delay {
-        Duration::ZERO => "never pauses".into(),
-        delay => format!("takes {} a packet", time(delay)),
-    };
-    let senders = if senders == 1 { String::new() } else { format!("{senders} senders, each of ") };
-    let runs = match row.runs.len() {
-        1 => String::new(),
-        runs => format!(" Counts are the sums of {runs} runs."),
-    };
-    format!(
-        "{senders}{messages} packets of {size} bytes, {window} in flight; the receiver has {depth} \
-         buffers and {speed}.{runs}"
-    )
-}
-
-/// The parts of `load` that the sweep varies, in words; empty if it varies none.
-pub fn varied(sweep: &Sweep, load: &Load) -> String {
-    let noun = if load.senders == 1 { "sender" } else { "senders" };
-    let parts = [
-        sweep.fixed(|it| it.senders).is_none().then(|| format!("{} {noun}", load.senders)),
-        sweep.fixed(|it| it.size).is_none().then(|| format!("{} bytes", load.size)),
-        sweep.fixed(|it| it.window).is_none().then(|| format!("window {}", load.window)),
-        sweep.fixed(|it| it.delay).is_none().then(|| format!("delay {}", time(load.delay))),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
-}
-
-pub fn rate(bytes_per_s: f64) -> String {
-    scaled(bytes_per_s, &["B/s", "kB/s", "MB/s", "GB/s"])
-}
-
-pub fn time(duration: Duration) -> String {
-    scaled(duration.as_nanos() as f64, &["ns", "us", "ms", "s"])
-}
-
-/// Three significant digits, in units that are each a thousand times the one before.
-fn scaled(value: f64, units: &[&str]) -> String {
-    match units {
-        [_, larger @ ..] if value >= 999.5 && !larger.is_empty() => scaled(value / 1e3, larger),
-        _ => {
-            let decimals = usize::from(value < 99.95) + usize::from(value < 9.995);
-            format!("{value:.decimals$} {}", units[0])
-        }
-    }
 }

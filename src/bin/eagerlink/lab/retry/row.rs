@@ -4,11 +4,18 @@ use std::time::Duration;
 
 use eagerlink::{link::Counters, units::Retry};
 use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
 
-use crate::lab::evidence::{Counts, Errors};
+use crate::lab::{
+    evidence::{Counts, Errors},
+    record::Setup,
+};
+
+pub const MAX_SENDERS: u32 = 256;
+pub const MAX_DEPTH: u32 = 4096;
 
 /// What the senders and the receiver do, whatever the retry settings.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Load {
     pub senders: u32,
     /// Of each sender.
@@ -21,7 +28,7 @@ pub struct Load {
 }
 
 /// What the receiver saw.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Tally {
     /// Whole packets, each counted once.
     pub delivered: u64,
@@ -119,5 +126,24 @@ impl Row {
     /// The packets that were to be sent.
     pub fn planned(&self) -> u64 {
         self.load.messages * u64::from(self.load.senders) * self.runs.len() as u64
+    }
+}
+
+/// A finished sweep.
+pub struct Sweep {
+    pub setup: Setup,
+    /// Those of one load follow each other.
+    pub rows: Vec<Row>,
+}
+
+impl Sweep {
+    pub fn by_load(&self) -> impl Iterator<Item = &[Row]> {
+        self.rows.chunk_by(|a, b| a.load == b.load)
+    }
+
+    /// The value of a part of the load, unless the sweep varies it.
+    pub fn fixed<T: PartialEq>(&self, part: impl Fn(&Load) -> T) -> Option<T> {
+        let first = part(&self.rows[0].load);
+        self.rows.iter().all(|row| part(&row.load) == first).then_some(first)
     }
 }

@@ -13,9 +13,9 @@ use eagerlink::{
 };
 
 use super::row::{Latencies, Load, Run, Tally, latencies, quantiles};
-use crate::lab::{
-    ends::Devices,
-    evidence::{Counts, errors_of},
+use crate::{
+    common::Devices,
+    lab::evidence::{Counts, errors_of},
 };
 
 /// Every packet starts with its number, and is filled with that number's low byte.

@@ -8,7 +8,7 @@ use eagerlink::{
     },
 };
 
-use crate::{
+use super::{
     one_sided::contents,
     rig::{Pair, Rig, assert_fails},
     soundness::Watched,

@@ -17,7 +17,7 @@ use eagerlink::{
     verbs::{Inline, QueuePair, Rc, RemoteAccess, Request, Status, Ud},
 };
 
-use crate::{
+use super::{
     errors::assert_write_is_refused,
     one_sided::contents,
     rig::{A_WHILE, DEADLINE, End, Pair, Rig, assert_fails, filled, pattern, until},
@@ -235,9 +235,7 @@ pub fn a_late_write_finds_its_key_dead(rig: &Rig) {
 }
 
 pub fn a_late_write_misses_memory_that_was_given_back(rig: &Rig) {
-    let Ok(memory) = rig.b.memory().expose_owned(vec![0_u8; 8], RemoteAccess::WRITE) else {
-        return assert!(!rig.b.capabilities().remote_write_to_caller_memory);
-    };
+    let memory = rig.b.memory().expose_owned(vec![0_u8; 8], RemoteAccess::WRITE).unwrap();
     let remote = memory.remote();
     let bytes: Vec<u8> = memory.into_owner().unwrap();
     assert_write_is_refused(&mut rig.pair(), remote);
@@ -349,15 +347,4 @@ pub fn a_forked_child_does_not_disturb_posted_buffers(rig: &Rig) {
     kept[0] = b'P';
     pair.a.qp.post(Request::send(kept)).unwrap();
     assert_eq!(pair.received(), b"Parent");
-}
-
-#[test]
-fn objects_can_move_to_other_threads_and_be_shared_with_them() {
-    use eagerlink::{Error, verbs::*};
-    fn check<T: Send + Sync + Unpin>() {}
-    check::<(Device, DeviceOptions, Error, PostError, RegisterError<Vec<u8>>)>();
-    check::<(Buffer, Buffers, Slice, BufferPool, ExposedMemory, RawRegistration)>();
-    check::<(QueuePair<Rc>, QueuePair<Ud, Init>, SharedReceiveQueue<Rc>, Destination)>();
-    check::<(CompletionQueue, CompletionChannel, Completion)>();
-    check::<(cm::Route, cm::Listener, cm::ConnectRequest, cm::Connection, cm::ConnectError)>();
 }

@@ -5,7 +5,7 @@ use eagerlink::{
     verbs::{Inline, Rc, RemoteAccess, Request, Status},
 };
 
-use crate::rig::{DEADLINE, End, Pair, Rig, assert_fails};
+use super::rig::{DEADLINE, End, Pair, Rig, assert_fails};
 
 pub fn reconnect_in_place(pair: &mut Pair) {
     let (a, b) = (pair.a.qp.reset_in_place().unwrap(), pair.b.qp.reset_in_place().unwrap());

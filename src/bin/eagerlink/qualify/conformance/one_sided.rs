@@ -8,7 +8,7 @@ use eagerlink::{
     },
 };
 
-use crate::rig::{A_WHILE, End, Rig, assert_fails, filled, pattern};
+use super::rig::{A_WHILE, End, Rig, assert_fails, filled, pattern};
 
 pub fn contents(memory: &ExposedMemory) -> Vec<u8> {
     let mut bytes = vec![0; memory.len()];
@@ -158,20 +158,11 @@ pub fn peers_reach_the_callers_memory_as_the_capabilities_say(rig: &Rig) {
         pair.a.qp.post(Request::read(rig.a.buffer(6).unwrap(), source.remote().unwrap())).unwrap();
         assert_eq!(&pair.success_at_a().buffer().unwrap()[..], b"theirs");
     }
-    match rig.b.memory().expose_owned(b"theirs".to_vec(), RemoteAccess::WRITE) {
-        Ok(memory) => {
-            assert!(can.remote_write_to_caller_memory);
-            pair.b.qp.receive(0, ()).unwrap();
-            pair.a.qp.post(Request::write(Inline(b"ou"), memory.remote()).immediate(0)).unwrap();
-            drop(pair.success_at_b());
-            assert_eq!(memory.into_owner::<Vec<u8>>().unwrap(), b"oueirs");
-        }
-        Err(refused) => {
-            assert!(!can.remote_write_to_caller_memory);
-            assert_eq!(refused.error().kind(), ErrorKind::Unsupported);
-            assert_eq!(refused.into_owner(), b"theirs");
-        }
-    }
+    let memory = rig.b.memory().expose_owned(b"theirs".to_vec(), RemoteAccess::WRITE).unwrap();
+    pair.b.qp.receive(0, ()).unwrap();
+    pair.a.qp.post(Request::write(Inline(b"ou"), memory.remote()).immediate(0)).unwrap();
+    drop(pair.success_at_b());
+    assert_eq!(memory.into_owner::<Vec<u8>>().unwrap(), b"oueirs");
 }
 
 #[allow(unsafe_code)]

@@ -12,7 +12,7 @@ use eagerlink::{
     },
 };
 
-use crate::{
+use super::{
     one_sided::contents,
     rig::{A_WHILE, DEADLINE, Pair, Rig, assert_fails, filled, pattern},
 };

@@ -1,10 +1,11 @@
-//! The two ends of an experiment: where they are, and their devices.
+//! The two ends of a run: where they are, their devices, and what a report says of each.
 
-use std::env;
+use std::{env, fmt::Display};
 
 use eagerlink::{Result, params::Params, verbs::Device};
+use serde::{Deserialize, Serialize};
 
-use crate::common::{PortArgs, device_options, usage};
+use super::{PortArgs, Table, device_options, usage};
 
 /// For a run between two hosts.
 #[derive(Debug, clap::Args)]
@@ -18,10 +19,66 @@ pub struct HostArgs {
     pub connect: Option<String>,
 }
 
+/// What somebody who repeats a run needs to know of one end. It holds no address.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct End {
+    pub device: String,
+    pub provider: String,
+    pub vendor_id: u32,
+    pub vendor_part_id: u32,
+    pub firmware: String,
+    pub link: String,
+    pub mtu: u32,
+    pub kernel: String,
+    pub arch: String,
+}
+
+impl End {
+    pub fn of(device: &Device) -> Self {
+        Self {
+            device: device.name().into(),
+            provider: device.provider().into(),
+            vendor_id: device.vendor_id(),
+            vendor_part_id: device.vendor_part_id(),
+            firmware: device.firmware().into(),
+            link: format!("{:?}", device.link_layer()),
+            mtu: device.mtu().bytes(),
+            kernel: rustix::system::uname().release().to_string_lossy().into(),
+            arch: env::consts::ARCH.into(),
+        }
+    }
+
+    /// A row for each, after its role.
+    pub fn table<'a>(ends: impl IntoIterator<Item = (&'a str, &'a Self)>) -> Table {
+        let mut table =
+            Table::new(["end", "device", "vendor", "part", "firmware", "MTU", "kernel"]);
+        for (role, Self { device, vendor_id, vendor_part_id, firmware, mtu, kernel, .. }) in ends {
+            let (vendor, firmware) =
+                (format!("{vendor_id:#x}"), if firmware.is_empty() { "-" } else { firmware });
+            table.row([
+                &role as &dyn Display,
+                device,
+                &vendor,
+                vendor_part_id,
+                &firmware,
+                mtu,
+                kernel,
+            ]);
+        }
+        table
+    }
+}
+
 /// Opens the devices that the flags name.
 pub struct Devices<'a> {
     pub flags: &'a PortArgs,
     pub params: Params,
+}
+
+/// The device that the environment names.
+pub fn default_name() -> Option<String> {
+    let name = env::var_os("EAGERLINK_DEVICE").filter(|name| !name.is_empty())?;
+    Some(name.to_string_lossy().into())
 }
 
 /// `name`, with another seed if it is a simulated device.
@@ -83,8 +140,7 @@ impl Devices<'_> {
 
     fn open(&self, name: Option<&str>, seed: Option<u64>) -> Result<Device> {
         let options = device_options(&self.params, self.flags.gid_index);
-        let variable = env::var_os("EAGERLINK_DEVICE").filter(|name| !name.is_empty());
-        match name.or(variable.as_deref().map(|name| name.to_string_lossy()).as_deref()) {
+        match name.or(default_name().as_deref()) {
             Some(name) => options.open(&reseeded(name, seed)),
             None => options.open_adapter()?.map_or_else(|| options.open("shm"), Ok),
         }

@@ -1,25 +1,20 @@
 //! Two devices that reach each other, and what the cases share.
 
 use std::{
+    any::Any,
     collections::VecDeque,
-    env,
     fmt::Debug,
-    process::Command,
-    sync::atomic::Ordering,
     time::{Duration, Instant},
 };
 
 use eagerlink::{
     Error, ErrorKind,
-    sim::Fabric,
     units::{Gid, Lid},
     verbs::{
-        Buffer, Completion, CompletionQueue, Connected, Device, Init, Kind, QueuePair,
-        QueuePairBuilder, Rc, Status, Ud,
+        Buffer, Completion, CompletionQueue, Connected, Device, DeviceOptions, Init, Kind,
+        QueuePair, QueuePairBuilder, Rc, Status, Ud,
     },
 };
-
-use crate::mlx5_rig;
 
 /// Longer than anything should take, even in an emulated machine.
 pub const DEADLINE: Duration = Duration::from_secs(20);
@@ -27,60 +22,27 @@ pub const DEADLINE: Duration = Duration::from_secs(20);
 /// Long enough for something that must not happen to show.
 pub const A_WHILE: Duration = Duration::from_millis(30);
 
-const SEED: u64 = 7;
-
 pub struct Rig {
     pub a: Device,
     pub b: Device,
+    /// On a network that a test owns, this routes a multicast group to `b`.
+    pub route_group: Option<fn() -> (Gid, Routed)>,
+    options: DeviceOptions,
     names: [String; 2],
-    network: Network,
 }
 
-enum Network {
-    Simulated(Fabric),
-    Veth,
-    Unmanaged,
-}
-
-pub fn on_shm(case: fn(&Rig)) {
-    case(&Rig::new("shm", "shm", Network::Unmanaged));
-}
-
-pub fn on_sim(case: fn(&Rig)) {
-    println!("seed {SEED}");
-    let fabric = Fabric::new(&format!("seed={SEED}")).unwrap();
-    let name = fabric.device_name();
-    case(&Rig::new(&name, &name, Network::Simulated(fabric)));
-}
-
-pub fn on_rxe(case: fn(&Rig)) {
-    case(&Rig::new("rxe0", "rxe1", Network::Veth));
-}
-
-pub fn on_mlx5(case: fn(&Rig)) {
-    mlx5_rig::run_with(&mlx5_rig::ADAPTERS, &[], || {
-        case(&Rig::new("mlx5_0", "mlx5_1", Network::Unmanaged));
-        // The rig checks that nothing is left, which these cases do not intend.
-        if std::thread::current().name().is_some_and(|test| test.contains("::leaks::")) {
-            mlx5_rig::controls().live_objects.store(0, Ordering::Relaxed);
-        }
-    });
-}
-
-pub fn on_named(case: fn(&Rig)) {
-    let name = |variable| env::var(variable).expect("run scripts/conformance DEVICE");
-    case(&Rig::new(&name("CONFORMANCE_DEVICE"), &name("CONFORMANCE_PEER"), Network::Unmanaged));
-}
+/// The network delivers a multicast group until this is dropped.
+pub type Routed = Box<dyn Any>;
 
 impl Rig {
-    fn new(a: &str, b: &str, network: Network) -> Self {
-        let [first, second] = [a, b].map(|name| Device::open(name).unwrap());
-        Self { a: first, b: second, names: [a.into(), b.into()], network }
+    pub fn open(options: &DeviceOptions, a: &str, b: &str) -> eagerlink::Result<Self> {
+        let (names, options) = ([a.into(), b.into()], options.clone());
+        Ok(Self { a: options.open(a)?, b: options.open(b)?, route_group: None, options, names })
     }
 
     /// The same two devices, opened again.
     pub fn reopen(&self) -> Self {
-        Self::new(&self.names[0], &self.names[1], Network::Unmanaged)
+        Self::open(&self.options, &self.names[0], &self.names[1]).unwrap()
     }
 
     /// Where Soft-RoCE is not as hardware is, a case says what it does instead.
@@ -88,9 +50,9 @@ impl Rig {
         self.b.vendor_id() == 0xff_ffff
     }
 
-    /// Whether the network is the test's own, so that it is known to route multicast.
+    /// Whether the network is known to route multicast.
     pub fn is_managed(&self) -> bool {
-        !matches!(self.network, Network::Unmanaged)
+        self.a.is_simulated() || self.route_group.is_some()
     }
 
     pub fn pair<K: Connected>(&self) -> Pair<K> {
@@ -107,57 +69,14 @@ impl Rig {
         Pair { a, b }
     }
 
-    /// Loses this share of the packets from `a` to `b`, until the result is dropped.
-    pub fn lose(&self, percent: u32) -> Undo {
-        match &self.network {
-            Network::Simulated(fabric) => {
-                fabric.set_loss(f64::from(percent) / 100.0).unwrap();
-                let fabric = fabric.clone();
-                Undo(Box::new(move || fabric.set_loss(0.0).unwrap()))
-            }
-            Network::Veth => Undo::commands(
-                &format!("tc qdisc add dev veth0 root netem loss {percent}%"),
-                "tc qdisc del dev veth0 root",
-            ),
-            Network::Unmanaged => unreachable!("this rig cannot lose packets"),
-        }
-    }
-
     /// A multicast group, and whether the network delivers it to `b`. A real subnet would need a
     /// join at its administrator for that.
-    pub fn multicast_group(&self) -> (Gid, Lid, Option<Undo>) {
-        let (group, lid) = ("ff12:401b:ffff::5".parse().unwrap(), Lid::new(0xc001));
-        match self.network {
-            Network::Simulated(_) => (group, lid, Some(Undo(Box::new(|| ())))),
-            Network::Unmanaged => {
-                let routed = env::var_os("CONFORMANCE_MULTICAST").is_some();
-                (group, lid, routed.then(|| Undo(Box::new(|| ()))))
-            }
-            Network::Veth => {
-                let joined = Undo::commands(
-                    "ip addr add 239.1.2.5/32 dev veth1 autojoin",
-                    "ip addr del 239.1.2.5/32 dev veth1",
-                );
-                ("239.1.2.5".parse().unwrap(), Lid::new(0), Some(joined))
-            }
+    pub fn multicast_group(&self) -> (Gid, Lid, Option<Routed>) {
+        if let Some((group, routed)) = self.route_group.map(|route| route()) {
+            return (group, Lid::new(0), Some(routed));
         }
-    }
-}
-
-/// Puts the rig back as it was, also when a case fails.
-pub struct Undo(Box<dyn Fn()>);
-
-impl Undo {
-    pub fn commands(change: &str, undo: &'static str) -> Self {
-        let run = |line: &str| Command::new("sh").args(["-c", line]).status().unwrap().success();
-        assert!(run(change), "{change}");
-        Self(Box::new(move || assert!(run(undo) || std::thread::panicking(), "{undo}")))
-    }
-}
-
-impl Drop for Undo {
-    fn drop(&mut self) {
-        self.0();
+        let routed = self.a.is_simulated().then(|| Box::new(()) as Routed);
+        ("ff12:401b:ffff::5".parse().unwrap(), Lid::new(0xc001), routed)
     }
 }
 

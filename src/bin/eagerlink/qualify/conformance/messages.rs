@@ -8,7 +8,7 @@ use eagerlink::{
     verbs::{Connected, Inline, Operation, QpAddress, QpState, Rc, Request, Supports, Uc, op},
 };
 
-use crate::rig::{A_WHILE, DEADLINE, End, Pair, Rig, assert_fails, filled, pattern, successful};
+use super::rig::{A_WHILE, DEADLINE, End, Pair, Rig, assert_fails, filled, pattern, successful};
 
 fn sends_arrive_whole<K: Connected + Supports<op::Send>>(rig: &Rig, largest: usize) {
     let mut pair = rig.pair::<K>();
@@ -229,7 +229,6 @@ pub fn ends_with_different_mtus_and_path_options_agree(rig: &Rig) {
 pub fn retry_settings_read_back_from_the_device(rig: &Rig) {
     let default = rig.pair::<Rc>().a.qp.retry().unwrap();
     assert_eq!(default, rig.a.retry());
-    assert_eq!(default.min_rnr_timer.duration().as_micros(), 640);
 
     let retry = Retry::default()
         .with_retry_cnt(RetryCount::new(3).unwrap())

@@ -1,16 +1,16 @@
 //! Memory as programs have it: typed, shared, read-only, long, and used by several threads.
 #![allow(unsafe_code)]
 
-use std::{io::Write, os::fd::AsRawFd, ptr, slice, sync::Arc, thread};
+use std::{fs::File, io::Write, os::fd::AsRawFd, ptr, slice, sync::Arc, thread};
 
 use eagerlink::{
-    ErrorKind::{Exhausted, InvalidInput, Unsupported},
-    verbs::{Device, Inline, Rc, RemoteAccess, Request, Status},
+    ErrorKind::{InvalidInput, Unsupported},
+    verbs::{Inline, Rc, RemoteAccess, Request, Status},
 };
 
-use crate::{
+use super::{
     one_sided::contents,
-    rig::{A_WHILE, End, Pair, Rig, assert_fails, filled, pattern},
+    rig::{A_WHILE, End, Rig, assert_fails, filled, pattern},
 };
 
 pub fn slices_of_any_plain_data_are_sent_and_filled(rig: &Rig) {
@@ -39,13 +39,6 @@ pub fn memory_on_demand_works_or_is_refused_by_name(rig: &Rig) {
     assert_eq!(pair.received(), b"paged");
 }
 
-#[test]
-fn memory_on_demand_is_not_locked() {
-    let device = Device::open("sim:locked_memory=4K").unwrap();
-    assert_fails(device.buffer(8192), Exhausted, &["`locked_memory`", "to 8192"]);
-    device.memory().on_demand().buffer(8192).unwrap();
-}
-
 pub fn a_read_only_file_mapping_is_sent_and_read(rig: &Rig) {
     struct Mapping(usize, usize);
     impl AsRef<[u8]> for Mapping {
@@ -60,7 +53,8 @@ pub fn a_read_only_file_mapping_is_sent_and_read(rig: &Rig) {
             unsafe { libc::munmap(self.0 as *mut _, self.1) };
         }
     }
-    let (bytes, mut file) = (pattern(3, 10_000), tempfile::tempfile().unwrap());
+    let file = rustix::fs::memfd_create("mapped", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
+    let (bytes, mut file) = (pattern(3, 10_000), File::from(file));
     file.write_all(&bytes).unwrap();
     let (len, fd) = (bytes.len(), file.as_raw_fd());
     // SAFETY: the kernel chooses the address.
@@ -278,35 +272,4 @@ pub fn an_error_about_a_size_names_the_setting_and_a_value_that_works(rig: &Rig)
     assert_eq!(advice(qp.post(Request::send(mixed)), "set `max_inline_data` to "), 9);
     assert_eq!(advice(buffer().extend_from_slice(b"yz"), "`capacity` of "), 3);
     pair.assert_quiet(A_WHILE);
-}
-
-#[test]
-fn a_buffer_longer_than_a_message_goes_in_slices() {
-    let fabric = eagerlink::sim::Fabric::new("max_message=4K").unwrap();
-    let device = Device::open(&fabric.device_name()).unwrap();
-    let mut pair = Pair::<Rc>::connect(End::new(&device, |qp| qp), End::new(&device, |qp| qp));
-    let bytes = pattern(0, 10_000);
-    let refused = pair.a.qp.post(Request::send(filled(&device, &bytes))).unwrap_err();
-    assert!(refused.to_string().contains("slices of at most 4096"), "{refused}");
-    let source = refused.into_buffer().unwrap().share();
-    let mut target = device.memory().register(vec![0; 10_000]).unwrap();
-    for start in [8192, 0, 4096] {
-        pair.b.qp.receive(0, target.slice(start..10_000)).unwrap();
-        pair.a
-            .qp
-            .post(Request::send(source.slice(start..10_000.min(start + 4096)).unwrap()))
-            .unwrap();
-        target = pair.success_at_b().into_buffer().unwrap();
-    }
-    target.set_len(10_000).unwrap();
-    assert_eq!(target[..], bytes);
-
-    // Lengths are not cut to 32 bits. `sim` pins nothing, so this takes no memory.
-    let vast = device.memory().register(vec![0; (4 << 30) + 8]).unwrap();
-    assert_eq!(vast.len(), (4 << 30) + 8);
-    let mut vast = pair.a.qp.post(Request::send(vast)).unwrap_err().into_buffer().unwrap();
-    vast[4 << 30..].copy_from_slice(b"far away");
-    pair.b.qp.receive(0, target).unwrap();
-    pair.a.qp.post(Request::send(vast.slice(4 << 30..(4 << 30) + 8))).unwrap();
-    assert_eq!(pair.received(), b"far away");
 }

@@ -1,12 +1,17 @@
 //! UD queue pairs.
 
+use std::{
+    hash::{BuildHasher, RandomState},
+    net::Ipv4Addr,
+};
+
 use eagerlink::{
     ErrorKind,
     units::Gid,
     verbs::{Destination, Inline, Request, Status, Ud},
 };
 
-use crate::rig::{A_WHILE, DEADLINE, Pair, Rig, assert_fails, filled, pattern};
+use super::rig::{A_WHILE, DEADLINE, Pair, Rig, assert_fails, filled, pattern};
 
 fn send_to_b(pair: &mut Pair<Ud>, bytes: &[u8]) {
     let to_b = pair.a.qp.destination(&pair.b.qp.address()).unwrap();
@@ -101,12 +106,13 @@ pub fn multicast_reaches_a_member_until_it_detaches(rig: &Rig) {
     }
     attached.unwrap();
     let everyone = pair.a.qp.multicast_destination(group, lid).unwrap();
-    pair.b.qp.receive(0, rig.b.buffer(8).unwrap()).unwrap();
-    if delivered.is_some() {
-        pair.a.qp.post(Request::send_to(Inline(b"all"), &everyone).unsignalled()).unwrap();
-        assert_eq!(pair.received(), b"all");
-        pair.b.qp.receive(0, rig.b.buffer(8).unwrap()).unwrap();
+    // Nothing is sent to a LID that on a real subnet may be another group's.
+    if delivered.is_none() {
+        return pair.b.qp.detach_multicast(group, lid).unwrap();
     }
+    (0..2).for_each(|_| pair.b.qp.receive(0, rig.b.buffer(8).unwrap()).unwrap());
+    pair.a.qp.post(Request::send_to(Inline(b"all"), &everyone).unsignalled()).unwrap();
+    assert_eq!(pair.received(), b"all");
     pair.b.qp.detach_multicast(group, lid).unwrap();
     pair.a.qp.post(Request::send_to(Inline(b"none"), &everyone).unsignalled()).unwrap();
     pair.assert_quiet(A_WHILE);
@@ -150,13 +156,15 @@ pub fn a_reply_to_a_multicast_reaches_the_sender(rig: &Rig) {
 
 pub fn a_joined_group_is_heard_until_it_is_left(rig: &Rig) {
     let mut pair = rig.datagram_pair(|qp| qp);
-    let group = "239.1.2.6".parse().unwrap();
+    // Other hosts may run this case at the same time.
+    let [high, low, ..] = RandomState::new().hash_one(()).to_le_bytes();
+    let group = Ipv4Addr::new(239, 193, high, low).to_ipv6_mapped().into();
     let joined = pair.b.qp.join_multicast(group, DEADLINE);
     if !rig.b.capabilities().multicast {
         return assert_fails(joined, ErrorKind::Unsupported, &["no multicast"]);
     }
     if joined.is_err() && !rig.is_managed() {
-        return assert_fails(joined, ErrorKind::Unavailable, &["239.1.2.6", "rdma_cm"]);
+        return assert_fails(joined, ErrorKind::Unavailable, &["239.193.", "rdma_cm"]);
     }
     let everyone = pair.a.qp.join_multicast_to_send(group, DEADLINE).unwrap();
     assert_eq!(joined.unwrap().port(), everyone.port());

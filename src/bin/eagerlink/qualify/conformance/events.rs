@@ -10,7 +10,7 @@ use eagerlink::{
     verbs::{CompletionChannel, Event, Inline, Rc, RemoteAccess, Request, Status},
 };
 
-use crate::rig::{A_WHILE, DEADLINE, End, Pair, Rig, assert_fails};
+use super::rig::{A_WHILE, DEADLINE, End, Pair, Rig, assert_fails};
 
 #[allow(unsafe_code)]
 fn is_readable(fd: BorrowedFd<'_>, timeout: Duration) -> bool {

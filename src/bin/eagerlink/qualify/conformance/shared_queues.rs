@@ -5,7 +5,7 @@ use eagerlink::{
     verbs::{Event, Inline, Rc, Request, SharedReceiveQueue, SharesReceives, Ud},
 };
 
-use crate::rig::{DEADLINE, End, Pair, Rig, assert_fails, until};
+use super::rig::{DEADLINE, End, Pair, Rig, assert_fails, until};
 
 /// `None`, after checking the error, on a device without shared queues.
 fn shared_queue<K: SharesReceives>(rig: &Rig, depth: u32) -> Option<SharedReceiveQueue<K>> {
@@ -139,7 +139,7 @@ pub fn a_reset_queue_pair_takes_no_shared_buffer_with_it(rig: &Rig) {
         shared.receive(0, rig.b.buffer(8).unwrap()).unwrap();
         pair.a.qp.post(Request::send(Inline(&[round]))).unwrap();
         pair.a.cq.wait(DEADLINE).unwrap().result().unwrap();
-        crate::settings::reconnect_in_place(&mut pair);
+        super::settings::reconnect_in_place(&mut pair);
         assert_eq!(pair.received(), [round]);
     }
 }

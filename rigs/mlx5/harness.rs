@@ -119,6 +119,12 @@ pub struct Controls {
     pub was_reset: AtomicI64,
     pub enforce_memlock: AtomicI64,
     pub max_qp: AtomicI64,
+    pub pinned: AtomicI64,
+    pub vectors: AtomicI64,
+    pub required_marks: AtomicI64,
+    pub moved_lid: AtomicI64,
+    pub swap_pkeys: AtomicI64,
+    pub removed: AtomicI64,
 }
 
 pub fn controls() -> &'static Controls {

@@ -53,4 +53,9 @@ struct mlx5rig_controls {
     _Atomic int64_t was_reset;       /* while not 0, a destroy releases its object and says EIO */
     _Atomic int64_t enforce_memlock; /* while not 0, regions and queues keep to RLIMIT_MEMLOCK */
     _Atomic int64_t max_qp;          /* while not 0, no more queue pairs than this less one can exist */
+    _Atomic int64_t pinned;          /* the bytes of all regions and queues */
+    _Atomic int64_t vectors;         /* a bit for each completion vector that a channel has used */
+    _Atomic int64_t required_marks;  /* while not 0, each path's SL << 16 | traffic class << 8 | hop limit */
+    /* These happen to mlx5_0 when the adapter is next called. */
+    _Atomic int64_t moved_lid, swap_pkeys, removed;
 };

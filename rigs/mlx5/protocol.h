@@ -9,7 +9,7 @@
 #define SOCKET_PATH "%s/adapter%d" /* that folder, and a device's index */
 
 enum {
-    DEVICES = 13, /* the models, of which a run plugs in some */
+    DEVICES = 15, /* the models, of which a run plugs in some */
     UVERBS_MAJOR = 231,
     UVERBS_FIRST_MINOR = 192,
     UAR_BYTES = 4096,

@@ -10,11 +10,14 @@ use std::{
 use super::{
     Source, Unapplied,
     ids::{IdList, count_pairs, hex_without_prefix, vendor_names},
-    keys::{Assignment, FOREIGN_KEYS, Key, PART_ID, Scope, VENDOR_ID},
+    keys::{Assignment, DEVICE_NAME, FOREIGN_KEYS, Key, PART_ID, Scope, VENDOR_ID},
     slips::Slip,
     syntax::{self, Statement, located},
 };
-use crate::{Error, Result, text, units::Quoted};
+use crate::{
+    Error, Result, text,
+    units::{Quoted, not_allowed},
+};
 
 /// A file that does not state its version has version 1, as all of Open MPI's do.
 const VERSION_KEY: &str = "format_version";
@@ -45,6 +48,8 @@ pub struct Section {
     line: usize,
     vendors: IdList,
     parts: IdList,
+    /// If there are any, it is for those ports alone.
+    device_names: Vec<String>,
     /// At most one for each key.
     pub(super) assignments: Vec<Assignment>,
     pub(super) foreign: Vec<Unapplied>,
@@ -70,6 +75,14 @@ impl Section {
         (vendor_id, part_id) != (0, 0)
             && self.parts.contains(part_id)
             && vendors.iter().any(|&vendor| self.vendors.contains(vendor))
+    }
+
+    /// Whether its `device_name`, if it has one, lists this port: `mlx5_0`, or `mlx5_0:2`. An
+    /// adapter's name alone stands for all its ports.
+    pub fn admits(&self, port: &str) -> bool {
+        let (adapter, number) = port.split_once(':').unwrap_or((port, "1"));
+        let is_it = |name: &String| *name == adapter || *name == format!("{adapter}:{number}");
+        self.device_names.is_empty() || self.device_names.iter().any(is_it)
     }
 
     /// Whether it is for every device. As in Open MPI, vendor 0 and part 0 make it so, whatever
@@ -215,6 +228,12 @@ impl Parser {
             }
             for warning in warnings {
                 self.warn(&source, || warning);
+            }
+        } else if is(DEVICE_NAME) {
+            let names = value.split([',', ' ', '\t']).filter(|name| !name.is_empty());
+            section.device_names = names.map(str::to_owned).collect();
+            if section.device_names.is_empty() {
+                return Err(not_allowed(value, DEVICE_NAME, "names such as mlx5_0, mlx5_1:2"));
             }
         } else if let Some(&(key, reason)) = FOREIGN_KEYS.iter().find(|key| is(key.0)) {
             section.foreign.retain(|earlier| earlier.key() != key);

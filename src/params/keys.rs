@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fmt};
 
 use super::{
     HostArch, Setting, Source,
-    value::{Auto, Count, InlineCap, Placement, Size, Slots, Sourced, Value, Wait},
+    value::{Auto, Count, InlineCap, Pkey, Placement, Size, Slots, Sourced, Value, Wait},
 };
 use crate::{
     Result,
@@ -87,6 +87,16 @@ keys! {
         "How long a receiver with no receive posted makes the sender wait. A duration rounds up.";
     Tuning mtu: Option<Mtu> = "port",
         "A cap on the port's active MTU.";
+    Tuning traffic_class: Count<255> = "0",
+        "The traffic class of all packets. On RoCE v2 it is the IP header's ToS byte: 4 x DSCP + ECN.";
+    Tuning service_level: Count<15> = "0",
+        "The service level of all packets. On RoCE it is the priority in the VLAN tag.";
+    Tuning pkey: Option<Pkey> = "auto",
+        "The partition, by its key and not its index. Full membership is used if the port has it.";
+    Tuning gid_index: Option<Count<255>> = "auto",
+        "The one entry of the port's GID table to send from.";
+    Tuning hop_limit: Count<255> = "255",
+        "The routers that a packet may cross. On RoCE, Linux mostly puts the IP route's limit in its place.";
     Tuning max_inline_data: InlineCap = "220",
         "A cap on the bytes that are copied into a work request.";
     Tuning direct_verbs: Auto = "auto",
@@ -117,6 +127,7 @@ keys! {
 
 pub(super) const VENDOR_ID: &str = "vendor_id";
 pub(super) const PART_ID: &str = "vendor_part_id";
+pub(super) const DEVICE_NAME: &str = "device_name";
 
 /// Open MPI's keys that have no meaning here, and why.
 pub(super) const FOREIGN_KEYS: &[(&str, &str)] = &[

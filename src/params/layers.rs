@@ -77,13 +77,21 @@ impl Params {
         &self.0.warnings
     }
 
-    /// The settings of the device that reports these ids.
+    /// The settings of a device that reports these ids. Sections with a `device_name` are left out:
+    /// [`Device::settings`](crate::verbs::Device::settings) has those too.
     pub fn settings(&self, vendor_id: u32, part_id: u32) -> Settings {
+        self.settings_of("", vendor_id, part_id)
+    }
+
+    pub(crate) fn settings_of(&self, port: &str, vendor_id: u32, part_id: u32) -> Settings {
         let mut values = Values::default();
         self.0.defaults.iter().for_each(|assignment| assignment.apply(&mut values));
         let mut unapplied = Vec::new();
         let is_own = |section: &Section| section.names(vendor_id, part_id);
-        let sections = || self.0.files.iter().flatten();
+        let admitted =
+            |file| Vec::from_iter(<[_]>::iter(file).filter(|it: &&Section| it.admits(port)));
+        let files: Vec<_> = self.0.files.iter().map(Vec::as_slice).map(admitted).collect();
+        let sections = || files.iter().flatten();
 
         for section in sections().filter(|section| section.is_default() && !is_own(section)) {
             unapplied.extend_from_slice(&section.foreign);
@@ -106,7 +114,7 @@ impl Params {
                 assignment.apply(&mut values);
             }
         }
-        let refusals = self.0.files.iter().flat_map(|file| default_refusals(file, is_own));
+        let refusals = files.iter().flat_map(|file| default_refusals(file, is_own));
         for assignment in refusals.chain(&self.0.overrides) {
             assignment.apply(&mut values);
         }
@@ -118,10 +126,10 @@ impl Params {
 
 /// The lines of `file`'s default sections that turn a device's ring off, whatever other files say.
 /// The file itself can make an exception for the device, though not from `never`.
-fn default_refusals(
-    file: &[Section],
+fn default_refusals<'a>(
+    file: &'a [&Section],
     is_own: impl Fn(&Section) -> bool,
-) -> impl Iterator<Item = &Assignment> {
+) -> impl Iterator<Item = &'a Assignment> {
     let own = file.iter().filter(|section| is_own(section)).flat_map(|it| &it.assignments);
     let excepted: HashSet<_> = own.map(|assignment| assignment.key.name).collect();
     let defaults = file.iter().filter(|section| section.is_default());

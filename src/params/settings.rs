@@ -89,6 +89,26 @@ impl Settings {
         self.values.mtu.value
     }
 
+    pub(crate) fn traffic_class(&self) -> u8 {
+        self.values.traffic_class.value.0 as u8
+    }
+
+    pub(crate) fn service_level(&self) -> u8 {
+        self.values.service_level.value.0 as u8
+    }
+
+    pub(crate) fn hop_limit(&self) -> u8 {
+        self.values.hop_limit.value.0 as u8
+    }
+
+    pub(crate) fn pkey(&self) -> Option<u16> {
+        self.values.pkey.value.map(|key| key.0)
+    }
+
+    pub(crate) fn gid_index(&self) -> Option<u32> {
+        self.values.gid_index.value.map(|index| index.0 as u32)
+    }
+
     /// The cap on inline data in bytes; `u32::MAX` if only the probe limits it.
     pub(crate) fn max_inline_data(&self) -> u32 {
         self.values.max_inline_data.value.0.unwrap_or(u32::MAX)

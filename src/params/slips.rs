@@ -2,7 +2,7 @@
 
 use super::{
     Source,
-    keys::{Assignment, FOREIGN_KEYS, KEYS, Key, PART_ID, VENDOR_ID},
+    keys::{Assignment, DEVICE_NAME, FOREIGN_KEYS, KEYS, Key, PART_ID, VENDOR_ID},
 };
 use crate::units::Quoted;
 
@@ -23,9 +23,12 @@ impl Slip {
             "retry_count" => Some("retry_cnt"),
             "timeout" => Some("ack_timeout"),
             "max_inline" => Some("max_inline_data"),
+            "tc" | "tclass" | "tos" => Some("traffic_class"),
+            "sl" => Some("service_level"),
             "part_id" => Some(PART_ID),
             "eager_rdma" => Some("use_eager_rdma"),
-            name => nearest(name, keys.chain([VENDOR_ID, PART_ID])).or_else(|| paraphrased(name)),
+            name => nearest(name, keys.chain([VENDOR_ID, PART_ID, DEVICE_NAME]))
+                .or_else(|| paraphrased(name)),
         };
         let shuts_gate = meant.and_then(Key::find).is_some_and(|key| {
             let as_meant = Assignment::new(key, value, Source::Explicit);

@@ -204,6 +204,28 @@ impl<const MAX: usize> Value for Count<MAX> {
     }
 }
 
+/// The value of a P_Key.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Pkey(pub u16);
+
+impl Value for Pkey {
+    fn allowed() -> String {
+        "a P_Key from 0x0001 to 0xffff other than 0x8000".into()
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        parse_unsigned(text)?.try_into().ok().filter(|key| key & 0x7fff != 0).map(Self)
+    }
+
+    fn number(&self) -> Option<u64> {
+        Some(self.0.into())
+    }
+
+    fn show(&self) -> String {
+        format!("{:#06x}", self.0)
+    }
+}
+
 /// The slots of a ring.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Slots(pub usize);
@@ -252,17 +274,30 @@ impl Value for Size {
     }
 }
 
-/// A size from which something happens, or never.
-impl Value for Option<Size> {
+/// A value for whose absence there is a word.
+pub(super) trait Optional: Value {
+    const NONE: &str;
+}
+
+impl Optional for Size {
+    const NONE: &str = "never";
+}
+
+impl Optional for Pkey {
+    const NONE: &str = "auto";
+}
+
+impl<const MAX: usize> Optional for Count<MAX> {
+    const NONE: &str = "auto";
+}
+
+impl<T: Optional> Value for Option<T> {
     fn allowed() -> String {
-        format!("{}, or never", Size::allowed())
+        format!("{}, or {}", T::allowed(), T::NONE)
     }
 
     fn parse(text: &str) -> Option<Self> {
-        match text {
-            "never" => Some(None),
-            _ => Size::parse(text).map(Some),
-        }
+        if text == T::NONE { Some(None) } else { T::parse(text).map(Some) }
     }
 
     fn number(&self) -> Option<u64> {
@@ -270,7 +305,7 @@ impl Value for Option<Size> {
     }
 
     fn show(&self) -> String {
-        self.as_ref().map_or("never".into(), Size::show)
+        self.as_ref().map_or(T::NONE.into(), T::show)
     }
 }
 

@@ -33,6 +33,13 @@ pub(crate) struct DeviceAttributes {
     pub host_id: Option<u64>,
 }
 
+impl DeviceAttributes {
+    /// Older kernels give it no vendor id.
+    pub fn is_soft_roce(&self) -> bool {
+        [0xff_ffff, 0].contains(&self.vendor_id)
+    }
+}
+
 /// The state of a port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum PortState {
@@ -98,7 +105,7 @@ pub enum GidKind {
     RoceV2,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct GidEntry {
     pub index: u32,
     pub gid: Gid,

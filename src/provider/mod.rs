@@ -10,6 +10,7 @@
 
 pub(crate) mod attributes;
 pub(crate) mod copy;
+pub(crate) mod interfaces;
 pub(crate) mod mapped;
 pub(crate) mod pages;
 pub(crate) mod process;
@@ -65,7 +66,7 @@ pub(crate) trait Context: Any + Send + Sync {
     fn attributes(&self) -> &DeviceAttributes;
     /// Ports count from 1.
     fn port(&self, port: u8) -> Result<PortAttributes>;
-    /// The valid entries only: tables have holes.
+    /// The valid entries only: tables have holes, and entries of other network namespaces.
     fn gids(&self, port: u8) -> Result<Vec<GidEntry>>;
     fn pkeys(&self, port: u8) -> Result<Vec<u16>>;
     fn create_domain(self: Arc<Self>) -> Result<Arc<dyn Domain>>;
@@ -112,6 +113,13 @@ pub(crate) trait Context: Any + Send + Sync {
     }
     fn counters(&self, _port: u8) -> attributes::PortCounters {
         attributes::PortCounters::default()
+    }
+    /// The link's data rate in Gbit/s.
+    fn rate_gbit(&self, _port: u8) -> Option<f64> {
+        None
+    }
+    fn numa_node(&self) -> Option<u32> {
+        None
     }
     /// The node's GUID; 0 on a device that has none.
     fn guid(&self) -> u64 {

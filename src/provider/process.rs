@@ -159,3 +159,9 @@ impl Drop for CloseOnFork {
         }
     }
 }
+
+/// Whether some users have no id of their own here, and so all show as one.
+pub(crate) fn in_user_namespace() -> bool {
+    let map = std::fs::read_to_string("/proc/self/uid_map");
+    map.is_ok_and(|map| map.split_whitespace().nth(2) != Some("4294967295"))
+}

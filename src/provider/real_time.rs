@@ -250,6 +250,11 @@ impl Waiter for EpollWaiter {
         Ok(self.epoll.as_fd())
     }
 
+    fn forget(&self, channel: &Arc<dyn Channel>, device: Option<&Arc<dyn Context>>) {
+        let sources = [channel.fd()].into_iter().chain(device.map(|device| device.event_fd()));
+        sources.flatten().for_each(|source| self.epoll.forget(source));
+    }
+
     fn set_alarm(&self, at: Time) {
         *self.alarm_time.lock() = at;
         if let Some(alarm) = self.alarm.get() {

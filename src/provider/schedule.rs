@@ -48,6 +48,9 @@ pub(crate) trait Waiter: Any + Send + Sync {
 
     /// Makes [`Waiter::fd`] readable at `at`.
     fn set_alarm(&self, at: Time);
+
+    /// Stops watching the sources of a device that has failed.
+    fn forget(&self, _channel: &Arc<dyn Channel>, _device: Option<&Arc<dyn Context>>) {}
 }
 
 pub(crate) trait Task: Send + Sync {

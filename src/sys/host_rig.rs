@@ -55,7 +55,7 @@ fn structures_have_the_layout_of_the_c_headers() {
         ibv_device_attr: fw_ver node_guid max_mr_size vendor_id vendor_part_id max_qp max_qp_wr
             max_sge max_cqe max_qp_rd_atom max_qp_init_rd_atom atomic_cap max_mcast_grp max_srq
             max_srq_wr max_srq_sge device_cap_flags max_mw phys_port_cnt;
-        ibv_gid_entry: gid gid_index port_num gid_type;
+        ibv_gid_entry: gid gid_index port_num gid_type ndev_ifindex;
         ibv_global_route: dgid flow_label sgid_index hop_limit traffic_class;
         ibv_mr: lkey rkey;
         ibv_mw: rkey;

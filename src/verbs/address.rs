@@ -1,8 +1,7 @@
-//! Where a port is, and the choice of its GID.
+//! Where a port is.
 
 use std::{fmt, net::Ipv6Addr};
 
-use super::raw::{GidEntry, GidKind, LinkLayer};
 use crate::units::{Gid, Lid};
 
 /// What a peer needs in order to reach one port.
@@ -31,7 +30,7 @@ impl PortAddress {
         Self { lid, gid, global: !gid.is_zero() }
     }
 
-    pub(super) const fn routed(lid: Lid, gid: Gid, global: bool) -> Self {
+    pub(crate) const fn routed(lid: Lid, gid: Gid, global: bool) -> Self {
         Self { lid, gid, global }
     }
 
@@ -87,25 +86,6 @@ impl fmt::Display for PortAddress {
     }
 }
 
-/// The entry most likely to reach a peer. On Ethernet that is RoCE v2 before v1, and within each
-/// IPv4, then global IPv6, then link-local addresses.
-pub(super) fn best_gid(link: LinkLayer, table: &[GidEntry]) -> Option<GidEntry> {
-    let rank = |entry: &GidEntry| {
-        let address = Ipv6Addr::from(entry.gid);
-        let scope = match address.to_ipv4_mapped() {
-            Some(v4) if !v4.is_link_local() => 0,
-            None if !address.is_unicast_link_local() => 1,
-            _ => 2,
-        };
-        (entry.kind != GidKind::RoceV2, scope)
-    };
-    table
-        .iter()
-        .filter(|entry| is_usable(entry))
-        .min_by_key(|entry| ((link == LinkLayer::Ethernet).then(|| rank(entry)), entry.index))
-        .copied()
-}
-
 /// Whether a RoCE packet can go between the two: both are IPv4, or both IPv6 and of one scope.
 pub(super) fn can_reach(source: Gid, target: Gid) -> bool {
     let (source, target) = (Ipv6Addr::from(source), Ipv6Addr::from(target));
@@ -114,56 +94,9 @@ pub(super) fn can_reach(source: Gid, target: Gid) -> bool {
         && (same_scope || target.is_multicast())
 }
 
-/// A path names its source GID in one byte.
-pub(super) fn is_usable(entry: &GidEntry) -> bool {
-    !entry.gid.is_zero() && u8::try_from(entry.index).is_ok()
-}
-
 #[cfg(test)]
 mod tests {
-    use super::{GidKind::*, *};
-
-    fn chosen(link: LinkLayer, table: &[(u32, &str, GidKind)]) -> Option<u32> {
-        let entry = |&(index, gid, kind): &(u32, &str, GidKind)| GidEntry {
-            index,
-            gid: gid.parse().unwrap(),
-            kind,
-        };
-        best_gid(link, &table.iter().map(entry).collect::<Vec<_>>()).map(|entry| entry.index)
-    }
-
-    #[test]
-    fn roce_prefers_a_routable_v2_gid_to_index_0() {
-        let table = [
-            (0, "fe80::1", RoceV1),
-            (1, "fe80::1", RoceV2),
-            (2, "10.0.0.1", RoceV1),
-            (3, "169.254.0.9", RoceV2),
-            (4, "2001:db8::1", RoceV2),
-            (5, "10.0.0.1", RoceV2),
-        ];
-        assert_eq!(chosen(LinkLayer::Ethernet, &table), Some(5));
-    }
-
-    #[test]
-    fn holes_in_the_table_are_skipped() {
-        let table = [(0, "::", RoceV2), (7, "fe80::1", RoceV2), (9, "10.0.0.1", RoceV2)];
-        assert_eq!(chosen(LinkLayer::Ethernet, &table), Some(9));
-        assert_eq!(chosen(LinkLayer::Ethernet, &table[..1]), None);
-    }
-
-    #[test]
-    fn an_ipv6_only_port_uses_its_global_address() {
-        let table =
-            [(1, "fe80::1", RoceV2), (2, "2001:db8::1", RoceV1), (3, "2001:db8::1", RoceV2)];
-        assert_eq!(chosen(LinkLayer::Ethernet, &table), Some(3));
-    }
-
-    #[test]
-    fn infiniband_uses_the_port_gid() {
-        let table = [(0, "fe80::1", InfiniBand), (1, "fec0::2", InfiniBand)];
-        assert_eq!(chosen(LinkLayer::InfiniBand, &table), Some(0));
-    }
+    use super::*;
 
     #[test]
     fn a_lid_is_enough_only_within_one_subnet() {

@@ -9,9 +9,11 @@ use std::{
     time::Duration,
 };
 
+use crossbeam_utils::atomic::AtomicCell;
+
 use super::{
     Capabilities, DeviceOptions, PortAddress,
-    address::{best_gid, can_reach},
+    address::can_reach,
     open,
     partition::Partition,
     probe,
@@ -19,9 +21,10 @@ use super::{
         Context, DeviceAttributes, Domain, GidEntry, GidKind, GlobalRoute, LinkLayer, Path,
         PortAttributes, PortCounters, QpKind, QueuePair, Scheduler,
     },
+    sources::{Source, best_gid, sources},
 };
 use crate::{
-    Result,
+    Error, ErrorKind, Result,
     params::{GateDecision, GateFacts, InOrderAnswer, Settings},
     provider::{self, mlx5},
     units::{Gid, Lid, Mtu, Retry},
@@ -64,15 +67,19 @@ struct Port {
     number: u8,
     attributes: PortAttributes,
     gid: GidEntry,
-    partition: Partition,
+    /// The GID was asked for, so no other is to be used.
+    is_gid_fixed: bool,
+    partition: AtomicCell<Partition>,
     settings: Settings,
     max_inline: [OnceLock<u32>; 3],
+    has_rc: OnceLock<bool>,
 }
 
 impl Device {
     /// Opens `shm`, `sim`, `sim:OPTIONS`, an adapter at its first active port (`mlx5_0`), or one
     /// port of an adapter (`mlx5_0:2`), with the parameters of
-    /// [`Params::load`](crate::params::Params::load).
+    /// [`Params::load`](crate::params::Params::load). Of a list such as `shm,mlx5_0,mlx5_1` it opens
+    /// the adapter that [ranks](DeviceOptions::rank) first.
     ///
     /// # Errors
     /// [`Unavailable`](crate::ErrorKind::Unavailable) if the device is missing or its port is
@@ -112,11 +119,13 @@ impl Device {
         let attributes = open::active_port(&*context, number)?;
         let DeviceAttributes { name, vendor_id, vendor_part_id, .. } = context.attributes();
         let name = if number == 1 { name.clone() } else { format!("{name}:{number}") };
-        let settings = options.load_params()?.settings(*vendor_id, *vendor_part_id);
+        let settings = options.load_params()?.settings_of(&name, *vendor_id, *vendor_part_id);
         let settings = settings.under_limit(context.locked_memory());
-        let gid = options.choose_gid(&name, attributes.link_layer, &context.gids(number)?)?;
+        let (link, index) = (attributes.link_layer, options.gid_index_under(&settings));
+        let gid = open::choose_gid(&name, link, &context.gids(number)?, index)?;
         tracing::debug!(device = name, index = gid.index, gid = %gid.gid, "chose a GID");
-        let partition = Partition::default_of(&*context, number, attributes.link_layer);
+        let pkey = settings.pkey().filter(|_| link != LinkLayer::Memory);
+        let partition = Partition::find(&*context, number, pkey)?;
         let domain = domain.map_or_else(|| context.clone().create_domain(), Ok)?;
         let (scheduler, max_inline) = (context.scheduler(), Default::default());
         let port = Port {
@@ -126,9 +135,11 @@ impl Device {
             number,
             attributes,
             gid,
-            partition,
+            is_gid_fixed: index.is_some(),
+            partition: partition.into(),
             settings,
             max_inline,
+            has_rc: OnceLock::new(),
         };
         Ok(Self { port: Arc::new(port), domain, domain_id: DomainId::new() })
     }
@@ -202,6 +213,16 @@ impl Device {
     /// for 10 ms between readings.
     pub fn port_counters(&self) -> PortCounters {
         self.context().counters(self.port_number())
+    }
+
+    /// The link's data rate in Gbit/s, on an adapter.
+    pub fn rate_gbit(&self) -> Option<f64> {
+        self.context().rate_gbit(self.port_number())
+    }
+
+    /// The NUMA node that the adapter is attached to, if the firmware tells.
+    pub fn numa_node(&self) -> Option<u32> {
+        self.context().numa_node()
     }
 
     /// The adapter's node GUID; 0 on `shm`.
@@ -280,6 +301,7 @@ impl Device {
         if self.attributes().iwarp {
             return Ok(self.settings().eager_gate(&GateFacts::new(InOrderAnswer::CannotAsk)));
         }
+        self.check_rc()?;
         Ok(self.gate_for(&*probe::loopback(self)?))
     }
 
@@ -290,6 +312,7 @@ impl Device {
     /// Why it does not. The endpoint then works the same, with more instructions for each message.
     pub fn direct_verbs(&self) -> Result<()> {
         self.settings().direct_verbs()?;
+        self.check_rc()?;
         mlx5::self_test(self.context(), self.domain(), &self.loopback())
     }
 
@@ -331,7 +354,7 @@ impl Device {
 
     /// The partition of queue pairs that ask for none.
     pub(crate) fn partition(&self) -> Partition {
-        self.port.partition
+        self.port.partition.load()
     }
 
     /// The reads and atomics that a queue pair has under way in each direction. More would gain
@@ -344,16 +367,45 @@ impl Device {
         &self.port.attributes
     }
 
+    /// The GIDs to send from, as the table is now. One that was asked for is followed if it moves.
+    pub(crate) fn sources(&self) -> Result<Vec<Source>> {
+        let (mut table, own) = (self.context().gids(self.port_number())?, self.port.gid);
+        if self.port.is_gid_fixed {
+            let is_own = |entry: &GidEntry| (entry.gid, entry.kind) == (own.gid, own.kind);
+            let at = table.iter().filter(|it| is_own(it)).min_by_key(|it| it.index != own.index);
+            let index = at.map_or(own.index, |entry| entry.index);
+            table.retain(|entry| entry.index == index);
+        }
+        Ok(sources(self.link_layer(), &table))
+    }
+
+    /// Finds [`Device::partition`] in the table again. If it is gone and was not asked for, takes another.
+    pub(crate) fn refresh_partition(&self) -> Result<Partition> {
+        let find = |pkey| Partition::find(&**self.context(), self.port_number(), pkey);
+        let found = find(Some(self.partition().key)).or_else(|_| find(self.settings().pkey()));
+        found.inspect(|&partition| self.port.partition.store(partition))
+    }
+
+    /// With the parameters' service level, traffic class and hop limit.
     pub(crate) fn path_to(&self, peer: &PortAddress) -> Path {
-        let global = self.address().needs_global_route_to(peer).then(|| GlobalRoute {
-            gid: peer.gid(),
-            source_gid_index: self.gid_index() as u8,
-            hop_limit: u8::MAX,
-            traffic_class: 0,
-            flow_label: 0,
-        });
-        let port = self.port_number();
-        Path { port, lid: peer.lid(), source_path_bits: 0, service_level: 0, global }
+        self.path_from(self.gid_index(), peer)
+    }
+
+    pub(crate) fn path_from(&self, gid_index: u32, peer: &PortAddress) -> Path {
+        let settings = self.settings();
+        let (traffic_class, hop_limit) = (settings.traffic_class(), settings.hop_limit());
+        // These two travel in the global route header, so setting either asks for one.
+        let is_marked = (traffic_class, hop_limit) != (0, u8::MAX) && !peer.gid().is_zero();
+        let is_global = is_marked || self.address().needs_global_route_to(peer);
+        let (gid, source_gid_index) = (peer.gid(), gid_index as u8);
+        let route = GlobalRoute { gid, source_gid_index, hop_limit, traffic_class, flow_label: 0 };
+        Path {
+            port: self.port_number(),
+            lid: peer.lid(),
+            source_path_bits: 0,
+            service_level: settings.service_level(),
+            global: is_global.then_some(route),
+        }
     }
 
     /// `path`, from another of the port's GIDs if on RoCE the one in use cannot reach its end.
@@ -378,6 +430,21 @@ impl Device {
             let limit = self.settings().max_inline_data();
             probe::max_inline(self, kind, limit).map_or(0, |found| *known.get_or_init(|| found))
         })
+    }
+
+    /// Whether an inline request may have several elements. Before rdma-core 44, Intel's irdma sends
+    /// the first alone and reports success. Distributions patch releases, so the version is not asked.
+    pub(crate) fn gathers_inline(&self) -> bool {
+        self.vendor_id() != 0x8086
+    }
+
+    /// Fails on an adapter without RC queue pairs, such as EFA. No attribute tells.
+    pub(crate) fn check_rc(&self) -> Result<()> {
+        let is_adapter = !self.context().handle().is_null();
+        if *self.port.has_rc.get_or_init(|| !is_adapter || probe::has_rc(self)) {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::Unsupported, format!("{} has no RC queue pairs", self.name())))
     }
 
     /// The gate for writes that arrive at `qp`, an RC queue pair in RTS.

@@ -50,10 +50,12 @@ pub mod fuzz;
 mod interop;
 mod memory;
 mod open;
-mod partition;
+pub(crate) mod partition;
 mod probe;
 mod queue_pair;
+mod ranking;
 pub(crate) mod raw;
+pub(crate) mod sources;
 mod work;
 
 pub use crate::provider::attributes::{Event, GidKind, LinkLayer, PortCounters, QpState};
@@ -67,10 +69,12 @@ pub use memory::{
     RawSegments, RegisterError, RemoteAccess, RemoteMemory, Segment, SharedBuffer, Slice,
 };
 pub use open::DeviceOptions;
+pub(crate) use open::split_list;
 pub use queue_pair::{
     Connected, Destination, Init, Kind, MemoryWindow, QpAddress, QueuePair, QueuePairBuilder, Rc,
     Rtr, Rts, SharedReceiveQueue, SharesReceives, Supports, Uc, Ud,
 };
+pub use ranking::RankedPort;
 pub use work::{
     Batch, Completion, CompletionQueue, Inline, Operation, Piece, PostError, Request, Sink, Source,
     Status, op,

@@ -1,13 +1,18 @@
 //! Finding a device, a port and a GID.
 
-use std::fmt::Display;
+use std::{fmt::Display, sync::Arc};
 
 use super::{
-    Device,
-    address::{best_gid, is_usable},
-    raw::{Context, GidEntry, LinkLayer, PortAttributes, PortState},
+    Device, RankedPort, ranking,
+    raw::{Context, DeviceAttributes, GidEntry, LinkLayer, PortAttributes, PortState},
+    sources::{best_gid, is_usable},
 };
-use crate::{Error, ErrorKind, Result, params::Params, provider, units::Quoted};
+use crate::{
+    Error, ErrorKind, Result,
+    params::{Params, Settings},
+    provider,
+    units::Quoted,
+};
 
 /// How to open a [`Device`].
 ///
@@ -36,8 +41,8 @@ impl DeviceOptions {
         self
     }
 
-    /// Uses this entry of the port's GID table instead of the most routable one. `shm` has one
-    /// GID, and ignores this.
+    /// Uses this entry of the port's GID table instead of the `gid_index` parameter's, or the most
+    /// routable one. `shm` has one GID, and ignores this.
     #[must_use]
     pub fn gid_index(mut self, index: u32) -> Self {
         self.gid_index = Some(index);
@@ -46,72 +51,109 @@ impl DeviceOptions {
 
     /// Opens the device called `name`, as [`Device::open`] describes.
     pub fn open(&self, name: &str) -> Result<Device> {
+        let names = split_list(name)?;
+        let [name] = names[..] else {
+            let best = self.rank(Some(name))?.into_iter().next();
+            return best.map_or_else(|| self.open("shm"), |best| Ok(best.device));
+        };
         let (name, port) = split_port(name)?;
-        let context = provider::open(name).map_err(|error| match error.kind() {
-            ErrorKind::Unavailable => unavailable_among_others(error),
-            _ => error,
-        })?;
+        let context = open_named(name)?;
         let port = port.or_else(|| first_active_port(&*context)).unwrap_or(1);
         Device::from_context(context, port, self)
     }
 
-    /// Opens the first adapter that has an active port and that the parameters do not mark with
-    /// `ignore_device`. A machine without libibverbs or without such an adapter gives `None`.
+    /// Opens the port that [ranks](DeviceOptions::rank) first. A machine without libibverbs or without
+    /// an active adapter gives `None`.
+    pub fn open_adapter(&self) -> Result<Option<Device>> {
+        Ok(self.rank(None)?.into_iter().next().map(|best| best.device))
+    }
+
+    /// Opens the adapters' active ports, best first: the fastest, and of those the nearest to the
+    /// calling thread's processors. Equal ones take turns at being first, by the local rank that a
+    /// launcher has given the process.
+    ///
+    /// A `list` such as `mlx5_0,mlx5_1:2` says which adapters to consider; `shm` in it is passed over.
+    /// Without one it is all that this user may open and the parameters do not mark with `ignore_device`.
     ///
     /// # Errors
-    /// If an adapter is there but cannot be opened for a reason that the caller can cure, such as a
-    /// lack of descriptors. One that this user may not open is skipped.
-    pub fn open_adapter(&self) -> Result<Option<Device>> {
+    /// If a listed adapter is missing. Also if no port is left and one was listed, or failed for a
+    /// reason that the caller can cure, such as a lack of descriptors.
+    pub fn rank(&self, list: Option<&str>) -> Result<Vec<RankedPort>> {
         let params = self.load_params()?;
         let options = self.clone().params(params.clone());
-        let mut first_failure = None;
-        let names = match provider::ibverbs::names() {
-            Err(error) if is_curable(&error) => return Err(error),
-            names => names.unwrap_or_default(),
+        let names = match list {
+            Some(list) => split_list(list)?.into_iter().map(str::to_owned).collect(),
+            None => match provider::ibverbs::names() {
+                Err(error) if is_curable(&error) => return Err(error),
+                names => names.unwrap_or_default(),
+            },
         };
-        for name in names {
-            let context = match provider::open(&name) {
+        let (mut devices, mut first_failure) = (Vec::<Device>::new(), None);
+        for name in names.iter().filter(|&name| name != "shm") {
+            let (name, port) = split_port(name)?;
+            let context = match list.map_or_else(|| provider::open(name), |_| open_named(name)) {
                 Ok(context) => context,
+                Err(error) if list.is_some() => return Err(error),
                 Err(error) => {
                     tracing::warn!(%error, "skipping an adapter");
                     first_failure = first_failure.or(Some(error).filter(is_curable));
                     continue;
                 }
             };
-            let attributes = context.attributes();
-            if params.settings(attributes.vendor_id, attributes.vendor_part_id).ignore_device() {
-                continue;
-            }
-            let Some(port) = first_active_port(&*context) else { continue };
-            match Device::from_context(context, port, &options) {
-                Ok(device) => return Ok(Some(device)),
-                Err(error) => first_failure = first_failure.or(Some(error)),
+            let DeviceAttributes { ports, vendor_id, vendor_part_id, .. } = *context.attributes();
+            for port in port.map_or(1..=ports, |port| port..=port) {
+                let settings =
+                    params.settings_of(&format!("{name}:{port}"), vendor_id, vendor_part_id);
+                if list.is_none() && (settings.ignore_device() || !is_active(&*context, port)) {
+                    continue;
+                }
+                match Device::from_context(context.clone(), port, &options) {
+                    // Each opening of a simulated adapter makes another.
+                    Ok(new)
+                        if !new.is_simulated()
+                            && devices.iter().any(|it| it.name() == new.name()) => {}
+                    Ok(device) => devices.push(device),
+                    Err(error) if !(1..=ports).contains(&port) => return Err(error),
+                    Err(error) => first_failure = first_failure.or(Some(error)),
+                }
             }
         }
-        first_failure.map_or(Ok(None), Err)
+        first_failure.filter(|_| devices.is_empty()).map_or_else(|| Ok(ranking::rank(devices)), Err)
     }
 
     pub(super) fn load_params(&self) -> Result<Params> {
         self.params.clone().map_or_else(Params::load, Ok)
     }
 
-    pub(super) fn choose_gid(
-        &self,
-        name: &str,
-        link: LinkLayer,
-        table: &[GidEntry],
-    ) -> Result<GidEntry> {
-        let Some(index) = self.gid_index.filter(|_| link != LinkLayer::Memory) else {
-            return best_gid(link, table).ok_or_else(|| {
-                unavailable(format!("{name} has no GID; give its network interface an IP address"))
-            });
-        };
-        let usable = || table.iter().filter(|entry| is_usable(entry));
-        usable().find(|entry| entry.index == index).copied().ok_or_else(|| {
-            let known: Vec<_> = usable().map(|it| format!("{} ({})", it.index, it.gid)).collect();
-            unavailable(format!("{name} has no GID at index {index}; it has {}", known.join(", ")))
-        })
+    pub(super) fn gid_index_under(&self, settings: &Settings) -> Option<u32> {
+        self.gid_index.or(settings.gid_index())
     }
+}
+
+pub(super) fn choose_gid(
+    name: &str,
+    link: LinkLayer,
+    table: &[GidEntry],
+    index: Option<u32>,
+) -> Result<GidEntry> {
+    let Some(index) = index.filter(|_| link != LinkLayer::Memory) else {
+        return best_gid(link, table).ok_or_else(|| {
+            let advice = "give its network interface an IP address there";
+            unavailable(format!("{name} has no GID in this network namespace; {advice}"))
+        });
+    };
+    let usable = || table.iter().filter(|entry| is_usable(entry));
+    usable().find(|entry| entry.index == index).copied().ok_or_else(|| {
+        let known: Vec<_> = usable().map(|it| format!("{} ({})", it.index, it.gid)).collect();
+        unavailable(format!("{name} has no GID at index {index}; it has {}", known.join(", ")))
+    })
+}
+
+fn open_named(name: &str) -> Result<Arc<dyn Context>> {
+    provider::open(name).map_err(|error| match error.kind() {
+        ErrorKind::Unavailable => unavailable_among_others(error),
+        _ => error,
+    })
 }
 
 /// Whether going on without the adapter would hide a passing or self-made fault.
@@ -140,8 +182,32 @@ pub(super) fn active_port(context: &dyn Context, port: u8) -> Result<PortAttribu
 }
 
 pub(super) fn first_active_port(context: &dyn Context) -> Option<u8> {
-    (1..=context.attributes().ports)
-        .find(|&port| context.port(port).is_ok_and(|port| port.state == PortState::Active))
+    (1..=context.attributes().ports).find(|&port| is_active(context, port))
+}
+
+fn is_active(context: &dyn Context, port: u8) -> bool {
+    context.port(port).is_ok_and(|port| port.state == PortState::Active)
+}
+
+/// The names in a list of devices. Commas also separate the options of `sim`, which can only be listed
+/// with its like.
+pub(crate) fn split_list(list: &str) -> Result<Vec<&str>> {
+    let is_sim = |name: &str| name.split([':', ',']).next().map(str::trim) == Some("sim");
+    let (mut names, mut start) = (Vec::new(), 0);
+    for (at, _) in list.match_indices(',') {
+        if !list[start..at].trim_start().starts_with("sim:") || is_sim(&list[at + 1..]) {
+            names.push(list[start..at].trim());
+            start = at + 1;
+        }
+    }
+    names.push(list[start..].trim());
+    names.retain(|name| !name.is_empty());
+    let Some(first) = names.first() else { return Ok(vec![list]) };
+    if names.iter().any(|name| is_sim(name) != is_sim(first)) {
+        let problem = "lists sim, which has a clock of its own, with real devices";
+        return Err(Error::invalid(format!("{} {problem}", Quoted(list))));
+    }
+    Ok(names)
 }
 
 pub(super) fn split_port(name: &str) -> Result<(&str, Option<u8>)> {
@@ -159,4 +225,21 @@ pub(super) fn split_port(name: &str) -> Result<(&str, Option<u8>)> {
 
 fn unavailable(message: String) -> Error {
     Error::new(ErrorKind::Unavailable, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::split_list;
+
+    #[test]
+    fn a_list_is_split_at_commas_but_not_within_the_options_of_sim() {
+        let split = |list| split_list(list).unwrap();
+        assert_eq!(split("shm, mlx5_0:2 ,mlx5_1,"), ["shm", "mlx5_0:2", "mlx5_1"]);
+        assert_eq!(split("sim:loss=1,seed=2,oops"), ["sim:loss=1,seed=2,oops"]);
+        assert_eq!(
+            split("sim:seed=2,srq=no,sim:seed=2,sim"),
+            ["sim:seed=2,srq=no", "sim:seed=2", "sim"]
+        );
+        assert!(split_list("shm,sim").is_err() && split_list("sim,shm").is_err());
+    }
 }

@@ -1,14 +1,11 @@
 //! The choice of an entry in a port's P_Key table.
 
-use super::{
-    Device,
-    raw::{Context, LinkLayer},
-};
+use super::raw::{Context, LinkLayer};
 use crate::{Error, ErrorKind, Result};
 
 /// The top bit of a P_Key says whether the port is a full member of the partition. Two limited
 /// members drop each other's packets.
-const FULL_MEMBER: u16 = 0x8000;
+pub(crate) const FULL_MEMBER: u16 = 0x8000;
 
 /// A P_Key, and where it is in its port's table.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,19 +18,19 @@ impl Partition {
     /// The only one that there is off InfiniBand.
     const EVERYONE: Self = Self { index: 0, key: 0xffff };
 
-    /// The first in which the port is a full member, or else the first. Partitioned subnets leave
-    /// hosts a limited membership at index 0, for reaching the subnet manager alone.
-    pub(super) fn default_of(context: &dyn Context, port: u8, link: LinkLayer) -> Self {
-        let table = (link == LinkLayer::InfiniBand).then(|| context.pkeys(port).ok()).flatten();
-        best(&table.unwrap_or_default(), |_| true).unwrap_or(Self::EVERYONE)
-    }
-
-    /// The entry for `pkey`, whatever its membership bit says.
-    pub(super) fn find(device: &Device, pkey: u16) -> Result<Self> {
-        let table = device.context().pkeys(device.port_number())?;
+    /// The entry for `pkey`, whatever its membership bit says. Without one, it is the first in which
+    /// the port is a full member, or else the first: partitioned subnets leave hosts a limited
+    /// membership at index 0, for reaching the subnet manager alone.
+    pub(super) fn find(context: &dyn Context, port: u8, pkey: Option<u16>) -> Result<Self> {
+        let Some(pkey) = pkey else {
+            let is_infiniband = context.port(port)?.link_layer == LinkLayer::InfiniBand;
+            let table = is_infiniband.then(|| context.pkeys(port).ok()).flatten();
+            return Ok(best(&table.unwrap_or_default(), |_| true).unwrap_or(Self::EVERYONE));
+        };
+        let table = context.pkeys(port)?;
         best(&table, |key| key | FULL_MEMBER == pkey | FULL_MEMBER).ok_or_else(|| {
             let known: Vec<_> = valid(&table).map(|it| format!("{:#06x}", it.key)).collect();
-            let (name, known) = (device.name(), known.join(", "));
+            let (name, known) = (&context.attributes().name, known.join(", "));
             let message = format!("{name} is not in partition {pkey:#06x}; its P_Keys are {known}");
             Error::new(ErrorKind::Unavailable, message)
         })

@@ -4,7 +4,7 @@ use super::{
     Device,
     raw::{Access, QpCapacity, QpKind, QpSpec, QueuePair, RemoteQp, Transition},
 };
-use crate::Result;
+use crate::{ErrorKind, Result};
 
 /// No device takes more, so a larger setting need not be searched.
 const INLINE_CEILING: u32 = 1 << 16;
@@ -30,6 +30,10 @@ fn largest_grant(limit: u32, grant: impl Fn(u32) -> Result<u32>) -> Result<u32> 
         }
     }
     Ok(best.min(limit))
+}
+
+pub(super) fn has_rc(device: &Device) -> bool {
+    !smallest_qp(device, QpKind::Rc, 0).is_err_and(|error| error.kind() == ErrorKind::Unsupported)
 }
 
 /// An RC queue pair in RTS, connected to itself.

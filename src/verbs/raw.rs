@@ -9,6 +9,7 @@ pub(crate) use crate::provider::{
     Membership, QpSpec, QueuePair, Region, SharedRecvQueue, Window,
     attributes::*,
     copy::{SHORT_BELOW, copy, prefetch, prefetch_to_write},
+    interfaces::address_of,
     mapped::Mapped,
     mlx5,
     pages::*,

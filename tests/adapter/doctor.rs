@@ -127,6 +127,42 @@ mod host_rig {
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn an_adapter_without_rc_passes_by_a_datagram_and_a_list_is_checked_whole() {
+        let report =
+            report("efa0,roce0,down0", &["--device=efa0,shm,roce0", "--set=traffic_class=106"]);
+        report.assert_problems(&[]);
+        for (name, part) in [
+            ("efa0:1 queue pair", "no windows"),
+            ("efa0:1 transfer", "datagram"),
+            ("roce0:1 queue pair", "DSCP 26, ECN 2"),
+            ("shm transfer", "intact"),
+            ("endpoint ports", "then"),
+        ] {
+            let check = report.checks.iter().find(|check| check["name"] == name).expect(name);
+            assert!(check["finding"].as_str().unwrap().contains(part), "{check}");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn devices_are_listed_by_rank_for_the_local_rank() {
+        for (rank, first) in [("0", "mlx5_0"), ("1", "mlx5_1")] {
+            let mut command = mlx5_rig::command("--devices mlx5_0,mlx5_1,down0,mlx4_0", EAGERLINK);
+            let output = command.args(["devices", "--json"]).env("SLURM_LOCALID", rank).output();
+            let json: Value = serde_json::from_slice(&output.unwrap().stdout).unwrap();
+            let row = |at: usize| {
+                ["name", "rank", "rate_gbit", "numa_node"]
+                    .map(|key| json["devices"][at][key].to_string())
+                    .join(" ")
+            };
+            assert_eq!(row(0), format!("{first:?} 1 100.0 null"));
+            assert_eq!([row(2), row(3)], ["\"mlx4_0:2\" 3 56.0 0", "\"down0\" null null null"]);
+            assert_eq!(json["devices"][2]["rank_reason"], "another is faster");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn each_fault_gets_its_own_remedy() {
         report("mlx5_0,down0,nosm0,denied0,linklocal0", &[]).assert_problems(&[
             ("down0:1 link", "cable"),

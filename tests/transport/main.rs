@@ -4,6 +4,7 @@ mod accesses;
 mod adapters;
 mod allocation;
 mod closing;
+mod clusters;
 mod connectx;
 mod failure;
 mod fairness;

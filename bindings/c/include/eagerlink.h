@@ -262,6 +262,14 @@ typedef struct eagerlink_traffic {
     uint64_t bytes_received;
 } eagerlink_traffic;
 
+typedef struct eagerlink_route {
+    size_t size;
+    char device[80];
+    char local[80];
+    char remote[80];
+    char reason[256];
+} eagerlink_route;
+
 /**
  * A message that was sent, received or found by a probe.
  */
@@ -818,6 +826,13 @@ eagerlink_result eagerlink_wait_probe(struct eagerlink_endpoint *endpoint,
 eagerlink_result eagerlink_uses_adapter(struct eagerlink_endpoint *endpoint,
                                         eagerlink_peer peer,
                                         bool *answer);
+
+/**
+ * Tells which device and ports reach `peer`, and why.
+ */
+eagerlink_result eagerlink_peer_info(struct eagerlink_endpoint *endpoint,
+                                     eagerlink_peer peer,
+                                     struct eagerlink_route *route);
 
 /**
  * Listens on "host:port", where port 0 takes any free one. With a `secret`, which may be NULL, it

@@ -90,8 +90,9 @@ pub unsafe extern "C" fn eagerlink_config_free(config: *mut eagerlink_config) {
     unsafe { free_handle(config) }
 }
 
-/// Uses this device alone, such as "shm" or "mlx5_0:1". The default is EAGERLINK_DEVICE, or else
-/// shm for peers on this host and the first active adapter for the others.
+/// Uses this device alone, such as "shm" or "mlx5_0:1", or chooses from a list such as
+/// "shm,mlx5_0,mlx5_1". The default is EAGERLINK_DEVICE, or else shm for peers on this host and up
+/// to two of the adapters' ports, the best by rank, for the others.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn eagerlink_config_set_device(
     config: *mut eagerlink_config,

@@ -1,6 +1,8 @@
 //! What a runtime such as an MPI needs to keep its own requests and registrations beside ours.
 
-use eagerlink::{PeerId, Request, verbs::Device};
+use std::ffi::c_char;
+
+use eagerlink::{PeerId, PeerInfo, Request, verbs::Device};
 
 use crate::{
     arguments::{invalid, produce, required, timeout},
@@ -9,7 +11,7 @@ use crate::{
     result::eagerlink_result,
     structures::{
         EAGERLINK_ANY_PEER, eagerlink_completion, eagerlink_peer, eagerlink_request,
-        eagerlink_status, report, wanted,
+        eagerlink_route, eagerlink_status, report, wanted,
     },
 };
 
@@ -89,4 +91,35 @@ pub unsafe extern "C" fn eagerlink_uses_adapter(
             })
         })
     }
+}
+
+/// Tells which device and ports reach `peer`, and why.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn eagerlink_peer_info(
+    endpoint: *mut eagerlink_endpoint,
+    peer: eagerlink_peer,
+    route: *mut eagerlink_route,
+) -> eagerlink_result {
+    let describe = |info: PeerInfo| {
+        let ports = info.ports.map(|(local, remote)| (local.to_string(), remote.to_string()));
+        let (local, remote) = ports.unwrap_or_default();
+        eagerlink_route {
+            size: size_of::<eagerlink_route>(),
+            device: field(info.device.name()),
+            local: field(&local),
+            remote: field(&remote),
+            reason: field(&info.reason),
+        }
+    };
+    // SAFETY: the contract.
+    unsafe {
+        with(endpoint, |endpoint| {
+            produce(route, "route", || endpoint.peer_info(PeerId::from_bits(peer)).map(describe))
+        })
+    }
+}
+
+fn field<const N: usize>(text: &str) -> [c_char; N] {
+    let bytes = &text.as_bytes()[..text.floor_char_boundary(N - 1)];
+    std::array::from_fn(|at| bytes.get(at).map_or(0, |&byte| byte as c_char))
 }

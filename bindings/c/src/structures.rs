@@ -1,5 +1,7 @@
 //! The structures that C sees. A change to one's layout takes a new soname.
 
+use std::ffi::c_char;
+
 use eagerlink::{Envelope, Error, ErrorKind, Match, PeerId, Result, Status};
 
 use crate::{
@@ -88,6 +90,22 @@ pub struct eagerlink_traffic {
     pub messages_received: u64,
     /// Their bytes.
     pub bytes_received: u64,
+}
+
+/// How a peer is reached. Each text ends with a NUL, and is cut short if need be.
+#[repr(C)]
+#[derive(Debug)]
+pub struct eagerlink_route {
+    /// The structure's size. The library does not read it.
+    pub size: usize,
+    /// The device, such as "shm" or "mlx5_0:2".
+    pub device: [c_char; 80],
+    /// The LID and GID of the port here; empty until it is chosen.
+    pub local: [c_char; 80],
+    /// Those of the peer's port.
+    pub remote: [c_char; 80],
+    /// Why that device and those ports.
+    pub reason: [c_char; 256],
 }
 
 /// Describes the message in `out`, as far as it is known after an error too.

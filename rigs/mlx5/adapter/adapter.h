@@ -30,6 +30,7 @@ enum {
     ETHERNET_MTU_BYTES = 1024,
     PKEYS = 2,
     GIDS = 16,
+    VECTORS = 4,
     SEGMENT = 16,
     BLOCK = MLX5_SEND_WQE_BB,
     MOST_SEGMENTS = MOST_SEND_WQE_BYTES / SEGMENT,
@@ -54,6 +55,7 @@ struct model {
     uint32_t vendor, part;
     enum ibv_port_state ports[2];
     uint32_t most_inline; /* more is refused; 0 leaves the limit to libmlx5 */
+    bool own_subnet, no_rc;
     bool blueflame, ethernet, out_of_order, needs_grh, limited_member, denied;
     bool grants_no_inline, no_srq, link_local_only;
 };
@@ -206,6 +208,7 @@ uint16_t pkey_of(int device, int index);
 bool gid_of(int device, int index, union ibv_gid *gid);
 int path_check(int device, int port, const struct path *path);
 bool path_leads_to(const struct path *path, int from, int to);
+void marks_check(struct qp *qp, int level, int class, int hops);
 struct path path_of_connection(const struct ib_uverbs_qp_dest *dest);
 struct path path_of_datagram(int device, const struct mlx5_wqe_av *av);
 
@@ -220,8 +223,16 @@ bool is_alive(struct context *context);
 void wake_by(uint64_t time);
 __attribute__((format(printf, 2, 3))) int fault(struct context *context, const char *format, ...);
 
+/* changes.c */
+extern struct changes {
+    uint16_t lid;
+    bool swapped_pkeys, removed;
+} changes;
+void changes_apply(const char *root);
+
 /* sysfs.c */
 void sysfs_create(const char *root);
+void sysfs_update(const char *root, int device);
 void sysfs_remove(const char *root);
 
 /* objects.c */

@@ -7,8 +7,8 @@ static int create(struct command *command, const struct ib_uverbs_ex_create_cq *
 {
     const struct mlx5_ib_create_cq *driver = command->driver_in;
     struct channel *channel = in->comp_channel < 0 ? NULL : channel_of(command->context, in->comp_channel);
-    if (in->cqe > MOST_CQES || (in->cqe & (in->cqe + 1)) || in->comp_vector || driver->cqe_comp_en ||
-        (in->comp_channel >= 0 && !channel))
+    if (in->cqe > MOST_CQES || (in->cqe & (in->cqe + 1)) || in->comp_vector >= VECTORS ||
+        driver->cqe_comp_en || (in->comp_channel >= 0 && !channel))
         return EINVAL;
     struct cq *cq =
         object_pinning(command->context, CQ, sizeof *cq, driver->buf_addr, (in->cqe + 1ull) * driver->cqe_size);
@@ -16,7 +16,7 @@ static int create(struct command *command, const struct ib_uverbs_ex_create_cq *
         return ENOMEM;
     cq->object.user_handle = in->user_handle;
     if ((cq->channel = channel))
-        channel->object.users++;
+        channel->object.users++, controls->vectors |= 1 << in->comp_vector;
     cq->buffer = driver->buf_addr, cq->record = driver->db_addr;
     cq->entries = in->cqe + 1, cq->entry_bytes = driver->cqe_size;
     cq->may_overrun = in->flags & IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN;

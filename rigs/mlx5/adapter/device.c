@@ -92,7 +92,7 @@ int device_query_port(struct command *command)
         .link_layer = model->ethernet ? IBV_LINK_LAYER_ETHERNET : IBV_LINK_LAYER_INFINIBAND,
         .flags = model->needs_grh || model->ethernet ? IBV_QPF_GRH_REQUIRED : 0,
         .lid = has_lid ? lid_of(device) : 0,
-        .sm_lid = has_lid,
+        .sm_lid = has_lid ? 1 + model->own_subnet : 0,
         .max_mtu = IBV_MTU_4096,
         .active_mtu = model->ethernet ? IBV_MTU_1024 : IBV_MTU_4096,
         .max_msg_sz = MOST_MESSAGE_BYTES,

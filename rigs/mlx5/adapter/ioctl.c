@@ -128,7 +128,7 @@ static int classic_command(const struct call *call, int pipe)
 static int context_get(const struct call *call)
 {
     _Alignas(8) uint8_t in[BUFFER_BYTES] = {0}, out[BUFFER_BYTES] = {0};
-    uint32_t vectors = 1;
+    uint32_t vectors = VECTORS;
     uint64_t support = IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS;
     take(call, UVERBS_ATTR_UHW_IN, in, sizeof in);
     int error = device_get_context(&(struct command){call->context, NULL, in, NULL, out, -1});

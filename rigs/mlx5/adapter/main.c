@@ -248,6 +248,7 @@ int main(int argc, char **argv)
 
     for (;;) {
         wait_for_work();
+        changes_apply(root);
         for (size_t i = watched_count; i-- > FIRST_CLIENT;)
             if (watched[i].revents && !serve(contexts[i]))
                 dismiss(i);

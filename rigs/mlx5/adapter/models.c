@@ -23,6 +23,8 @@ static const struct model models[] = {
     {"qib0", .vendor = 0x1175, .part = 0x7322, ACTIVE, .out_of_order = true, .grants_no_inline = true},
     {"roce0", E810, ACTIVE, .out_of_order = true, .no_srq = true},
     {"linklocal0", E810, ACTIVE, .out_of_order = true, .link_local_only = true},
+    {"island0", CONNECTX, ACTIVE, .own_subnet = true},
+    {"efa0", .vendor = 0x1d0f, .part = 0xefa1, ACTIVE, .ethernet = true, .no_srq = true, .no_rc = true},
 };
 _Static_assert(sizeof models / sizeof *models == DEVICES, "protocol.h counts the models");
 
@@ -54,6 +56,8 @@ int port_count(int device)
 
 uint16_t lid_of(int device)
 {
+    if (device == 0 && changes.lid)
+        return changes.lid;
     return models[device].ethernet ? 0 : 0x101 + device;
 }
 
@@ -64,6 +68,8 @@ uint64_t guid_of(int device)
 
 uint16_t pkey_of(int device, int index)
 {
+    if (device == 0 && changes.swapped_pkeys)
+        index = !index;
     return index ? 0x8001 : models[device].limited_member ? 0x7fff : 0xffff;
 }
 
@@ -95,6 +101,8 @@ int path_check(int device, int port, const struct path *path)
 bool path_leads_to(const struct path *path, int from, int to)
 {
     union ibv_gid gid;
+    if (models[from].own_subnet != models[to].own_subnet)
+        return false;
     if (models[from].ethernet != models[to].ethernet || (!models[to].ethernet && path->lid != lid_of(to)))
         return false;
     if (!path->is_global)
@@ -103,6 +111,13 @@ bool path_leads_to(const struct path *path, int from, int to)
         if (gid_of(to, index, &gid) && !memcmp(gid.raw, path->gid, sizeof gid))
             return true;
     return false;
+}
+
+void marks_check(struct qp *qp, int level, int class, int hops)
+{
+    if (controls->required_marks && controls->required_marks != (level << 16 | class << 8 | hops))
+        fault(qp->object.context, "QP %#x: service level %d, traffic class %d and hop limit %d", qp->number,
+              level, class, hops);
 }
 
 struct path path_of_connection(const struct ib_uverbs_qp_dest *dest)

@@ -46,7 +46,7 @@ void *object_pinning(struct context *context, enum kind kind, size_t size, uint6
         return NULL;
     struct object *object = object_new(context, kind, size);
     if (object)
-        object->pinned = pinned;
+        controls->pinned += object->pinned = pinned;
     return object;
 }
 
@@ -93,6 +93,7 @@ int object_destroy(void *any)
     default:
         break;
     }
+    controls->pinned -= object->pinned;
     table[object->handle] = NULL;
     LIST_REMOVE(object, link);
     free(object);

@@ -57,6 +57,8 @@ int qp_create(struct command *command)
     if (error)
         return error;
     const struct model *model = model_of(context->device);
+    if (model->no_rc && in->qp_type != IBV_QPT_UD)
+        return EOPNOTSUPP;
     if (model->most_inline && in->max_inline_data > model->most_inline)
         return EINVAL;
     uint64_t bytes = (driver->rq_wqe_count << driver->rq_wqe_shift) + driver->sq_wqe_count * BLOCK;
@@ -192,6 +194,7 @@ int qp_modify(struct command *command)
         int error = path_check(command->context->device, in->dest.port_num, &path);
         if (error)
             return error;
+        marks_check(qp, in->dest.sl, in->dest.traffic_class, in->dest.hop_limit);
         if (in->dest.port_num != qp->attributes.port_num)
             return fault(command->context, "QP %#x: its path starts at another port", qp->number);
     }

@@ -74,6 +74,9 @@ static void send_datagram(struct qp *qp, const struct wqe *wqe, uint8_t *payload
     uint32_t number = be32toh(wqe->av.dqp_dct) & 0xffffff, qkey = be32toh(wqe->av.key.qkey.qkey);
     struct qp *peer = reach(qp, path_of_datagram(qp->object.context->device, &wqe->av), number);
     struct object *member;
+    /* On Ethernet libmlx5 puts the priority one bit higher. */
+    int level = (wqe->av.stat_rate_sl & 0xf) >> model_of(qp->object.context->device)->ethernet;
+    marks_check(qp, level, wqe->av.tclass, wqe->av.hop_limit);
     qkey = qkey >> 31 ? qp->attributes.qkey : qkey;
     if (peer && peer->attributes.qkey == qkey)
         respond(peer, qp, wqe, payload);

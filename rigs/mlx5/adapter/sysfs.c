@@ -66,7 +66,7 @@ static void describe_port(const char *folder, int device, int number)
     put(port, "state", "%s", states[state]);
     put(port, "phys_state", state == IBV_PORT_DOWN ? "2: Polling" : "5: LinkUp");
     put(port, "link_layer", model_of(device)->ethernet ? "Ethernet" : "InfiniBand");
-    put(port, "rate", "100 Gb/sec (4X EDR)");
+    put(port, "rate", model_of(device)->blueflame ? "100 Gb/sec (4X EDR)" : "56 Gb/sec (4X FDR)");
     put(port, "lid", "%#x", state == IBV_PORT_ACTIVE ? lid_of(device) : 0);
     put(port, "pkeys/0", "%#x", pkey_of(device, 0));
     put(port, "pkeys/1", "%#x", pkey_of(device, 1));
@@ -89,7 +89,7 @@ static void describe_device(const char *root, int device)
     put(function, "modalias", "pci:v000015B3d%08Xsv000015B3sd00000007bc02sc07i00", PART_ID);
     put(function, "vendor", "0x15b3");
     put(function, "device", "%#x", PART_ID);
-    put(function, "numa_node", "-1");
+    put(function, "numa_node", model_of(device)->blueflame ? "-1" : "0");
 
     snprintf(folder, sizeof folder, "%s/infiniband/%s", function, model_of(device)->name);
     put(folder, "node_type", "1: CA");
@@ -124,6 +124,13 @@ void sysfs_create(const char *root)
         describe_device(root, device);
         describe_node(root, device);
     }
+}
+
+void sysfs_update(const char *root, int device)
+{
+    char folder[256];
+    snprintf(folder, sizeof folder, "%s/sys/class/infiniband/%s", root, model_of(device)->name);
+    describe_port(folder, device, 1);
 }
 
 static int remove_entry(const char *path, const struct stat *facts, int type, struct FTW *walk)

@@ -1,14 +1,14 @@
 //! `eagerlink doctor`.
 
-use eagerlink::{Result, verbs::Check};
+use eagerlink::{Config, Result, verbs::Check};
 use serde_json::json;
 
-use crate::common::{Outcome, Output, ParamsArgs, Table, device_options, load, printable};
+use crate::common::{Outcome, Output, ParamsArgs, Table, load, printable};
 
 /// Find what keeps RDMA from working here, and say how to mend it
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Check only what this device needs [default: every adapter, and shm]
+    /// Check only what this device, or these with commas between, need [default: every adapter, and shm]
     #[arg(long, value_name = "NAME")]
     device: Option<String>,
     /// The entry of each port's GID table to check [default: chosen by type and address]
@@ -19,8 +19,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args, out: &Output) -> Result<Outcome> {
-    let options = device_options(&load(args.params.builder())?, args.gid_index);
-    let checks = options.diagnose(args.device.as_deref())?;
+    let config = Config::default().params(load(args.params.builder())?);
+    let config = args.gid_index.map(u32::from).into_iter().fold(config, Config::gid_index);
+    let checks = args.device.into_iter().fold(config, Config::device).diagnose()?;
     let as_json = |check: &Check| {
         let advice = check.advice().unwrap_or_default();
         json!({"name": check.name(), "ok": check.is_ok(), "finding": check.finding(), "advice": advice})

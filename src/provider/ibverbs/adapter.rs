@@ -4,7 +4,7 @@ use std::{
     any::Any,
     ffi::{c_int, c_void},
     fmt,
-    fs::File,
+    fs::{self, File},
     io, mem,
     os::fd::BorrowedFd,
     path::PathBuf,
@@ -49,8 +49,9 @@ pub(super) struct Adapter {
     pub sysfs: PathBuf,
     /// InfiniBand or RoCE, as opposed to iWARP, EFA and the like.
     pub ib_transport: bool,
-    /// Held from the look at an adopted context's descriptor until the event is read.
-    pub reading_event: Mutex<()>,
+    /// Held from the look at an adopted context's descriptor until the event is read. It tells
+    /// whether the device's failure has been reported.
+    pub reading_event: Mutex<bool>,
     pub window_ops: Option<WindowOps>,
     /// Found out with the first protection domain.
     pub is_always_relaxed: OnceLock<bool>,
@@ -152,7 +153,7 @@ impl Adapter {
             limits,
             sysfs,
             ib_transport,
-            reading_event: Mutex::new(()),
+            reading_event: Mutex::new(false),
             window_ops,
             is_always_relaxed: OnceLock::new(),
         })
@@ -229,7 +230,9 @@ impl Context for Adapter {
     }
 
     fn create_channel(self: Arc<Self>) -> Result<Arc<dyn Channel>> {
-        self.create_channel_on(0)
+        // Drivers bind their vectors to processors in turn, so the ranks of a host get different ones.
+        let vector = rustix::thread::sched_getcpu() as u32 % self.completion_vectors();
+        self.create_channel_on(vector)
     }
 
     fn completion_vectors(&self) -> u32 {
@@ -262,9 +265,8 @@ impl Context for Adapter {
         Arc::new(RealTime)
     }
 
-    /// Soft-RoCE does not. Older kernels give it no vendor id.
     fn flushes_shared_receives(&self) -> bool {
-        ![0xff_ffff, 0].contains(&self.attributes.vendor_id)
+        !self.attributes.is_soft_roce()
     }
 
     fn locked_memory(&self) -> u64 {
@@ -277,6 +279,17 @@ impl Context for Adapter {
 
     fn counters(&self, port: u8) -> PortCounters {
         self.port_counters(port)
+    }
+
+    fn rate_gbit(&self, port: u8) -> Option<f64> {
+        // As in "100 Gb/sec (4X EDR)".
+        let text = fs::read_to_string(self.sysfs.join(format!("ports/{port}/rate"))).ok()?;
+        text.split_whitespace().next()?.parse().ok().filter(|&rate| rate > 0.0)
+    }
+
+    fn numa_node(&self) -> Option<u32> {
+        // It is -1 where unknown.
+        fs::read_to_string(self.sysfs.join("device/numa_node")).ok()?.trim().parse().ok()
     }
 
     fn guid(&self) -> u64 {

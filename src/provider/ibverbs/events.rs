@@ -1,5 +1,7 @@
 //! An adapter's asynchronous events.
 
+use std::{io, mem};
+
 use super::{adapter::Adapter, convert::Zeroed};
 use crate::{provider::attributes::Event, sys::c};
 
@@ -9,20 +11,24 @@ impl Adapter {
         if !self.in_own_process() {
             return None;
         }
-        let _one_reader = self.reading_event.lock();
+        let mut has_failed = self.reading_event.lock();
         if self.would_wait_for_event() {
             return None;
         }
         let mut raw = c::ibv_async_event::zeroed();
         // SAFETY: the context is open, and the pointer is to a local.
         if unsafe { (self.verbs.ibv_get_async_event)(self.raw(), &mut raw) } != 0 {
-            return None;
+            // The kernel discards the unread events of a device that it removes.
+            let is_gone = io::Error::last_os_error().raw_os_error() == Some(libc::EIO);
+            return (is_gone && !mem::replace(&mut *has_failed, true))
+                .then_some(Event::DeviceFatal);
         }
         // SAFETY: destroying the event's object waits for the acknowledgement, which comes once,
         // after the last look at the object.
         unsafe {
             let event = translate(&raw);
             (self.verbs.ibv_ack_async_event)(&mut raw);
+            *has_failed |= event == Event::DeviceFatal;
             Some(event)
         }
     }

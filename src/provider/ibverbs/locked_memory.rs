@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use crate::provider::process::in_user_namespace;
+
 /// `RLIMIT_MEMLOCK` in bytes; `None` if there is no limit.
 pub(crate) fn limit() -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
@@ -29,11 +31,8 @@ pub(crate) fn size(bytes: u64) -> String {
 /// Whether the process has `CAP_IPC_LOCK`, which counts only outside a user namespace.
 pub(crate) fn may_exceed_limit() -> bool {
     const CAP_IPC_LOCK: u64 = 1 << 14;
-    let read = |file| fs::read_to_string(file).unwrap_or_default();
-    let status = read("/proc/self/status");
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
     let capabilities = effective.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
-    let in_namespace =
-        read("/proc/self/uid_map").split_whitespace().nth(2).is_some_and(|n| n != "4294967295");
-    capabilities.unwrap_or(0) & CAP_IPC_LOCK != 0 && !in_namespace
+    capabilities.unwrap_or(0) & CAP_IPC_LOCK != 0 && !in_user_namespace()
 }

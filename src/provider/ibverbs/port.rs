@@ -1,6 +1,6 @@
 //! An adapter's ports and their GID and P_Key tables.
 
-use std::fs;
+use std::{cell::LazyCell, ffi::CString, fs, net::Ipv6Addr};
 
 use super::{
     adapter::Adapter,
@@ -9,9 +9,12 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Result,
-    provider::attributes::{GidEntry, GidKind, LinkLayer, PortAttributes, PortCounters, PortState},
+    provider::{
+        attributes::{GidEntry, GidKind, LinkLayer, PortAttributes, PortCounters, PortState},
+        interfaces::{self, Interface},
+    },
     sys::c,
-    units::Lid,
+    units::{Gid, Lid},
 };
 
 /// Valid GIDs of all ports that one call asks for. The kernel takes less than 64 KiB of them.
@@ -45,8 +48,14 @@ impl Adapter {
 
     pub fn gid_table(&self, port: u8) -> Result<Vec<GidEntry>> {
         let attr = self.query_port(port)?;
-        let mut entries =
+        let table =
             self.gids_in_one_call(port).unwrap_or_else(|| self.gids_one_by_one(port, &attr));
+        let here = LazyCell::new(interfaces::all);
+        let is_ours = |(entry, interface): &(GidEntry, Option<u32>)| {
+            let interface = interface.filter(|_| entry.kind != GidKind::InfiniBand);
+            interface.is_none_or(|it| here.as_ref().is_none_or(|here| is_here(entry.gid, it, here)))
+        };
+        let mut entries: Vec<_> = table.into_iter().filter(is_ours).map(|it| it.0).collect();
         // An unused slot on InfiniBand can show the subnet prefix with no GUID after it.
         entries.retain(|entry| entry.gid.to_bytes()[8..] != [0; 8] || self.attributes.iwarp);
         entries.retain(|entry| !entry.gid.is_zero());
@@ -99,7 +108,8 @@ impl Adapter {
         Ok(attr)
     }
 
-    fn gids_in_one_call(&self, port: u8) -> Option<Vec<GidEntry>> {
+    /// Each with the index of its interface, if it has one.
+    fn gids_in_one_call(&self, port: u8) -> Option<Vec<(GidEntry, Option<u32>)>> {
         let query = self.verbs._ibv_query_gid_table?;
         let mut table = vec![c::ibv_gid_entry::zeroed(); GIDS_AT_ONCE];
         let entry_size = size_of::<c::ibv_gid_entry>();
@@ -116,11 +126,12 @@ impl Adapter {
                 _ => GidKind::InfiniBand,
             },
         };
-        Some(table.into_iter().map(convert).collect())
+        let interface = |entry: c::ibv_gid_entry| Some(entry.ndev_ifindex).filter(|&it| it != 0);
+        Some(table.into_iter().map(|entry| (convert(entry), interface(entry))).collect())
     }
 
     /// For libraries before rdma-core 32. A slot that cannot be read is a hole, not the end.
-    fn gids_one_by_one(&self, port: u8, attr: &c::ibv_port_attr) -> Vec<GidEntry> {
+    fn gids_one_by_one(&self, port: u8, attr: &c::ibv_port_attr) -> Vec<(GidEntry, Option<u32>)> {
         let read = |index: u32| {
             let mut gid = c::ibv_gid::zeroed();
             // SAFETY: the context is open, and the pointer is to a local.
@@ -134,10 +145,28 @@ impl Adapter {
                 // Kernels without that file have only version 1.
                 _ => GidKind::RoceV1,
             };
-            Some(GidEntry { index, gid, kind })
+            let file = self.sysfs.join(format!("ports/{port}/gid_attrs/ndevs/{index}"));
+            let name = fs::read_to_string(file).ok().and_then(|it| CString::new(it.trim()).ok());
+            // SAFETY: the name is a C string. One that is unknown here gives 0.
+            let interface = name.map(|name| unsafe { libc::if_nametoindex(name.as_ptr()) });
+            Some((GidEntry { index, gid, kind }, interface))
         };
         (0..count(attr.gid_tbl_len)).filter_map(read).collect()
     }
+}
+
+/// Whether a RoCE GID is of this network namespace. A table lists those of all, and two namespaces may
+/// use one index, or one address.
+fn is_here(gid: Gid, interface: u32, here: &[Interface]) -> bool {
+    let mut listed = here.iter().filter(|it| it.index == interface).peekable();
+    if listed.peek().is_some() {
+        return listed.any(|it| it.has(gid));
+    }
+    // An interface without an address is not listed, and still has a link-local GID.
+    let mut name = [0; libc::IF_NAMESIZE];
+    // SAFETY: the buffer has the size that the call asks for.
+    let exists = !unsafe { libc::if_indextoname(interface, name.as_mut_ptr()) }.is_null();
+    exists && Ipv6Addr::from(gid).is_unicast_link_local()
 }
 
 fn is_ethernet(port: &c::ibv_port_attr) -> bool {

@@ -160,7 +160,13 @@ impl Client {
         // is now, and root or our own former user could harm us anyway.
         let peer = socket.peer();
         if ![geteuid().as_raw(), self.hub.opened_by, 0].contains(&peer.uid) {
-            return Err(refusal(self.gid, &format!("user {} opened it", peer.uid)));
+            let why = match peer.uid {
+                super::socket::STRANGER => {
+                    "a user from outside this user namespace opened it".into()
+                }
+                uid => format!("user {uid} opened it"),
+            };
+            return Err(refusal(self.gid, &why));
         }
         self.hub.epoll.watch(socket, self.token)?;
         self.process = peer.pid;

@@ -232,7 +232,8 @@ pub(super) fn reserved<T>(len: u32) -> Result<Vec<T>> {
 
 fn random_gid() -> Result<Gid> {
     let mut bytes = [0u8; 16];
-    retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+    // An endpoint's address has room for no more.
+    retry_on_intr(|| getrandom(&mut bytes[9..], GetRandomFlags::empty()))
         .map_err(|cause| Error::os("choose an address on shm", cause))?;
     // A unique local address: neither multicast nor link-local.
     bytes[0] = 0xfd;

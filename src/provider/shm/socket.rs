@@ -1,9 +1,11 @@
 //! Unix sockets with abstract names, and the messages and descriptors that cross them.
 
 use std::{
+    fs,
     io::{self, IoSlice, IoSliceMut, Write},
     mem::{self, MaybeUninit},
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
 use rustix::{
@@ -13,11 +15,12 @@ use rustix::{
         SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
         SocketType,
     },
+    process::{Pid, test_kill_process},
 };
 
 use super::layout::VERSION;
 use crate::{
-    provider::process::{CloseOnFork, above_stdio},
+    provider::process::{CloseOnFork, above_stdio, in_user_namespace},
     units::Gid,
 };
 
@@ -26,6 +29,8 @@ const MAX_FILES: usize = 3;
 
 /// The most bytes after one message.
 pub(super) const MAX_BODY: usize = 32 << 10;
+
+pub(super) const STRANGER: libc::uid_t = libc::uid_t::MAX;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -132,13 +137,19 @@ impl Socket {
     }
 
     /// The other end as it was when it began to listen or connected. Its `pid` is 0 if it has none
-    /// in our namespace, which `rustix` cannot represent.
+    /// in our namespace, which `rustix` cannot represent. Its `uid` is [`STRANGER`] if it has none.
     pub fn peer(&self) -> libc::ucred {
-        let mut peer = libc::ucred { pid: 0, uid: libc::uid_t::MAX, gid: 0 };
+        let mut peer = libc::ucred { pid: 0, uid: STRANGER, gid: 0 };
         let (fd, mut len) = (self.as_fd().as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
         let (level, option) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
         // SAFETY: the pointers are to locals, with the right length.
         unsafe { libc::getsockopt(fd, level, option, (&raw mut peer).cast(), &mut len) };
+        // All users that our user namespace does not map show as one, which may be what we show as.
+        // The right to signal goes by the true ids.
+        let may_signal = || Pid::from_raw(peer.pid).is_some_and(|it| test_kill_process(it).is_ok());
+        if peer.uid == overflow_uid() && in_user_namespace() && !may_signal() {
+            peer.uid = STRANGER;
+        }
         peer
     }
 
@@ -182,6 +193,15 @@ impl Socket {
         let body = body[..got.bytes - size_of::<Encoded>()].to_vec();
         Ok(Received { message, body, files, files_lost })
     }
+}
+
+fn overflow_uid() -> libc::uid_t {
+    static UID: AtomicU32 = AtomicU32::new(STRANGER);
+    if UID.load(Relaxed) == STRANGER {
+        let text = fs::read_to_string("/proc/sys/kernel/overflowuid").unwrap_or_default();
+        UID.store(text.trim().parse().unwrap_or(65534), Relaxed);
+    }
+    UID.load(Relaxed)
 }
 
 fn decode(bytes: Encoded, len: usize) -> io::Result<Message> {

@@ -305,6 +305,7 @@ impl Domain for SimDomain {
             send_cq: cq(spec.send_cq)?,
             recv_cq: cq(spec.recv_cq)?,
             srq: srq.transpose()?.map(|own| own.id),
+            first_inline: device.options.first_inline,
             capacity: QpCapacity { inline: capacity.inline.min(MAX_INLINE), ..capacity },
         };
         let id = device.fabric.with(|world| {

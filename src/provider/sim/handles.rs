@@ -305,7 +305,8 @@ unsafe fn copy_send(request: &SendWr, setup: &QpSetup) -> Result<SendWork, c_int
         return Err(libc::EINVAL);
     } else {
         let mut bytes = Vec::with_capacity(len as usize);
-        for sge in list.iter().filter(|sge| sge.length > 0) {
+        let sent = if setup.first_inline { 1 } else { list.len() };
+        for sge in list.iter().take(sent).filter(|sge| sge.length > 0) {
             let start = ptr::with_exposed_provenance(sge.addr as usize);
             // SAFETY: inline bytes are readable during the post.
             bytes.extend_from_slice(unsafe { slice::from_raw_parts(start, sge.length as usize) });

@@ -7,7 +7,7 @@ use crate::{
 };
 
 const FABRIC_KEYS: [&str; 6] = ["seed", "loss", "duplicate", "reorder", "delay", "clock"];
-const ADAPTER_KEYS: [&str; 12] = [
+const ADAPTER_KEYS: [&str; 13] = [
     "placement",
     "query",
     "routing",
@@ -17,6 +17,7 @@ const ADAPTER_KEYS: [&str; 12] = [
     "rx_buffer",
     "after_rnr",
     "srq",
+    "inline",
     "max_message",
     "locked_memory",
     "ud_errors",
@@ -54,6 +55,8 @@ pub(super) struct AdapterOptions {
     /// Takes the packets behind an RNR NAK for a gap, as Soft-RoCE does.
     pub nak_after_rnr: bool,
     pub srq: bool,
+    /// Sends only the first element of an inline request, as irdma once did.
+    pub first_inline: bool,
     pub max_message: u32,
     pub locked_memory: u64,
     /// The chance that a datagram fails its receive.
@@ -73,6 +76,7 @@ impl Default for AdapterOptions {
             rx_buffer: u64::MAX,
             nak_after_rnr: false,
             srq: true,
+            first_inline: false,
             max_message: 1 << 30,
             locked_memory: u64::MAX,
             ud_errors: 0.0,
@@ -145,6 +149,7 @@ impl Options {
             "rx_rate" => adapter.rx_rate = Some(size(value, u64::MAX, "1 byte a second or more")?),
             "rx_buffer" => adapter.rx_buffer = parse_size(value)?,
             "after_rnr" => adapter.nak_after_rnr = either(value, "silence", "nak")?,
+            "inline" => adapter.first_inline = either(value, "all", "first")?,
             "srq" => adapter.srq = either(value, "no", "yes")?,
             "max_message" => adapter.max_message = size(value, 1 << 31, "1 to 2G")? as u32,
             "locked_memory" => adapter.locked_memory = parse_size(value)?,

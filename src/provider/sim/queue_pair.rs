@@ -84,6 +84,7 @@ pub(super) struct QpSetup {
     pub send_cq: Id,
     pub recv_cq: Id,
     pub srq: Option<Id>,
+    pub first_inline: bool,
     pub capacity: QpCapacity,
 }
 

@@ -2,7 +2,13 @@
 
 use std::{env, time::Duration};
 
-use crate::{Error, Result, params::Params, transport::worker::Pace, verbs::Device};
+use super::ports::Offer;
+use crate::{
+    Error, Result,
+    params::Params,
+    transport::worker::Pace,
+    verbs::{Device, DeviceOptions, split_list},
+};
 
 /// How messages reach peers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -27,7 +33,7 @@ pub enum Transport {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Config {
-    device: Option<String>,
+    pub(super) device: Option<String>,
     params: Option<Params>,
     gid_index: Option<u32>,
     pub(in crate::transport) transport: Transport,
@@ -51,8 +57,9 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Uses this device alone. The default is `EAGERLINK_DEVICE`, or else `shm` for peers on this
-    /// host and the first active adapter for the others.
+    /// Uses this device alone, or chooses from a list such as `shm,mlx5_0,mlx5_1`. The default is
+    /// `EAGERLINK_DEVICE`, or else `shm` for peers on this host and up to two of the adapters' ports,
+    /// [by rank](DeviceOptions::rank), for the others.
     pub fn device(self, name: impl Into<String>) -> Self {
         Self { device: Some(name.into()), ..self }
     }
@@ -62,7 +69,7 @@ impl Config {
         Self { params: Some(params), ..self }
     }
 
-    /// The adapter's GID, in place of the best one in its table.
+    /// The adapter's GID, in place of the `gid_index` parameter's or the best one for each peer.
     pub fn gid_index(self, index: u32) -> Self {
         Self { gid_index: Some(index), ..self }
     }
@@ -89,14 +96,14 @@ impl Config {
         Self { peer_events, ..self }
     }
 
-    /// The device that must work, and the adapter to add if it does.
-    pub(in crate::transport) fn open_devices(&self) -> Result<(Device, Result<Option<Device>>)> {
+    pub(super) fn device_options(&self) -> Result<DeviceOptions> {
         let params = self.params.clone().map_or_else(Params::load, Ok)?;
-        let plain = Device::options().params(params);
-        let options = self
-            .gid_index
-            .into_iter()
-            .fold(plain.clone(), |options, index| options.gid_index(index));
+        let options = Device::options().params(params);
+        Ok(self.gid_index.into_iter().fold(options, DeviceOptions::gid_index))
+    }
+
+    pub(super) fn open_devices(&self) -> Result<Offer> {
+        let options = self.device_options()?;
         let named = match env::var("EAGERLINK_DEVICE") {
             _ if self.device.is_some() => self.device.clone(),
             Err(env::VarError::NotUnicode(_)) => {
@@ -104,9 +111,17 @@ impl Config {
             }
             variable => variable.ok().filter(|name| !name.is_empty()),
         };
-        match named {
-            Some(name) => Ok((options.open(&name)?, Ok(None))),
-            None => Ok((plain.open("shm")?, options.open_adapter())),
+        let (list, is_named) = (named.as_deref(), named.is_some());
+        let names = list.map_or(Ok(vec!["shm"]), split_list)?;
+        if let ([name], true) = (&names[..], is_named) {
+            return Ok(Offer {
+                first: Some(options.open(name)?),
+                adapters: Ok(Vec::new()),
+                is_named,
+            });
         }
+        let first = names.contains(&"shm").then(|| options.open("shm")).transpose()?;
+        let adapters = options.rank(list).map(|it| it.into_iter().map(|it| it.device).collect());
+        Ok(Offer { first, adapters, is_named })
     }
 }

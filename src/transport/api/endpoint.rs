@@ -28,7 +28,7 @@ use crate::{
         worker::{Entered, Habits, Handoff, Worker, register_barrier},
     },
     units::Retry,
-    verbs::{Device, raw::Time},
+    verbs::{Device, PortAddress, raw::Time},
 };
 
 /// Sends and receives tagged messages, with MPI's rules of matching and order.
@@ -90,6 +90,11 @@ pub struct PeerInfo {
     pub address: Address,
     /// The device that reaches it.
     pub device: Device,
+    /// The port and GID here that reach it, and its own. `None` until they are chosen, and after it has
+    /// closed.
+    pub ports: Option<(PortAddress, PortAddress)>,
+    /// Why that device and those ports, in words.
+    pub reason: String,
     /// `None` until it is connected, after it has failed, and for the endpoint itself.
     pub transport: Option<Transport>,
     /// The settings of its RC queue pair, read back from the device.
@@ -120,7 +125,7 @@ impl Endpoint {
     /// pairs, and [`InvalidInput`](crate::ErrorKind::InvalidInput) for bad params.
     pub fn open(config: Config) -> Result<Self> {
         let has_barrier = register_barrier();
-        let (rails, no_adapter) = open_rails(&config)?;
+        let (rails, no_adapter) = config.open_devices()?.open(config.transport == Transport::Ud)?;
         let salt = RandomState::new().hash_one(0) as u32 >> 1;
         let devices: Vec<_> = rails.iter().map(|rail| rail.device().clone()).collect();
         let (control, _running) =
@@ -143,12 +148,13 @@ impl Endpoint {
         Ok(endpoint)
     }
 
-    /// What others pass to [`Endpoint::add_peer`] to reach this endpoint.
+    /// What others pass to [`Endpoint::add_peer`] to reach this endpoint. It changes if a port gets
+    /// another LID or loses its GID.
     pub fn address(&self) -> Address {
-        *self.parts.control.address()
+        self.parts.control.address()
     }
 
-    /// The devices in use: one, or `shm` and then the adapter.
+    /// The devices in use: `shm` if it is one, and then up to two ports of adapters, the best first.
     pub fn devices(&self) -> impl Iterator<Item = &Device> {
         self.parts.devices.iter()
     }
@@ -159,7 +165,8 @@ impl Endpoint {
     /// The endpoint's own address is a peer like any other.
     ///
     /// # Errors
-    /// [`Unavailable`](crate::ErrorKind::Unavailable) if no device here reaches the address.
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if no device here reaches the address, as when it is
+    /// on another kind of fabric or in another partition.
     pub fn add_peer(&mut self, address: &Address) -> Result<PeerId> {
         self.list(address, None)
     }
@@ -171,9 +178,10 @@ impl Endpoint {
     }
 
     fn list(&mut self, address: &Address, retry: Option<Retry>) -> Result<PeerId> {
-        self.enter()?.rail_to(address)?;
+        self.enter()?.check_reach(address)?;
         let mut directory = self.parts.control.directory();
         let (peer, listing) = directory.add(address)?;
+        listing.address = *address;
         (listing.retry, listing.is_known) = (retry.or(listing.retry), true);
         Ok(peer)
     }
@@ -212,11 +220,16 @@ impl Endpoint {
         let rc = lane.and_then(Lane::as_rc);
         let gate = remote.and_then(|it| it.peer.gate()).or_else(|| departure?.gate.as_ref());
         let rail = remote.map(|it| it.peer.rail()).or(departure.map(|it| it.rail.into()));
+        let rail = rail.unwrap_or_else(|| worker.control().first_rail(&listing.address));
         Ok(PeerInfo {
             address: listing.address,
-            device: self.parts.devices
-                [rail.map_or_else(|| worker.rail_to(&listing.address), Ok)?]
-            .clone(),
+            device: self.parts.devices[rail].clone(),
+            ports: listing.choice.as_ref().map(|choice| (choice.local, choice.remote)),
+            reason: match (&listing.choice, lane) {
+                (_, Some(Lane::Loopback(_))) => "the peer is this endpoint".into(),
+                (Some(choice), _) => choice.to_string(),
+                (None, _) => "the peer is not connected".into(),
+            },
             transport: match lane {
                 Some(Lane::Rc(_)) => Some(Transport::Rc),
                 Some(Lane::Ud(_)) => Some(Transport::Ud),
@@ -326,19 +339,6 @@ impl Endpoint {
     pub(super) fn all_devices(&self) -> &[Device] {
         &self.parts.devices
     }
-}
-
-/// The rails, and why the adapter is not among them if there is one.
-fn open_rails(config: &Config) -> Result<(Vec<Rail>, Option<Error>)> {
-    let datagrams_only = config.transport == Transport::Ud;
-    let (first, adapter) = config.open_devices()?;
-    let mut rails = vec![Rail::open(first, 0, datagrams_only)?];
-    let adapter = adapter.and_then(|it| it.map(|it| Rail::open(it, 1, datagrams_only)).transpose());
-    let no_adapter = adapter.map(|rail| rails.extend(rail)).err();
-    if let Some(error) = &no_adapter {
-        tracing::warn!(%error, "the adapter is unusable, so only this host can be reached");
-    }
-    Ok((rails, no_adapter))
 }
 
 /// Its frame holds whole workers, and so must not lie under libibverbs' on a small stack.

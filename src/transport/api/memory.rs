@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::Endpoint;
+use super::{Endpoint, ports::worth_registering};
 use crate::{
     Error, Result,
     transport::memory::{Buffer, Pinned, Registration},
@@ -20,9 +20,11 @@ impl Endpoint {
     /// [`Exhausted`](crate::ErrorKind::Exhausted) at either limit, until something is freed.
     pub fn alloc(&mut self, len: usize) -> Result<Buffer> {
         self.check()?;
-        let pinned = Arc::new(Pinned::allocate(self.all_devices().iter(), len, |rail, device| {
-            self.access_for(rail, device)
-        })?);
+        let pinned = Arc::new(Pinned::allocate(
+            worth_registering(self.all_devices()).iter(),
+            len,
+            |rail, device| self.access_for(rail, device),
+        )?);
         self.enter()?.registry().insert(&pinned);
         Ok(Buffer::registered(pinned))
     }
@@ -40,7 +42,7 @@ impl Endpoint {
         }
         let mut pinned = Pinned::borrowed(start, len);
         self.check()?;
-        for (rail, device) in self.devices().enumerate() {
+        for (rail, device) in worth_registering(self.all_devices()).iter().enumerate() {
             if device.attributes().remote_read_of_any_memory
                 && device.settings().register_threshold() != usize::MAX
             {

@@ -3,6 +3,7 @@
 mod blocking;
 mod closing;
 mod config;
+mod diagnosis;
 mod endpoint;
 mod event_loop;
 mod exit;
@@ -10,6 +11,7 @@ mod halves;
 mod layouts;
 mod memory;
 mod messages;
+mod ports;
 mod requests;
 mod server;
 mod sharing;

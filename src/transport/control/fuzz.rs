@@ -1,12 +1,14 @@
 //! The control packets of a peer that a fuzzer drives.
 
-use super::packet::{Body, Counts, Hello, Ids, MAX_LEN, Offer, Packet, Purpose, UNKNOWN};
+use super::packet::{
+    Body, Counts, Ends, Hello, Ids, MAX_LEN, Offer, Packet, Purpose, Quest, UNKNOWN,
+};
 use crate::{
     fuzz::Choices,
     transport::{
         lane::FIRST_WINDOW,
         peer::Process,
-        wire::{Address, Contact, PeerId},
+        wire::{Address, Contact, PeerId, Place},
     },
     units::Mtu,
     verbs::Device,
@@ -34,6 +36,7 @@ pub(in crate::transport) struct Terms {
 pub(in crate::transport) struct Caller {
     pub address: Address,
     endpoint: Address,
+    ends: Ends,
     hello: Hello,
     ids: Ids,
     heard: Option<Hello>,
@@ -42,7 +45,8 @@ pub(in crate::transport) struct Caller {
 impl Caller {
     /// `ud` takes both control packets and fragments.
     pub fn new(device: &Device, ud: u32, rc: Option<u32>, endpoint: Address) -> Self {
-        let network = Some(Contact { port: device.address(), qpn: ud });
+        let place = Place::of(device, &device.sources().unwrap()[0]);
+        let from = Contact { place, qpn: ud, adapter: 0, is_common: false };
         let hello = Hello {
             purpose: Purpose::Messages,
             generation: 0,
@@ -54,7 +58,8 @@ impl Caller {
             established: false,
         };
         Self {
-            address: Address { key: 1, host_id: 0, local: None, network },
+            address: Address::new(1, None, [Some(from), None]),
+            ends: Ends { from, to: endpoint.network().next().unwrap() },
             endpoint,
             hello,
             ids: Ids { sender: 0, receiver: UNKNOWN },
@@ -64,7 +69,7 @@ impl Caller {
 
     /// The queue pair to which control packets go.
     pub fn contact(&self) -> u32 {
-        self.endpoint.network.unwrap().qpn
+        self.ends.to.qpn
     }
 
     pub fn terms(&self) -> Option<Terms> {
@@ -80,7 +85,7 @@ impl Caller {
     }
 
     fn packet(&self, body: Body) -> Packet {
-        Packet { key: self.endpoint.key, from: self.address, ids: self.ids, body }
+        Packet { key: self.endpoint.key, from: self.address, ends: self.ends, ids: self.ids, body }
     }
 
     pub fn first_hello(&self) -> Vec<u8> {
@@ -93,7 +98,7 @@ impl Caller {
 
     /// If `bytes` are a control packet, what an honest peer would answer.
     pub fn hear(&mut self, bytes: &[u8]) -> Option<Option<Vec<u8>>> {
-        let Packet { key, from, ids, body } = Packet::decode(bytes)?;
+        let Packet { key, from, ids, body, .. } = Packet::decode(bytes)?;
         assert_eq!(from, self.endpoint);
         let answer = match body {
             _ if key != self.address.key => None,
@@ -114,7 +119,9 @@ impl Caller {
     pub fn forge(&self, choices: &mut Choices<'_>, others: &[Address]) -> Option<Vec<u8>> {
         let body = match choices.below(16) {
             0..11 => Body::Hello(self.forge_hello(choices)),
+            11 if choices.rarely() => Body::Seek(choices.pick(&[Quest::Messages, Quest::Windows])),
             11 => Body::Probe,
+            12 if choices.rarely() => Body::Found(Quest::Messages, choices.flip()),
             12 => Body::Alive,
             13 => Body::GoodbyeSeen,
             14 => Body::Goodbye(None),
@@ -137,9 +144,15 @@ impl Caller {
         let mut bytes = packet.encode();
         choices.damage(&mut bytes);
         check_decoder(&bytes);
-        let lid = |address: &Address| address.network.map(|contact| contact.port.lid());
-        let from = Packet::decode(&bytes).map(|packet| lid(&packet.from));
-        others.iter().all(|other| Some(lid(other)) != from).then_some(bytes)
+        let lid = |contact: Contact| match contact.place {
+            Place::InfiniBand { lid, .. } => Some(lid),
+            _ => None,
+        };
+        let packet = Packet::decode(&bytes);
+        let mut claimed =
+            packet.iter().flat_map(|it| it.from.network().chain([it.ends.from])).map(lid);
+        let theirs: Vec<_> = others.iter().flat_map(Address::network).map(lid).collect();
+        (!claimed.any(|lid| theirs.contains(&lid))).then_some(bytes)
     }
 
     fn forge_hello(&self, choices: &mut Choices<'_>) -> Hello {

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use super::{
     Notice,
     packet::{Hello, Offer, Purpose},
+    routes::Route,
 };
 use crate::{
-    Error, Result,
+    Error, ErrorKind, Result,
     params::GateDecision,
     transport::{
         lane::{BASE_WINDOW, Lane, RcLane, UdLane},
@@ -20,18 +21,17 @@ use crate::{
         wire::PeerId,
     },
     units::Retry,
-    verbs::{
-        PortAddress,
-        raw::{QueuePair, RemoteQp, Transition},
-    },
+    verbs::raw::{Path, QpState, QueuePair, RemoteQp, Transition},
 };
 
 pub(super) struct Handshake {
-    pub rail: usize,
+    pub route: Route,
     pub hello: Hello,
     /// The peer's hello, while the device is not ready to act on it.
     pub deferred: Option<Hello>,
     queue: Option<End>,
+    /// The peer's queue pair that ours is connected to.
+    their_qpn: Option<u32>,
 }
 
 /// Ours until it is handed to the worker. A target stays here, since its owner need not make calls.
@@ -43,7 +43,7 @@ enum End {
 
 /// What connecting needs to know of the peer.
 pub(super) struct Remote<'a> {
-    pub port: PortAddress,
+    pub path: Path,
     pub contact: &'a Destination,
     pub retry: Retry,
     pub token: u64,
@@ -63,7 +63,7 @@ impl End {
 
 impl Handshake {
     pub fn start(
-        port: &Port,
+        (port, route): (&Port, Route),
         peer: PeerId,
         (purpose, generation): (Purpose, u32),
         process: Process,
@@ -95,7 +95,22 @@ impl Handshake {
             (port.device.mtu(), port.datagram_qpn, false, false);
         let hello =
             Hello { purpose, generation, process, mtu, datagram_qpn, offer, ready, established };
-        Ok(Self { rail: port.rail, hello, deferred: None, queue })
+        Ok(Self { route, hello, deferred: None, queue, their_qpn: None })
+    }
+
+    /// Whether the device has failed a queue pair that is still here.
+    pub fn has_failed(&self) -> bool {
+        self.queue.as_ref().is_some_and(|end| end.qp().state().is_ok_and(|it| it == QpState::Error))
+    }
+
+    /// Whether hearing a hello has failed for a passing cause, and left everything as it was.
+    pub fn can_retry(&self) -> bool {
+        !self.hello.ready && self.queue.is_some()
+    }
+
+    /// Whether the peer has started over, after we had connected to its first queue pair.
+    pub fn is_outdated_by(&self, theirs: &Hello) -> bool {
+        self.their_qpn.zip(theirs.offer).is_some_and(|(known, offer)| known != offer.qpn)
     }
 
     /// The peer's queue pair that must be resolved before its hello is heard.
@@ -129,7 +144,7 @@ impl Handshake {
         if theirs.ready && !self.hello.established {
             self.hello.established = true;
             match self.queue.take_if(|end| !matches!(end, End::Target(_))) {
-                Some(End::Access(queue)) => tell(Notice::Access { rail: self.rail, queue }),
+                Some(End::Access(queue)) => tell(Notice::Access { rail: port.rail, queue }),
                 _ if self.hello.purpose == Purpose::Messages => tell(Notice::Ready),
                 _ => {}
             }
@@ -157,14 +172,23 @@ impl Handshake {
             return Ok(Some(Lane::Ud(lane)));
         };
         let max_rd_atomic = mine.max_rd_atomic.min(offer.max_rd_atomic);
-        end.qp().modify(&Transition::Rtr(Some(RemoteQp {
-            path: port.device.path_to(&remote.port),
+        let moved = end.qp().modify(&Transition::Rtr(Some(RemoteQp {
+            path: remote.path,
             mtu,
             number: offer.qpn,
             psn: offer.psn,
             max_dest_rd_atomic: max_rd_atomic,
             min_rnr_timer: remote.retry.min_rnr_timer,
-        })))?;
+        })));
+        // On RoCE that asks for the peer's MAC address again, which an outage can leave unanswered.
+        let is_passing =
+            |it: &Error| matches!(it.kind(), ErrorKind::PeerFailed | ErrorKind::Unavailable);
+        if moved.as_ref().is_err_and(is_passing) && !port.is_mapped() {
+            self.queue = Some(end);
+            return moved.map(|()| None);
+        }
+        moved?;
+        self.their_qpn = Some(offer.qpn);
         end.qp().modify(&Transition::Rts { psn: mine.psn, retry: remote.retry, max_rd_atomic })?;
         let End::Messages(mut lane) = end else {
             self.queue = Some(end);

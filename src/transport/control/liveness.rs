@@ -33,6 +33,10 @@ impl Liveness {
         self.timeout
     }
 
+    pub fn silence(&self) -> Duration {
+        self.silence
+    }
+
     /// Starts to wait, for at most `timeout`, for the answer to something that was just sent.
     pub fn ask(&mut self, timeout: Duration, now: Time) {
         *self = Self::new(timeout, self.jitter.0, now);
@@ -52,6 +56,9 @@ impl Liveness {
         self.silence = self.silence.saturating_add(self.pause);
         // Enough attempts that loss cannot pass for death.
         let longest = (self.timeout / 24).max(Duration::from_micros(100));
+        // They close up towards the end, so that an outage that ends just in time is seen to.
+        let longest =
+            longest.min((self.timeout.saturating_sub(self.silence) / 2).max(longest / 16));
         self.pause = self.jitter.shorten(self.pause.saturating_mul(3).min(longest));
         self.due = now.saturating_add(self.pause);
         self.silence < self.timeout

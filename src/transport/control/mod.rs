@@ -6,9 +6,11 @@
 mod assist;
 #[cfg(any(fuzzing, test))]
 pub(super) mod fuzz;
+mod handles;
 mod handshake;
 mod liveness;
 mod packet;
+mod routes;
 mod sessions;
 mod socket;
 
@@ -21,10 +23,10 @@ use std::{
 };
 
 use crossbeam_queue::SegQueue;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
-pub(super) use self::{assist::Assistant, packet::Counts};
-use self::{sessions::Sessions, socket::Socket};
+pub(super) use self::{assist::Assistant, packet::Counts, socket::POOL as SOCKET_POOL};
+use self::{routes::Routes, sessions::Sessions, socket::Socket};
 use super::{
     lane::Lane,
     memory::MAX_RAILS,
@@ -41,6 +43,8 @@ use crate::{
 /// From the worker to the task.
 pub(super) enum Command {
     Connect,
+    /// Asks which adapters the peer's windows are accessed by.
+    FindWindows,
     /// Asks for a queue pair to the peer's windows on this rail, in place of any earlier one.
     Access(usize),
     /// Messages wait for the connection or the ring, and the owner may not call again.
@@ -59,7 +63,7 @@ pub(super) enum Notice {
         gate: Option<Arc<GateDecision>>,
         process: Process,
     },
-    /// The first rail was refused, and this one is tried.
+    /// The peer is reached by this rail, and not by the [first](Control::first_rail).
     Moved {
         rail: usize,
     },
@@ -74,7 +78,27 @@ pub(super) enum Notice {
         rail: usize,
         error: Error,
     },
+    Windows(Result<WindowWay>),
     Lost(Fault),
+    /// This and the next are about no peer.
+    RailFailed {
+        rail: usize,
+        error: Error,
+    },
+    /// The P_Key has another index, which the rail's UD queue pair must be given.
+    Repartitioned {
+        rail: usize,
+    },
+}
+
+/// The adapters by which a peer's windows are accessed.
+#[derive(Clone, Copy)]
+pub(super) struct WindowWay {
+    pub rail: usize,
+    /// Which of the owner's.
+    pub adapter: u8,
+    /// Atomics of two adapters are not atomic against each other, so an owner takes them by one.
+    pub has_atomics: bool,
 }
 
 pub(super) struct Control {
@@ -82,7 +106,8 @@ pub(super) struct Control {
     notices: SegQueue<(PeerId, Notice)>,
     commands: SegQueue<(PeerId, Address, Command)>,
     directory: Mutex<Directory>,
-    address: Address,
+    /// Only the task writes them.
+    routes: RwLock<Routes>,
     /// Goodbyes that are still under way.
     leaving: AtomicUsize,
     /// The endpoint is closing, and takes no new peers.
@@ -107,25 +132,18 @@ impl Control {
     ) -> Result<(Arc<Self>, Running)> {
         let sockets: Vec<_> =
             rails.iter().map(|rail| Socket::open(rail.port().clone())).collect::<Result<_>>()?;
-        let mut address = Address { key, host_id: 0, local: None, network: None };
-        for socket in &sockets {
-            match socket.port.device.attributes().host_id {
-                Some(id) => {
-                    address.host_id = id;
-                    address.local = Some(socket.contact());
-                }
-                None => address.network = Some(socket.contact()),
-            }
-        }
+        let routes = Routes::new(key, sockets.iter().map(|it| (&it.port.device, it.number())))?;
         let owner_channels: Vec<_> = rails.iter().map(|rail| rail.channel().clone()).collect();
         let channels: Vec<_> = sockets.iter().map(|socket| socket.channel.clone()).collect();
-        let devices: Vec<_> = rails.iter().map(|rail| rail.device().context().clone()).collect();
+        let mut devices: Vec<_> =
+            rails.iter().map(|rail| rail.device().context().clone()).collect();
+        devices.dedup_by(|a, b| Arc::ptr_eq(a, b));
         let control = Arc::new(Self {
             has_notices: AtomicBool::new(false),
             notices: SegQueue::new(),
             commands: SegQueue::new(),
             directory: Mutex::new(Directory::new(salt)),
-            address,
+            routes: RwLock::new(routes),
             leaving: AtomicUsize::new(0),
             is_closing: AtomicBool::new(false),
             rejected_packets: AtomicU64::new(0),
@@ -143,8 +161,32 @@ impl Control {
         self.assistant.get_or_init(|| assistant);
     }
 
-    pub fn address(&self) -> &Address {
-        &self.address
+    pub fn address(&self) -> Address {
+        self.routes().address()
+    }
+
+    fn routes(&self) -> RwLockReadGuard<'_, Routes> {
+        self.routes.read()
+    }
+
+    /// The rail that a peer is on, unless a notice says otherwise.
+    pub fn first_rail(&self, address: &Address) -> usize {
+        self.routes().first_rail(address)
+    }
+
+    pub fn is_on_host(&self, address: &Address) -> bool {
+        self.routes().on_host(address).is_some()
+    }
+
+    /// Fails, with the reason, if no adapter here can reach one of the peer's.
+    pub fn check_adapters(&self, address: &Address) -> Result<()> {
+        self.routes().check(address)
+    }
+
+    /// The way to the peer's windows, if there is nothing to choose.
+    pub fn sole_way(&self, address: &Address) -> Option<WindowWay> {
+        let route = self.routes().sole(address)?;
+        Some(WindowWay { rail: route.rail, adapter: 0, has_atomics: true })
     }
 
     pub fn directory(&self) -> MutexGuard<'_, Directory> {
@@ -207,6 +249,11 @@ impl Control {
     fn tell(&self, peer: PeerId, notice: Notice) {
         self.notices.push((peer, notice));
         self.has_notices.store(true, Ordering::SeqCst);
+        self.owner.wake();
+    }
+
+    fn note_flushed(&self, rail: usize, qpn: u32) {
+        self.last_flushed[rail].store(qpn, Ordering::Release);
         self.owner.wake();
     }
 

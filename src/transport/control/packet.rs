@@ -4,7 +4,7 @@ use crate::{
     transport::{
         lane::{BASE_WINDOW, MAX_WINDOW},
         peer::Process,
-        wire::{Address, Reader, WIRE_VERSION},
+        wire::{Address, Contact, Reader, WIRE_VERSION},
     },
     units::Mtu,
 };
@@ -15,7 +15,7 @@ const MAGIC: [u8; 3] = *b"egl";
 const MAX_24_BITS: u32 = 0xff_ffff;
 
 /// No packet is longer.
-pub(super) const MAX_LEN: usize = 160;
+pub(super) const MAX_LEN: usize = 208;
 
 /// What one end of a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +31,13 @@ impl Purpose {
     pub(super) fn opposite(self) -> Self {
         [Self::Messages, Self::Target, Self::Access][self as usize]
     }
+}
+
+/// What a route is sought for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Quest {
+    Messages = 0,
+    Windows = 1,
 }
 
 /// What an end that closes says of its messages.
@@ -80,6 +87,10 @@ pub(super) enum Body {
     GoodbyeSeen,
     /// The sender is about to leave, and waits for us to take in what it has sent.
     Drain,
+    /// Asks whether this route works. It needs no session, and starts none.
+    Seek(Quest),
+    /// It does. The flag says whether the sender's windows take atomics by it.
+    Found(Quest, bool),
 }
 
 pub(super) const UNKNOWN: u64 = u64::MAX;
@@ -90,11 +101,19 @@ pub(super) struct Ids {
     pub receiver: u64,
 }
 
+/// Where a packet was sent from and to. An address need not hold its sender's end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Ends {
+    pub from: Contact,
+    pub to: Contact,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::transport) struct Packet {
     /// The receiver's key.
     pub(super) key: u64,
     pub(super) from: Address,
+    pub(super) ends: Ends,
     /// The ids that the two ends have for each other, which tell one session from the next. The
     /// receiver's is [`UNKNOWN`] until the sender has heard from it.
     pub(super) ids: Ids,
@@ -106,6 +125,7 @@ impl Packet {
         let mut bytes = Vec::with_capacity(MAX_LEN);
         bytes.extend(MAGIC.into_iter().chain([WIRE_VERSION]));
         bytes.extend(self.key.to_le_bytes().into_iter().chain(self.from.to_bytes()));
+        bytes.extend([self.ends.from.encode(), self.ends.to.encode()].as_flattened());
         bytes.extend([self.ids.sender, self.ids.receiver].map(u64::to_le_bytes).as_flattened());
         match self.body {
             Body::Hello(hello) => {
@@ -131,6 +151,10 @@ impl Packet {
             ),
             Body::Drain => bytes.push(6),
             Body::GoodbyeSeen => bytes.push(5),
+            Body::Seek(quest) => bytes.push(16 | quest as u8),
+            Body::Found(quest, has_atomics) => {
+                bytes.push(20 | u8::from(has_atomics) << 1 | quest as u8)
+            }
         }
         bytes
     }
@@ -142,6 +166,9 @@ impl Packet {
         }
         let key = reader.u64()?;
         let from = Address::from_bytes(&reader.array::<{ Address::ENCODED_LEN }>()?).ok()?;
+        let mut contact = || Contact::decode(reader.array()?);
+        let ends = Ends { from: contact()?, to: contact()? };
+        let quest = |kind: u8| if kind & 1 == 0 { Quest::Messages } else { Quest::Windows };
         let ids = Ids { sender: reader.u64()?, receiver: reader.u64()? };
         let body = match reader.u8()? {
             0 => Body::Hello(Hello::decode(&mut reader)?),
@@ -155,9 +182,11 @@ impl Packet {
             })),
             5 => Body::GoodbyeSeen,
             6 => Body::Drain,
+            kind @ 16..18 => Body::Seek(quest(kind)),
+            kind @ 20..24 => Body::Found(quest(kind), kind & 2 != 0),
             _ => return None,
         };
-        reader.0.is_empty().then_some(Self { key, from, ids, body })
+        reader.0.is_empty().then_some(Self { key, from, ends, ids, body })
     }
 }
 

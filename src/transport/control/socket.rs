@@ -1,26 +1,22 @@
 //! The UD queue pair on which a control task talks.
 #![allow(unsafe_code)]
 
-use std::{
-    collections::{HashMap, VecDeque},
-    sync::{Arc, Weak},
-};
+use std::{collections::VecDeque, sync::Arc};
 
-use super::packet::{MAX_LEN, Packet};
+use super::{
+    handles::Handles,
+    packet::{MAX_LEN, Packet},
+};
 use crate::{
-    Error, Result,
-    transport::{
-        rail::{Completions, Datagrams, Destination, Pool, Port, Queue, SendBuffers, Size},
-        wire::Contact,
-    },
-    verbs::{
-        PortAddress,
-        raw::{AddressHandle, Channel, GRH_BYTES, Time, Wc},
-    },
+    Result,
+    transport::rail::{Completions, Datagrams, Destination, Pool, Port, Queue, SendBuffers, Size},
+    verbs::raw::{Channel, GRH_BYTES, Path, Waiter, Wc},
 };
 
 const RECEIVES: usize = 256;
 const SENDS: usize = 64;
+pub(in crate::transport) const POOL: Pool =
+    Pool { first: RECEIVES, most: RECEIVES, room: GRH_BYTES + MAX_LEN };
 /// Past this many waiting packets, new ones are dropped as the fabric might drop them.
 const OUTBOX: usize = 1 << 14;
 
@@ -28,9 +24,9 @@ pub(super) struct Socket {
     datagrams: Datagrams,
     buffers: SendBuffers,
     outbox: VecDeque<(Destination, Vec<u8>)>,
-    unresolved: HashMap<PortAddress, (Time, Error)>,
-    /// One for each remote port, while any of its endpoints is a peer.
-    handles: HashMap<PortAddress, Weak<dyn AddressHandle>>,
+    pub handles: Handles,
+    /// Its device has failed.
+    pub is_dead: bool,
     completions: Completions,
     pub channel: Arc<dyn Channel>,
     pub port: Arc<Port>,
@@ -40,8 +36,7 @@ impl Socket {
     pub fn open(port: Arc<Port>) -> Result<Self> {
         // Never direct: this task has a thread of its own, and the worker's doorbell is for one.
         let mut completions = Completions::new(&port.device, 2 * (RECEIVES + SENDS), false)?;
-        let pool = Pool { first: RECEIVES, most: RECEIVES, room: GRH_BYTES + MAX_LEN };
-        let datagrams = Datagrams::open(&port.device, &mut completions, pool)?;
+        let datagrams = Datagrams::open(&port.device, &mut completions, POOL)?;
         let buffers = SendBuffers::new(
             port.device.domain(),
             &[Size { room: MAX_LEN, chunk: SENDS, limit: SENDS }],
@@ -50,51 +45,35 @@ impl Socket {
             datagrams,
             buffers,
             outbox: VecDeque::new(),
-            unresolved: HashMap::new(),
-            handles: HashMap::new(),
+            handles: Handles::new(port.device.clone()),
+            is_dead: false,
             channel: completions.channel().clone(),
             completions,
             port,
         })
     }
 
-    pub fn contact(&self) -> Contact {
-        Contact { port: self.port.device.address(), qpn: self.datagrams.queue.number() }
+    pub fn number(&self) -> u32 {
+        self.datagrams.queue.number()
     }
 
-    /// Whether the queue pair with this number at that port can be reached without waiting for its
-    /// process. If not, the task is woken when it can.
-    pub fn resolve(&self, port: &PortAddress, qpn: u32) -> Result<bool> {
-        self.port.device.context().resolve(&self.port.device.path_to(port), qpn)
-    }
-
-    /// `None` as long as the contact is not resolved.
-    ///
-    /// On RoCE this blocks until the host is resolved, which takes long for one that is down. So a
-    /// failure stands, for every endpoint at that port, for several times as long as it took.
-    pub fn destination(&mut self, contact: Contact) -> Result<Option<Destination>> {
-        if !self.resolve(&contact.port, contact.qpn)? {
+    /// `None` until queue pair `qpn` there can be reached without waiting. `task` is then woken.
+    pub fn destination(
+        &mut self,
+        path: &Path,
+        qpn: u32,
+        task: &Arc<dyn Waiter>,
+    ) -> Result<Option<Destination>> {
+        if !self.port.device.context().resolve(path, qpn)? {
             return Ok(None);
         }
-        if let Some(handle) = self.handles.get(&contact.port).and_then(Weak::upgrade) {
-            return Ok(Some(Destination { handle, qpn: contact.qpn }));
-        }
-        let (device, start) = (&self.port.device, self.port.device.now());
-        self.unresolved.retain(|_, (until, _)| *until > start);
-        if let Some((_, error)) = self.unresolved.get(&contact.port) {
-            return Err(error.clone());
-        }
-        let handle = device.domain().clone().create_ah(&device.path_to(&contact.port));
-        let handle = handle.inspect_err(|error| {
-            let until = start + (device.now() - start) * 8;
-            self.unresolved.insert(contact.port, (until, error.clone()));
-        })?;
-        if self.handles.len() == self.handles.capacity() {
-            self.handles.retain(|_, handle| handle.strong_count() != 0);
-            self.handles.reserve(self.handles.len());
-        }
-        self.handles.insert(contact.port, Arc::downgrade(&handle));
-        Ok(Some(Destination { handle, qpn: contact.qpn }))
+        Ok(self.handles.get(path, task)?.map(|handle| Destination { handle, qpn }))
+    }
+
+    /// Gives the queue pair the P_Key's new index.
+    pub fn restart(&mut self) {
+        self.datagrams.fail();
+        self.flush();
     }
 
     pub fn send(&mut self, to: Destination, packet: &Packet) {

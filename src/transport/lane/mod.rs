@@ -15,7 +15,7 @@ use std::{collections::VecDeque, mem, time::Duration};
 #[cfg(any(fuzzing, test))]
 pub use self::{
     credits::FIRST_WINDOW,
-    ring::{Cursor, cells_of, dimensions},
+    ring::{Cursor, cells_of},
 };
 pub use self::{
     credits::{BASE_WINDOW, MAX_WINDOW},
@@ -23,6 +23,7 @@ pub use self::{
     path::Path,
     rc::RcLane,
     reliable::{DatagramHeader, Reliable},
+    ring::dimensions,
     ud::UdLane,
 };
 use super::{

@@ -20,6 +20,9 @@ pub struct Keys {
 impl Keys {
     /// What to register memory for messages with. No peer can write it.
     pub fn access(&mut self, device: &Device) -> Access {
+        if device.check_rc().is_err() {
+            return Access::LOCAL_WRITE;
+        }
         // On this host the user is the boundary, and a mapping covers a whole allocation anyway.
         if device.attributes().host_id.is_some() || device.settings().trusted_peers() {
             return Access::LOCAL_WRITE | Access::REMOTE_READ;

@@ -12,8 +12,8 @@ use crate::{
     },
 };
 
-/// An endpoint has a device for its own host, one for the network, or both.
-pub const MAX_RAILS: usize = 2;
+/// An endpoint has a device for its own host, up to two ports for the network, or both.
+pub const MAX_RAILS: usize = 3;
 
 pub struct Pinned {
     start: usize,

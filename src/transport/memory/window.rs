@@ -6,7 +6,7 @@ use std::{
     sync::atomic::{Ordering, fence},
 };
 
-use super::{Buffer, Pinned, window_key::Key};
+use super::{Buffer, MAX_RAILS, Pinned, window_key::Key};
 use crate::{
     Error, Result,
     verbs::{
@@ -58,6 +58,7 @@ impl Rights {
     fn access(self, device: &Device) -> Access {
         let plain = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
         match self {
+            _ if device.check_rc().is_err() => Access::LOCAL_READ,
             Self::ReadOnly => Access::REMOTE_READ,
             Self::ReadWrite if device.attributes().atomics => plain | Access::REMOTE_ATOMIC,
             Self::ReadWrite => plain,
@@ -96,7 +97,7 @@ impl Window {
     pub(in crate::transport) fn new(devices: &[Device], owner: u64, len: usize) -> Result<Self> {
         let rights = Rights::ReadWrite;
         let memory = Pinned::allocate(devices.iter(), len, |_, device| rights.access(device))?;
-        let addresses = [memory.start() as u64; 2];
+        let addresses = [memory.start() as u64; MAX_RAILS];
         Ok(Self::of(memory, devices, owner, rights, addresses))
     }
 
@@ -117,7 +118,7 @@ impl Window {
                 "cannot make a window of {len} bytes at {start:p}"
             )));
         }
-        let (mut memory, mut addresses) = (Pinned::borrowed(start, len), [0; 2]);
+        let (mut memory, mut addresses) = (Pinned::borrowed(start, len), [0; MAX_RAILS]);
         for (rail, device) in devices.iter().enumerate() {
             // SAFETY: the caller's contract.
             addresses[rail] = unsafe { memory.register_anew(rail, device, rights.access(device)) }?;
@@ -130,14 +131,21 @@ impl Window {
         devices: &[Device],
         owner: u64,
         rights: Rights,
-        addresses: [u64; 2],
+        addresses: [u64; MAX_RAILS],
     ) -> Self {
-        let mut key =
-            Key { owner, len: memory.len(), targets: [None; 2], rights, atomics_by_adapter: false };
+        let mut key = Key {
+            owner,
+            len: memory.len(),
+            targets: [None; MAX_RAILS],
+            rights,
+            atomics_by_adapter: false,
+        };
+        let lacks_shm = devices.iter().all(|device| device.attributes().host_id.is_none());
         for ((rail, device), remote_addr) in devices.iter().enumerate().zip(addresses) {
             let is_adapter = device.attributes().host_id.is_none();
             let target = memory.region(rail).map(|it| RdmaTarget { remote_addr, rkey: it.rkey() });
-            key.targets[usize::from(is_adapter)] = target;
+            key.targets[rail + usize::from(lacks_shm)] =
+                target.filter(|_| device.check_rc().is_ok());
             key.atomics_by_adapter |= is_adapter && device.attributes().atomics;
         }
         Self { memory, key, buffer: None }

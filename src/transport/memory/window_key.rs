@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Rights, Window};
+use super::{MAX_RAILS, Rights, Window};
 use crate::{
     Error, Result,
     transport::wire::{PeerId, Reader, WIRE_VERSION},
@@ -20,8 +20,8 @@ pub struct RemoteWindow {
 pub(super) struct Key {
     pub owner: u64,
     pub len: usize,
-    /// Its start for `shm`, and for the adapter.
-    pub targets: [Option<RdmaTarget>; 2],
+    /// Its start for `shm`, and for each adapter.
+    pub targets: [Option<RdmaTarget>; MAX_RAILS],
     pub rights: Rights,
     /// An adapter's atomics are not atomic against the CPU's, so if any peer may use the adapter's,
     /// all do.
@@ -83,6 +83,11 @@ impl RemoteWindow {
         self.key.targets[usize::from(by_adapter)]
     }
 
+    /// Its start on one of its owner's two adapters.
+    pub(in crate::transport) fn adapter_target(&self, adapter: u8) -> Option<RdmaTarget> {
+        *self.key.targets.get(1 + usize::from(adapter))?
+    }
+
     #[inline(always)]
     pub(in crate::transport) fn atomics_by_adapter(&self) -> bool {
         self.key.atomics_by_adapter
@@ -110,18 +115,19 @@ impl Key {
 
     pub fn encode(&self) -> [u8; Window::KEY_LEN] {
         let is_writable = self.rights == Rights::ReadWrite;
-        let [has_local, has_adapter] = self.targets.map(|target| target.is_some());
-        let [a, b, c, d] =
-            [has_local, has_adapter, self.atomics_by_adapter, is_writable].map(u8::from);
-        let [local, adapter] = self.targets.map(Option::unwrap_or_default);
+        let flags =
+            self.targets.iter().map(Option::is_some).chain([self.atomics_by_adapter, is_writable]);
+        let flags = flags.rev().fold(0, |high, flag| high << 1 | u8::from(flag));
+        let [local, first, second] = self.targets.map(Option::unwrap_or_default);
         let mut words = [
-            u64::from_le_bytes([WIRE_VERSION, b'w', a, b, c, d, 0, 0]),
+            u64::from(u32::from_le_bytes([WIRE_VERSION, b'w', flags, 0]))
+                | u64::from(second.rkey) << 32,
             self.owner,
             self.len as u64,
             local.remote_addr,
-            adapter.remote_addr,
-            u64::from(local.rkey) | u64::from(adapter.rkey) << 32,
-            0,
+            first.remote_addr,
+            second.remote_addr,
+            u64::from(local.rkey) | u64::from(first.rkey) << 32,
             0,
         ];
         // Each step is a bijection, so damage to any one word changes the sum.
@@ -133,17 +139,22 @@ impl Key {
 
     fn decode(bytes: &[u8]) -> Option<Self> {
         let mut reader = Reader(bytes);
-        let [_, _, local, adapter, atomics, is_writable, ..] = reader.array::<8>()?;
+        let ([_, _, flags, _], last_rkey) = (reader.array()?, reader.u32()?);
         let (owner, len) = (reader.u64()?, reader.u64()?.try_into().ok()?);
-        let addresses = [reader.u64()?, reader.u64()?];
-        let mut target = |at: usize, is_there| {
-            let rkey = reader.u32()?;
-            (is_there != 0).then_some(RdmaTarget { remote_addr: addresses[at], rkey })
-        };
-        let targets = [target(0, local), target(1, adapter)];
-        let rights = if is_writable != 0 { Rights::ReadWrite } else { Rights::ReadOnly };
-        Some(Self { owner, len, targets, rights, atomics_by_adapter: atomics != 0 })
-            .filter(|key| key.encode() == bytes)
+        let addresses = [reader.u64()?, reader.u64()?, reader.u64()?];
+        let rkeys = [reader.u32()?, reader.u32()?, last_rkey];
+        let flag = |at: usize| flags >> at & 1 != 0;
+        let target =
+            |at| flag(at).then_some(RdmaTarget { remote_addr: addresses[at], rkey: rkeys[at] });
+        let rights = if flag(4) { Rights::ReadWrite } else { Rights::ReadOnly };
+        Some(Self {
+            owner,
+            len,
+            targets: std::array::from_fn(target),
+            rights,
+            atomics_by_adapter: flag(3),
+        })
+        .filter(|key| key.encode() == bytes)
     }
 }
 

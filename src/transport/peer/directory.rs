@@ -1,7 +1,7 @@
 //! The peers that an endpoint knows. It is all that a peer costs before its first use, and after
 //! its end.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, fmt, sync::Arc};
 
 use smallvec::SmallVec;
 
@@ -14,6 +14,7 @@ use crate::{
         wire::{Address, PeerId, Reader},
     },
     units::Retry,
+    verbs::PortAddress,
 };
 
 pub struct Listing {
@@ -24,7 +25,22 @@ pub struct Listing {
     pub is_known: bool,
     /// Its session has ended, and a late hello must not start it anew.
     pub is_over: bool,
+    pub choice: Option<Box<Choice>>,
     pub departure: Option<Departure>,
+}
+
+/// The ports between which a peer is reached. It displays the reason.
+pub struct Choice {
+    pub local: PortAddress,
+    pub remote: PortAddress,
+    pub why: &'static str,
+    pub how: &'static str,
+}
+
+impl fmt::Display for Choice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.why, self.how)
+    }
 }
 
 /// What is left of a peer that is lost. A server may have millions, so it is packed.
@@ -89,7 +105,7 @@ impl Directory {
     pub fn add(&mut self, address: &Address) -> Result<(PeerId, &mut Listing)> {
         let id = self.find(address.key).map_or_else(|| self.insert(*address), Ok)?;
         let listing = self.get(id)?;
-        if listing.address != *address {
+        if !listing.address.is_same_endpoint(address) {
             let message = format!("the address has the key of {id} but differs from its address");
             return Err(Error::invalid(message));
         }
@@ -105,8 +121,14 @@ impl Directory {
         if slot as usize == self.chunks.len() * CHUNK {
             self.chunks.push((0..CHUNK).map(|_| None).collect());
         }
-        let listing =
-            Listing { address, retry: None, is_known: false, is_over: false, departure: None };
+        let listing = Listing {
+            address,
+            retry: None,
+            is_known: false,
+            is_over: false,
+            choice: None,
+            departure: None,
+        };
         let generation = self.next_generation;
         self.next_generation = generation.wrapping_add(1);
         self.chunks[slot as usize / CHUNK][slot as usize % CHUNK] = Some((generation, listing));

@@ -9,7 +9,7 @@ use crate::{
     units::Retry,
     verbs::{
         Device, PortAddress,
-        raw::{LinkLayer, Wc, status},
+        raw::{LinkLayer, Wc, address_of, status},
     },
 };
 
@@ -67,6 +67,7 @@ pub struct Ends<'a> {
     pub peer: PeerId,
     pub process: Option<Process>,
     pub device: &'a Device,
+    pub local: PortAddress,
     pub remote: PortAddress,
     pub retry: Retry,
     pub ever_heard: bool,
@@ -103,7 +104,7 @@ impl Fault {
     }
 
     pub fn error(&self, ends: &Ends<'_>) -> Error {
-        let Ends { peer, device, remote, retry, .. } = ends;
+        let Ends { peer, device, local, remote, retry, .. } = ends;
         let never = if ends.ever_heard { "" } else { ", and no packet of it ever arrived" };
         let failed = |why: &str| (ErrorKind::PeerFailed, format!("failed: {why}"));
         let (kind, what) = match self {
@@ -132,7 +133,7 @@ impl Fault {
             Self::Violation(what) => failed(&format!("it broke the protocol by sending {what}")),
         };
         let who = ends.process.map_or(String::new(), |process| format!("{process}; "));
-        let (name, local) = (device.name(), device.address());
+        let name = device.name();
         let mut message =
             format!("{peer} {what} ({who}from {name} at {local} to {remote}; {retry})");
         if let Some(advice) = self.advice(ends) {
@@ -158,11 +159,11 @@ impl Fault {
         };
         let path = match ends.device.link_layer() {
             LinkLayer::InfiniBand => {
-                let (from, to) = (ends.device.lid().get(), ends.remote.lid().get());
+                let (from, to) = (ends.local.lid().get(), ends.remote.lid().get());
                 format!(", look for a bad link with `eagerlink fabric trace {from} {to}`")
             }
             LinkLayer::Ethernet => {
-                format!(", check that GID index {} can reach it", ends.device.gid_index())
+                format!(", check that {} can ping it", address_of(ends.local.gid()))
             }
             _ => String::new(),
         };

@@ -10,7 +10,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 pub use self::{
     counters::{Counters, Traffic},
-    directory::{Departure, Directory, Listing},
+    directory::{Choice, Departure, Directory, Listing},
     event::Event,
     fault::{Ends, Fault},
     process::Process,

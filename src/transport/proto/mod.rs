@@ -22,6 +22,7 @@ pub use self::{
     rma::{Access, Ending, LONGEST_COPY, Rma, Verb},
 };
 use super::{
+    control::WindowWay,
     lane::{Doorbell, Lane, Path},
     matching::Matching,
     memory::{MAX_RAILS, Registry},
@@ -43,6 +44,8 @@ pub struct Remote {
     pub grant: RingGrant,
     pub close: Close,
     pub unrouted: Vec<Access>,
+    /// Set once the control task has been asked, and to the way once it has found that.
+    pub window_way: Option<Option<WindowWay>>,
     sender: Sender,
     chooser: Chooser,
     finder: Finder,
@@ -65,6 +68,7 @@ impl Remote {
             grant: RingGrant::default(),
             close: Close::default(),
             unrouted: Vec::new(),
+            window_way: None,
             sender: Sender::default(),
             chooser: Chooser::new(leads),
             finder: Finder::default(),

@@ -85,6 +85,10 @@ impl Datagrams {
         self.has_failed
     }
 
+    pub fn fail(&mut self) {
+        self.has_failed = true;
+    }
+
     /// Takes it through RESET, which keeps its number. What was under way is lost, as on the fabric.
     pub fn restart(
         &mut self,

@@ -6,6 +6,7 @@ mod budget;
 mod chain;
 mod completions;
 mod datagrams;
+mod pinning;
 mod port;
 mod receives;
 mod send_buffers;
@@ -19,6 +20,7 @@ pub use self::{
     budget::{Budget, Lease},
     completions::{Arrival, Completions},
     datagrams::{Datagrams, Pool},
+    pinning::Pinning,
     port::{OWN_RECEIVES, Port},
     receives::{RECEIVE_BATCH, Receives, RecvBuffer},
     send_buffers::{SendBuffer, SendBuffers, Size},
@@ -60,6 +62,7 @@ impl Rail {
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
+        let datagrams_only = datagrams_only || device.check_rc().is_err();
         let direct = device.direct_verbs();
         match direct.and_then(|()| Self::new(device.clone(), rail, datagrams_only, true)) {
             Ok(rail) => return Ok(rail),
@@ -198,6 +201,11 @@ impl Rail {
             return Ok(());
         }
         self.datagrams.restart(&self.port.device, &mut self.completions, &mut self.buffers)
+    }
+
+    /// Has the next [`Rail::mend_datagrams`] restart the UD queue pair.
+    pub fn fail_datagrams(&mut self) {
+        self.datagrams.fail();
     }
 
     /// Posts a buffer of the shared receive queue again, with the next full batch.

@@ -55,8 +55,11 @@ impl Port {
         let send_depth = MESSAGE_DEPTH.min(self.device.attributes().max_qp_wr);
         let capacity = QpCapacity { send_depth, recv_depth, send_sge: 2, recv_sge: 1, inline };
         let srq = self.shared.as_ref().map(|(srq, _)| srq);
-        let queue =
+        let mut queue =
             self.reliable_queue(Queue::MessageSend.first_send_id(peer), capacity, srq, None)?;
+        if !self.device.gathers_inline() {
+            queue.stop_gathering();
+        }
         let own = || {
             let (domain, form) = (self.device.domain(), RecvForm::Verbs(queue.qp().recv_poster()));
             Arc::new(Receives::new(domain, form, Queue::OwnReceive, OWN_RECEIVES, PACKET_ROOM))

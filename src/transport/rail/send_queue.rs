@@ -99,6 +99,8 @@ pub struct SendQueue {
     signalled: u32,
     signal_interval: u32,
     inline: usize,
+    /// The same for a request of one element.
+    lone_inline: usize,
     /// The requests that wait for the doorbell.
     staged: u8,
     /// The position of the last request that is known to have ended.
@@ -139,6 +141,7 @@ impl SendQueue {
             Some(direct) => Form::Direct(direct.send_queue(&*qp, is_ud)?),
             None => Form::Verbs(Chain::new(qp.send_poster())),
         };
+        let inline = qp.capacity().inline.min(inline) as usize;
         let signal_interval = SIGNAL_INTERVAL.min(depth / 2);
         Ok(Self {
             form,
@@ -148,7 +151,8 @@ impl SendQueue {
             last_slot: depth - 1,
             signalled: 0,
             signal_interval,
-            inline: qp.capacity().inline.min(inline) as usize,
+            inline,
+            lone_inline: inline,
             staged: 0,
             completed: 0,
             completed_requests: 0,
@@ -159,6 +163,11 @@ impl SendQueue {
             held: VecDeque::with_capacity(depth as usize),
             _completions: completions,
         })
+    }
+
+    /// Sends inline only what [`SendQueue::post_lone`] joins into one element.
+    pub(super) fn stop_gathering(&mut self) {
+        self.inline = 0;
     }
 
     pub fn qp(&self) -> &dyn QueuePair {
@@ -306,7 +315,7 @@ impl SendQueue {
         matches!(self.form, Form::Verbs(_))
             && self.staged == 0
             && packet.payload().len() < SHORT_BELOW
-            && self.takes_inline(packet.wire_len())
+            && packet.wire_len() <= self.lone_inline
             && self.has_room_for(1)
     }
 

@@ -99,7 +99,8 @@ pub(super) struct Rogue {
 
 impl Rogue {
     pub fn new(device: Device, endpoint: Address, wants_rc: bool) -> Self {
-        let adapter = Adapter::open(device, endpoint.network.unwrap().port);
+        let port = endpoint.network().next().unwrap().place.port(&device);
+        let adapter = Adapter::open(device, port);
         let rc = wants_rc.then(|| adapter.rc.number());
         Self {
             caller: Caller::new(&adapter.device, adapter.ud.number(), rc, endpoint),

@@ -2,11 +2,8 @@
 
 use std::fmt;
 
-use super::{Reader, WIRE_VERSION};
-use crate::{
-    Error, Result,
-    verbs::{Device, PortAddress},
-};
+use super::{Contact, WIRE_VERSION};
+use crate::{Error, Result};
 
 /// Names an endpoint and lets its holder send to it. Exchange it any way you like.
 ///
@@ -14,38 +11,40 @@ use crate::{
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Address {
     pub(in crate::transport) key: u64,
-    pub(in crate::transport) host_id: u64,
-    pub(in crate::transport) local: Option<Contact>,
-    pub(in crate::transport) network: Option<Contact>,
+    /// A contact on `shm`, less the bytes that are always 0. They stay encoded, which is smaller.
+    local: [u8; LOCAL_LEN],
+    network: [[u8; Contact::LEN]; 2],
 }
 
-/// The UD queue pair that takes handshakes on one device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(in crate::transport) struct Contact {
-    pub port: PortAddress,
-    pub qpn: u32,
-}
-
-const CONTACT_LEN: usize = PortAddress::ENCODED_LEN + 3;
-const _: () = assert!(18 + 2 * CONTACT_LEN <= Address::ENCODED_LEN);
+const LOCAL_LEN: usize = 15;
+/// Where those bytes come from: the low two of the queue pair's number, and the place.
+const LOCAL_BYTES: [usize; LOCAL_LEN] = [1, 2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16];
+const _: () = assert!(1 + 8 + LOCAL_LEN + 2 * Contact::LEN == Address::ENCODED_LEN);
 
 impl Address {
     /// The length of [`Address::to_bytes`].
     pub const ENCODED_LEN: usize = 64;
 
+    /// `local` is on a device that was just opened, whose queue pairs have low numbers.
+    pub(in crate::transport) fn new(
+        key: u64,
+        local: Option<Contact>,
+        network: [Option<Contact>; 2],
+    ) -> Self {
+        let encode = |contact: Option<Contact>| contact.map_or([0; _], |it| it.encode());
+        let whole = encode(local);
+        let address =
+            Self { key, local: LOCAL_BYTES.map(|at| whole[at]), network: network.map(encode) };
+        debug_assert_eq!(address.local(), local);
+        address
+    }
+
     /// The address as opaque bytes.
     pub fn to_bytes(&self) -> [u8; Self::ENCODED_LEN] {
-        let mut bytes = [0; Self::ENCODED_LEN];
-        bytes[0] = WIRE_VERSION;
-        bytes[2..10].copy_from_slice(&self.key.to_le_bytes());
-        bytes[10..18].copy_from_slice(&self.host_id.to_le_bytes());
-        for (i, contact) in [self.local, self.network].into_iter().enumerate() {
-            let Some(contact) = contact else { continue };
-            bytes[1] |= 1 << i;
-            let (qpn, port) = bytes[18 + i * CONTACT_LEN..][..CONTACT_LEN].split_at_mut(3);
-            qpn.copy_from_slice(&contact.qpn.to_le_bytes()[..3]);
-            port.copy_from_slice(&contact.port.to_bytes());
-        }
+        let mut bytes = [WIRE_VERSION; Self::ENCODED_LEN];
+        bytes[1..9].copy_from_slice(&self.key.to_le_bytes());
+        bytes[9..][..LOCAL_LEN].copy_from_slice(&self.local);
+        bytes[9 + LOCAL_LEN..].copy_from_slice(self.network.as_flattened());
         bytes
     }
 
@@ -63,39 +62,38 @@ impl Address {
             let why = format!("it has wire version {}, and this is {WIRE_VERSION}", bytes[0]);
             return Err(invalid(why));
         }
-        Self::decode(&mut Reader(&bytes[1..]))
-            .filter(|address| address.local.or(address.network).is_some())
-            .filter(|address| address.to_bytes() == bytes)
-            .ok_or_else(|| invalid("it is damaged".into()))
+        Self::decode(&mut super::Reader(&bytes[1..])).ok_or_else(|| invalid("it is damaged".into()))
     }
 
-    fn decode(reader: &mut Reader<'_>) -> Option<Self> {
-        let (present, key, host_id) = (reader.u8()?, reader.u64()?, reader.u64()?);
-        let mut contacts = [None; 2];
-        for (i, contact) in contacts.iter_mut().enumerate() {
-            let ([a, b, c], port) = (reader.array()?, reader.array()?);
-            if present & 1 << i != 0 {
-                let qpn = u32::from_le_bytes([a, b, c, 0]);
-                *contact = Some(Contact { port: PortAddress::from_bytes(&port), qpn });
-            }
-        }
-        Some(Self { key, host_id, local: contacts[0], network: contacts[1] })
+    fn decode(reader: &mut super::Reader<'_>) -> Option<Self> {
+        let (key, local) = (reader.u64()?, reader.array()?);
+        let address = Self { key, local, network: [reader.array()?, reader.array()?] };
+        let used = address.network.iter().filter(|bytes| **bytes != [0; _]).count();
+        let is_whole = address.network().filter(|contact| !contact.is_local()).count() == used;
+        (is_whole && (used != 0 || address.local().is_some())).then_some(address)
     }
 
-    /// The places of those `devices` that may reach it. `shm` comes first, so both ends choose alike.
-    pub(in crate::transport) fn rails<'a>(
-        &self,
-        devices: impl Iterator<Item = &'a Device>,
-    ) -> impl Iterator<Item = usize> {
-        devices.enumerate().filter_map(|(rail, device)| self.contact(device).map(|_| rail))
+    /// Its contact on `shm`.
+    pub(in crate::transport) fn local(&self) -> Option<Contact> {
+        let mut whole = [0; Contact::LEN];
+        whole[0] = Contact::LOCAL * u8::from(self.local != [0; _]);
+        LOCAL_BYTES.into_iter().zip(self.local).for_each(|(at, byte)| whole[at] = byte);
+        Contact::decode(whole)
     }
 
-    /// The contact that `device` reaches.
-    pub(in crate::transport) fn contact(&self, device: &Device) -> Option<Contact> {
-        match device.attributes().host_id {
-            Some(id) => self.local.filter(|_| id == self.host_id),
-            None => self.network,
-        }
+    /// Its contacts on adapters, best first. There are two if it has any choice of port or GID.
+    pub(in crate::transport) fn network(&self) -> impl Iterator<Item = Contact> + Clone + use<> {
+        self.network.into_iter().filter_map(Contact::decode)
+    }
+
+    pub(in crate::transport) fn has_two_adapters(&self) -> bool {
+        self.network().any(|contact| contact.adapter != 0)
+    }
+
+    /// An endpoint's address changes with its LIDs and GIDs.
+    pub(in crate::transport) fn is_same_endpoint(&self, other: &Self) -> bool {
+        let numbers = |address: &Self| address.network().map(|contact| contact.qpn);
+        (self.key, self.local) == (other.key, other.local) && numbers(self).eq(numbers(other))
     }
 }
 
@@ -103,6 +101,9 @@ impl Address {
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut fields = f.debug_struct("Address");
-        fields.field("local", &self.local).field("network", &self.network).finish_non_exhaustive()
+        for contact in self.local().into_iter().chain(self.network()) {
+            fields.field("at", &format_args!("{}, queue pair {:#x}", contact.place, contact.qpn));
+        }
+        fields.finish_non_exhaustive()
     }
 }

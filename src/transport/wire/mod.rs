@@ -1,12 +1,13 @@
 //! What crosses between endpoints, and the names that messages go by.
 
 mod address;
+mod contact;
 mod message;
 mod packet;
 mod reader;
 mod signal;
 
-pub(super) use self::address::Contact;
+pub(super) use self::contact::{Contact, Place};
 pub(super) use self::message::Mode;
 pub use self::{
     address::Address,

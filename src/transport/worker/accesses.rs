@@ -1,17 +1,18 @@
 //! Starting accesses to windows. Every one-sided call, blocking or not, comes down to these.
 #![allow(unsafe_code)]
 
+use std::{fmt::Display, mem};
+
 use super::{Entry, Worker};
 use crate::{
     Error, ErrorKind, Result,
     transport::{
-        control::Command,
+        control::{Command, WindowWay},
         lane::Lane,
         memory::RemoteWindow,
         op::{Atomic, Batch, Block, Loan, OpId, State},
         proto::{Access, Ending, LONGEST_COPY, Verb},
-        rail::Rail,
-        wire::Envelope,
+        wire::{Envelope, PeerId},
     },
     verbs::raw::RdmaTarget,
 };
@@ -130,7 +131,9 @@ impl Worker {
     /// Why a put to this window's owner did not arrive, once.
     pub fn take_lost_put(&mut self, window: &RemoteWindow) -> Option<Error> {
         let remote = &mut self.peers.get(window.peer())?.remote;
-        remote.rma(remote.peer.rail()).take_lost_put()
+        let home = remote.peer.rail();
+        let way = remote.window_way.flatten().filter(|_| !self.rails[home].port().is_mapped());
+        remote.rma(way.map_or(home, |way| way.rail)).take_lost_put()
     }
 
     #[inline(never)]
@@ -151,47 +154,71 @@ impl Worker {
         self.guard(id, |worker| _ = worker.advance(slot, true));
     }
 
-    /// Queues an access on its rail, or until the handshake has shown which that is.
+    /// Queues an access on its rail, or until the control task has found which that is.
     pub(super) fn route(&mut self, access: Access) {
-        let (rail, start) = match self.locate(&access.window, access.verb) {
+        let found = match self.locate(&access.window, access.verb) {
             Ok(found) => found,
             Err(error) => return self.matching.ops.fail(access.op, error),
         };
         let Some(Entry { remote, .. }) = self.peers.get(access.window.peer()) else { return };
-        let (peer, address) = (remote.peer.id(), *remote.peer.address());
-        let may_move = || address.rails(self.rails.iter().map(Rail::device)).nth(1).is_some();
-        if matches!(remote.peer.lane, Lane::None) && may_move() {
-            remote.unrouted.push(access);
-        } else if remote.rma(rail).start(
-            &self.rails[rail],
-            &self.matching.ops,
-            &self.registry,
-            access,
-            start,
-        ) {
-            self.control.command(peer, &address, Command::Access(rail));
+        let Some((rail, start)) = found else { return remote.unrouted.push(access) };
+        let (ops, registry) = (&self.matching.ops, &self.registry);
+        if remote.rma(rail).start(&self.rails[rail], ops, registry, access, start) {
+            self.control.command(remote.peer.id(), remote.peer.address(), Command::Access(rail));
         }
     }
 
-    /// The rail that an access takes, and the window's start there.
-    fn locate(&mut self, window: &RemoteWindow, verb: Verb) -> Result<(usize, RdmaTarget)> {
+    /// Routes the accesses that waited for this answer. After a failure the next one asks again.
+    pub(super) fn take_way(&mut self, id: PeerId, way: Result<WindowWay>) {
+        let Some(Entry { remote, .. }) = self.peers.get(id) else { return };
+        remote.window_way = way.clone().ok().map(Some);
+        for access in mem::take(&mut remote.unrouted) {
+            match &way {
+                Ok(_) => self.route(access),
+                Err(error) => self.matching.ops.fail(access.op, error.about_peer(id)),
+            }
+        }
+    }
+
+    /// The rail that an access takes, and the window's start there. `None` if that is not known yet.
+    fn locate(&mut self, window: &RemoteWindow, verb: Verb) -> Result<Option<(usize, RdmaTarget)>> {
         let (id, is_atomic) = (window.peer(), matches!(verb, Verb::Atomic(_)));
-        let peer = &self.connect_if_needed(id)?.remote.peer;
-        let (home, address) = (peer.rail(), *peer.address());
-        let is_able = |&rail: &usize| {
-            let port = self.rails[rail].port();
-            port.is_mapped() != window.atomics_by_adapter()
-                && port.device.attributes().atomics
-                && rail >= home
-                && address.contact(&port.device).is_some()
-        };
-        let rail = if is_atomic { (0..self.rails.len()).find(is_able) } else { Some(home) };
-        let start = |rail: usize| window.target(!self.rails[rail].port().is_mapped());
-        rail.and_then(|rail| Some((rail, start(rail)?))).ok_or_else(|| {
-            let message = format!(
-                "no device here can do this on the window of {id}: all its atomics must go through one kind of device that has them"
-            );
+        self.connect_if_needed(id)?;
+        let Some(Entry { remote, .. }) = self.peers.get(id) else { return Ok(None) };
+        let (home, address) = (remote.peer.rail(), *remote.peer.address());
+        let refuse = |why: &dyn Display| {
+            let message = format!("no device here can do this on the window of {id}: {why}");
             Error::new(ErrorKind::Unsupported, message).about_peer(id)
-        })
+        };
+        let one_kind =
+            || refuse(&"all its atomics must go through one kind of device that has them");
+        let is_on_host = self.rails[home].port().is_mapped();
+        let has_adapters = || self.control.check_adapters(&address).is_ok();
+        if is_on_host && matches!(remote.peer.lane, Lane::None) && has_adapters() {
+            // `shm` may yet refuse it.
+            return Ok(None);
+        } else if is_on_host && !(is_atomic && window.atomics_by_adapter()) {
+            return Ok(Some((home, window.target(false).ok_or_else(one_kind)?)));
+        }
+        if remote.window_way.is_none() {
+            has_adapters().then_some(()).ok_or_else(one_kind)?;
+            let way = remote.window_way.insert(self.control.sole_way(&address));
+            if way.is_none() {
+                self.control.command(id, &address, Command::FindWindows);
+            }
+        }
+        let Some(Some(way)) = remote.window_way else { return Ok(None) };
+        let device = self.rails[way.rail].device();
+        device.check_rc().map_err(|error| refuse(&format_args!("{error}, which windows need")))?;
+        if is_atomic && !(window.atomics_by_adapter() && device.attributes().atomics) {
+            return Err(one_kind());
+        } else if is_atomic && !way.has_atomics {
+            return Err(refuse(&"its owner takes atomics by one adapter, which none here reaches"));
+        }
+        let start = window.adapter_target(way.adapter);
+        Ok(Some((
+            way.rail,
+            start.ok_or_else(|| refuse(&"its owner's adapter has no RC queue pairs"))?,
+        )))
     }
 }

@@ -36,7 +36,7 @@ impl Worker {
     /// take the next message with less work. The next call goes on from there.
     #[inline(always)]
     pub(super) fn poll_queues(&mut self) -> bool {
-        let (mut polls, mut has_worked) = (self.rails.len(), false);
+        let (mut polls, mut has_worked) = (self.polled_rails, false);
         loop {
             while let Some(at) = self.batch.rest.next() {
                 if self.on_completion(at) {
@@ -45,7 +45,7 @@ impl Worker {
                 has_worked = true;
             }
             let Some(left) = polls.checked_sub(1) else { return has_worked };
-            let rail = self.batch.rail.checked_sub(1).unwrap_or(self.rails.len() - 1);
+            let rail = self.batch.rail.checked_sub(1).unwrap_or(self.polled_rails - 1);
             (polls, self.batch.rail) = (left, rail);
             self.batch.has_arrivals = self.rails[rail].completions().is_direct();
             if self.rails[rail].completions().may_have_arrival() {

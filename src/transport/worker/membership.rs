@@ -6,11 +6,10 @@ use super::{Worker, peers::Entry};
 use crate::{
     Error, ErrorKind, Result,
     transport::{
-        control::{Command, Counts, Notice},
+        control::{Command, Counts, Notice, WindowWay},
         lane::Lane,
         peer::{Counters, Departure, Ends, Event, Fault, Listing, Peer},
         proto::{Remote, RingGrant, close, close::Close},
-        rail::Rail,
         wire::{Address, Match, PeerId},
     },
     verbs::Device,
@@ -24,20 +23,24 @@ const LAST_RECEIVE_LIMIT: Duration = Duration::from_millis(10);
 const SALVAGE_POLLS: usize = 4096;
 
 impl Worker {
-    /// The rail that is tried first for `address`.
-    pub fn rail_to(&self, address: &Address) -> Result<usize> {
-        address.rails(self.rails.iter().map(Rail::device)).next().ok_or_else(|| {
-            let why = match (&self.no_adapter, address.network) {
-                (Some(error), Some(_)) => format!("the adapter here is unusable: {error}"),
-                (None, Some(_)) => {
-                    "it is reached by an adapter, and this endpoint has none".to_owned()
-                }
-                (_, None) => "it has only shm, which reaches endpoints on shm of the same host \
-                              and network namespace"
-                    .to_owned(),
-            };
-            Error::new(ErrorKind::Unavailable, format!("cannot reach that address: {why}"))
-        })
+    /// Fails, with the reason, if no device here can reach `address`.
+    pub fn check_reach(&self, address: &Address) -> Result<()> {
+        let has_adapter = self.rails.iter().any(|rail| !rail.port().is_mapped());
+        let why = match (&self.no_adapter, address.network().next()) {
+            _ if self.control.is_on_host(address) => return Ok(()),
+            (_, None) => "it has only shm, which reaches endpoints on shm of the same host and \
+                          network namespace"
+                .to_owned(),
+            (Some(error), _) => format!("the adapter here is unusable: {error}"),
+            _ if !has_adapter => {
+                "it is reached by an adapter, and this endpoint has none".to_owned()
+            }
+            _ => match self.control.check_adapters(address) {
+                Ok(()) => return Ok(()),
+                Err(error) => error.to_string(),
+            },
+        };
+        Err(Error::new(ErrorKind::Unavailable, format!("cannot reach that address: {why}")))
     }
 
     /// A peer that is in use.
@@ -57,10 +60,10 @@ impl Worker {
             if let Some(error) = self.report_failure(id, listing) {
                 return Err(error);
             }
-            let (address, rail) = (listing.address, self.rail_to(&listing.address)?);
+            let (address, rail) = (listing.address, self.control.first_rail(&listing.address));
             let threshold = self.rails[rail].device().settings().rendezvous_threshold();
             let mut peer = Peer::new(id, address, rail, threshold);
-            if address == *own {
+            if address.is_same_endpoint(&own) {
                 peer.lane = Lane::Loopback(Box::default());
                 peer.open();
             } else {
@@ -93,6 +96,17 @@ impl Worker {
         let mut any = false;
         while let Some((id, notice)) = self.control.next_notice() {
             any = true;
+            match &notice {
+                Notice::RailFailed { rail, error } => self.lose_rail(*rail, error),
+                Notice::Repartitioned { rail } => {
+                    self.rails[*rail].fail_datagrams();
+                    self.mend_datagrams(*rail);
+                }
+                Notice::Moved { rail } | Notice::Windows(Ok(WindowWay { rail, .. })) => {
+                    self.polled_rails = self.polled_rails.max(rail + 1);
+                }
+                _ => {}
+            }
             let Ok(Entry { remote, .. }) = self.connect_if_needed(id) else { continue };
             match notice {
                 Notice::Linked { lane, gate, process } => {
@@ -114,6 +128,8 @@ impl Worker {
                 Notice::Ready => remote.peer.open(),
                 Notice::Access { rail, queue } => remote.rma(rail).connect(queue),
                 Notice::AccessDelayed { rail, error } => remote.rma(rail).delay(error),
+                Notice::Windows(way) => self.take_way(id, way),
+                Notice::RailFailed { .. } | Notice::Repartitioned { .. } => {}
                 Notice::Lost(fault) => remote.peer.fail(fault),
             }
             self.peers.wake(id.slot());
@@ -170,6 +186,15 @@ impl Worker {
                 self.fail(slot, Fault::Local(error.clone()));
             }
         }
+    }
+
+    /// For a device that is gone.
+    fn lose_rail(&mut self, rail: usize, error: &Error) {
+        self.control.owner().forget(self.rails[rail].channel(), None);
+        self.fail_rail(rail, error, |remote| {
+            !matches!(remote.peer.lane, Lane::None | Lane::Loopback(_))
+        });
+        self.rail_failures.push(error.clone());
     }
 
     /// Stops a failed peer's queue pair, and once that has flushed, so that the shared receives that
@@ -259,7 +284,10 @@ impl Worker {
         self.control.command(id, &address, Command::Leave(counts));
         let mut directory = self.control.directory();
         match directory.get(id) {
-            Ok(listing) if listing.is_known || received != 0 => listing.departure = Some(departure),
+            Ok(listing) if listing.is_known || received != 0 => {
+                listing.choice.take_if(|_| departure.error.is_none());
+                listing.departure = Some(departure);
+            }
             // The program has never heard of it, and so would never remove it.
             _ => _ = directory.remove(id),
         }
@@ -353,11 +381,18 @@ impl Worker {
 }
 
 fn ends<'a>(peer: PeerId, listing: &Listing, device: &'a Device) -> Ends<'a> {
+    let first = match device.attributes().host_id {
+        Some(_) => listing.address.local(),
+        None => listing.address.network().next(),
+    };
+    let first = (device.address(), first.map_or(device.address(), |it| it.place.port(device)));
+    let (local, remote) = listing.choice.as_ref().map_or(first, |it| (it.local, it.remote));
     Ends {
         peer,
         process: None,
         device,
-        remote: listing.address.contact(device).map_or(device.address(), |contact| contact.port),
+        local,
+        remote,
         retry: listing.retry.unwrap_or(device.retry()),
         ever_heard: true,
         has_ring: false,

@@ -61,6 +61,9 @@ pub struct Habits {
 pub struct Worker {
     peers: Peers,
     rails: Vec<Rail>,
+    /// A second adapter costs a turn nothing until a peer uses it.
+    polled_rails: usize,
+    rail_failures: Vec<Error>,
     matching: Matching,
     registry: Registry,
     control: Arc<Control>,
@@ -116,6 +119,8 @@ impl Worker {
             last_busy: (0, None),
             departed: Counters::default(),
             no_adapter,
+            polled_rails: rails.iter().position(|it| !it.port().is_mapped()).unwrap_or(0) + 1,
+            rail_failures: Vec::new(),
             rails,
         }
     }
@@ -261,7 +266,14 @@ impl Worker {
             let slot = remote.peer.id().slot();
             self.peers.wake(slot);
         }
-        let is_armed = self.rails.iter_mut().fold(true, |all, rail| all & rail.arm());
+        if self.rail_failures.len() == self.rails.len()
+            && !self.matching.posted.is_empty(&self.matching.ops)
+        {
+            self.cancel_all_receives(&self.rail_failures[0].clone());
+            return None;
+        }
+        let is_armed =
+            self.rails[..self.polled_rails].iter_mut().fold(true, |all, rail| all & rail.arm());
         if self.progress() || has_ended {
             self.nap = Duration::ZERO;
             return None;

@@ -92,6 +92,7 @@ impl Handshake {
         let mut agreed =
             self.id.agreement(retry.min_rnr_timer).map_err(|cause| self.failure(cause))?;
         agreed.remote.max_dest_rd_atomic = self.max_dest_rd_atomic;
+        agreed.remote.path = self.queue_pair.mark(agreed.remote.path);
         let (port, access) = (agreed.remote.path.port, self.queue_pair.access());
         raw.modify(&Transition::Init { port, pkey_index: agreed.pkey_index, access, qkey: 0 })?;
         raw.modify(&Transition::Rtr(Some(agreed.remote)))?;

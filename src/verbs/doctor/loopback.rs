@@ -6,7 +6,7 @@ use std::{net::IpAddr, thread, time::Duration};
 use crate::{
     Error, ErrorKind, Result,
     verbs::{
-        CompletionQueue, Device, QueuePair, Rc, RemoteAccess, Request,
+        Buffer, CompletionQueue, Device, QueuePair, Rc, RemoteAccess, Request, Ud,
         cm::{Listener, Route},
     },
 };
@@ -52,27 +52,47 @@ fn own_route(device: &Device) -> Result<(Listener, Route)> {
     })
 }
 
+/// Sends the longest datagram, checks every byte, and returns their number.
+pub(super) fn send_datagram(device: &Device) -> Result<usize> {
+    let (mut cq, len) = (device.completion_queue(2 * DEPTH)?, device.mtu().bytes() as usize);
+    let qp = device.queue_pair::<Ud>().send_depth(DEPTH).receive_depth(DEPTH).build(&cq)?;
+    let mut qp = qp.activate()?;
+    qp.receive(0, device.buffer(len)?)?;
+    let to = qp.destination(&qp.address())?;
+    qp.post(Request::send_to(filled(device, len)?, &to))?;
+    await_intact(&mut cq, 2, len).map(|()| len)
+}
+
 fn transfer(device: &Device, sender: &mut QueuePair<Rc>, cq: &mut CompletionQueue) -> Result<()> {
-    let pattern: Vec<_> = (0..LEN).map(|at| (at % 251) as u8 + 1).collect();
-    let filled = || {
-        let mut buffer = device.buffer(LEN)?;
-        buffer.extend_from_slice(&pattern).map(|()| buffer)
-    };
     let target = device.expose(LEN, RemoteAccess::WRITE)?;
-    sender.post(Request::write(filled()?, target.remote()))?;
+    sender.post(Request::write(filled(device, LEN)?, target.remote()))?;
     // The send's arrival shows that the write has landed.
-    sender.post(Request::send(filled()?))?;
-    let mut is_intact = true;
-    for _ in 0..3 {
-        let completion = cq.wait(PATIENCE)?;
-        completion.result()?;
-        is_intact &= completion.into_buffer().is_some_and(|buffer| buffer[..] == pattern);
-    }
+    sender.post(Request::send(filled(device, LEN)?))?;
+    await_intact(cq, 3, LEN)?;
     let mut written = vec![0; LEN];
     target.read(0, &mut written)?;
+    check(&written, LEN)
+}
+
+fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|at| (at % 251) as u8 + 1).collect()
+}
+
+fn filled(device: &Device, len: usize) -> Result<Buffer> {
+    let mut buffer = device.buffer(len)?;
+    buffer.extend_from_slice(&pattern(len)).map(|()| buffer)
+}
+
+fn await_intact(cq: &mut CompletionQueue, completions: usize, len: usize) -> Result<()> {
+    (0..completions).try_for_each(|_| {
+        let completion = cq.wait(PATIENCE)?;
+        completion.result()?;
+        check(completion.into_buffer().as_deref().unwrap_or_default(), len)
+    })
+}
+
+fn check(bytes: &[u8], len: usize) -> Result<()> {
     let problem = "the bytes that arrived are not those that were sent; check the adapter's \
                    firmware and the IOMMU's settings";
-    (is_intact && written == pattern)
-        .then_some(())
-        .ok_or_else(|| Error::new(ErrorKind::Io, problem))
+    (bytes == pattern(len)).then_some(()).ok_or_else(|| Error::new(ErrorKind::Io, problem))
 }

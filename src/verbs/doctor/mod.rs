@@ -2,12 +2,13 @@
 
 mod loopback;
 
-use std::{fmt::Display, fs, net::Ipv6Addr, path::Path, sync::Arc};
+use std::{fmt::Display, fs, path::Path, sync::Arc};
 
 use super::{
     Device, DeviceOptions,
-    open::{first_active_port, split_port},
-    raw::{Context, GidKind, LinkLayer, PortState},
+    open::{choose_gid, first_active_port, split_list, split_port},
+    raw::{Context, DeviceAttributes, GidKind, LinkLayer, PortState},
+    sources::is_link_local,
 };
 use crate::{
     ErrorKind, Result,
@@ -17,8 +18,11 @@ use crate::{
     },
 };
 
-/// What the default pools and queues of one endpoint need.
+/// What the default pools are sized for.
 const ENOUGH_LOCKED_MEMORY: u64 = 8 << 20;
+
+const RAISING: &str = "`ulimit -l unlimited`, `memlock` in /etc/security/limits.conf, systemd's \
+                       `LimitMEMLOCK=infinity`, or Docker's `--ulimit memlock=-1`";
 
 const WITHOUT_RDMA: &str = "Processes on this host can still talk through the `shm` device";
 
@@ -42,6 +46,20 @@ pub struct Check {
 }
 
 impl Check {
+    pub(crate) const LOCKED_MEMORY: &str = "locked memory";
+
+    pub(crate) fn passed(name: impl Display, finding: impl Display) -> Self {
+        Self { name: name.to_string(), finding: finding.to_string(), advice: None }
+    }
+
+    /// Tells in the check of locked memory what is needed.
+    pub(crate) fn add_need(&mut self, need: &str, is_too_much: bool) {
+        self.finding = format!("{}; {need}", self.finding);
+        if is_too_much {
+            self.advice.get_or_insert(format!("Lower `max_connections`, or raise it: {RAISING}"));
+        }
+    }
+
     /// What was checked: `libibverbs`, `locked memory`, `mlx5_0:1 link` and so on.
     pub fn name(&self) -> &str {
         &self.name
@@ -65,22 +83,25 @@ impl Check {
 
 impl DeviceOptions {
     /// Checks the libraries, the locked-memory limit, and each adapter's driver, permissions, links
-    /// and GIDs, and moves bytes through each active port to itself. With a `device`, it checks only what that one needs.
+    /// and GIDs, and moves bytes through each active port to itself. With a `device`, or a list of them, it
+    /// checks only what those need.
     ///
     /// # Errors
     /// Only for a malformed device name or bad parameters. Anything else is a failed [`Check`].
     pub fn diagnose(&self, device: Option<&str>) -> Result<Vec<Check>> {
         let options = self.clone().params(self.load_params()?);
         let mut doctor = Doctor { options, checks: Vec::new() };
-        match device.map(split_port).transpose()? {
-            Some((name, _)) if name == "shm" || name.split(':').next() == Some("sim") => {
-                doctor.software_device(device.unwrap_or(name));
-            }
-            Some(adapter) => doctor.adapters(Some(adapter)),
-            None => {
-                doctor.adapters(None);
-                doctor.software_device("shm");
-            }
+        let names = device.map(split_list).transpose()?;
+        let is_software = |name: &&str| matches!(name.split(':').next(), Some("shm" | "sim"));
+        let (software, adapters): (Vec<_>, Vec<_>) =
+            names.unwrap_or(vec!["shm"]).into_iter().partition(is_software);
+        let adapters: Vec<_> = adapters.into_iter().map(split_port).collect::<Result<_>>()?;
+        if device.is_none() || !adapters.is_empty() {
+            doctor.adapters(&adapters);
+        }
+        for name in software {
+            split_port(name)?;
+            doctor.software_device(name);
         }
         Ok(doctor.checks)
     }
@@ -93,8 +114,7 @@ struct Doctor {
 
 impl Doctor {
     fn pass(&mut self, name: impl Display, finding: impl Display) {
-        let (name, finding) = (name.to_string(), finding.to_string());
-        self.checks.push(Check { name, finding, advice: None });
+        self.checks.push(Check::passed(name, finding));
     }
 
     fn fail(&mut self, name: impl Display, finding: impl Display, advice: impl Display) {
@@ -121,6 +141,20 @@ impl Doctor {
                 self.exercise(name, &device);
             }
             Err(error) => self.fail_with(name, error),
+        }
+    }
+
+    /// For a device that has nothing else.
+    fn datagrams(&mut self, name: &str, device: &Device) {
+        let finding =
+            "UD alone: endpoints send messages over it, with no eager ring and no windows";
+        self.pass(format_args!("{name} queue pair"), finding);
+        let transfer = format!("{name} transfer");
+        match loopback::send_datagram(device) {
+            Ok(len) => {
+                self.pass(transfer, format_args!("a datagram of {len} bytes arrives intact"))
+            }
+            Err(error) => self.fail_with(transfer, error),
         }
     }
 
@@ -155,7 +189,8 @@ impl Doctor {
         }
     }
 
-    fn adapters(&mut self, only: Option<(&str, Option<u8>)>) {
+    /// All of them, if `only` is empty.
+    fn adapters(&mut self, only: &[(&str, Option<u8>)]) {
         let mut usable = match ibverbs::names() {
             Ok(names) => names,
             Err(error) => {
@@ -167,9 +202,8 @@ impl Doctor {
         let mut unusable = folder_names("/sys/class/infiniband");
         unusable.retain(|name| !usable.contains(name));
         let known = [&usable[..], &unusable].concat();
-        if let Some((name, _)) = only {
-            usable.retain(|it| it == name);
-            unusable.retain(|it| it == name);
+        for names in [&mut usable, &mut unusable] {
+            names.retain(|name| only.is_empty() || only.iter().any(|it| it.0 == name));
         }
         if known.is_empty() {
             let advice = "Load the adapter's kernel driver, or make a software adapter with \
@@ -180,12 +214,12 @@ impl Doctor {
                 format_args!("{advice}. {WITHOUT_RDMA}"),
             );
         }
-        match only {
-            Some((name, _)) if !known.iter().any(|it| it == name) => {
+        match only.iter().find(|(name, _)| !known.iter().any(|it| it == name)) {
+            Some((name, _)) => {
                 let advice = format!("Use one of {}", known.join(", "));
                 return self.fail("adapters", format_args!("there is no {name}"), advice);
             }
-            _ => self.pass("adapters", known.join(", ")),
+            None => self.pass("adapters", known.join(", ")),
         }
         self.locked_memory();
         unusable.iter().for_each(|name| self.missing_driver(name));
@@ -194,7 +228,9 @@ impl Doctor {
             match provider::open(&name) {
                 Ok(context) => {
                     iwarp |= context.attributes().iwarp;
-                    self.adapter(&context, only.and_then(|(_, port)| port));
+                    let ports = only.iter().filter(|it| it.0 == name).map(|it| it.1);
+                    let ports: Option<Vec<_>> = ports.collect();
+                    self.adapter(&context, ports.filter(|ports| !ports.is_empty()));
                 }
                 Err(error) => self.fail_with(format_args!("{name} access"), error),
             }
@@ -203,7 +239,7 @@ impl Doctor {
     }
 
     fn locked_memory(&mut self) {
-        let name = "locked memory";
+        let name = Check::LOCKED_MEMORY;
         let Some(limit) = locked_memory::limit() else {
             return self.pass(name, "unlimited");
         };
@@ -211,12 +247,10 @@ impl Doctor {
         if locked_memory::may_exceed_limit() {
             self.pass(name, format_args!("{finding}, which CAP_IPC_LOCK lifts"));
         } else if limit >= ENOUGH_LOCKED_MEMORY {
-            self.pass(name, format_args!("{finding}, enough for one endpoint's default buffers"));
+            self.pass(name, finding);
         } else {
             let advice = format!(
-                "Raise it to {} or more: `ulimit -l unlimited`, `memlock` in \
-                 /etc/security/limits.conf, systemd's `LimitMEMLOCK=infinity`, or Docker's \
-                 `--ulimit memlock=-1`",
+                "Raise it to {} or more: {RAISING}",
                 locked_memory::size(ENOUGH_LOCKED_MEMORY)
             );
             self.fail(name, finding, advice);
@@ -245,22 +279,24 @@ impl Doctor {
         }
     }
 
-    fn adapter(&mut self, context: &Arc<dyn Context>, only: Option<u8>) {
+    fn adapter(&mut self, context: &Arc<dyn Context>, only: Option<Vec<u8>>) {
         let device = context.attributes();
         let finding = format!("vendor {:#x}, part {}", device.vendor_id, device.vendor_part_id);
         self.pass(format_args!("{} access", device.name), finding);
         // Many adapters have a second port that was never cabled.
         let spare = only.is_none() && first_active_port(&**context).is_some();
-        for port in only.map_or(1..=device.ports, |port| port..=port) {
+        for port in only.unwrap_or_else(|| (1..=device.ports).collect()) {
             let name = format!("{}:{port}", device.name);
             if self.link(&**context, port, &name, spare) && self.gid(&**context, port, &name) {
-                let opened = Device::from_context(context.clone(), port, &self.options)
-                    .and_then(|device| device.eager_gate().map(|_| device));
+                let opened =
+                    Device::from_context(context.clone(), port, &self.options).and_then(|it| {
+                        it.check_rc().map_or(Ok(()), |()| it.eager_gate().map(drop)).map(|()| it)
+                    });
                 match opened {
+                    Ok(opened) if opened.check_rc().is_err() => self.datagrams(&name, &opened),
                     Ok(opened) => {
                         if !device.iwarp {
-                            let key = opened.partition().key;
-                            let finding = format!("reaches RTS, with P_Key {key:#06x}");
+                            let finding = format!("reaches RTS, with {}", marking(&opened));
                             self.pass(format_args!("{name} queue pair"), finding);
                         }
                         self.exercise(&name, &opened);
@@ -317,7 +353,11 @@ impl Doctor {
     fn gid(&mut self, context: &dyn Context, port: u8, port_name: &str) -> bool {
         let name = format!("{port_name} GID");
         let chosen = context.port(port).and_then(|attributes| {
-            self.options.choose_gid(port_name, attributes.link_layer, &context.gids(port)?)
+            let DeviceAttributes { vendor_id, vendor_part_id, .. } = *context.attributes();
+            let params = self.options.load_params()?;
+            let settings = params.settings_of(port_name, vendor_id, vendor_part_id);
+            let index = self.options.gid_index_under(&settings);
+            choose_gid(port_name, attributes.link_layer, &context.gids(port)?, index)
         });
         let entry = match chosen {
             Ok(entry) => entry,
@@ -326,14 +366,10 @@ impl Doctor {
                 return false;
             }
         };
-        let address = Ipv6Addr::from(entry.gid);
-        let link_local = address
-            .to_ipv4_mapped()
-            .map_or(address.is_unicast_link_local(), |v4| v4.is_link_local());
         let finding = format!("{} at index {}", entry.gid, entry.index);
         match entry.kind {
             GidKind::InfiniBand => self.pass(name, finding),
-            _ if link_local => self.fail(
+            _ if is_link_local(entry.gid) => self.fail(
                 name,
                 format_args!("{finding} is link-local, so it is not routable"),
                 "Give the interface an address with `ip addr add ADDRESS/PREFIX dev INTERFACE` \
@@ -353,6 +389,17 @@ impl Doctor {
             Err(error) if needed => self.fail_with("rdma_cm", error),
             Err(_) => self.pass("rdma_cm", "not available; only iWARP and `verbs::cm` need it"),
         }
+    }
+}
+
+/// What a switch sees in the device's packets.
+fn marking(device: &Device) -> String {
+    let (key, settings) = (device.partition().key, device.settings());
+    let (level, class) = (settings.service_level(), settings.traffic_class());
+    let text = format!("P_Key {key:#06x}, service level {level} and traffic class {class}");
+    match device.gid_kind() {
+        GidKind::RoceV2 => format!("{text} (DSCP {}, ECN {})", class >> 2, class & 3),
+        _ => text,
     }
 }
 

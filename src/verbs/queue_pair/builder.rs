@@ -45,9 +45,9 @@ impl Device {
                 mtu: self.mtu(),
                 qkey: DEFAULT_QKEY,
                 pkey_index: self.partition().index,
-                service_level: 0,
-                traffic_class: None,
-                hop_limit: None,
+                service_level: Some(self.settings().service_level()).filter(|&it| it != 0),
+                traffic_class: Some(self.settings().traffic_class()).filter(|&it| it != 0),
+                hop_limit: Some(self.settings().hop_limit()).filter(|&it| it != u8::MAX),
                 max_reads: self.max_reads(),
                 remote_access: RemoteAccess::READ | RemoteAccess::WRITE | RemoteAccess::ATOMIC,
             },
@@ -63,9 +63,9 @@ pub(super) struct Options {
     pub mtu: Mtu,
     pub qkey: u32,
     pub pkey_index: u16,
-    pub service_level: u8,
+    service_level: Option<u8>,
     traffic_class: Option<u8>,
-    pub hop_limit: Option<u8>,
+    hop_limit: Option<u8>,
     pub max_reads: u8,
     pub remote_access: RemoteAccess,
 }
@@ -75,7 +75,12 @@ impl Options {
         // These two fields travel in the global route header, so asking for either asks for one.
         let global = self.traffic_class.is_some() || self.hop_limit.is_some();
         let peer = if global { PortAddress::new(peer.lid(), peer.gid()) } else { *peer };
-        let mut path = Path { service_level: self.service_level, ..device.path_to(&peer) };
+        self.mark(device.path_to(&peer))
+    }
+
+    /// `path`, with those of the service level, the traffic class and the hop limit that were set.
+    pub fn mark(&self, mut path: Path) -> Path {
+        path.service_level = self.service_level.unwrap_or(path.service_level);
         if let Some(route) = &mut path.global {
             route.traffic_class = self.traffic_class.unwrap_or(route.traffic_class);
             route.hop_limit = self.hop_limit.unwrap_or(route.hop_limit);
@@ -150,27 +155,29 @@ impl<K: Kind> QueuePairBuilder<'_, K> {
     }
 
     /// The partition, which must be in the port's P_Key table. Full membership is used if the port
-    /// has it. By default it is the first in which the port is a full member, or else the first.
+    /// has it. By default it is the `pkey` parameter, or else the first in which the port is a full
+    /// member, or else the first.
     pub fn pkey(mut self, pkey: u16) -> Self {
         self.pkey = Some(pkey);
         self
     }
 
-    /// The service level of outgoing packets, 0 to 15; 0 by default.
+    /// The service level of outgoing packets, 0 to 15; by default the parameter, which is 0.
     pub fn service_level(mut self, level: u8) -> Self {
-        self.options.service_level = level;
+        self.options.service_level = Some(level);
         self
     }
 
-    /// The traffic class of outgoing packets, which on RoCE v2 is the DSCP and ECN byte; 0 by
-    /// default. On InfiniBand it adds a global route header.
+    /// The traffic class of outgoing packets, which on RoCE v2 is the DSCP and ECN byte; by default
+    /// the parameter, which is 0. On InfiniBand it adds a global route header.
     pub fn traffic_class(mut self, class: u8) -> Self {
         self.options.traffic_class = Some(class);
         self
     }
 
-    /// The routers that outgoing packets may cross; 255 by default. On InfiniBand it adds a global
-    /// route header. On RoCE, Linux puts the IP route's limit in its place for all but multicast.
+    /// The routers that outgoing packets may cross; by default the parameter, which is 255. On
+    /// InfiniBand it adds a global route header. On RoCE, Linux puts the IP route's limit in its place
+    /// for all but multicast.
     pub fn hop_limit(mut self, hops: u8) -> Self {
         self.options.hop_limit = Some(hops);
         self
@@ -199,7 +206,8 @@ impl<K: Kind> QueuePairBuilder<'_, K> {
     ) -> Result<QueuePair<K, Init>> {
         self.check_limits()?;
         if let Some(pkey) = self.pkey {
-            self.options.pkey_index = Partition::find(self.device, pkey)?.index;
+            let (context, port) = (self.device.context(), self.device.port_number());
+            self.options.pkey_index = Partition::find(&**context, port, Some(pkey))?.index;
         }
         let kind = raw_kind::<K>();
         let inline = self.inline.unwrap_or_else(|| self.device.max_inline(kind));
@@ -260,7 +268,7 @@ impl<K: Kind> QueuePairBuilder<'_, K> {
         if let Some(psn) = self.psn.filter(|&psn| psn > MASK_24) {
             return Err(Error::invalid(format!("a `psn` is at most {MASK_24:#x}, not {psn:#x}")));
         }
-        match self.options.service_level {
+        match self.options.service_level.unwrap_or(0) {
             0..=MAX_SERVICE_LEVEL => Ok(()),
             level => Err(Error::invalid(format!("{level} is no service level: they are 0 to 15"))),
         }

@@ -9,7 +9,7 @@ use crate::{
     units::Retry,
     verbs::{
         Device, QpState,
-        raw::{Access, RemoteQp, Transition},
+        raw::{Access, Path, RemoteQp, Transition},
     },
 };
 
@@ -82,6 +82,11 @@ impl QueuePair<Rc, Init> {
     /// The retry settings that the next connection will have.
     pub(crate) fn planned_retry(&self) -> Retry {
         self.options.retry
+    }
+
+    /// `path`, with the service level, the traffic class and the hop limit that were set.
+    pub(crate) fn mark(&self, path: Path) -> Path {
+        self.options.mark(path)
     }
 
     pub(crate) fn shares_receives(&self) -> bool {

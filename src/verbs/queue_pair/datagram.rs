@@ -94,9 +94,9 @@ impl<S> QueuePair<Ud, S> {
         };
         // libibverbs gives what the routers left of the sender's limit, which may not reach back.
         if let Some(route) = &mut path.global {
-            route.hop_limit = self.options.hop_limit.unwrap_or(u8::MAX);
+            route.hop_limit = u8::MAX;
         }
-        self.resolve(path, received.wc.src_qp, self.options.qkey)
+        self.resolve(self.options.mark(path), received.wc.src_qp, self.options.qkey)
     }
 
     pub(super) fn resolve(&self, path: Path, queue_pair: u32, qkey: u32) -> Result<Destination> {

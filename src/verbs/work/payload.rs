@@ -41,6 +41,8 @@ pub trait Payload: Sized {
     /// All of it is inline.
     const INLINE: bool = false;
     const HAS_INLINE: bool = false;
+    /// It may be more than one piece.
+    const SEVERAL: bool = false;
     /// It may hold more than one buffer.
     const LIST: bool = false;
     /// It may leave something with its slot's [`Holds`].
@@ -223,6 +225,7 @@ macro_rules! lists {
         impl<T: Piece, $($generics)*> Payload for $list {
             const INLINE: bool = T::INLINE;
             const HAS_INLINE: bool = T::HAS_INLINE;
+            const SEVERAL: bool = true;
             const LIST: bool = !T::INLINE;
             const HOLDS: bool = T::HOLDS;
 
@@ -258,6 +261,7 @@ macro_rules! tuples {
         impl<$($kind: Piece),+> Payload for ($($kind),+) {
             const INLINE: bool = $($kind::INLINE)&&+;
             const HAS_INLINE: bool = $($kind::HAS_INLINE)||+;
+            const SEVERAL: bool = true;
             const LIST: bool = !Self::INLINE;
             const HOLDS: bool = $($kind::HOLDS)||+;
 

@@ -13,6 +13,7 @@ pub struct Limits {
     /// At least 1.
     pub(in crate::verbs) segments: u32,
     pub(in crate::verbs) inline: u32,
+    pub(in crate::verbs) gathers_inline: bool,
     pub(in crate::verbs) message: u32,
     pub(in crate::verbs) atomics: bool,
     /// Whether the peer serves reads and atomics.
@@ -29,6 +30,7 @@ impl Limits {
             domain: device.domain_id(),
             segments,
             inline: 0,
+            gathers_inline: device.gathers_inline(),
             message: device.port_attributes().max_message,
             atomics: false,
             reads: false,

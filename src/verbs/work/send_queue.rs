@@ -133,7 +133,8 @@ impl SendQueue {
         // SAFETY: a free slot is the posting side's.
         let entry = unsafe { &mut *slot.entry() };
         let mut staging = None;
-        if P::HAS_INLINE && !P::INLINE {
+        let is_inline = P::INLINE && (!P::SEVERAL || self.limits.gathers_inline);
+        if P::HAS_INLINE && !is_inline {
             match slot.staging(&self.domain, self.limits.inline) {
                 Ok(bytes) => staging = Some(bytes),
                 Err(error) => return Err(PostError::of(error, request.payload.into_buffers())),
@@ -161,7 +162,7 @@ impl SendQueue {
                 tag = tag | Tag::UNSIGNALLED;
             }
         }
-        entry.request.send.send_flags = if P::INLINE { flags | send_flag::INLINE } else { flags };
+        entry.request.send.send_flags = if is_inline { flags | send_flag::INLINE } else { flags };
         if let Some(value) = immediate {
             entry.request.send.imm_data = value.to_be();
         }

@@ -165,6 +165,10 @@ static void completions_come_in_batches_that_end_at_a_failure(void)
     FAILS(eagerlink_test_some(b, ended, messages, 0, &count), INVALID, "room");
     OK(eagerlink_uses_adapter(b, to_a, &by_adapter));
     CHECK(done && by_adapter == (strcmp(device(), "shm") != 0));
+    eagerlink_route route = EAGERLINK_INIT(eagerlink_route);
+    OK(eagerlink_peer_info(b, to_a, &route));
+    CHECK(!strcmp(route.device, device()) && strstr(route.local, "GID") && strstr(route.remote, "GID"));
+    CHECK(strstr(route.reason, by_adapter ? "on one subnet" : "on this host"));
 }
 
 static void a_long_message_moves_between_registered_memory(void)

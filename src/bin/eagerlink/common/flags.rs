@@ -46,7 +46,7 @@ impl DeviceArgs {
 #[derive(Clone, Debug, Default, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct PortArgs {
-    /// The device: shm, sim[:OPTIONS], or an adapter such as mlx5_0[:PORT]
+    /// The device: shm, sim[:OPTIONS], an adapter such as mlx5_0[:PORT], or a list to choose from
     /// [default: EAGERLINK_DEVICE, or else chosen from those here]
     #[arg(long, value_name = "NAME")]
     pub device: Option<String>,

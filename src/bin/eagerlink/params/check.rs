@@ -104,7 +104,9 @@ fn matched_by<'a>(section: &Section, devices: &'a [Device]) -> Vec<&'a str> {
     let is_named = |device: &Device| section.names(device.vendor_id(), device.vendor_part_id());
     devices
         .iter()
-        .filter(|device| section.is_default() || is_named(device))
+        .filter(|device| {
+            section.admits(device.name()) && (section.is_default() || is_named(device))
+        })
         .map(Device::name)
         .collect()
 }

@@ -18,7 +18,10 @@
 
 enum { REPLY, DATA };
 
-static bool posted, any_source, touch, registered, with_floor, one_sided;
+static bool posted, any_source, touch, registered, with_floor;
+#ifdef ACCESSES
+static bool one_sided;
+#endif
 static long window = 64;
 static size_t size;
 static char **buffers;

@@ -108,7 +108,7 @@ impl Endpoint {
     ) -> Request {
         // SAFETY: it is empty.
         let loan = unsafe { Loan::raw(ptr::null(), 0, Owner::Request) };
-        self.start(loan, |worker, loan| worker.start_atomic(window, offset, atomic, loan))
+        self.start(loan, move |worker, loan| worker.start_atomic(window, offset, atomic, loan))
     }
 
     /// Starts a batch of puts from `buffer`, or of gets into it. If any block is out of bounds, none moves.
@@ -173,6 +173,7 @@ impl Endpoint {
         self.start(loan, |worker, loan| worker.start_batch(window, batch, loan))
     }
 
+    #[inline(always)]
     fn start_transfer(
         &mut self,
         window: &RemoteWindow,
@@ -180,9 +181,7 @@ impl Endpoint {
         verb: Verb,
         loan: Loan,
     ) -> Request {
-        self.start(loan, |worker, loan| {
-            worker.start_transfer(window, offset, (verb, Ending::Complete), loan)
-        })
+        self.start(loan, move |worker, loan| worker.start_transfer(window, offset, verb, loan))
     }
 
     /// Writes `bytes` at `offset`, and returns when they can be reused. They are sure to be in the
@@ -190,16 +189,16 @@ impl Endpoint {
     #[inline]
     pub fn put(&mut self, window: &RemoteWindow, offset: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: a put only reads.
-        unsafe {
-            self.transfer(window, offset, Verb::Put, (bytes.as_ptr().cast_mut(), bytes.len()))
-        }
+        unsafe { self.access(window, offset, Verb::Put, (bytes.as_ptr().cast_mut(), bytes.len())) }
+            .map(drop)
     }
 
     /// Reads the bytes at `offset`.
     #[inline]
     pub fn get(&mut self, window: &RemoteWindow, offset: usize, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: the bytes are borrowed mutably.
-        unsafe { self.transfer(window, offset, Verb::Get, (bytes.as_mut_ptr(), bytes.len())) }
+        unsafe { self.access(window, offset, Verb::Get, (bytes.as_mut_ptr(), bytes.len())) }
+            .map(drop)
     }
 
     /// Adds to the 64-bit word at `offset`, a multiple of 8, and returns its old value.
@@ -236,36 +235,22 @@ impl Endpoint {
 
     #[inline(always)]
     fn atomic(&mut self, window: &RemoteWindow, offset: usize, atomic: Atomic) -> Result<u64> {
-        #[inline(never)]
-        fn wait(
-            worker: &mut Worker,
-            window: &RemoteWindow,
-            offset: usize,
-            atomic: Atomic,
-        ) -> Result<u64> {
-            let start =
-                |worker: &mut Worker, loan| worker.start_atomic(window, offset, atomic, loan);
-            // SAFETY: the range is empty.
-            Ok(unsafe { blocking::call(worker, ptr::null(), 0, None, start) }?.data.unwrap_or(0))
-        }
-        let mut worker = self.waiter()?;
         // SAFETY: an atomic uses no local memory.
-        let found = unsafe {
-            worker.access_now(window, offset, Verb::Atomic(atomic), (ptr::null_mut(), 8))
-        };
-        found.map_or_else(|| wait(&mut worker, window, offset, atomic), Ok)
+        unsafe { self.access(window, offset, Verb::Atomic(atomic), (ptr::null_mut(), 0)) }
     }
 
+    /// Returns what an atomic found.
+    ///
     /// # Safety
     /// The range is readable for a put, and writable for a get.
     #[inline(always)]
-    unsafe fn transfer(
+    unsafe fn access(
         &mut self,
         window: &RemoteWindow,
         offset: usize,
         verb: Verb,
         memory: (*mut u8, usize),
-    ) -> Result<()> {
+    ) -> Result<u64> {
         #[inline(never)]
         unsafe fn wait(
             worker: &mut Worker,
@@ -273,20 +258,18 @@ impl Endpoint {
             offset: usize,
             verb: Verb,
             (start, len): (*mut u8, usize),
-        ) -> Result<()> {
+        ) -> Result<u64> {
             let how = (verb, if verb == Verb::Put { Ending::Early } else { Ending::Complete });
             let begin =
-                |worker: &mut Worker, loan| worker.start_transfer(window, offset, how, loan);
+                |worker: &mut Worker, loan| worker.enqueue_access(window, offset, how, loan);
             // SAFETY: the caller's contract.
-            unsafe { blocking::call(worker, start, len, None, begin) }.map(drop)
+            Ok(unsafe { blocking::call(worker, start, len, None, begin) }?.data.unwrap_or(0))
         }
         let mut worker = self.waiter()?;
         // SAFETY: the caller's contract.
         unsafe {
-            match worker.access_now(window, offset, verb, memory) {
-                Some(_) => Ok(()),
-                None => wait(&mut worker, window, offset, verb, memory),
-            }
+            let found = worker.access_now(window, offset, verb, memory);
+            found.map_or_else(|| wait(&mut worker, window, offset, verb, memory), Ok)
         }
     }
 }

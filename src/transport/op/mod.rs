@@ -123,6 +123,11 @@ impl Loan {
         Self { start: self.start, len: self.len, buffer: self.buffer, owner: self.owner }
     }
 
+    #[inline(always)]
+    pub fn memory(&self) -> (*mut u8, usize) {
+        (self.start, self.len)
+    }
+
     /// What a send sends.
     #[inline(always)]
     pub fn bytes(&self) -> &[u8] {

@@ -113,7 +113,7 @@ impl Operations {
         }
     }
 
-    /// A request's send that has gone already, and leaves only its completion behind. There must
+    /// A request's send or access that is over already, and leaves only its completion behind. There must
     /// [be room](Operations::has_room).
     #[inline(always)]
     pub fn sent(&mut self, envelope: &Envelope, loan: Loan) -> OpId {

@@ -39,42 +39,34 @@ impl Worker {
                 atomic.width() == 8
                     && at.remote_addr.is_multiple_of(8)
                     && !window.atomics_by_adapter()
+                    && window.covers(offset, 8)
             }
-            _ => len <= LONGEST_COPY,
+            _ => len <= LONGEST_COPY && window.covers(offset, len),
         };
-        if !is_plain || !window.covers(offset, len) {
-            return None;
-        }
+        is_plain.then_some(())?;
         // SAFETY: the caller's contract.
         unsafe { rma.access_now(at, verb, local, len) }
     }
 
-    /// Starts a put or a get of the part of a window at `offset` that is as long as the loan.
-    #[inline]
+    /// Starts a request's put or get of the part of a window at `offset` that is as long as the loan.
+    #[inline(always)]
     pub fn start_transfer(
         &mut self,
         window: &RemoteWindow,
         offset: usize,
-        how: (Verb, Ending),
+        verb: Verb,
         loan: Loan,
     ) -> OpId {
-        let id = self.matching.ops.start(State::Accessing, &Envelope::new(window.peer(), 0), loan);
-        let memory @ (_, len) = self.matching.ops[id].memory();
+        self.matching.ops.make_room();
         // SAFETY: the memory is lent for this.
-        match unsafe { self.access_now(window, offset, how.0, memory) } {
-            Some(_) => self.matching.ops.finish(id),
-            None => self.queue_access(Access::new(
-                id,
-                window,
-                how,
-                Block { remote: offset, local: 0, len },
-            )),
+        match unsafe { self.access_now(window, offset, verb, loan.memory()) } {
+            Some(_) => self.matching.ops.sent(&Envelope::new(window.peer(), 0), loan),
+            None => self.enqueue_access(window, offset, (verb, Ending::Complete), loan),
         }
-        id
     }
 
-    /// Its loan is empty.
-    #[inline]
+    /// Starts a request's atomic, whose loan is empty.
+    #[inline(always)]
     pub fn start_atomic(
         &mut self,
         window: &RemoteWindow,
@@ -82,20 +74,34 @@ impl Worker {
         atomic: Atomic,
         loan: Loan,
     ) -> OpId {
-        let id = self.matching.ops.start(State::Accessing, &Envelope::new(window.peer(), 0), loan);
-        let (verb, len) = (Verb::Atomic(atomic), atomic.width());
+        self.matching.ops.make_room();
+        let verb = Verb::Atomic(atomic);
         // SAFETY: an atomic uses no local memory.
-        match unsafe { self.access_now(window, offset, verb, (std::ptr::null_mut(), len)) } {
-            found @ Some(_) => {
-                let status = &mut self.matching.ops[id].status;
-                (status.data, status.len) = (found, len);
-                self.matching.ops.finish(id);
-            }
-            None => {
-                let word = Block { remote: offset, local: 0, len };
-                self.queue_access(Access::new(id, window, (verb, Ending::Complete), word));
-            }
-        }
+        let Some(found) = (unsafe { self.access_now(window, offset, verb, loan.memory()) }) else {
+            return self.enqueue_access(window, offset, (verb, Ending::Complete), loan);
+        };
+        let id = self.matching.ops.sent(&Envelope::new(window.peer(), 0).data(found), loan);
+        self.matching.ops[id].status.len = atomic.width();
+        id
+    }
+
+    /// Starts an access that could not be done at once.
+    #[inline(never)]
+    pub fn enqueue_access(
+        &mut self,
+        window: &RemoteWindow,
+        offset: usize,
+        how: (Verb, Ending),
+        loan: Loan,
+    ) -> OpId {
+        let len = if let Verb::Atomic(atomic) = how.0 { atomic.width() } else { loan.memory().1 };
+        let id = self.matching.ops.start(State::Accessing, &Envelope::new(window.peer(), 0), loan);
+        self.check_and_launch(Access::new(
+            id,
+            window,
+            how,
+            Block { remote: offset, local: 0, len },
+        ));
         id
     }
 
@@ -115,7 +121,7 @@ impl Worker {
         let ending = if notice.is_some() { Ending::Notice } else { Ending::Complete };
         let mut blocks = blocks.into_iter();
         let first = blocks.next().unwrap_or_default();
-        self.queue_access(Access::new(id, window, (verb, ending), first).followed_by(blocks));
+        self.check_and_launch(Access::new(id, window, (verb, ending), first).followed_by(blocks));
         id
     }
 
@@ -136,8 +142,7 @@ impl Worker {
         remote.rma(way.map_or(home, |way| way.rail)).take_lost_put()
     }
 
-    #[inline(never)]
-    fn queue_access(&mut self, access: Access) {
+    fn check_and_launch(&mut self, access: Access) {
         let op = &mut self.matching.ops[access.op];
         match access.check(op.memory().1) {
             Ok(len) => {

@@ -203,7 +203,9 @@ impl Worker {
             if self.rails.iter_mut().fold(false, |any, rail| any | rail.take_ran_dry()) {
                 self.peers.starve(slot);
             }
-            if is_timed && has_news {
+            if !is_timed {
+                self.peers.stop_timer(slot);
+            } else if has_news {
                 self.peers.tick_soon(slot);
             }
             self.resume_matching(id);

@@ -263,6 +263,16 @@ impl Peers {
         }
     }
 
+    /// Spares idle turns the clock, if that was the last one.
+    pub fn stop_timer(&mut self, slot: u32) {
+        self.at(slot).into_iter().for_each(|entry| entry.timer = NEVER);
+        while let Some(&Reverse((at, slot))) = self.timers.peek()
+            && self.at(slot).is_none_or(|entry| entry.timer != at)
+        {
+            self.timers.pop();
+        }
+    }
+
     /// A peer whose timer has run out.
     pub fn next_due(&mut self, now: Time) -> Option<u32> {
         self.now = now;

@@ -4,7 +4,9 @@ use std::{thread, time::Duration};
 
 use eagerlink::{Endpoint, Envelope, ErrorKind, Match, Request, SharedEndpoint, Status};
 
-use crate::support::{MOMENT, PATIENCE, Pair, Random, Settings, eventually, pattern, succeeds};
+use crate::support::{
+    MOMENT, PATIENCE, Pair, Random, Settings, alone, eventually, pattern, status_bytes, succeeds,
+};
 
 /// More than a ring or a window holds.
 const LEN: usize = 700_000;
@@ -216,21 +218,26 @@ fn a_receive_that_times_out_with_too_short_a_buffer_leaves_its_message_whole() {
 
 #[test]
 fn a_message_past_the_receives_limit_and_the_cap_takes_no_memory() {
-    let Pair { mut a, mut b, to_b, .. } = Pair::on("shm", &[("max_unexpected", "1M")]).warm();
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            for tag in 0..2 {
-                a.send_with(Envelope::new(to_b, tag), &vec![0; 64 << 20], Some(PATIENCE)).unwrap();
+    alone(|| {
+        let Pair { a, mut b, to_b, .. } = Pair::on("shm", &[("max_unexpected", "1M")]).warm();
+        let (a, before) = (SharedEndpoint::new(a), status_bytes("VmHWM"));
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                for tag in 0..2 {
+                    a.send_with(Envelope::new(to_b, tag), &vec![0; 64 << 20], Some(PATIENCE))
+                        .unwrap();
+                }
+                a.send(to_b, 2, b"later").unwrap();
+            });
+            for sender_pauses in [true, false] {
+                let found = b.wait_probe(Match::any(), Some(PATIENCE)).unwrap();
+                let mut recv = |timeout| b.recv_vec(Match::any(), 100, Some(timeout)).unwrap_err();
+                let error = if sender_pauses { a.with(|_| recv(MOMENT)) } else { recv(PATIENCE) };
+                assert_eq!((error.kind(), error.status()), (ErrorKind::Truncated, Some(found)));
             }
-            a.send(to_b, 2, b"later").unwrap();
+            assert_eq!(b.recv_vec(Match::any(), 100, Some(PATIENCE)).unwrap().1, b"later");
         });
-        for timeout in [Duration::ZERO, PATIENCE] {
-            let found = b.wait_probe(Match::any(), Some(PATIENCE)).unwrap();
-            let error = b.recv_vec(Match::any(), 100, Some(timeout)).unwrap_err();
-            assert_eq!((error.kind(), error.status()), (ErrorKind::Truncated, Some(found)));
-            assert!(b.unexpected_bytes() < 1 << 20);
-        }
-        assert_eq!(b.recv_vec(Match::any(), 100, Some(PATIENCE)).unwrap().1, b"later");
+        assert!(status_bytes("VmHWM") < before + (32 << 20));
     });
 }
 

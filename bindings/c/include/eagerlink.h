@@ -262,14 +262,6 @@ typedef struct eagerlink_traffic {
     uint64_t bytes_received;
 } eagerlink_traffic;
 
-typedef struct eagerlink_route {
-    size_t size;
-    char device[80];
-    char local[80];
-    char remote[80];
-    char reason[256];
-} eagerlink_route;
-
 /**
  * A message that was sent, received or found by a probe.
  */
@@ -326,6 +318,32 @@ typedef struct eagerlink_completion {
      */
     uint32_t reserved;
 } eagerlink_completion;
+
+/**
+ * How a peer is reached. Each text ends with a NUL, and is cut short if need be.
+ */
+typedef struct eagerlink_route {
+    /**
+     * The structure's size. The library does not read it.
+     */
+    size_t size;
+    /**
+     * The device, such as "shm" or "mlx5_0:2".
+     */
+    char device[80];
+    /**
+     * The LID and GID of the port here; empty until it is chosen.
+     */
+    char local[80];
+    /**
+     * Those of the peer's port.
+     */
+    char remote[80];
+    /**
+     * Why that device and those ports.
+     */
+    char reason[256];
+} eagerlink_route;
 
 /**
  * Success.
@@ -461,8 +479,9 @@ eagerlink_result eagerlink_config_new(struct eagerlink_config **config);
 void eagerlink_config_free(struct eagerlink_config *config);
 
 /**
- * Uses this device alone, such as "shm" or "mlx5_0:1". The default is EAGERLINK_DEVICE, or else
- * shm for peers on this host and the first active adapter for the others.
+ * Uses this device alone, such as "shm" or "mlx5_0:1", or chooses from a list such as
+ * "shm,mlx5_0,mlx5_1". The default is EAGERLINK_DEVICE, or else shm for peers on this host and up
+ * to two of the adapters' ports, the best by rank, for the others.
  */
 eagerlink_result eagerlink_config_set_device(struct eagerlink_config *config, const char *name);
 

@@ -27,8 +27,6 @@ pub(crate) struct DeviceAttributes {
     pub multicast: bool,
     /// Peers can read memory that was not allocated as [`super::pages::Pages::shareable`].
     pub remote_read_of_any_memory: bool,
-    /// Peers can write, and do atomics on, such memory.
-    pub remote_write_to_any_memory: bool,
     /// Set on a device that reaches one host only: two contexts reach each other if it is equal.
     pub host_id: Option<u64>,
 }

@@ -30,6 +30,6 @@ pub struct Capabilities {
     pub iwarp: bool,
     /// Peers can read memory that the caller allocated.
     pub remote_read_of_caller_memory: bool,
-    /// Peers can write memory that the caller allocated.
+    /// Peers can write memory that the caller allocated, as they can on every device.
     pub remote_write_to_caller_memory: bool,
 }

@@ -267,7 +267,7 @@ impl Device {
             multicast: device.multicast,
             iwarp: device.iwarp,
             remote_read_of_caller_memory: device.remote_read_of_any_memory,
-            remote_write_to_caller_memory: device.remote_write_to_any_memory,
+            remote_write_to_caller_memory: true,
         }
     }
 

@@ -345,7 +345,6 @@ fn attributes(
         atomics: device.atomic_cap != c::IBV_ATOMIC_NONE,
         multicast: device.max_mcast_grp > 0,
         remote_read_of_any_memory: true,
-        remote_write_to_any_memory: true,
         host_id: None,
     }
 }

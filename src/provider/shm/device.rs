@@ -86,7 +86,6 @@ impl Device {
             atomics: true,
             multicast: false,
             remote_read_of_any_memory: peers_may_read_directly(),
-            remote_write_to_any_memory: true,
             host_id: Some(host_id()),
         };
         let _service = Service::start(hub.clone())?;

@@ -58,7 +58,6 @@ pub(super) fn open(
         atomics: true,
         multicast: true,
         remote_read_of_any_memory: true,
-        remote_write_to_any_memory: true,
         host_id: None,
     };
     let events = fabric.with(|world| world.adapters[lid].events);

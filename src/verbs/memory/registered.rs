@@ -209,17 +209,11 @@ pub(super) fn check_len(device: &Device, len: usize) -> Result<()> {
 }
 
 fn check_reach(device: &Device, access: Access) -> Result<()> {
-    let can = device.capabilities();
-    let writes = access.contains(Access::REMOTE_WRITE) || access.contains(Access::REMOTE_ATOMIC);
-    let verb = if writes && !can.remote_write_to_caller_memory {
-        "write"
-    } else if access.contains(Access::REMOTE_READ) && !can.remote_read_of_caller_memory {
-        "read"
-    } else {
+    if !access.contains(Access::REMOTE_READ) || device.capabilities().remote_read_of_caller_memory {
         return Ok(());
-    };
+    }
     let name = device.name();
     let message =
-        format!("peers on {name} cannot {verb} the caller's memory; let the device allocate it");
+        format!("peers on {name} cannot read the caller's memory; let the device allocate it");
     Err(Error::new(ErrorKind::Unsupported, message))
 }

@@ -1,21 +1,8 @@
 //! Sleeping until a completion queue has something.
 
-use std::{
-    collections::{HashSet, VecDeque},
-    fmt, mem,
-    os::fd::BorrowedFd,
-    slice,
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::{fmt, os::fd::BorrowedFd, slice, sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
-
-use super::{
-    CompletionQueue, Device,
-    events::wait_for,
-    raw::{Channel, Waiter},
-};
+use super::{CompletionQueue, Device, events::wait_for, work::ChannelEvents};
 use crate::{Error, Result};
 
 impl Device {
@@ -35,7 +22,7 @@ impl Device {
         }
         let channel = self.context().clone().create_channel_on(vector)?;
         let waiter = self.scheduler().waiter(slice::from_ref(&channel), &[])?;
-        let events = Arc::new(ChannelEvents { channel, waiter, state: Mutex::default() });
+        let events = Arc::new(ChannelEvents::new(channel, waiter));
         Ok(CompletionChannel { device: self.clone(), events })
     }
 }
@@ -101,7 +88,7 @@ impl CompletionChannel {
         };
         let sources: Vec<_> = channels.iter().map(|it| it.events.channel.clone()).collect();
         let waiter = first.scheduler().waiter(&sources, &[])?;
-        channels.iter().for_each(|it| it.events.state.lock().guest = Some(Arc::downgrade(&waiter)));
+        channels.iter().for_each(|it| it.events.also_wake(&waiter));
         let next = || (0..).zip(&*channels).find_map(|(at, it)| Some((at, it.next_event()?)));
         Ok(wait_for(&first, &*waiter, timeout, next))
     }
@@ -116,64 +103,5 @@ impl CompletionChannel {
 impl fmt::Debug for CompletionChannel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "CompletionChannel(on {})", self.device.name())
-    }
-}
-
-/// The device's events, and our own for the flushes that no device reports: those of a queue pair
-/// that was dropped or reset.
-pub(super) struct ChannelEvents {
-    pub channel: Arc<dyn Channel>,
-    waiter: Arc<dyn Waiter>,
-    state: Mutex<State>,
-}
-
-#[derive(Default)]
-struct State {
-    armed: HashSet<u64>,
-    raised: VecDeque<u64>,
-    /// The waiter may still hold a wake of ours.
-    woken: bool,
-    /// Who sleeps on this channel among others.
-    guest: Option<Weak<dyn Waiter>>,
-}
-
-impl ChannelEvents {
-    /// Either a later [`ChannelEvents::raise`] finds the queue armed, or the caller's next poll
-    /// sees all that came before the last one.
-    pub fn note_armed(&self, queue: u64) {
-        self.state.lock().armed.insert(queue);
-    }
-
-    /// Raises an event for `queue`, if it is armed.
-    pub fn raise(&self, queue: u64) {
-        let mut state = self.state.lock();
-        if state.armed.remove(&queue) {
-            state.raised.push_back(queue);
-            state.woken = true;
-            self.waiter.wake();
-            state.guest.iter().filter_map(Weak::upgrade).for_each(|guest| guest.wake());
-        }
-    }
-
-    /// For a queue that is dropped.
-    pub fn forget(&self, queue: u64) {
-        let mut state = self.state.lock();
-        state.armed.remove(&queue);
-        state.raised.retain(|&raised| raised != queue);
-    }
-
-    fn next(&self) -> Option<u64> {
-        let mut state = self.state.lock();
-        if mem::take(&mut state.woken) {
-            // This uses up the wake, so that the descriptor falls silent.
-            self.waiter.wait(Duration::ZERO);
-        }
-        let queue = state.raised.pop_front().or_else(|| self.channel.next_event())?;
-        state.armed.remove(&queue);
-        if !state.raised.is_empty() {
-            state.woken = true;
-            self.waiter.wake();
-        }
-        Some(queue)
     }
 }

@@ -12,21 +12,18 @@ use std::{
 use crossbeam_utils::atomic::AtomicCell;
 
 use super::{
-    Capabilities, DeviceOptions, PortAddress,
+    Capabilities, PortAddress,
     address::can_reach,
-    open,
     partition::Partition,
-    probe,
     raw::{
         Context, DeviceAttributes, Domain, GidEntry, GidKind, GlobalRoute, LinkLayer, Path,
-        PortAttributes, PortCounters, QpKind, QueuePair, Scheduler,
+        PortAttributes, PortCounters, Scheduler,
     },
     sources::{Source, best_gid, sources},
 };
 use crate::{
-    Error, ErrorKind, Result,
-    params::{GateDecision, GateFacts, InOrderAnswer, Settings},
-    provider::{self, mlx5},
+    Result,
+    params::Settings,
     units::{Gid, Lid, Mtu, Retry},
 };
 
@@ -44,7 +41,7 @@ use crate::{
 /// ```
 #[derive(Clone)]
 pub struct Device {
-    port: Arc<Port>,
+    pub(super) port: Arc<Port>,
     domain: Arc<dyn Domain>,
     domain_id: DomainId,
 }
@@ -60,88 +57,24 @@ impl DomainId {
     }
 }
 
-struct Port {
-    context: Arc<dyn Context>,
-    scheduler: Arc<dyn Scheduler>,
-    name: String,
-    number: u8,
-    attributes: PortAttributes,
-    gid: GidEntry,
+pub(super) struct Port {
+    pub context: Arc<dyn Context>,
+    pub scheduler: Arc<dyn Scheduler>,
+    pub name: String,
+    pub number: u8,
+    pub attributes: PortAttributes,
+    pub gid: GidEntry,
     /// The GID was asked for, so no other is to be used.
-    is_gid_fixed: bool,
-    partition: AtomicCell<Partition>,
-    settings: Settings,
-    max_inline: [OnceLock<u32>; 3],
-    has_rc: OnceLock<bool>,
+    pub is_gid_fixed: bool,
+    pub partition: AtomicCell<Partition>,
+    pub settings: Settings,
+    pub max_inline: [OnceLock<u32>; 3],
+    pub has_rc: OnceLock<bool>,
 }
 
 impl Device {
-    /// Opens `shm`, `sim`, `sim:OPTIONS`, an adapter at its first active port (`mlx5_0`), or one
-    /// port of an adapter (`mlx5_0:2`), with the parameters of
-    /// [`Params::load`](crate::params::Params::load). Of a list such as `shm,mlx5_0,mlx5_1` it opens
-    /// the adapter that [ranks](DeviceOptions::rank) first.
-    ///
-    /// # Errors
-    /// [`Unavailable`](crate::ErrorKind::Unavailable) if the device is missing or its port is
-    /// down. No other device is tried.
-    #[doc(alias = "ibv_open_device")]
-    pub fn open(name: &str) -> Result<Self> {
-        Self::options().open(name)
-    }
-
-    /// For opening a device with other parameters or another GID.
-    pub fn options() -> DeviceOptions {
-        DeviceOptions::default()
-    }
-
-    /// The names of this machine's adapters, then `shm`.
-    pub fn list() -> Vec<String> {
-        let mut names = provider::ibverbs::names().unwrap_or_default();
-        names.push("shm".into());
-        names
-    }
-
-    pub(crate) fn from_context(
-        context: Arc<dyn Context>,
-        number: u8,
-        options: &DeviceOptions,
-    ) -> Result<Self> {
-        Self::from_parts(context, None, number, options)
-    }
-
-    /// Makes a protection domain unless it is given one.
-    pub(super) fn from_parts(
-        context: Arc<dyn Context>,
-        domain: Option<Arc<dyn Domain>>,
-        number: u8,
-        options: &DeviceOptions,
-    ) -> Result<Self> {
-        let attributes = open::active_port(&*context, number)?;
-        let DeviceAttributes { name, vendor_id, vendor_part_id, .. } = context.attributes();
-        let name = if number == 1 { name.clone() } else { format!("{name}:{number}") };
-        let settings = options.load_params()?.settings_of(&name, *vendor_id, *vendor_part_id);
-        let settings = settings.under_limit(context.locked_memory());
-        let (link, index) = (attributes.link_layer, options.gid_index_under(&settings));
-        let gid = open::choose_gid(&name, link, &context.gids(number)?, index)?;
-        tracing::debug!(device = name, index = gid.index, gid = %gid.gid, "chose a GID");
-        let pkey = settings.pkey().filter(|_| link != LinkLayer::Memory);
-        let partition = Partition::find(&*context, number, pkey)?;
-        let domain = domain.map_or_else(|| context.clone().create_domain(), Ok)?;
-        let (scheduler, max_inline) = (context.scheduler(), Default::default());
-        let port = Port {
-            context,
-            scheduler,
-            name,
-            number,
-            attributes,
-            gid,
-            is_gid_fixed: index.is_some(),
-            partition: partition.into(),
-            settings,
-            max_inline,
-            has_rc: OnceLock::new(),
-        };
-        Ok(Self { port: Arc::new(port), domain, domain_id: DomainId::new() })
+    pub(super) fn new(port: Port, domain: Arc<dyn Domain>) -> Self {
+        Self { port: Arc::new(port), domain, domain_id: DomainId::new() }
     }
 
     /// The same port with a protection domain of its own: neither one's queue pairs can reach
@@ -245,11 +178,6 @@ impl Device {
         self.settings().retry()
     }
 
-    /// The inline bytes that an RC queue pair gets: what a probe finds, under the parameters' cap.
-    pub fn max_inline_data(&self) -> usize {
-        self.max_inline(QpKind::Rc) as usize
-    }
-
     /// The device's limits and optional features.
     pub fn capabilities(&self) -> Capabilities {
         let device = self.attributes();
@@ -292,33 +220,6 @@ impl Device {
             }
             _ => std::thread::sleep(duration),
         }
-    }
-
-    /// Whether an eager ring may be used for messages that arrive here, and why.
-    ///
-    /// It asks a loopback RC queue pair in RTS, because mlx5 answers no in any earlier state.
-    pub fn eager_gate(&self) -> Result<GateDecision> {
-        if self.attributes().iwarp {
-            return Ok(self.settings().eager_gate(&GateFacts::new(InOrderAnswer::CannotAsk)));
-        }
-        self.check_rc()?;
-        Ok(self.gate_for(&*probe::loopback(self)?))
-    }
-
-    /// Checks that an endpoint on this device writes the adapter's work requests itself, in place of
-    /// calling libibverbs. That takes a ConnectX on x86-64 that passes a loopback self-test.
-    ///
-    /// # Errors
-    /// Why it does not. The endpoint then works the same, with more instructions for each message.
-    pub fn direct_verbs(&self) -> Result<()> {
-        self.settings().direct_verbs()?;
-        self.check_rc()?;
-        mlx5::self_test(self.context(), self.domain(), &self.loopback())
-    }
-
-    pub(crate) fn loopback(&self) -> mlx5::Loopback {
-        let (path, pkey_index) = (self.path_to(&self.address()), self.partition().index);
-        mlx5::Loopback { path, pkey_index, mtu: self.mtu() }
     }
 
     /// What a peer needs in order to reach this port.
@@ -423,39 +324,10 @@ impl Device {
         Ok(path)
     }
 
-    /// 0 if no queue pair of `kind` can be made just now; a later call then probes again.
-    pub(crate) fn max_inline(&self, kind: QpKind) -> u32 {
-        let known = &self.port.max_inline[kind as usize];
-        known.get().copied().unwrap_or_else(|| {
-            let limit = self.settings().max_inline_data();
-            probe::max_inline(self, kind, limit).map_or(0, |found| *known.get_or_init(|| found))
-        })
-    }
-
     /// Whether an inline request may have several elements. Before rdma-core 44, Intel's irdma sends
     /// the first alone and reports success. Distributions patch releases, so the version is not asked.
     pub(crate) fn gathers_inline(&self) -> bool {
         self.vendor_id() != 0x8086
-    }
-
-    /// Fails on an adapter without RC queue pairs, such as EFA. No attribute tells.
-    pub(crate) fn check_rc(&self) -> Result<()> {
-        let is_adapter = !self.context().handle().is_null();
-        if *self.port.has_rc.get_or_init(|| !is_adapter || probe::has_rc(self)) {
-            return Ok(());
-        }
-        Err(Error::new(ErrorKind::Unsupported, format!("{} has no RC queue pairs", self.name())))
-    }
-
-    /// The gate for writes that arrive at `qp`, an RC queue pair in RTS.
-    pub(crate) fn gate_for(&self, qp: &dyn QueuePair) -> GateDecision {
-        let facts = GateFacts::new(match qp.in_order() {
-            Some(true) => InOrderAnswer::Yes,
-            Some(false) if qp.is_query_refused() => InOrderAnswer::Refused,
-            Some(false) => InOrderAnswer::No,
-            None => InOrderAnswer::CannotAsk,
-        });
-        self.settings().eager_gate(&facts.with_relaxed_ordering(self.domain.is_always_relaxed()))
     }
 }
 

@@ -2,26 +2,10 @@
 
 use std::{os::fd::BorrowedFd, slice, time::Duration};
 
-use super::{Device, Event, probe, raw::Waiter};
-use crate::{Result, params::InOrderAnswer};
+use super::{Device, Event, raw::Waiter};
+use crate::Result;
 
 impl Device {
-    /// What the device says of the order in which it places an RDMA write, whatever the params
-    /// make of that. [`Device::eager_gate`] says whether it can be relied on.
-    #[doc(alias = "ibv_query_qp_data_in_order")]
-    pub fn in_order_answer(&self) -> Result<InOrderAnswer> {
-        if self.attributes().iwarp {
-            return Ok(InOrderAnswer::CannotAsk);
-        }
-        let qp = probe::loopback(self)?;
-        Ok(match qp.in_order() {
-            Some(true) => InOrderAnswer::Yes,
-            Some(false) if qp.is_query_refused() => InOrderAnswer::Refused,
-            Some(false) => InOrderAnswer::No,
-            None => InOrderAnswer::CannotAsk,
-        })
-    }
-
     /// The device's next asynchronous event, already acknowledged. It does not block. An event
     /// goes to one caller among this device's clones.
     #[doc(alias = "ibv_get_async_event")]

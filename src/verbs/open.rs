@@ -1,10 +1,16 @@
 //! Finding a device, a port and a GID.
 
-use std::{fmt::Display, sync::Arc};
+use std::{
+    fmt::Display,
+    sync::{Arc, OnceLock},
+};
 
 use super::{
-    Device, RankedPort, ranking,
-    raw::{Context, DeviceAttributes, GidEntry, LinkLayer, PortAttributes, PortState},
+    Device, RankedPort,
+    device::Port,
+    partition::Partition,
+    ranking,
+    raw::{Context, DeviceAttributes, Domain, GidEntry, LinkLayer, PortAttributes, PortState},
     sources::{best_gid, is_usable},
 };
 use crate::{
@@ -13,6 +19,76 @@ use crate::{
     provider,
     units::Quoted,
 };
+
+impl Device {
+    /// Opens `shm`, `sim`, `sim:OPTIONS`, an adapter at its first active port (`mlx5_0`), or one
+    /// port of an adapter (`mlx5_0:2`), with the parameters of
+    /// [`Params::load`](crate::params::Params::load). Of a list such as `shm,mlx5_0,mlx5_1` it opens
+    /// the adapter that [ranks](DeviceOptions::rank) first.
+    ///
+    /// # Errors
+    /// [`Unavailable`](crate::ErrorKind::Unavailable) if the device is missing or its port is
+    /// down. No other device is tried.
+    #[doc(alias = "ibv_open_device")]
+    pub fn open(name: &str) -> Result<Self> {
+        Self::options().open(name)
+    }
+
+    /// For opening a device with other parameters or another GID.
+    pub fn options() -> DeviceOptions {
+        DeviceOptions::default()
+    }
+
+    /// The names of this machine's adapters, then `shm`.
+    pub fn list() -> Vec<String> {
+        let mut names = provider::ibverbs::names().unwrap_or_default();
+        names.push("shm".into());
+        names
+    }
+
+    pub(crate) fn from_context(
+        context: Arc<dyn Context>,
+        number: u8,
+        options: &DeviceOptions,
+    ) -> Result<Self> {
+        Self::from_parts(context, None, number, options)
+    }
+
+    /// Makes a protection domain unless it is given one.
+    pub(super) fn from_parts(
+        context: Arc<dyn Context>,
+        domain: Option<Arc<dyn Domain>>,
+        number: u8,
+        options: &DeviceOptions,
+    ) -> Result<Self> {
+        let attributes = active_port(&*context, number)?;
+        let DeviceAttributes { name, vendor_id, vendor_part_id, .. } = context.attributes();
+        let name = if number == 1 { name.clone() } else { format!("{name}:{number}") };
+        let settings = options.load_params()?.settings_of(&name, *vendor_id, *vendor_part_id);
+        let settings = settings.under_limit(context.locked_memory());
+        let (link, index) = (attributes.link_layer, options.gid_index_under(&settings));
+        let gid = choose_gid(&name, link, &context.gids(number)?, index)?;
+        tracing::debug!(device = name, index = gid.index, gid = %gid.gid, "chose a GID");
+        let pkey = settings.pkey().filter(|_| link != LinkLayer::Memory);
+        let partition = Partition::find(&*context, number, pkey)?;
+        let domain = domain.map_or_else(|| context.clone().create_domain(), Ok)?;
+        let (scheduler, max_inline) = (context.scheduler(), Default::default());
+        let port = Port {
+            context,
+            scheduler,
+            name,
+            number,
+            attributes,
+            gid,
+            is_gid_fixed: index.is_some(),
+            partition: partition.into(),
+            settings,
+            max_inline,
+            has_rc: OnceLock::new(),
+        };
+        Ok(Self::new(port, domain))
+    }
+}
 
 /// How to open a [`Device`].
 ///
@@ -167,7 +243,7 @@ fn unavailable_among_others(problem: impl Display) -> Error {
 }
 
 /// The attributes of `port`, if it exists and can carry traffic.
-pub(super) fn active_port(context: &dyn Context, port: u8) -> Result<PortAttributes> {
+fn active_port(context: &dyn Context, port: u8) -> Result<PortAttributes> {
     let (name, ports) = (&context.attributes().name, context.attributes().ports);
     if !(1..=ports).contains(&port) {
         return Err(unavailable(format!("{name} has no port {port}; it has {ports}, from 1")));

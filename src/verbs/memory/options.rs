@@ -5,14 +5,14 @@ use std::fmt;
 use bytemuck::Pod;
 
 use super::{
-    Buffer, BufferPool, ExposedMemory, RemoteAccess, SharedBuffer,
+    Buffer, BufferPool, ExposedMemory, RawRegistration, RemoteAccess, SharedBuffer,
     registered::{Loan, Registered, check_len},
 };
 use crate::{
     Error, Result,
     verbs::{
         Device,
-        raw::{Access, Pages},
+        raw::{Access, Pages, Span},
     },
 };
 
@@ -162,7 +162,26 @@ impl MemoryOptions<'_> {
         self.borrow(owner, self.exposed_access(access), writable).map(ExposedMemory::new)
     }
 
-    pub(super) fn access(&self, remote: RemoteAccess) -> Access {
+    /// Registers `len` bytes at `start` without owning them. Nothing is cached by address.
+    ///
+    /// # Safety
+    /// The bytes are readable and writable, and stay mapped to the same pages until
+    /// [`RawRegistration::deregister`] succeeds or the registration is dropped. If `access` lets peers
+    /// write, no Rust reference covers them for that long.
+    #[allow(unsafe_code)]
+    pub unsafe fn register_raw(
+        &self,
+        start: *mut u8,
+        len: usize,
+        access: RemoteAccess,
+    ) -> Result<RawRegistration> {
+        check_len(self.device, len)?;
+        let span = Span::new(start, len);
+        // SAFETY: the caller's contract. Local writes need a post, which has a contract of its own.
+        unsafe { Registered::of_span(self.device, span, self.access(access)) }.map(RawRegistration)
+    }
+
+    fn access(&self, remote: RemoteAccess) -> Access {
         self.access | remote.0
     }
 

@@ -3,36 +3,10 @@
 
 use std::fmt;
 
-use super::{
-    MemoryOptions, RemoteAccess, RemoteMemory,
-    registered::{Registered, check_len},
-};
-use crate::{
-    Error, Result,
-    verbs::raw::{Sge, Span},
-};
+use super::{Registered, RemoteMemory};
+use crate::{Error, Result, verbs::raw::Sge};
 
-impl MemoryOptions<'_> {
-    /// Registers `len` bytes at `start` without owning them. Nothing is cached by address.
-    ///
-    /// # Safety
-    /// The bytes are readable and writable, and stay mapped to the same pages until
-    /// [`RawRegistration::deregister`] succeeds or the registration is dropped. If `access` lets peers
-    /// write, no Rust reference covers them for that long.
-    pub unsafe fn register_raw(
-        &self,
-        start: *mut u8,
-        len: usize,
-        access: RemoteAccess,
-    ) -> Result<RawRegistration> {
-        check_len(self.device, len)?;
-        let span = Span::new(start, len);
-        // SAFETY: the caller's contract. Local writes need a post, which has a contract of its own.
-        unsafe { Registered::of_span(self.device, span, self.access(access)) }.map(RawRegistration)
-    }
-}
-
-/// Keys to memory that the caller manages, from [`MemoryOptions::register_raw`].
+/// Keys to memory that the caller manages, from [`register_raw`](super::MemoryOptions::register_raw).
 pub struct RawRegistration(pub(in crate::verbs) Registered);
 
 impl RawRegistration {

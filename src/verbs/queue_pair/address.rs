@@ -1,6 +1,11 @@
 //! Where a queue pair is.
 
-use std::fmt;
+use std::{
+    fmt,
+    hash::{DefaultHasher, Hash, Hasher},
+};
+
+use crate::verbs::Device;
 
 use crate::{Error, Result, units::Mtu, verbs::PortAddress};
 
@@ -135,4 +140,12 @@ impl fmt::Display for QpAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "queue pair {:#x} at {}", self.number, self.port)
     }
+}
+
+/// A first sequence number that differs between incarnations of one queue-pair number, yet repeats
+/// on a simulated clock.
+pub(super) fn first_psn(device: &Device, number: u32) -> u32 {
+    let mut hasher = DefaultHasher::new();
+    (device.now(), number).hash(&mut hasher);
+    hasher.finish() as u32 & MASK_24
 }

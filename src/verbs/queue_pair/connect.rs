@@ -1,14 +1,15 @@
 //! From state to state.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
-use super::{Connected, Init, Kind, QpAddress, QueuePair, Rc, Rtr, Rts, Ud, address::MASK_24};
+use super::{
+    Connected, Init, Kind, QpAddress, QueuePair, Rc, Rtr, Rts, Ud,
+    address::{MASK_24, first_psn},
+};
 use crate::{
     Error, Result,
     params::GateDecision,
     units::Retry,
     verbs::{
-        Device, QpState,
+        QpState,
         raw::{Access, Path, RemoteQp, Transition},
     },
 };
@@ -214,12 +215,4 @@ impl<K: Kind, S> QueuePair<K, S> {
             None => error,
         })
     }
-}
-
-/// A first sequence number that differs between incarnations of one queue-pair number, yet repeats
-/// on a simulated clock.
-pub(super) fn first_psn(device: &Device, number: u32) -> u32 {
-    let mut hasher = DefaultHasher::new();
-    (device.now(), number).hash(&mut hasher);
-    hasher.finish() as u32 & MASK_24
 }

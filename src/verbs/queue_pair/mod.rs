@@ -1,11 +1,14 @@
 //! Queue pairs.
 
 mod address;
+mod binding;
 mod builder;
 mod connect;
 mod datagram;
+mod destination;
 mod kind;
 mod multicast;
+mod options;
 mod queues;
 mod shared;
 mod window;
@@ -14,14 +17,14 @@ use std::{fmt, marker::PhantomData};
 
 pub use address::QpAddress;
 pub use builder::QueuePairBuilder;
-pub use datagram::Destination;
+pub use destination::Destination;
 pub use kind::{Connected, Init, Kind, Rc, Rtr, Rts, SharesReceives, Supports, Uc, Ud};
 pub use shared::SharedReceiveQueue;
 pub use window::MemoryWindow;
 
 use super::{Batch, Device, PostError, QpState, Request, Sink, Source, op, raw};
-use crate::Result;
-use builder::Options;
+use crate::{Result, units::Gid};
+use options::Options;
 use queues::Queues;
 
 /// A send queue and a receive queue of kind `K`, in state `S`.
@@ -56,13 +59,20 @@ pub struct QueuePair<K, S = Rts> {
     psn: u32,
     peer: Option<QpAddress>,
     /// Dropped after the queue pair has left their groups.
-    memberships: Vec<multicast::Joined>,
+    memberships: Vec<Joined>,
     types: PhantomData<(K, S)>,
+}
+
+/// A group that a queue pair has joined, under the name that it was asked for by.
+struct Joined {
+    group: Gid,
+    send_only: bool,
+    membership: raw::Membership,
 }
 
 impl<K: Kind> QueuePair<K, Init> {
     fn new(queues: Queues, options: Options) -> Self {
-        let psn = connect::first_psn(&queues.device, queues.raw().number());
+        let psn = address::first_psn(&queues.device, queues.raw().number());
         let queue_pair =
             Self { queues, options, psn, peer: None, memberships: Vec::new(), types: PhantomData };
         queue_pair.relabel(None);

@@ -2,22 +2,15 @@
 
 use std::{net::Ipv6Addr, time::Duration};
 
-use super::{Destination, QueuePair, Ud};
+use super::{Destination, Joined, QueuePair, Ud};
 use crate::{
     Error, ErrorKind, Result,
     units::{Gid, Lid},
     verbs::{
         PortAddress,
-        raw::{Join, MULTICAST_QPN, Membership},
+        raw::{Join, MULTICAST_QPN},
     },
 };
-
-/// A group that a queue pair has joined, under the name that it was asked for by.
-pub(super) struct Joined {
-    group: Gid,
-    send_only: bool,
-    membership: Membership,
-}
 
 impl<S> QueuePair<Ud, S> {
     /// Joins a multicast group through rdma_cm, receives its datagrams from now on, and returns the

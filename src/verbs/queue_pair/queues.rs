@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use super::{shared::SharedQueue, window::Binding};
+use super::{binding::Binding, shared::SharedQueue};
 use crate::{
     Error, Result,
     verbs::{

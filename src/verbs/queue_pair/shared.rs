@@ -5,7 +5,7 @@ use std::{fmt, marker::PhantomData, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::{SharesReceives, builder::check_size};
+use super::{SharesReceives, options::check_size};
 use crate::{
     Error, ErrorKind, Result,
     verbs::{

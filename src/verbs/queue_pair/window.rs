@@ -1,7 +1,7 @@
 //! Memory windows: one range for one peer, until it is taken back.
 
 use std::{
-    fmt, mem,
+    fmt,
     ops::RangeBounds,
     ptr,
     sync::{Arc, Weak},
@@ -9,13 +9,13 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Connected, QueuePair, Rts};
+use super::{Connected, QueuePair, Rts, binding::Binding};
 use crate::{
     Error, ErrorKind, Result,
     verbs::{
         Buffers, ExposedMemory, PostError, RemoteAccess, RemoteMemory,
-        memory::{Registered, within},
-        raw::{Access, Bind, Window},
+        memory::within,
+        raw::{Access, Bind},
         work::Ring,
     },
 };
@@ -49,28 +49,6 @@ pub struct MemoryWindow {
     /// The send queue that it belongs to, which a reset replaces.
     ring: Weak<Ring>,
     bound: bool,
-}
-
-/// A device's window, and the memory that must outlive it.
-pub(super) struct Binding {
-    window: Mutex<Option<Box<dyn Window>>>,
-    memory: Arc<Registered>,
-}
-
-impl Binding {
-    /// Kills the key for good.
-    pub fn close(&self) {
-        if let Some(Err(error)) = self.window.lock().take().map(Window::destroy) {
-            mem::forget(self.memory.clone());
-            tracing::warn!(%error, "leaking the memory under a window");
-        }
-    }
-}
-
-impl Drop for Binding {
-    fn drop(&mut self) {
-        self.close();
-    }
 }
 
 impl<K: Connected> QueuePair<K, Rts> {

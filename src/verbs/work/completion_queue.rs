@@ -16,8 +16,8 @@ use crate::{
     Error, ErrorKind, Result,
     verbs::{
         Device,
-        channel::ChannelEvents,
         raw::{Poller, Wc, status, wc_opcode},
+        work::ChannelEvents,
     },
 };
 

@@ -19,8 +19,8 @@ use crate::{
     Error, ErrorKind, Result,
     verbs::{
         Device,
-        channel::ChannelEvents,
         raw::{self, Poller, Wc},
+        work::ChannelEvents,
     },
 };
 

@@ -3,6 +3,8 @@
 mod batch;
 mod completion;
 mod completion_queue;
+mod events;
+mod fault;
 mod header;
 mod ledger;
 pub mod op;
@@ -25,8 +27,9 @@ pub use payload::{Inline, Piece, Sink, Source};
 pub use post_error::PostError;
 pub use request::Request;
 
-use post_error::Fault;
+use fault::Fault;
 
+pub(super) use events::ChannelEvents;
 pub(super) use header::Header;
 pub(super) use ledger::Ledger;
 pub(super) use receive_queue::ReceiveQueue;

@@ -2,32 +2,11 @@
 
 use std::{fmt, io, sync::LazyLock};
 
-use super::{Limits, Ring};
+use super::{Fault, Limits, Ring};
 use crate::{
     Error, ErrorKind,
     verbs::{Buffer, Buffers},
 };
-
-/// Why a request was refused.
-#[derive(Clone, Copy, Debug)]
-pub enum Fault {
-    Full,
-    ForeignBuffer,
-    ForeignDestination,
-    EmptySlice,
-    SliceOutside { end: u64 },
-    TooManySegments { count: u64 },
-    InlineTooLong { bytes: u64 },
-    MessageTooLong { bytes: u64 },
-    RemoteTooSmall { bytes: u64 },
-    SinkTooSmall { wanted: u64 },
-    NotAWord,
-    NoAtomics,
-    NoReads,
-    SharedReceives,
-    Unfinished,
-    Device { errno: i32 },
-}
 
 /// A request that was not posted. It gives the buffers back, and the queue is as it was.
 ///

@@ -10,22 +10,19 @@
 
 pub(crate) mod attributes;
 pub(crate) mod copy;
+pub(crate) mod ibverbs;
 pub(crate) mod interfaces;
 pub(crate) mod mapped;
+pub(crate) mod mlx5;
+mod names;
 pub(crate) mod pages;
 pub(crate) mod process;
 pub(crate) mod real_time;
 pub(crate) mod schedule;
 pub(crate) mod shared_bytes;
-pub(crate) mod work;
-
-pub(crate) mod ibverbs;
-
-pub(crate) mod mlx5;
-
 pub(crate) mod shm;
-
 pub(crate) mod sim;
+pub(crate) mod work;
 
 use std::{
     any::Any,
@@ -44,19 +41,10 @@ use attributes::{
     Access, DeviceAttributes, Event, GidEntry, Path, PortAttributes, QpCapacity, QpKind, QpState,
     Transition,
 };
+pub(crate) use names::open;
 use pages::Span;
-use schedule::Scheduler;
+use schedule::{Task, Time};
 use work::{Poller, RecvPoster, SendPoster, Wc};
-
-/// Opens `shm`, `sim`, `sim:OPTIONS`, or an adapter by its name without a port.
-pub(crate) fn open(name: &str) -> Result<Arc<dyn Context>> {
-    match name.split_once(':') {
-        Some(("sim", options)) => sim::open(options),
-        None if name == "sim" => sim::open(""),
-        None if name == "shm" => shm::open(),
-        _ => ibverbs::open(name),
-    }
-}
 
 /// What many systems allow an ordinary user. The built-in caps fit in it.
 pub(crate) const COMMON_LOCKED_MEMORY: u64 = 8 << 20;
@@ -325,4 +313,47 @@ pub(crate) trait QueuePair: Any + Send + Sync {
     /// queues or vanish. After an error the device may still reach posted buffers, which must then
     /// be leaked.
     fn destroy(self: Box<Self>) -> Result<()>;
+}
+
+/// Real time for real devices, which all share one; virtual time for a simulated fabric.
+pub(crate) trait Scheduler: Send + Sync {
+    fn now(&self) -> Time;
+
+    /// Virtual time passes only in polls and waits, so spinning before a wait gains nothing.
+    fn is_virtual(&self) -> bool;
+
+    /// A way to sleep until one of `channels`, or the asynchronous events of one of `devices`, has
+    /// something to take.
+    fn waiter(
+        &self,
+        channels: &[Arc<dyn Channel>],
+        devices: &[Arc<dyn Context>],
+    ) -> Result<Arc<dyn Waiter>>;
+
+    /// Runs `task` soon, and again whenever `waiter` would wake or the time that it asked for
+    /// comes, without any call on the task's owner. Dropping the result stops that, and returns
+    /// once no run is under way on another thread.
+    fn spawn(
+        &self,
+        waiter: Arc<dyn Waiter>,
+        task: Arc<dyn Task>,
+    ) -> Result<Box<dyn Any + Send + Sync>>;
+}
+
+pub(crate) trait Waiter: Any + Send + Sync {
+    /// Returns when a source has something, after a [`Waiter::wake`] that no wait has yet seen, at
+    /// `until`, or for no reason. It takes nothing from the sources, and clears the alarm.
+    fn wait(&self, until: Time);
+
+    /// Ends the current or the next wait. Any thread may call it, a task included.
+    fn wake(&self);
+
+    /// Readable when [`Waiter::wait`] would return at once, and after the alarm.
+    fn fd(&self) -> Result<BorrowedFd<'_>>;
+
+    /// Makes [`Waiter::fd`] readable at `at`.
+    fn set_alarm(&self, at: Time);
+
+    /// Stops watching the sources of a device that has failed.
+    fn forget(&self, _channel: &Arc<dyn Channel>, _device: Option<&Arc<dyn Context>>) {}
 }

@@ -21,9 +21,9 @@ use rustix::{
 };
 
 use super::{
-    Channel, Context,
+    Channel, Context, Scheduler, Waiter,
     process::{Origin, above_stdio},
-    schedule::{NEVER, Scheduler, Task, Time, Waiter},
+    schedule::{NEVER, Task, Time},
 };
 use crate::{Error, ErrorKind, Result};
 

@@ -6,7 +6,7 @@ use std::{mem::ManuallyDrop, sync::Arc};
 use crate::Result;
 pub(crate) use crate::provider::{
     AddressHandle, COMMON_LOCKED_MEMORY, Channel, CompletionQueue, Context, Domain, Join,
-    Membership, QpSpec, QueuePair, Region, SharedRecvQueue, Window,
+    Membership, QpSpec, QueuePair, Region, Scheduler, SharedRecvQueue, Waiter, Window,
     attributes::*,
     copy::{SHORT_BELOW, copy, prefetch, prefetch_to_write},
     interfaces::address_of,

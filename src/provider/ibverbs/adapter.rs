@@ -2,11 +2,10 @@
 
 use std::{
     any::Any,
-    ffi::{c_int, c_void},
+    ffi::c_int,
     fmt,
-    fs::{self, File},
+    fs::File,
     io, mem,
-    os::fd::BorrowedFd,
     path::PathBuf,
     process,
     sync::{
@@ -18,22 +17,15 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    completion::{CompChannel, Cq},
-    convert::{Zeroed, count, text},
-    domain::Pd,
-    explain, fork,
-    handle::check,
-    locked_memory, mlx5, multicast,
-    window::WindowOps,
+    convert::{Zeroed, check, count, text},
+    fork,
+    locked_memory::allocation,
 };
 use crate::{
     Error, ErrorKind, Result,
     provider::{
-        Channel, CompletionQueue, Context, Domain, Join, Membership,
-        attributes::{DeviceAttributes, Event, GidEntry, PortAttributes, PortCounters},
+        attributes::DeviceAttributes,
         process::StdioGuard,
-        real_time::RealTime,
-        schedule::Scheduler,
         work::{PollFn, PostFn, RecvWr, SendWr},
     },
     sys::{c, verbs::Verbs},
@@ -66,6 +58,21 @@ pub(super) struct DataPath {
     pub arm: Option<unsafe extern "C" fn(*mut c::ibv_cq, c_int) -> c_int>,
 }
 
+/// The driver's entries, which libibverbs calls from inline functions alone.
+#[derive(Clone, Copy)]
+pub(super) struct WindowOps {
+    pub alloc: unsafe extern "C" fn(*mut c::ibv_pd, c::ibv_mw_type) -> *mut c::ibv_mw,
+    pub dealloc: unsafe extern "C" fn(*mut c::ibv_mw) -> c_int,
+}
+
+impl WindowOps {
+    pub fn new(ops: &c::ibv_context_ops, device: &c::ibv_device_attr) -> Option<Self> {
+        let type_2 = c::IBV_DEVICE_MEM_WINDOW_TYPE_2A | c::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+        let offered = device.device_cap_flags & type_2 != 0 && device.max_mw > 0;
+        offered.then_some(Self { alloc: ops.alloc_mw?, dealloc: ops.dealloc_mw? })
+    }
+}
+
 struct OpenContext {
     raw: *mut c::ibv_context,
     verbs: &'static Verbs,
@@ -74,7 +81,7 @@ struct OpenContext {
     adopted: bool,
 }
 
-// SAFETY: libibverbs lets any thread use a context, and locks inside. `Adapter::open` refuses a
+// SAFETY: libibverbs lets any thread use a context, and locks inside. `check_locking` refuses a
 // driver that was told not to.
 unsafe impl Send for OpenContext {}
 // SAFETY: as above.
@@ -103,12 +110,12 @@ impl Adapter {
         if let Err(cause) = File::options().read(true).write(true).open(&node)
             && cause.kind() == io::ErrorKind::PermissionDenied
         {
-            return Err(explain::open(&name, &node, cause));
+            return Err(cannot_open(&name, &node, cause));
         }
         // SAFETY: the caller's contract.
         let raw = unsafe { (verbs.ibv_open_device)(device) };
         if raw.is_null() {
-            return Err(explain::open(&name, &node, io::Error::last_os_error()));
+            return Err(cannot_open(&name, &node, io::Error::last_os_error()));
         }
         let adapter =
             Self::new(OpenContext { raw, verbs, process: process::id(), adopted: false })?;
@@ -139,7 +146,6 @@ impl Adapter {
             return Err(Error::new(ErrorKind::Unsupported, message));
         };
         let mut attributes = attributes(name, &limits, facts.transport_type);
-        mlx5::check_locking(&attributes)?;
         if ops.post_srq_recv.is_none() {
             attributes.max_srq_wr = 0;
         }
@@ -196,7 +202,7 @@ impl Adapter {
         self.context.adopted && unsafe { libc::poll(&mut poll, 1, 0) } != 1
     }
 
-    fn async_fd(&self) -> c_int {
+    pub fn async_fd(&self) -> c_int {
         // SAFETY: the context is open, and the field is fixed.
         unsafe { (*self.raw()).async_fd }
     }
@@ -205,103 +211,6 @@ impl Adapter {
 impl fmt::Display for Adapter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.attributes.name)
-    }
-}
-
-impl Context for Adapter {
-    fn attributes(&self) -> &DeviceAttributes {
-        &self.attributes
-    }
-
-    fn port(&self, port: u8) -> Result<PortAttributes> {
-        self.port_attributes(port)
-    }
-
-    fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
-        self.gid_table(port)
-    }
-
-    fn pkeys(&self, port: u8) -> Result<Vec<u16>> {
-        self.pkey_table(port)
-    }
-
-    fn create_domain(self: Arc<Self>) -> Result<Arc<dyn Domain>> {
-        Ok(Arc::new(Pd::new(&self)?))
-    }
-
-    fn create_channel(self: Arc<Self>) -> Result<Arc<dyn Channel>> {
-        // Drivers bind their vectors to processors in turn, so the ranks of a host get different ones.
-        let vector = rustix::thread::sched_getcpu() as u32 % self.completion_vectors();
-        self.create_channel_on(vector)
-    }
-
-    fn completion_vectors(&self) -> u32 {
-        // SAFETY: the context is open, and the field is fixed.
-        count(unsafe { (*self.raw()).num_comp_vectors }).max(1)
-    }
-
-    fn create_channel_on(self: Arc<Self>, vector: u32) -> Result<Arc<dyn Channel>> {
-        Ok(Arc::new(CompChannel::new(&self, vector)?))
-    }
-
-    fn create_cq(
-        self: Arc<Self>,
-        entries: u32,
-        channel: Option<&Arc<dyn Channel>>,
-    ) -> Result<Arc<dyn CompletionQueue>> {
-        Ok(Arc::new(Cq::new(&self, entries, channel)?))
-    }
-
-    fn next_event(&self) -> Option<Event> {
-        self.take_event()
-    }
-
-    fn event_fd(&self) -> Result<BorrowedFd<'_>> {
-        // SAFETY: it stays open as long as the context.
-        Ok(unsafe { BorrowedFd::borrow_raw(self.async_fd()) })
-    }
-
-    fn scheduler(&self) -> Arc<dyn Scheduler> {
-        Arc::new(RealTime)
-    }
-
-    fn flushes_shared_receives(&self) -> bool {
-        !self.attributes.is_soft_roce()
-    }
-
-    fn locked_memory(&self) -> u64 {
-        locked_memory::limit().filter(|_| !locked_memory::may_exceed_limit()).unwrap_or(u64::MAX)
-    }
-
-    fn has_windows(&self) -> bool {
-        self.window_ops.is_some()
-    }
-
-    fn counters(&self, port: u8) -> PortCounters {
-        self.port_counters(port)
-    }
-
-    fn rate_gbit(&self, port: u8) -> Option<f64> {
-        // As in "100 Gb/sec (4X EDR)".
-        let text = fs::read_to_string(self.sysfs.join(format!("ports/{port}/rate"))).ok()?;
-        text.split_whitespace().next()?.parse().ok().filter(|&rate| rate > 0.0)
-    }
-
-    fn numa_node(&self) -> Option<u32> {
-        // It is -1 where unknown.
-        fs::read_to_string(self.sysfs.join("device/numa_node")).ok()?.trim().parse().ok()
-    }
-
-    fn guid(&self) -> u64 {
-        u64::from_be(self.limits.node_guid)
-    }
-
-    fn join(&self, request: &Join) -> Result<Membership> {
-        multicast::join(self, request)
-    }
-
-    fn handle(&self) -> *mut c_void {
-        self.raw().cast()
     }
 }
 
@@ -361,4 +270,20 @@ pub(super) fn set_nonblocking(fd: c_int) -> Result<()> {
         libc::fcntl(fd, libc::F_SETFL, libc::fcntl(fd, libc::F_GETFL) | libc::O_NONBLOCK)
     };
     if result < 0 { Err(Error::last_os("make an event descriptor non-blocking")) } else { Ok(()) }
+}
+
+/// `node` is the device's file.
+fn cannot_open(name: &str, node: &str, cause: io::Error) -> Error {
+    let advice = match cause.raw_os_error() {
+        Some(libc::EACCES | libc::EPERM) => {
+            "give this user read and write access to it, as rdma-core's udev rules do, or pass it \
+             to the container with `--device`"
+        }
+        Some(libc::ENOENT | libc::ENXIO | libc::ENODEV) => {
+            "run `modprobe ib_uverbs`, or pass it to the container with `--device`"
+        }
+        _ => return allocation(&format!("open {name}"), cause),
+    };
+    let message = format!("cannot open {name}: {node}: {cause}; {advice}");
+    Error::new(ErrorKind::Unavailable, message)
 }

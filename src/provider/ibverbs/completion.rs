@@ -4,8 +4,10 @@ use std::{ffi::c_void, os::fd::BorrowedFd, ptr, sync::Arc};
 
 use super::{
     adapter::{Adapter, new_id, set_nonblocking},
+    convert::check,
     explain,
-    handle::{Handle, check},
+    handle::Handle,
+    locked_memory::allocation,
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -94,7 +96,7 @@ impl Cq {
             let raw = (verbs.ibv_create_cq)(adapter.raw(), size, context, raw_channel, vector);
             Handle::new(adapter, "completion queue", raw, verbs.ibv_destroy_cq)
         };
-        let handle = handle.map_err(|cause| explain::allocation(&action, cause))?;
+        let handle = handle.map_err(|cause| allocation(&action, cause))?;
         // SAFETY: the queue is alive, and nothing resizes it.
         let granted = unsafe { (*handle.raw()).cqe };
         explain::within(&action, "largest queue", entries, granted.max(0) as u32)?;

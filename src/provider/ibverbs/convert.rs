@@ -1,6 +1,9 @@
 //! Between the seam's plain values and libibverbs' structures.
 
-use std::{ffi::c_char, mem};
+use std::{
+    ffi::{c_char, c_int},
+    io, mem,
+};
 
 use crate::{
     provider::attributes::{GlobalRoute, Path},
@@ -89,6 +92,15 @@ pub(super) fn path_from_c(attr: &c::ibv_ah_attr) -> Path {
             traffic_class: attr.grh.traffic_class,
             flow_label: attr.grh.flow_label,
         }),
+    }
+}
+
+/// The result of a call that returns an `errno`. Some drivers negate it, or return -1 and set it.
+pub(super) fn check(result: c_int) -> io::Result<()> {
+    match result {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        errno => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
     }
 }
 

@@ -1,17 +1,14 @@
-//! Protection domains, and their memory regions, shared receive queues and address handles.
+//! What a protection domain makes, with its memory regions and address handles.
 
-use std::{
-    ffi::{c_int, c_void},
-    ptr,
-    sync::Arc,
-};
+use std::{ffi::c_void, ptr, sync::Arc};
 
 use super::{
-    adapter::{Adapter, new_id},
+    adapter::new_id,
     convert::{Zeroed, count, path_from_c, path_to_c},
     explain,
-    handle::{Handle, check},
-    mlx5,
+    handle::Handle,
+    locked_memory::allocation,
+    pd::{Pd, Srq},
     queue_pair::Qp,
     thread_domain,
     window::Mw,
@@ -26,56 +23,6 @@ use crate::{
     },
     sys::c,
 };
-
-/// A parent domain keeps its thread domain, and the domain whose protection it has.
-pub(super) struct Pd(
-    pub Handle<c::ibv_pd>,
-    #[expect(dead_code)] pub Option<Box<(Handle<c::ibv_td>, Arc<Pd>)>>,
-);
-
-impl Pd {
-    pub fn new(adapter: &Arc<Adapter>) -> Result<Self> {
-        adapter.check_process()?;
-        let verbs = adapter.verbs;
-        // SAFETY: the context is open, and the result is a new domain or null.
-        let handle = unsafe {
-            let raw = (verbs.ibv_alloc_pd)(adapter.raw());
-            Handle::new(adapter, "protection domain", raw, verbs.ibv_dealloc_pd)
-        };
-        handle.map(Self::first).map_err(|cause| {
-            Error::os(format_args!("create a protection domain on {adapter}"), cause)
-        })
-    }
-
-    /// # Safety
-    /// `raw` is a live domain, which outlives the result.
-    pub unsafe fn adopt(adapter: &Arc<Adapter>, raw: *mut c::ibv_pd) -> Result<Self> {
-        extern "C" fn keep(_: *mut c::ibv_pd) -> c_int {
-            0
-        }
-        // SAFETY: the caller's contract, and `keep` leaves the domain to its owner.
-        unsafe {
-            if (*raw).context != adapter.raw() {
-                let message = format!("cannot adopt {adapter}: the domain is of another context");
-                return Err(Error::invalid(message));
-            }
-            Handle::new(adapter, "protection domain", raw, keep)
-                .map(Self::first)
-                .map_err(|cause| Error::os("adopt a protection domain", cause))
-        }
-    }
-
-    fn first(handle: Handle<c::ibv_pd>) -> Self {
-        let adapter = &handle.adapter;
-        adapter.is_always_relaxed.get_or_init(|| mlx5::needs_relaxed_ordering(&handle));
-        Self(handle, None)
-    }
-
-    /// The adapter, if this process may create objects on it.
-    pub fn adapter(&self) -> Result<&Arc<Adapter>> {
-        self.0.adapter.check_process().map(|()| &self.0.adapter)
-    }
-}
 
 impl Domain for Pd {
     unsafe fn register(self: Arc<Self>, span: Span<'_>, access: Access) -> Result<Box<dyn Region>> {
@@ -140,7 +87,7 @@ impl Domain for Pd {
             let raw = (verbs.ibv_create_srq)(self.0.raw(), &mut init);
             Handle::new(adapter, "shared receive queue", raw, verbs.ibv_destroy_srq)
         };
-        let handle = handle.map_err(|cause| explain::allocation(&action, cause))?;
+        let handle = handle.map_err(|cause| allocation(&action, cause))?;
         let poster = RecvPoster { post, queue: handle.raw().cast() };
         Ok(Arc::new(Srq { handle, id, poster, _domain: self }))
     }
@@ -224,37 +171,6 @@ impl Region for Mr {
 
     fn handle(&self) -> *mut c_void {
         self.handle.raw().cast()
-    }
-}
-
-pub(super) struct Srq {
-    pub handle: Handle<c::ibv_srq>,
-    id: usize,
-    poster: RecvPoster,
-    _domain: Arc<Pd>,
-}
-
-impl SharedRecvQueue for Srq {
-    fn id(&self) -> u64 {
-        self.id as u64
-    }
-
-    fn poster(&self) -> RecvPoster {
-        self.poster
-    }
-
-    fn arm_limit(&self, limit: u32) -> Result<()> {
-        let adapter = &self.handle.adapter;
-        adapter.check_process()?;
-        let mut attr = c::ibv_srq_attr { max_wr: 0, max_sge: 0, srq_limit: limit };
-        // SAFETY: the queue is alive, and the pointer is to a local.
-        check(unsafe {
-            (adapter.verbs.ibv_modify_srq)(self.handle.raw(), &mut attr, c::IBV_SRQ_LIMIT)
-        })
-        .map_err(|cause| {
-            let action = format!("set the limit of a shared receive queue on {adapter} to {limit}");
-            explain::refusal(&action, "it must be below the queue's depth", cause)
-        })
     }
 }
 

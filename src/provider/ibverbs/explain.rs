@@ -4,7 +4,7 @@ use std::io;
 
 use super::{
     adapter::Adapter,
-    locked_memory::{self, size},
+    locked_memory::{allocation, pinning, size},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -14,22 +14,6 @@ use crate::{
 
 pub(super) fn no_such_device(name: &str) -> Error {
     let message = format!("there is no device {}; `eagerlink doctor` may say why", Quoted(name));
-    Error::new(ErrorKind::Unavailable, message)
-}
-
-/// `node` is the device's file.
-pub(super) fn open(name: &str, node: &str, cause: io::Error) -> Error {
-    let advice = match cause.raw_os_error() {
-        Some(libc::EACCES | libc::EPERM) => {
-            "give this user read and write access to it, as rdma-core's udev rules do, or pass it \
-             to the container with `--device`"
-        }
-        Some(libc::ENOENT | libc::ENXIO | libc::ENODEV) => {
-            "run `modprobe ib_uverbs`, or pass it to the container with `--device`"
-        }
-        _ => return allocation(&format!("open {name}"), cause),
-    };
-    let message = format!("cannot open {name}: {node}: {cause}; {advice}");
     Error::new(ErrorKind::Unavailable, message)
 }
 
@@ -47,36 +31,6 @@ pub(super) fn refusal(action: &str, reason: &str, cause: io::Error) -> Error {
         Some(libc::EINVAL) => Error::invalid(format!("cannot {action}: {reason}")),
         _ => Error::os(action, cause),
     }
-}
-
-/// For a call that pins memory: regions and queues all count against the locked-memory limit.
-pub(super) fn allocation(action: &str, cause: io::Error) -> Error {
-    pinning(action, None, cause)
-}
-
-/// As [`allocation`], with the `bytes` that the call pins if they are known.
-fn pinning(action: &str, bytes: Option<u64>, cause: io::Error) -> Error {
-    let reason = match (cause.raw_os_error(), locked_memory::limit()) {
-        // The kernel says `EPERM` where the limit is 0.
-        (Some(libc::ENOMEM | libc::EAGAIN), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => {
-            let pinned = locked_memory::in_use().filter(|&bytes| bytes > 0);
-            let used = pinned.map(|bytes| format!(", of which {} is in use", size(bytes)));
-            // A range that is not aligned takes up to two more pages, of up to 64 KiB.
-            let enough = bytes.map(|it| (pinned.unwrap_or(0) + it).div_ceil(1024) + 128);
-            let enough = enough.filter(|kib| kib * 1024 > limit);
-            format!(
-                "the locked-memory limit is {}{}; raise it with `ulimit -l`{}",
-                size(limit),
-                used.unwrap_or_default(),
-                enough.map(|kib| format!(" to {kib} or more")).unwrap_or_default()
-            )
-        }
-        (Some(libc::ENOMEM | libc::EAGAIN), None) => {
-            "the device or the host is out of resources; free some, or ask for less".into()
-        }
-        _ => return Error::os(action, cause),
-    };
-    Error::new(ErrorKind::Exhausted, format!("cannot {action}: {reason}"))
 }
 
 pub(super) fn register(adapter: &Adapter, len: usize, access: Access, cause: io::Error) -> Error {

@@ -2,7 +2,7 @@
 
 use std::sync::Once;
 
-use super::handle::check;
+use super::convert::check;
 use crate::sys::verbs::Verbs;
 
 /// `IBV_FORK_UNNEEDED`

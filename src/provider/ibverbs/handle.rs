@@ -2,7 +2,7 @@
 
 use std::{ffi::c_int, io, mem, ptr, sync::Arc};
 
-use super::adapter::Adapter;
+use super::{adapter::Adapter, convert::check};
 use crate::{Error, Result};
 
 /// A live object of an adapter. A struct that holds one lists it before the object's parents, so
@@ -73,14 +73,5 @@ impl<T> Drop for Handle<T> {
         {
             tracing::warn!("{error}; it is leaked");
         }
-    }
-}
-
-/// The result of a call that returns an `errno`. Some drivers negate it, or return -1 and set it.
-pub(super) fn check(result: c_int) -> io::Result<()> {
-    match result {
-        0 => Ok(()),
-        -1 => Err(io::Error::last_os_error()),
-        errno => Err(io::Error::from_raw_os_error(errno.saturating_abs())),
     }
 }

@@ -7,6 +7,7 @@
 mod adapter;
 pub(crate) mod cm;
 mod completion;
+mod context;
 mod convert;
 mod domain;
 mod events;
@@ -17,6 +18,7 @@ mod layout;
 pub(crate) mod locked_memory;
 mod mlx5;
 mod multicast;
+mod pd;
 mod port;
 mod queue_pair;
 mod socket_address;
@@ -54,9 +56,13 @@ fn open_here(name: &str) -> Result<Arc<dyn Context>> {
     })?;
     match list.devices().find(|(found, _)| found == name) {
         // SAFETY: the list keeps its devices alive.
-        Some((_, device)) => Ok(Arc::new(unsafe { Adapter::open(list.verbs, device) }?)),
+        Some((_, device)) => Ok(checked(unsafe { Adapter::open(list.verbs, device) }?)?),
         None => Err(explain::no_such_device(name)),
     }
+}
+
+fn checked(adapter: Adapter) -> Result<Arc<Adapter>> {
+    mlx5::check_locking(&adapter.attributes).map(|()| Arc::new(adapter))
 }
 
 /// Uses a context, and a domain unless that is null, which other code opened and will close.
@@ -69,11 +75,11 @@ pub(crate) unsafe fn adopt(
     domain: *mut c_void,
 ) -> Result<(Arc<dyn Context>, Arc<dyn Domain>)> {
     // SAFETY: the caller's contract.
-    let adapter = Arc::new(unsafe { Adapter::adopt(sys::verbs::get()?, context.cast()) }?);
+    let adapter = checked(unsafe { Adapter::adopt(sys::verbs::get()?, context.cast()) }?)?;
     let domain = match domain.is_null() {
-        true => domain::Pd::new(&adapter)?,
+        true => pd::Pd::new(&adapter)?,
         // SAFETY: the caller's contract.
-        false => unsafe { domain::Pd::adopt(&adapter, domain.cast()) }?,
+        false => unsafe { pd::Pd::adopt(&adapter, domain.cast()) }?,
     };
     Ok((adapter, Arc::new(domain)))
 }

@@ -4,8 +4,7 @@ use std::{cell::LazyCell, ffi::CString, fs, net::Ipv6Addr};
 
 use super::{
     adapter::Adapter,
-    convert::{Zeroed, count, gid_from_c, mtu_from_c},
-    handle::check,
+    convert::{Zeroed, check, count, gid_from_c, mtu_from_c},
 };
 use crate::{
     Error, ErrorKind, Result,

@@ -13,11 +13,11 @@ use parking_lot::Mutex;
 use super::{
     adapter::Adapter,
     completion::Cq,
-    convert::{Zeroed, gid_to_c, path_to_c},
-    domain::{Pd, Srq},
+    convert::{Zeroed, check, gid_to_c, path_to_c},
     explain,
-    handle::{Handle, check},
+    handle::Handle,
     mlx5,
+    pd::{Pd, Srq},
 };
 use crate::{
     Error, ErrorKind, Result,

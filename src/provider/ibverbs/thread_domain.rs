@@ -2,7 +2,7 @@
 
 use std::{ptr, sync::Arc};
 
-use super::{domain::Pd, handle::Handle};
+use super::{handle::Handle, pd::Pd};
 use crate::{Error, ErrorKind, Result, sys::c};
 
 /// A parent domain of `domain` with a new thread domain.

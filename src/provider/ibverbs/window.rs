@@ -1,27 +1,9 @@
 //! Memory windows of type 2.
 
-use std::{
-    ffi::{c_int, c_void},
-    sync::Arc,
-};
+use std::{ffi::c_void, sync::Arc};
 
-use super::{domain::Pd, handle::Handle};
+use super::{handle::Handle, pd::Pd};
 use crate::{Error, ErrorKind, Result, provider::Window, sys::c};
-
-/// The driver's entries, which libibverbs calls from inline functions alone.
-#[derive(Clone, Copy)]
-pub(super) struct WindowOps {
-    alloc: unsafe extern "C" fn(*mut c::ibv_pd, c::ibv_mw_type) -> *mut c::ibv_mw,
-    dealloc: unsafe extern "C" fn(*mut c::ibv_mw) -> c_int,
-}
-
-impl WindowOps {
-    pub fn new(ops: &c::ibv_context_ops, device: &c::ibv_device_attr) -> Option<Self> {
-        let type_2 = c::IBV_DEVICE_MEM_WINDOW_TYPE_2A | c::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
-        let offered = device.device_cap_flags & type_2 != 0 && device.max_mw > 0;
-        offered.then_some(Self { alloc: ops.alloc_mw?, dealloc: ops.dealloc_mw? })
-    }
-}
 
 pub(super) struct Mw {
     handle: Handle<c::ibv_mw>,

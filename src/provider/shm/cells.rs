@@ -14,7 +14,7 @@ use std::{
 
 use super::{
     MTU_BYTES,
-    layout::{Line, Parts, Shareable, Shared, bytes_for},
+    parts::{Line, Parts, Shareable, Shared, bytes_for},
     staging::{Presence, Record},
 };
 use crate::{

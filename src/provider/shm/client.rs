@@ -14,7 +14,6 @@ use rustix::process::geteuid;
 
 use super::{
     hub::Hub,
-    send_queue::SendQueue,
     socket::{Message, Received, Socket, is_transient, topic, verdict},
 };
 use crate::{Error, ErrorKind, Result, units::Gid};
@@ -29,8 +28,13 @@ pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// a process that was stopped finds it still there.
 pub(super) const IDLE_SWEEPS: u8 = 5;
 
-/// The send queues that are stalled for an answer.
-pub(super) type Waiters = Vec<Weak<SendQueue>>;
+/// A send queue that is stalled for an answer.
+pub(super) trait Waiter: Send + Sync {
+    /// Goes on, since its owner need not poll, as it would not for an adapter.
+    fn resume(&self);
+}
+
+pub(super) type Waiters = Vec<Weak<dyn Waiter>>;
 
 enum Connection {
     /// Not yet tried, or the peer's backlog is full.
@@ -93,7 +97,7 @@ impl Client {
     pub fn ask(
         &mut self,
         question: Message,
-        waiter: Option<&Weak<SendQueue>>,
+        waiter: Option<&Weak<dyn Waiter>>,
     ) -> Result<Option<Vec<u8>>> {
         self.ask_with(question, Vec::new, waiter)
     }
@@ -103,7 +107,7 @@ impl Client {
         &mut self,
         question: Message,
         body: impl FnOnce() -> Vec<u8>,
-        waiter: Option<&Weak<SendQueue>>,
+        waiter: Option<&Weak<dyn Waiter>>,
     ) -> Result<Option<Vec<u8>>> {
         self.check()?;
         if let Some(mut outcome) = self.outcomes.remove(&question) {

@@ -14,15 +14,16 @@ use std::{
 };
 
 use super::{
+    client::Waiter,
     inbox::Inbox,
     keys::Grant,
-    layout::{Arrivals, Phase, Shared, fingerprint},
+    layout::{Arrivals, Phase, fingerprint},
     link::{Greeting, Link},
     offers::{Claim, UNPROTECTED},
+    parts::Shared,
     peer_memory::Window,
     remote::RemoteInbox,
     request::{Request, scatter},
-    send_queue::SendQueue,
     socket::{MAX_BODY, Message, topic},
     staging::{MAX_FRAGMENT, Record, Staging},
 };
@@ -75,7 +76,7 @@ pub(super) struct Connection {
     pub remote: Arc<RemoteInbox>,
     staging: Shared<Staging>,
     /// The queue that this is part of.
-    queue: Weak<SendQueue>,
+    queue: Weak<dyn Waiter>,
     kind: QpKind,
     number: u32,
     /// What the peer's header holds if it is connected to us.
@@ -92,7 +93,7 @@ impl Connection {
         peer: Arc<Greeting>,
         remote: Arc<RemoteInbox>,
         own: &Inbox,
-        queue: Weak<SendQueue>,
+        queue: Weak<dyn Waiter>,
     ) -> Option<Self> {
         let Arrivals::Connected(staging) = &remote.mailbox.arrivals else { return None };
         Some(Self {
@@ -114,7 +115,7 @@ impl Connection {
         let status = match self.try_once(request) {
             Ok(()) => status::SUCCESS,
             Err(NoRoom) => {
-                self.remote.notify(&self.link, true);
+                self.link.notify(&self.remote, true);
                 return None;
             }
             Err(Fetching) => return None,
@@ -136,7 +137,7 @@ impl Connection {
                     _ if self.attempt.claim.is_some() => topic::FAILED_RECEIVE,
                     _ => topic::INVALID_REQUEST,
                 };
-                self.remote.fail(&self.link, self.established, why);
+                self.link.fail(&self.remote, self.established, why);
                 status
             }
         };
@@ -194,7 +195,7 @@ impl Connection {
         if let Some((claim, _)) = self.attempt.claim {
             return Ok(claim);
         }
-        let claim = self.remote.claim(&self.link, epoch).ok_or(NoReceive)?;
+        let claim = self.link.claim(&self.remote, epoch).ok_or(NoReceive)?;
         self.attempt.claim = Some((claim, epoch));
         Ok(claim)
     }
@@ -204,7 +205,7 @@ impl Connection {
             // SAFETY: a payload has room for `MAX_FRAGMENT` bytes, and no record is longer.
             unsafe { request.gather(record.offset as usize, payload, record.len as usize) }
         });
-        self.remote.notify(&self.link, urgent);
+        self.link.notify(&self.remote, urgent);
         if has_accepted(&self.remote, &self.staging, record.epoch, end) {
             Ok(())
         } else {
@@ -492,7 +493,7 @@ pub(super) unsafe fn apply(word: *mut u8, [code, compare_add, swap]: [u64; 3]) -
     })
 }
 
-/// After [`RemoteInbox::notify`]: whether the record that ends at `end` will be received.
+/// After [`Link::notify`]: whether the record that ends at `end` will be received.
 #[inline]
 pub(super) fn has_accepted(remote: &RemoteInbox, staging: &Staging, epoch: u32, end: u64) -> bool {
     let phase = remote.header().phase();

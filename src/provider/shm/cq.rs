@@ -5,7 +5,6 @@ use std::{
     cell::UnsafeCell,
     collections::VecDeque,
     ffi::{c_int, c_void},
-    mem::MaybeUninit,
     ptr, slice,
     sync::{
         Arc,
@@ -19,10 +18,11 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    channel::Bell,
+    bell::Bell,
     device::Device,
     doorbell::{Doorbell, MAX_MEMBERS},
     inbox::Inbox,
+    seat::{Output, Seat},
     send_queue::SendQueue,
     staging::Presence,
 };
@@ -40,39 +40,6 @@ const MAX_HOT: usize = 4;
 
 /// An inbox is watched once it has rung this often, so many equal senders seldom change the list.
 const RINGS_TO_HEAT: u8 = 16;
-
-/// The caller's room for completions.
-pub(super) struct Output<'a> {
-    room: &'a mut [MaybeUninit<Wc>],
-    len: usize,
-}
-
-impl Output<'_> {
-    #[inline]
-    pub fn room(&self) -> usize {
-        self.room.len() - self.len
-    }
-
-    #[inline]
-    pub fn push(&mut self, completion: Wc) {
-        self.room[self.len].write(completion);
-        self.len += 1;
-    }
-}
-
-/// A send queue's or an inbox's place in a completion queue.
-#[derive(Clone)]
-pub(super) struct Seat {
-    pub bell: Arc<Bell>,
-    pub member: u32,
-}
-
-impl Seat {
-    /// Asks the next poll for a visit.
-    pub fn ring(&self) {
-        self.bell.doorbell().ring(self.member);
-    }
-}
 
 pub(super) enum Member {
     Vacant,

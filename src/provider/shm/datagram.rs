@@ -103,6 +103,6 @@ pub(super) unsafe fn send(request: Request<'_>, sender: &Inbox) -> Option<()> {
     };
     cells.push(cells.take(address.client)?, record, fill).then(|| {
         let urgent = request.has(send_flag::SOLICITED) || cells.may_overflow(record.len);
-        remote.notify(&address.link, urgent);
+        address.link.notify(&remote, urgent);
     })
 }

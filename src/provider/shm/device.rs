@@ -1,13 +1,6 @@
-//! An open `shm` device: its identity, its limits and its one port.
+//! An open `shm` device: its identity, its limits and the numbers that it hands out.
 
-use std::{
-    any::Any,
-    collections::HashSet,
-    fs,
-    os::{fd::BorrowedFd, unix::fs::MetadataExt},
-    ptr,
-    sync::Arc,
-};
+use std::{any::Any, collections::HashSet, fs, os::unix::fs::MetadataExt, ptr, sync::Arc};
 
 use parking_lot::Mutex;
 use rustix::{
@@ -17,29 +10,18 @@ use rustix::{
 };
 
 use super::{
-    MAX_CQE, MAX_MESSAGE, MAX_QP, MAX_QP_WR, MAX_SGE,
-    channel::{Bell, Channel},
-    cq::Cq,
-    domain::{Domain, destination},
+    MAX_CQE, MAX_QP, MAX_QP_WR, MAX_SGE,
     hub::Hub,
     layout::MAX_CQ,
     link::Link,
     offers,
     peer_memory::read_process,
-    service::Service,
+    service::{Registry, Service},
 };
 use crate::{
-    Error, ErrorKind, Result,
-    provider::{
-        self, CompletionQueue, Context,
-        attributes::{
-            DeviceAttributes, Event, GidEntry, GidKind, LinkLayer, Path, PortAttributes, PortState,
-        },
-        real_time::RealTime,
-        schedule::Scheduler,
-        work::MULTICAST_QPN,
-    },
-    units::{Gid, Lid, Mtu},
+    Error, Result,
+    provider::{attributes::DeviceAttributes, work::MULTICAST_QPN},
+    units::Gid,
 };
 
 /// "shm" in ASCII.
@@ -48,13 +30,10 @@ const VENDOR_ID: u32 = 0x73_686d;
 /// InfiniBand keeps 0 and 1 for management.
 const FIRST_QP_NUMBER: u32 = 2;
 
-pub(crate) fn open() -> Result<Arc<dyn Context>> {
-    Ok(Device::open()?)
-}
-
 pub(super) struct Device {
     pub hub: Arc<Hub>,
-    attributes: DeviceAttributes,
+    pub registry: Arc<Registry>,
+    pub attributes: DeviceAttributes,
     numbers: Mutex<Numbers>,
     _service: Service,
 }
@@ -88,8 +67,13 @@ impl Device {
             remote_read_of_any_memory: peers_may_read_directly(),
             host_id: Some(host_id()),
         };
-        let _service = Service::start(hub.clone())?;
-        Ok(Arc::new(Self { hub, attributes, numbers: Mutex::default(), _service }))
+        let registry = Arc::<Registry>::default();
+        let _service = Service::start(hub.clone(), registry.clone())?;
+        Ok(Arc::new(Self { hub, registry, attributes, numbers: Mutex::default(), _service }))
+    }
+
+    pub fn link_to(&self, gid: Gid) -> Result<Arc<Link>> {
+        Link::to(&self.hub, &self.registry.links, gid)
     }
 
     /// `object` as our own type, if this device made it.
@@ -122,7 +106,7 @@ impl Device {
         self.numbers.lock().queue_pairs.remove(&number);
     }
 
-    fn take_doorbell(&self) -> Option<u32> {
+    pub fn take_doorbell(&self) -> Option<u32> {
         let mut numbers = self.numbers.lock();
         (0..MAX_CQ as u32).find(|&index| numbers.doorbells.insert(index))
     }
@@ -130,103 +114,6 @@ impl Device {
     pub fn release_doorbell(&self, index: u32) {
         self.numbers.lock().doorbells.remove(&index);
     }
-}
-
-impl Context for Device {
-    fn attributes(&self) -> &DeviceAttributes {
-        &self.attributes
-    }
-
-    fn port(&self, port: u8) -> Result<PortAttributes> {
-        check_port(port)?;
-        Ok(PortAttributes {
-            state: PortState::Active,
-            link_layer: LinkLayer::Memory,
-            lid: Lid::new(0),
-            sm_lid: Lid::new(0),
-            active_mtu: Mtu::MAX,
-            max_message: MAX_MESSAGE,
-            grh_required: true,
-        })
-    }
-
-    fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
-        check_port(port)?;
-        Ok(vec![GidEntry { index: 0, gid: self.hub.gid, kind: GidKind::InfiniBand }])
-    }
-
-    fn pkeys(&self, port: u8) -> Result<Vec<u16>> {
-        check_port(port)?;
-        Ok(vec![0xffff])
-    }
-
-    fn create_domain(self: Arc<Self>) -> Result<Arc<dyn provider::Domain>> {
-        Ok(Arc::new(Domain { id: self.hub.serial(), device: self }))
-    }
-
-    fn create_channel(self: Arc<Self>) -> Result<Arc<dyn provider::Channel>> {
-        Ok(Arc::new(Channel::new(self)?))
-    }
-
-    fn create_cq(
-        self: Arc<Self>,
-        entries: u32,
-        channel: Option<&Arc<dyn provider::Channel>>,
-    ) -> Result<Arc<dyn CompletionQueue>> {
-        check_limit("a completion queue", "entries", entries, MAX_CQE)?;
-        let channel = channel
-            .map(|channel| self.own(channel.clone(), "channel", |own: &Channel| &own.device))
-            .transpose()?;
-        let index = self.take_doorbell().ok_or_else(|| {
-            let message = format!("cannot create a completion queue on shm: all {MAX_CQ} are used");
-            Error::new(ErrorKind::Exhausted, message)
-        })?;
-        let bell = Bell::new(self.hub.clone(), index, channel.as_deref());
-        Ok(Arc::new(Cq::new(self, bell)))
-    }
-
-    fn resolve(&self, path: &Path, qpn: u32) -> Result<bool> {
-        Link::to(&self.hub, destination(path)?.gid)?.resolve(qpn)
-    }
-
-    fn next_event(&self) -> Option<Event> {
-        self.hub.next_event()
-    }
-
-    fn event_fd(&self) -> Result<BorrowedFd<'_>> {
-        Ok(self.hub.event_fd())
-    }
-
-    fn scheduler(&self) -> Arc<dyn Scheduler> {
-        Arc::new(RealTime)
-    }
-}
-
-pub(super) fn check_port(port: u8) -> Result<()> {
-    match port {
-        1 => Ok(()),
-        _ => {
-            Err(Error::new(ErrorKind::Unavailable, format!("shm has no port {port}, only port 1")))
-        }
-    }
-}
-
-/// What is granted of `what`: at least one, and an error past `max`.
-pub(super) fn check_limit(object: &str, what: &str, asked: u32, max: u32) -> Result<u32> {
-    if asked > max {
-        let message =
-            format!("cannot create {object} for {asked} {what} on shm: the most is {max}");
-        return Err(Error::invalid(message));
-    }
-    Ok(asked.max(1))
-}
-
-/// Room for a queue of `len` entries, which its user chose.
-pub(super) fn reserved<T>(len: u32) -> Result<Vec<T>> {
-    let mut queue = Vec::new();
-    let refusal = |_| Error::out_of_memory(format_args!("create a queue of {len} entries on shm"));
-    queue.try_reserve_exact(len as usize).map_err(refusal)?;
-    Ok(queue)
 }
 
 fn random_gid() -> Result<Gid> {

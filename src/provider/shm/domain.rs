@@ -7,19 +7,20 @@ use std::{
 
 use super::{
     MAX_SGE,
+    checks::{check_limit, check_port, destination},
     datagram::{Address, route_back},
-    device::{Device, check_limit, check_port},
+    device::Device,
     keys::{Grant, Registration, UNIVERSAL_LKEY},
-    link::Link,
     offers,
     queue_pair::Qp,
-    recv_queue::{RecvQueue, Srq},
+    recv_queue::RecvQueue,
+    shared_queue::Srq,
 };
 use crate::{
     Error, ErrorKind, Result,
     provider::{
         self, AddressHandle, QpSpec, QueuePair, SharedRecvQueue,
-        attributes::{Access, GlobalRoute, Path},
+        attributes::{Access, Path},
         pages::Span,
         work::Wc,
     },
@@ -81,7 +82,7 @@ impl provider::Domain for Domain {
 
     fn create_ah(self: Arc<Self>, path: &Path) -> Result<Arc<dyn AddressHandle>> {
         let route = destination(path)?;
-        let link = Link::to(&self.device.hub, route.gid)?;
+        let link = self.device.link_to(route.gid)?;
         Ok(Arc::new(Address::new(self.device.clone(), link, route)?))
     }
 
@@ -90,11 +91,6 @@ impl provider::Domain for Domain {
         let (service_level, global) = (completion.sl, Some(route_back(header)));
         Ok(Path { port, lid: Lid::new(0), source_path_bits: 0, service_level, global })
     }
-}
-
-pub(super) fn destination(path: &Path) -> Result<GlobalRoute> {
-    check_port(path.port)?;
-    path.global.ok_or_else(|| Error::invalid("shm is addressed by GID, and this path has none"))
 }
 
 struct Region {

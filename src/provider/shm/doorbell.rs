@@ -6,7 +6,7 @@ use std::sync::atomic::{
     fence,
 };
 
-use super::{MAX_QP, layout::Line};
+use super::{MAX_QP, parts::Line};
 
 /// Each queue pair can be a member twice, for its sends and for its receives.
 pub(super) const MAX_MEMBERS: usize = 2 * MAX_QP as usize;

@@ -1,25 +1,20 @@
-//! The state that a context shares with its service thread.
+//! The state that all of a context's objects share, with each other and with its service thread.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::VecDeque,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    sync::{
-        Arc, Weak,
-        atomic::{
-            AtomicBool, AtomicU32,
-            Ordering::{Relaxed, SeqCst},
-        },
+    sync::atomic::{
+        AtomicBool, AtomicU32,
+        Ordering::{Relaxed, SeqCst},
     },
 };
 
 use parking_lot::Mutex;
 
 use super::{
-    channel::Sleeper,
-    inbox::Inbox,
     keys::Registrations,
-    layout::{Directory, Parts, Shared},
-    link::Links,
+    layout::Directory,
+    parts::{Parts, Shared},
     socket::WakeSocket,
 };
 use crate::{
@@ -43,9 +38,6 @@ pub(super) struct Hub {
     pub directory: Shared<Directory>,
     pub directory_file: OwnedFd,
     pub registrations: Mutex<Registrations>,
-    pub inboxes: Mutex<HashMap<u32, Arc<Inbox>>>,
-    pub links: Mutex<Links>,
-    pub sleepers: Mutex<Vec<Weak<Sleeper>>>,
     /// What the service thread sleeps on.
     pub epoll: Epoll,
     /// Makes the service thread look at its flags and timers again.
@@ -75,9 +67,6 @@ impl Hub {
             directory: parts.take()?,
             directory_file,
             registrations: Mutex::default(),
-            inboxes: Mutex::default(),
-            links: Mutex::default(),
-            sleepers: Mutex::default(),
             epoll: Epoll::new()?,
             nudge: EventFd::new()?,
             retry_due: AtomicBool::new(false),
@@ -110,10 +99,6 @@ impl Hub {
             return Err(crate::Error::invalid(message));
         }
         Ok(())
-    }
-
-    pub fn inbox(&self, number: u32) -> Option<Arc<Inbox>> {
-        self.inboxes.lock().get(&number).cloned()
     }
 
     /// Has the service thread try again, after a pause, what links could not send.

@@ -19,12 +19,12 @@ use parking_lot::Mutex;
 use super::{
     MAX_QP_WR,
     cells::Cells,
-    cq::{Output, Seat},
     hub::Hub,
     layout::{Arrivals, Header, Mailbox, Phase},
     offers::UNPROTECTED,
     recv_queue::{Receives, RecvQueue},
     request::scatter,
+    seat::{Output, Seat},
     staging::{self, MAX_FRAGMENT, Presence, Record, Staging, flag},
 };
 use crate::provider::{

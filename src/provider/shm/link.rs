@@ -5,7 +5,7 @@ use std::{
     os::fd::{AsFd, OwnedFd},
     sync::{
         Arc, OnceLock, Weak,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, Ordering, fence},
     },
     time::Duration,
 };
@@ -13,16 +13,20 @@ use std::{
 use parking_lot::{Condvar, Mutex};
 
 use super::{
-    client::{Client, IDLE_SWEEPS, peer_failure},
+    client::{Client, IDLE_SWEEPS, Waiter, peer_failure},
     hub::Hub,
+    layout::Phase,
+    offers::Claim,
     peer_memory::{PeerMemory, Window},
     remote::RemoteInbox,
-    send_queue::SendQueue,
     socket::{Message, Received, WakeSocket, is_transient, topic},
 };
 use crate::{
     Error, ErrorKind, Result,
-    provider::{attributes::Event, pages::unfit},
+    provider::{
+        attributes::{Event, QpState},
+        pages::unfit,
+    },
     units::Gid,
 };
 
@@ -57,6 +61,7 @@ pub(super) struct Link {
     pub gid: Gid,
     pub gone: AtomicBool,
     pub hub: Arc<Hub>,
+    all: Arc<Mutex<Links>>,
     serial: u32,
     greeting: OnceLock<Arc<Greeting>>,
     /// Never held across a wait or a copy.
@@ -79,9 +84,9 @@ struct State {
 
 impl Link {
     /// The link to `gid`. Its first use finds out whether anybody is there.
-    pub fn to(hub: &Arc<Hub>, gid: Gid) -> Result<Arc<Self>> {
+    pub fn to(hub: &Arc<Hub>, all: &Arc<Mutex<Links>>, gid: Gid) -> Result<Arc<Self>> {
         hub.check_owner("reach a peer")?;
-        let mut links = hub.links.lock();
+        let mut links = all.lock();
         if let Some(known) = links.by_gid.get(&gid).and_then(Weak::upgrade) {
             return Ok(known);
         }
@@ -90,7 +95,8 @@ impl Link {
         let (inboxes, windows, greeting, answered) = Default::default();
         let state = State { client, inboxes, windows, crowded: 0, lease: None, resolving: false };
         let (hub, gone, state) = (hub.clone(), AtomicBool::new(false), Mutex::new(state));
-        let link = Arc::new(Self { gid, gone, hub, serial, greeting, state, answered });
+        let link =
+            Arc::new(Self { gid, gone, hub, all: all.clone(), serial, greeting, state, answered });
         links.by_gid.insert(gid, Arc::downgrade(&link));
         links.by_serial.insert(serial, Arc::downgrade(&link));
         if links.by_serial.len() == 1 {
@@ -143,7 +149,7 @@ impl Link {
     pub fn window(
         &self,
         key: u32,
-        waiter: Option<&Weak<SendQueue>>,
+        waiter: Option<&Weak<dyn Waiter>>,
     ) -> Result<Option<Arc<Window>>> {
         let mut state = self.state.lock();
         match state.windows.get(&key) {
@@ -157,7 +163,7 @@ impl Link {
         &self,
         question: Message,
         body: impl FnOnce() -> Vec<u8>,
-        waiter: &Weak<SendQueue>,
+        waiter: &Weak<dyn Waiter>,
     ) -> Result<Option<Vec<u8>>> {
         self.state.lock().client.ask_with(question, body, Some(waiter))
     }
@@ -213,8 +219,7 @@ impl Link {
         let waiters = state.client.settle(question, body);
         self.announce(&mut state);
         drop(state);
-        // Their owners need not poll, as they would not for an adapter.
-        waiters.iter().filter_map(Weak::upgrade).for_each(|queue| queue.lock().advance());
+        waiters.iter().filter_map(Weak::upgrade).for_each(|queue| queue.resume());
     }
 
     /// Maps what `answer` hands over, or returns its bytes.
@@ -307,6 +312,40 @@ impl Link {
         self.state.lock().lease = None;
     }
 
+    /// Takes the next receive that is posted at `remote`.
+    #[inline]
+    pub fn claim(&self, remote: &RemoteInbox, epoch: u32) -> Option<Claim> {
+        let offers = &remote.offers;
+        let claim = offers.claim(epoch)?;
+        if offers.crossed_limit(claim) {
+            self.tell(topic::LIMIT_REACHED, offers.id());
+        }
+        Some(claim)
+    }
+
+    /// Makes the owner of `remote` look at what was just staged.
+    #[inline]
+    pub fn notify(&self, remote: &RemoteInbox, urgent: bool) {
+        // Pairs with the fences after the owner clears `hot` and after it arms the doorbell.
+        fence(Ordering::SeqCst);
+        let doorbell = &*remote.doorbell;
+        if remote.header().hot.load(Ordering::Relaxed) == 0 {
+            doorbell.ring(remote.header().member.load(Ordering::Relaxed));
+        }
+        doorbell.trip(urgent, || self.wake(doorbell.channel()));
+    }
+
+    /// Fails `remote`, as its adapter would on a bad request. `why` is a [`topic`].
+    #[cold]
+    pub fn fail(&self, remote: &RemoteInbox, epoch: u32, why: u16) {
+        let unchanged = |phase: Phase| phase.epoch() == epoch && phase.receives();
+        if remote.header().enter(QpState::Error, unchanged) {
+            remote.doorbell.ring(remote.header().member.load(Ordering::Relaxed));
+            self.notify(remote, true);
+            self.tell(why, remote.number);
+        }
+    }
+
     /// Tells the peer's service thread something that needs no answer.
     #[cold]
     pub fn tell(&self, topic: u16, id: u32) {
@@ -332,7 +371,7 @@ impl Drop for Link {
         if self.hub.is_inherited() {
             return;
         }
-        let mut links = self.hub.links.lock();
+        let mut links = self.all.lock();
         links.by_serial.remove(&self.serial);
         if links.by_gid.get(&self.gid).is_some_and(|link| link.strong_count() == 0) {
             links.by_gid.remove(&self.gid);

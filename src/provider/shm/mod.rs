@@ -8,10 +8,13 @@
 //! them.
 #![allow(unsafe_code)]
 
+mod bell;
 mod cells;
 mod channel;
+mod checks;
 mod client;
 mod connected;
+mod context;
 mod cq;
 mod datagram;
 mod device;
@@ -23,19 +26,22 @@ mod keys;
 mod layout;
 mod link;
 mod offers;
+mod parts;
 mod peer_memory;
 mod queue_pair;
 mod recv_queue;
 mod remote;
 mod request;
+mod seat;
 mod send_queue;
 mod service;
+mod shared_queue;
 mod socket;
 mod staging;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use device::open;
+pub(crate) use context::open;
 
 const MAX_QP: u32 = 1 << 14;
 const MAX_QP_WR: u32 = 1 << 14;

@@ -10,7 +10,7 @@ use std::sync::atomic::{
     Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst},
 };
 
-use super::layout::{Line, Parts, Shareable, Shared, bytes_for};
+use super::parts::{Line, Parts, Shareable, Shared, bytes_for};
 use crate::Result;
 
 const MAX_RING: usize = 1 << 15;

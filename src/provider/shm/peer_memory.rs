@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::{
     keys::{Entry, Grant, KeyTable, index},
-    layout::{Parts, Shared},
+    parts::{Parts, Shared},
 };
 use crate::{
     Error, ErrorKind, Result,

@@ -7,16 +7,17 @@ use std::sync::{
 
 use super::{
     MAX_INLINE, MAX_QP, MAX_QP_WR, MAX_SGE,
+    checks::{check_limit, check_port, destination, reserved},
     connected::Connection,
     cq::{Cq, Member},
-    device::{Device, check_limit, check_port, reserved},
-    domain::destination,
+    device::Device,
     inbox::Inbox,
-    layout::{Header, Mailbox, Parts, Phase, fingerprint},
-    link::Link,
+    layout::{Header, Mailbox, Phase, fingerprint},
     offers::Offers,
-    recv_queue::{RecvQueue, Srq},
+    parts::Parts,
+    recv_queue::RecvQueue,
     send_queue::SendQueue,
+    shared_queue::Srq,
     socket::topic,
 };
 use crate::{
@@ -73,16 +74,22 @@ impl Qp {
             Arc::new(SendQueue::new(inbox.clone(), send_cq.reserve(), capacity, completions));
         recv_cq.occupy(&inbox.seat, Member::Receives { inbox: inbox.clone(), rings: 0 });
         send_cq.occupy(&sends.seat, Member::Sends(sends.clone()));
-        hub.inboxes.lock().insert(number, inbox.clone());
+        device.registry.inboxes.lock().insert(number, inbox.clone());
         Ok(Self { sends, inbox, send_cq, recv_cq, device })
     }
 
     /// `None` if nobody is there, which the first request will report, as on an adapter.
     fn reach(&self, gid: Gid, number: u32) -> Result<Option<Connection>> {
-        let connection = Link::to(&self.device.hub, gid).and_then(|link| {
+        let connection = self.device.link_to(gid).and_then(|link| {
             let (remote, peer) = (link.await_inbox(number)?, link.await_greeting()?);
             link.tell(topic::CONNECTED, number);
-            Ok(Connection::new(link, peer, remote, &self.inbox, Arc::downgrade(&self.sends)))
+            Ok(Connection::new(
+                link,
+                peer,
+                remote,
+                &self.inbox,
+                Arc::<SendQueue>::downgrade(&self.sends),
+            ))
         });
         match connection {
             Err(error) if error.kind() == ErrorKind::PeerFailed => Ok(None),
@@ -235,7 +242,7 @@ impl Drop for Qp {
         if self.device.hub.is_inherited() {
             return;
         }
-        self.device.hub.inboxes.lock().remove(&self.inbox.number);
+        self.device.registry.inboxes.lock().remove(&self.inbox.number);
         self.sends.lock().reset();
         self.inbox.destroy();
         self.send_cq.vacate(&self.sends.seat);

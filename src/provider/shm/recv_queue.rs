@@ -2,9 +2,8 @@
 
 use std::{
     collections::HashSet,
-    ffi::{c_int, c_void},
+    ffi::c_int,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    ptr,
     sync::Arc,
 };
 
@@ -12,27 +11,26 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     MAX_MESSAGE,
-    device::{Device, reserved},
+    checks::reserved,
     hub::Hub,
-    layout::Parts,
     offers::{Offers, UNPROTECTED},
+    parts::Parts,
     request::{list, total_len},
 };
 use crate::{
-    Error, Result,
+    Result,
     provider::{
-        SharedRecvQueue,
         attributes::{Access, Event},
-        work::{RecvPoster, RecvWr, Sge},
+        work::{RecvWr, Sge},
     },
 };
 
 pub(super) struct RecvQueue {
     hub: Arc<Hub>,
-    offers: Offers,
+    pub offers: Offers,
     /// That of the offers, if the queue is shared.
     file: Option<OwnedFd>,
-    id: u32,
+    pub id: u32,
     domain: u32,
     pub depth: u32,
     max_sge: u32,
@@ -236,39 +234,5 @@ impl Receives<'_> {
 
     pub fn dismiss(&mut self, epoch: u32) {
         self.state.claimants.remove(&epoch);
-    }
-}
-
-pub(super) struct Srq {
-    pub queue: Arc<RecvQueue>,
-    pub device: Arc<Device>,
-}
-
-impl SharedRecvQueue for Srq {
-    fn id(&self) -> u64 {
-        self.queue.id.into()
-    }
-
-    fn poster(&self) -> RecvPoster {
-        unsafe extern "C" fn post(
-            queue: *mut c_void,
-            chain: *mut RecvWr,
-            refused: *mut *mut RecvWr,
-        ) -> c_int {
-            // SAFETY: `queue` is the pointer below, and the rest is the contract of posting.
-            unsafe { (*queue.cast::<RecvQueue>()).lock().post(chain, refused) }
-        }
-        RecvPoster { post, queue: ptr::from_ref(&*self.queue).cast_mut().cast() }
-    }
-
-    fn arm_limit(&self, limit: u32) -> Result<()> {
-        let depth = self.queue.depth;
-        if limit > depth {
-            return Err(Error::invalid(format!(
-                "cannot set a limit of {limit} on shm: the shared receive queue holds {depth}"
-            )));
-        }
-        self.queue.offers.arm_limit(limit);
-        Ok(())
     }
 }

@@ -1,36 +1,25 @@
-//! A peer's queue pair, as a sender acts on it.
+//! A peer's queue pair, as a sender has it mapped.
 
-use std::{
-    mem::offset_of,
-    os::fd::BorrowedFd,
-    sync::atomic::{
-        Ordering::{Relaxed, SeqCst},
-        fence,
-    },
-};
+use std::{mem::offset_of, os::fd::BorrowedFd, sync::atomic::Ordering::Relaxed};
 
 use rustix::param::page_size;
 
 use super::{
     doorbell::Doorbell,
-    layout::{Arrivals, Directory, Header, MAX_CQ, Mailbox, Parts, Phase, Shared},
-    link::Link,
-    offers::{Claim, Offers},
-    socket::topic,
+    layout::{Arrivals, Directory, Header, MAX_CQ, Mailbox},
+    offers::Offers,
+    parts::{Parts, Shared},
 };
 use crate::{
     Result,
-    provider::{
-        attributes::QpState,
-        pages::{Pages, sealed_len},
-    },
+    provider::pages::{Pages, sealed_len},
 };
 
 pub(super) struct RemoteInbox {
     pub number: u32,
     pub mailbox: Mailbox,
     pub offers: Offers,
-    doorbell: Shared<Doorbell>,
+    pub doorbell: Shared<Doorbell>,
 }
 
 impl RemoteInbox {
@@ -65,39 +54,5 @@ impl RemoteInbox {
 
     pub fn takes_datagrams(&self) -> bool {
         matches!(self.mailbox.arrivals, Arrivals::Datagrams(_))
-    }
-
-    /// Takes the next posted receive.
-    #[inline]
-    pub fn claim(&self, link: &Link, epoch: u32) -> Option<Claim> {
-        let offers = &self.offers;
-        let claim = offers.claim(epoch)?;
-        if offers.crossed_limit(claim) {
-            link.tell(topic::LIMIT_REACHED, offers.id());
-        }
-        Some(claim)
-    }
-
-    /// Makes the owner look at what was just staged.
-    #[inline]
-    pub fn notify(&self, link: &Link, urgent: bool) {
-        // Pairs with the fences after the owner clears `hot` and after it arms the doorbell.
-        fence(SeqCst);
-        let doorbell = &*self.doorbell;
-        if self.header().hot.load(Relaxed) == 0 {
-            doorbell.ring(self.header().member.load(Relaxed));
-        }
-        doorbell.trip(urgent, || link.wake(doorbell.channel()));
-    }
-
-    /// Fails the queue pair, as its adapter would on a bad request. `why` is a [`topic`].
-    #[cold]
-    pub fn fail(&self, link: &Link, epoch: u32, why: u16) {
-        let unchanged = |phase: Phase| phase.epoch() == epoch && phase.receives();
-        if self.header().enter(QpState::Error, unchanged) {
-            self.doorbell.ring(self.header().member.load(Relaxed));
-            self.notify(link, true);
-            link.tell(why, self.number);
-        }
     }
 }

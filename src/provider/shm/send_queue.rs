@@ -11,11 +11,12 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     MAX_MESSAGE, MAX_SGE, MTU_BYTES,
+    client::Waiter,
     connected::Connection,
-    cq::{Output, Seat},
     datagram,
     inbox::Inbox,
     request::{Request, list},
+    seat::{Output, Seat},
 };
 use crate::{
     provider::{
@@ -126,6 +127,12 @@ impl SendQueue {
         } else {
             None
         }
+    }
+}
+
+impl Waiter for SendQueue {
+    fn resume(&self) {
+        self.lock().advance();
     }
 }
 

@@ -12,13 +12,16 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use rustix::process::geteuid;
 
 use super::{
+    bell::Sleeper,
     client::RETRY_PAUSE,
     connected::apply,
     hub::Hub,
-    link::Link,
+    inbox::Inbox,
+    link::{Link, Links},
     socket::{MAX_BODY, Message, Socket, is_transient, topic, verdict},
 };
 use crate::{
@@ -38,6 +41,20 @@ const CLIENTS: u64 = 2 << 32;
 /// How often mappings of what peers have given up are looked for.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The objects that the thread acts on. None of these locks is held while waiting for a peer.
+#[derive(Default)]
+pub(super) struct Registry {
+    pub inboxes: Mutex<HashMap<u32, Arc<Inbox>>>,
+    pub links: Arc<Mutex<Links>>,
+    pub sleepers: Mutex<Vec<Weak<Sleeper>>>,
+}
+
+impl Registry {
+    fn inbox(&self, number: u32) -> Option<Arc<Inbox>> {
+        self.inboxes.lock().get(&number).cloned()
+    }
+}
+
 /// Stops the thread when dropped.
 pub(super) struct Service {
     hub: Arc<Hub>,
@@ -46,14 +63,21 @@ pub(super) struct Service {
 }
 
 impl Service {
-    pub fn start(hub: Arc<Hub>) -> Result<Self> {
+    pub fn start(hub: Arc<Hub>, registry: Arc<Registry>) -> Result<Self> {
         let listener =
             Socket::listen(hub.gid).map_err(|cause| Error::os("listen for peers on shm", cause))?;
         hub.epoll.watch(&listener, LISTENER)?;
         hub.epoll.watch(&hub.nudge, NUDGE)?;
         let (clients, listen_again, next_retry, next_sweep) = Default::default();
-        let server =
-            Server { hub: hub.clone(), listener, clients, listen_again, next_retry, next_sweep };
+        let server = Server {
+            hub: hub.clone(),
+            registry,
+            listener,
+            clients,
+            listen_again,
+            next_retry,
+            next_sweep,
+        };
         let stop = Arc::new(AtomicBool::new(false));
         let stopped = stop.clone();
         let thread = spawn_without_signals("eagerlink-shm", move || server.run(&stopped))?;
@@ -75,6 +99,7 @@ impl Drop for Service {
 
 struct Server {
     hub: Arc<Hub>,
+    registry: Arc<Registry>,
     listener: Socket,
     clients: HashMap<u32, Peer>,
     /// Set while the listener is left alone, for lack of a descriptor for a client.
@@ -100,7 +125,7 @@ impl Server {
                     LISTENER => self.accept(),
                     CLIENTS.. => self.serve(token as u32),
                     serial => {
-                        let link = self.hub.links.lock().by_serial(serial as u32);
+                        let link = self.registry.links.lock().by_serial(serial as u32);
                         link.upgrade().inspect(|link| link.receive());
                     }
                 }
@@ -111,7 +136,7 @@ impl Server {
 
     /// Returns whether there was any.
     fn each_link(&self, act: impl Fn(&Link)) -> bool {
-        let links = self.hub.links.lock().all();
+        let links = self.registry.links.lock().all();
         links.iter().filter_map(Weak::upgrade).for_each(|link| act(&link));
         !links.is_empty()
     }
@@ -173,7 +198,7 @@ impl Server {
                 );
             }
             Ok((question, _)) if question.topic <= topic::READ => {
-                let verdict = match answer(&self.hub, client, peer, question) {
+                let verdict = match answer(&self.hub, &self.registry, client, peer, question) {
                     Some(Ok(())) => return,
                     Some(Err(_)) => verdict::BUSY,
                     None => verdict::MISSING,
@@ -188,7 +213,7 @@ impl Server {
             Err(_) => {
                 self.hub.epoll.forget(&peer.socket);
                 for number in &peer.datagram_inboxes {
-                    self.hub.inbox(*number).inspect(|inbox| inbox.on_writer_gone(client));
+                    self.registry.inbox(*number).inspect(|inbox| inbox.on_writer_gone(client));
                 }
                 self.clients.remove(&client);
                 // It may have died between firing a doorbell and waking the channel.
@@ -201,7 +226,7 @@ impl Server {
         let hub = &self.hub;
         match topic {
             topic::ACCESS_VIOLATION | topic::INVALID_REQUEST | topic::FAILED_RECEIVE => {
-                let Some(inbox) = hub.inbox(id) else { return };
+                let Some(inbox) = self.registry.inbox(id) else { return };
                 match topic {
                     topic::ACCESS_VIOLATION => hub.raise(Event::QpAccessViolation(id)),
                     topic::INVALID_REQUEST => hub.raise(Event::QpInvalidRequest(id)),
@@ -210,7 +235,7 @@ impl Server {
                 }
                 inbox.announce_failure();
             }
-            topic::CONNECTED => drop(hub.inbox(id).inspect(|inbox| inbox.on_connected())),
+            topic::CONNECTED => drop(self.registry.inbox(id).inspect(|inbox| inbox.on_connected())),
             topic::MAPPED => {
                 if let Some(region) = hub.registrations.lock().get(id)
                     && region.shared_once.is_some()
@@ -226,19 +251,25 @@ impl Server {
     }
 
     fn wake_sleepers(&self) {
-        let sleepers = self.hub.sleepers.lock().clone();
+        let sleepers = self.registry.sleepers.lock().clone();
         sleepers.iter().filter_map(Weak::upgrade).for_each(|sleeper| sleeper.wake_if_fired());
     }
 }
 
 /// Sends what `question` asks for; `None` if there is no such thing.
-fn answer(hub: &Hub, client: u32, peer: &mut Peer, question: Message) -> Option<io::Result<()>> {
+fn answer(
+    hub: &Hub,
+    registry: &Registry,
+    client: u32,
+    peer: &mut Peer,
+    question: Message,
+) -> Option<io::Result<()>> {
     let socket = &peer.socket;
     if question.topic == topic::DIRECTORY {
         return Some(socket.send(question, &client.to_ne_bytes(), &[hub.directory_file.as_fd()]));
     }
     if question.topic == topic::MAILBOX {
-        let inbox = hub.inbox(question.id)?;
+        let inbox = registry.inbox(question.id)?;
         if inbox.kind == QpKind::Ud {
             peer.datagram_inboxes.insert(question.id);
         }

@@ -12,7 +12,7 @@ use std::{
     },
 };
 
-use super::layout::Line;
+use super::parts::Line;
 use crate::provider::copy::prefetch_to_write;
 
 /// An endpoint's widest window of its longest packets fits, so that none of its sends has to wait.

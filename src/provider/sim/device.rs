@@ -20,10 +20,9 @@ use crate::{
     Error, ErrorKind, Result,
     provider::{
         AddressHandle, Channel, CompletionQueue, Context, Domain, Join, Membership, QpSpec,
-        QueuePair, Region, SharedRecvQueue, Window,
+        QueuePair, Region, Scheduler, SharedRecvQueue, Window,
         attributes::*,
         pages::Span,
-        schedule::Scheduler,
         work::{Wc, wc_flag},
     },
     units::{Gid, Lid, Mtu},

@@ -16,9 +16,9 @@ use super::{
 use crate::{
     Error, Result,
     provider::{
-        Channel, Context,
+        Channel, Context, Scheduler, Waiter,
         real_time::EventFd,
-        schedule::{Scheduler, Task, Time, Waiter},
+        schedule::{Task, Time},
     },
 };
 

@@ -32,7 +32,7 @@ fn a_writer_that_stops_in_mid_copy_holds_up_nobody_and_arrives_later() {
             receive(peer.recv_poster(), u64::from(id) + 1, &mut buffer[..]);
         }
     });
-    remote.notify(&link, false);
+    link.notify(&remote, false);
     assert_eq!((appended, b.outcome(), buffer[GRH_BYTES]), (true, (100, SUCCESS), 255));
 }
 
@@ -98,7 +98,7 @@ fn a_datagram_of_a_bad_length_or_an_old_epoch_takes_no_receive() {
     for (len, epoch) in [(u32::MAX, epoch), (0, epoch + 1)] {
         let record = Record { len, epoch, ..Record::default() };
         assert!(cells(&remote).push(cells(&remote).take(1).unwrap(), record, drop));
-        remote.notify(&link, false);
+        link.notify(&remote, false);
         assert!(b.poll().is_none());
     }
     send_datagram(&qp, &to, peer.number(), b"x");

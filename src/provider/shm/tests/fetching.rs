@@ -25,13 +25,13 @@ fn what_was_resolved_is_used_without_the_peer_and_let_go_if_it_is_not() {
     }
     assert_eq!((a.device.next_event(), is_readable(a.device.event_fd().unwrap())), (None, false));
     // The peer's service thread needs this lock to answer.
-    let stopped = b.device.hub.inboxes.lock();
+    let stopped = b.device.registry.inboxes.lock();
     connect(&qp, b.path(), peer.number(), impatient());
     drop((stopped, qp));
 
     assert_eq!(eventually(|| resolve(999).err()).kind(), ErrorKind::PeerFailed);
     (0..=IDLE_SWEEPS).for_each(|_| a.link_to(&b).sweep());
-    eventually(|| a.device.hub.links.lock().all().is_empty().then_some(()));
+    eventually(|| a.device.registry.links.lock().all().is_empty().then_some(()));
 }
 
 #[test]

@@ -39,7 +39,7 @@ fn what_a_closed_peer_staged_is_received_and_later_requests_fail() {
     assert_eq!((outcomes, &buffer), ([(1, SUCCESS), (2, RETRY_EXCEEDED)], b"bye"));
 
     drop(peer);
-    eventually(|| b.device.hub.links.lock().all().is_empty().then_some(()));
+    eventually(|| b.device.registry.links.lock().all().is_empty().then_some(()));
     assert_eq!(b.domain.clone().create_ah(&path).err().unwrap().kind(), ErrorKind::PeerFailed);
     let late = b.qp(QpKind::Rc, None);
     connect(&late, path, 2, Retry::default());
@@ -56,7 +56,7 @@ fn a_shared_receive_that_a_dead_sender_claimed_is_offered_again() {
     receive(srq.poster(), 99, &mut buffer[..]);
     let link = a.link_to(&b);
     let remote = link.await_inbox(doomed.1.number()).unwrap();
-    remote.claim(&link, remote.header().phase().epoch()).unwrap();
+    link.claim(&remote, remote.header().phase().epoch()).unwrap();
     // The ring of offers wraps onto the claim.
     for id in 0..10 {
         receive(srq.poster(), id, &mut buffer[..]);
@@ -81,7 +81,7 @@ fn a_corrupt_record_fails_its_queue_pair_alone() {
         if bad_length {
             staging.presence(0).store(u64::MAX, Relaxed);
         }
-        remote.notify(&link, false);
+        link.notify(&remote, false);
         assert_eq!(b.outcome(), (1, FLUSHED));
         b.await_event(Event::QpFatal(victim.1.number()));
 
@@ -147,7 +147,7 @@ fn a_record_that_a_failed_queue_pair_discards_is_not_reported_as_accepted() {
     peer.modify(&Transition::Error).unwrap();
     assert_eq!(b.outcome(), (1, FLUSHED));
     let end = staging(&remote).push(Record { epoch, ..Record::default() }, drop);
-    remote.notify(&link, false);
+    link.notify(&remote, false);
     assert!(b.poll().is_none());
     assert!(!has_accepted(&remote, staging(&remote), epoch, end));
 }
@@ -157,7 +157,7 @@ fn a_stopped_peer_is_waited_for_once_and_used_again_when_it_answers() {
     let (a, b) = (End::new(), End::new());
     let (peer, link) = (b.qp(QpKind::Ud, None), a.link_to(&b));
     // The peer's service thread needs this lock to answer.
-    let stopped = b.device.hub.inboxes.lock();
+    let stopped = b.device.registry.inboxes.lock();
     let start = std::time::Instant::now();
     for _ in 0..20 {
         assert_eq!(link.await_inbox(peer.number()).err().unwrap().kind(), ErrorKind::TimedOut);

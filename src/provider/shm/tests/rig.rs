@@ -50,7 +50,7 @@ impl End {
     }
 
     pub fn link_to(&self, other: &Self) -> Arc<Link> {
-        Link::to(&self.device.hub, other.device.hub.gid).unwrap()
+        self.device.link_to(other.device.hub.gid).unwrap()
     }
 
     /// A way to queue pair `number` at `path` on which no datagram is lost.

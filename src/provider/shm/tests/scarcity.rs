@@ -135,7 +135,7 @@ fn a_peer_with_rings_costs_two_descriptors_and_under_four_megabytes() {
         // Each thread has taken its heap's address space by then.
         ends.iter().for_each(|end| drop(pair(end, end, None)));
         eventually(|| {
-            ends.iter().all(|end| end.device.hub.links.lock().all().is_empty()).then_some(())
+            ends.iter().all(|end| end.device.registry.links.lock().all().is_empty()).then_some(())
         });
         let before = (descriptors(), address_space());
         let mut held = Vec::new();

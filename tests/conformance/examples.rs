@@ -1,55 +1,13 @@
 //! The examples: the ping-pongs against each other and against rdma-core's, and the server.
 
-use std::{
-    env, fs,
-    net::TcpListener,
-    path::PathBuf,
-    process::{Child, Command, Stdio},
-    thread,
-    time::{Duration, Instant},
-};
+use std::{env, fs, net::TcpListener};
 
-use crate::rig::DEADLINE;
+use crate::process::{Process, eventually, run};
 
-fn example(name: &str) -> PathBuf {
+fn example(name: &str) -> String {
     let path = env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(name);
     assert!(path.exists(), "run `cargo build --examples` first");
-    path
-}
-
-/// A process that does not outlive a failed test.
-struct Side(Child);
-
-impl Side {
-    fn start(program: PathBuf, arguments: &str) -> Self {
-        let mut command = Command::new(program);
-        Self(command.args(arguments.split(' ')).stdout(Stdio::piped()).spawn().unwrap())
-    }
-
-    fn output(mut self) -> String {
-        let status = eventually(|| self.0.try_wait().unwrap());
-        let output = std::io::read_to_string(self.0.stdout.take().unwrap()).unwrap();
-        assert!(status.success(), "{status}: {output}");
-        output
-    }
-}
-
-impl Drop for Side {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
-#[track_caller]
-fn eventually<T>(mut found: impl FnMut() -> Option<T>) -> T {
-    let started = Instant::now();
-    loop {
-        match found() {
-            Some(value) => return value,
-            None => assert!(started.elapsed() < 3 * DEADLINE, "it never happened"),
-        }
-        thread::sleep(Duration::from_millis(10));
-    }
+    path.display().to_string()
 }
 
 fn is_listening(port: u16) -> bool {
@@ -60,19 +18,19 @@ fn is_listening(port: u16) -> bool {
     })
 }
 
-fn play(server: (PathBuf, &str), client: (PathBuf, &str), size: usize) {
+fn play(server: (String, &str), client: (String, &str), size: usize) {
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
     let common = format!("-p {port} -s {size} -n 20");
-    let server = Side::start(server.0, &format!("{} {common}", server.1));
-    eventually(|| is_listening(port).then_some(()));
-    let client = Side::start(client.0, &format!("{} {common} 127.0.0.1", client.1));
-    for output in [client.output(), server.output()] {
+    let server = Process::start(&server.0, &format!("{} {common}", server.1));
+    eventually("the server", || is_listening(port));
+    let client = Process::start(&client.0, &format!("{} {common} 127.0.0.1", client.1));
+    for output in [client, server].map(|side| side.wait().expect(0).stdout) {
         assert!(output.contains(&format!("{} bytes in", 2 * 20 * size)), "{output}");
     }
 }
 
-fn assert_served(clients: Side) {
-    assert_eq!(clients.output(), "4 clients put and got 256 values\n");
+fn assert_served(arguments: &str) {
+    assert_eq!(run(&example("kv_server"), arguments).stdout, "4 clients put and got 256 values\n");
 }
 
 mod host_rig {
@@ -81,7 +39,7 @@ mod host_rig {
     #[test]
     #[ignore = "needs the examples built: run scripts/test"]
     fn kv_server_serves_its_clients_on_sim() {
-        assert_served(Side::start(example("kv_server"), "sim"));
+        assert_served("sim");
     }
 
     #[test]
@@ -97,7 +55,7 @@ mod rxe {
     use super::*;
 
     fn play_both_ways(name: &str, size: usize) {
-        let (ours, theirs) = (example(name), PathBuf::from(format!("ibv_{name}")));
+        let (ours, theirs) = (example(name), format!("ibv_{name}"));
         play((ours.clone(), "-d rxe0 -g 1"), (theirs.clone(), "-d rxe1 -g 1"), size);
         play((theirs, "-d rxe0 -g 1"), (ours, "-d rxe1"), size);
     }
@@ -117,7 +75,7 @@ mod rxe {
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
     fn kv_server_is_found_by_clients_in_another_process() {
-        let _server = Side::start(example("kv_server"), "rxe1 -");
-        assert_served(Side::start(example("kv_server"), "- rxe0"));
+        let _server = Process::start(&example("kv_server"), "rxe1 -");
+        assert_served("- rxe0");
     }
 }

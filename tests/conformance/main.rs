@@ -2,6 +2,8 @@
 
 #[path = "../../rigs/mlx5/harness.rs"]
 mod mlx5_rig;
+#[path = "../common/process.rs"]
+mod process;
 #[path = "../../src/bin/eagerlink/qualify/conformance/mod.rs"]
 mod suite;
 

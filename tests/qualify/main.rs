@@ -3,15 +3,16 @@
 
 #[path = "../../rigs/mlx5/harness.rs"]
 mod mlx5_rig;
-#[allow(dead_code)]
-#[path = "../lab/support.rs"]
-mod support;
+#[path = "../common/process.rs"]
+mod process;
 
 use std::fs;
 
 use eagerlink::params::Params;
+use process::{Ended, Process, free_address};
 use serde_json::Value;
-use support::{EAGERLINK, Ended, Process, free_address};
+
+const EAGERLINK: &str = env!("CARGO_BIN_EXE_eagerlink");
 
 const SOME_CHECKS: [&str; 11] = [
     "doctor",
@@ -50,7 +51,7 @@ fn after_pasting(report: &Value, key: &str) -> String {
     let section = report["params"].as_str().unwrap();
     let params = Params::builder().ignore_environment().text("found", section).load().unwrap();
     assert!(params.warnings().is_empty() && section.contains("vendor_id"), "{section}");
-    let id = |key| support::count(&report["device"], key) as u32;
+    let id = |key: &str| report["device"][key].as_u64().unwrap() as u32;
     params.settings(id("vendor_id"), id("vendor_part_id")).get(key).unwrap().text().into()
 }
 

@@ -187,6 +187,15 @@ mod host_rig {
 
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
+    fn roce_a_limited_partition_and_no_inline_data_are_no_faults() {
+        for model in ["roce0", "tenant0", "qib0"] {
+            let report = passed(on_connectx(&format!("--devices {model}"), ""));
+            assert_eq!(detail(&report, "conformance: errors").contains("skipped"), model == "qib0");
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn an_adapter_that_is_down_does_not_pass_for_shm() {
         let report = report_of(on_connectx("--devices down0", ""), 1);
         assert!(detail(&report, "doctor").contains("down"));

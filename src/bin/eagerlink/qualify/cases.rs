@@ -20,7 +20,12 @@ use crate::common::{
 /// On a device that is broken, each case would wait out its deadline.
 const TIME_FOR_FAILURES: Duration = Duration::from_secs(30);
 
-const PASSED: &str = "passed ";
+/// How the line for each case that did not fail starts, and how it ends if the case was skipped.
+const DONE: &str = "done: ";
+const SKIPPED: &str = " (skipped: the device takes too few inline bytes)";
+
+/// Many cases send their few bytes inline, which some adapters cannot.
+const ENOUGH_INLINE: usize = 32;
 
 type Case = (&'static str, fn(&Rig));
 
@@ -39,6 +44,7 @@ pub fn run_all(flags: &DeviceArgs, progress: Progress<'_>) -> Vec<Check> {
     let (mut checks, mut failing) = (Vec::new(), Duration::ZERO);
     for (group, cases) in GROUPS {
         let (name, before) = (format!("conformance: {}", group.replace('_', " ")), checks.len());
+        let mut skipped = 0;
         for (case, _) in *cases {
             if failing > TIME_FOR_FAILURES {
                 checks.push(Check::fail("conformance", "the remaining cases were not run"));
@@ -48,8 +54,11 @@ pub fn run_all(flags: &DeviceArgs, progress: Progress<'_>) -> Vec<Check> {
             let started = Instant::now();
             let start = || Process::start(&format!("qualify --case {}", left.join(",")), flags);
             let running = process.take().map_or_else(start, Ok);
-            match running.and_then(|mut it| it.wait_for(PASSED).map(|_| it)) {
-                Ok(running) => process = Some(running),
+            match running.and_then(|mut it| Ok((it.wait_for(DONE)?, it))) {
+                Ok((line, running)) => {
+                    skipped += usize::from(line.ends_with(SKIPPED));
+                    process = Some(running);
+                }
                 Err(why) => {
                     checks.push(Check::fail(&name, format_args!("--case {case}: {why}")));
                     failing += started.elapsed();
@@ -58,7 +67,13 @@ pub fn run_all(flags: &DeviceArgs, progress: Progress<'_>) -> Vec<Check> {
             left = &left[1..];
         }
         if checks.len() == before {
-            checks.push(Check::new(name, true, format_args!("{} cases", cases.len())));
+            let rest =
+                if skipped == 0 { String::new() } else { format!(", and {skipped} more{SKIPPED}") };
+            checks.push(Check::new(
+                name,
+                true,
+                format_args!("{} cases{rest}", cases.len() - skipped),
+            ));
         }
     }
     checks
@@ -89,18 +104,27 @@ pub fn run_here(
         Some(name) => name.clone(),
         None => Devices { flags: port, params }.here()?.name().into(),
     };
-    panic::set_hook(Box::new(|panic| {
+    let open = || Rig::open(&options, &here, port.peer_device.as_ref().unwrap_or(&here));
+    let lacks_inline =
+        open().map(|rig| rig.a.max_inline_data().min(rig.b.max_inline_data()))? < ENOUGH_INLINE;
+    let is_excused = move |why: &str| lacks_inline && why.contains("`max_inline_data`");
+    panic::set_hook(Box::new(move |panic| {
         let place = panic.location().map(|it| (it.file().rsplit('/').next(), it.line()));
-        let (file, line) = place.unwrap_or_default();
-        let words: Vec<_> = panic.payload_as_str().unwrap_or("").split_whitespace().collect();
-        note(format_args!("error: {} ({}:{line})", words.join(" "), file.unwrap_or("")));
+        let ((file, line), why) = (place.unwrap_or_default(), panic.payload_as_str().unwrap_or(""));
+        if !is_excused(why) {
+            let why = why.split_whitespace().collect::<Vec<_>>().join(" ");
+            note(format_args!("error: {why} ({}:{line})", file.unwrap_or("")));
+        }
     }));
     for (name, case) in chosen {
-        let rig = Rig::open(&options, &here, port.peer_device.as_ref().unwrap_or(&here))?;
-        if panic::catch_unwind(AssertUnwindSafe(move || case(&rig))).is_err() {
-            return Ok(Outcome::Problem);
+        let rig = open()?;
+        match panic::catch_unwind(AssertUnwindSafe(move || case(&rig))) {
+            Ok(()) => note(format_args!("{DONE}{name}")),
+            Err(why) if why.downcast_ref::<String>().is_some_and(|why| is_excused(why)) => {
+                note(format_args!("{DONE}{name}{SKIPPED}"))
+            }
+            Err(_) => return Ok(Outcome::Problem),
         }
-        note(format_args!("{PASSED}{name}"));
     }
-    out.report(&json!({ "passed": names }), "No case failed.").map(|()| Outcome::Fine)
+    out.report(&json!({ "cases": names }), "No case failed.").map(|()| Outcome::Fine)
 }

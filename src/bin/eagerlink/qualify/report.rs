@@ -2,17 +2,11 @@
 
 use std::fmt;
 
-use eagerlink::{
-    Result,
-    params::{Params, Source},
-};
+use eagerlink::{Result, params::Params};
 use serde::Serialize;
 
 use super::{check::Check, side::Side, traffic::Traffic};
-use crate::common::{
-    End, Table, printable,
-    section::{placement, section},
-};
+use crate::common::{End, Table, printable, section::section};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -74,8 +68,7 @@ fn sections(sides: &[Side], passed: bool, params: &Params) -> Result<String> {
         let Some(end) = alike[0].end.as_ref().filter(|_| writes > 0) else { continue };
         let mut section = section("qualify", params, end, torn, writes)?;
         if end.vendor_id != 0 {
-            let all_say_yes = alike.iter().all(|side| side.says_in_order);
-            if passed && torn == 0 && all_say_yes && lacks_only_permission(params, end)? {
+            if passed && torn == 0 && alike.iter().all(|side| side.lacks_only_permission) {
                 section += "use_eager_rdma = 1\n";
             }
             if alike.iter().any(|side| side.failed_self_test) {
@@ -85,13 +78,6 @@ fn sections(sides: &[Side], passed: bool, params: &Params) -> Result<String> {
         sections.push(section);
     }
     Ok(sections.join("\n"))
-}
-
-/// Nobody has said whether the device may have the ring, and each connection would still ask it.
-fn lacks_only_permission(params: &Params, end: &End) -> Result<bool> {
-    let permission = params.settings(end.vendor_id, end.vendor_part_id).get("use_eager_rdma");
-    let is_unsaid = permission.is_some_and(|it| *it.source() == Source::BuiltIn);
-    Ok(is_unsaid && placement(params, end)? == "query")
 }
 
 impl fmt::Display for Report {

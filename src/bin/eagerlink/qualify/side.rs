@@ -2,7 +2,7 @@
 
 use eagerlink::{
     ErrorKind, Result,
-    params::{InOrderAnswer, Params},
+    params::{InOrderAnswer, Params, Source},
     verbs::Device,
 };
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,8 @@ pub struct Side {
     pub end: Option<End>,
     /// Whether there is any use in sending through it.
     pub is_usable: bool,
-    pub says_in_order: bool,
+    /// It says yes, each connection would ask again, and no file has decided on its ring.
+    pub lacks_only_permission: bool,
     /// The ring is on, or the device says yes and no `never` contradicts it.
     pub claims_order: bool,
     pub failed_self_test: bool,
@@ -78,8 +79,15 @@ impl Side {
     fn ask(&mut self, device: &Device, params: &Params) -> Result<()> {
         let end = self.end.insert(End::of(device));
         let (answer, has_ring) = (device.in_order_answer()?, device.eager_gate()?.is_open());
-        self.says_in_order = answer == InOrderAnswer::Yes;
-        self.claims_order = has_ring || self.says_in_order && placement(params, end)? != "never";
+        let setting = |key| device.settings().get(key).expect("it is a key");
+        let placement = placement(params, end)?;
+        let is_believed = answer == InOrderAnswer::Yes
+            && placement != "never"
+            && setting("in_order_placement").text() != "never";
+        self.claims_order = has_ring || is_believed;
+        self.lacks_only_permission = is_believed
+            && placement == "query"
+            && *setting("use_eager_rdma").source() == Source::BuiltIn;
         let answer = match answer {
             InOrderAnswer::Yes => "the device says yes",
             InOrderAnswer::No => "the device says no",

@@ -105,11 +105,11 @@ pub fn multicast_reaches_a_member_until_it_detaches(rig: &Rig) {
         return assert_fails(attached, ErrorKind::Unsupported, &["no multicast"]);
     }
     attached.unwrap();
-    let everyone = pair.a.qp.multicast_destination(group, lid).unwrap();
     // Nothing is sent to a LID that on a real subnet may be another group's.
     if delivered.is_none() {
         return pair.b.qp.detach_multicast(group, lid).unwrap();
     }
+    let everyone = pair.a.qp.multicast_destination(group, lid).unwrap();
     (0..2).for_each(|_| pair.b.qp.receive(0, rig.b.buffer(8).unwrap()).unwrap());
     pair.a.qp.post(Request::send_to(Inline(b"all"), &everyone).unsignalled()).unwrap();
     assert_eq!(pair.received(), b"all");
@@ -121,14 +121,15 @@ pub fn multicast_reaches_a_member_until_it_detaches(rig: &Rig) {
 }
 
 pub fn a_completion_names_its_sender(rig: &Rig) {
-    let mut pair = rig.datagram_pair(|qp| qp);
+    let mut pair = rig.datagram_pair(|qp| qp.service_level(0));
     pair.b.qp.receive(0, ()).unwrap();
     let to_b = pair.a.qp.destination(&pair.b.qp.address()).unwrap();
     pair.a.qp.post(Request::send_to((), &to_b)).unwrap();
     assert_eq!(pair.success_at_a().source_port(), None);
     let received = pair.success_at_b();
     let (seen, real) = (received.source_port().unwrap(), rig.a.address());
-    let gid = if real.is_global() { real.gid() } else { Gid::default() };
+    // Params may add a global route header where the port needs none.
+    let gid = if real.is_global() || seen.is_global() { real.gid() } else { Gid::default() };
     assert_eq!((seen.lid(), seen.gid()), (real.lid(), gid));
     assert_eq!((received.multicast_group(), received.service_level()), (None, Some(0)));
 }

@@ -229,7 +229,7 @@ pub fn sizes_past_the_devices_limits_are_refused(rig: &Rig) {
     assert_fails(qp().receive_depth(0).build(&cq), InvalidInput, &["receive depth"]);
     assert_fails(qp().send_segments(u32::MAX).build(&cq), InvalidInput, &["send segments"]);
     assert_fails(qp().service_level(16).build(&cq), InvalidInput, &["0 to 15"]);
-    assert_fails(qp().pkey(0x1234).build(&cq), Unavailable, &["0x1234", "0xffff"]);
+    assert_fails(qp().pkey(0x1234).build(&cq), Unavailable, &["0x1234", "P_Keys are 0x"]);
     assert!(qp().max_inline_data(1 << 20).build(&cq).is_err());
     assert_fails(device.buffer(0), InvalidInput, &["0 bytes"]);
     assert_fails(device.buffer_pool(usize::MAX, 64), InvalidInput, &["the range is"]);

@@ -213,7 +213,7 @@ pub fn a_queue_pair_in_rtr_receives(rig: &Rig) {
 }
 
 pub fn ends_with_different_mtus_and_path_options_agree(rig: &Rig) {
-    let a = End::new(&rig.a, |qp| qp.mtu(Mtu::MIN).traffic_class(0x20).hop_limit(3).pkey(0x7fff));
+    let a = End::new(&rig.a, |qp| qp.mtu(Mtu::MIN).traffic_class(0x20).hop_limit(3));
     let b = End::new(&rig.b, |qp| qp.service_level(1));
     let mut pair = Pair::<Rc>::connect(a, b);
     let bytes = pattern(0, 3000);

@@ -164,7 +164,9 @@ pub fn a_panic_in_a_batch_posts_what_it_held(rig: &Rig) {
         batch.post(Request::send(Inline(&bytes))).unwrap();
         std::panic::resume_unwind(Box::new(()));
     }));
-    assert!(unwound.is_err());
+    if let Err(another) = unwound.unwrap_err().downcast::<()>() {
+        std::panic::resume_unwind(another);
+    }
     assert_eq!(pair.received(), b"unwound");
 }
 

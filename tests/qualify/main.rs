@@ -171,7 +171,7 @@ mod host_rig {
     #[test]
     #[ignore = "needs a C compiler and libibverbs-dev: run scripts/test"]
     fn the_emulated_connectx_passes_with_the_ring_and_direct_verbs() {
-        let report = passed(on_connectx("", ""));
+        let report = passed(on_connectx("", "--device shm,mlx5_0"));
         assert_eq!(report["device"]["device"], "mlx5_0");
         assert!(detail(&report, "direct verbs").starts_with("on"));
         assert!(detail(&report, "latency").contains("eager-rdma"));

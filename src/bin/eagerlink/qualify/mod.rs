@@ -97,12 +97,13 @@ fn choose(devices: &Devices<'_>, hosts: &HostArgs) -> Result<String> {
         Err(error) if error.kind() == ErrorKind::InvalidInput => return Err(error),
         opened => opened.or_else(|_| devices.here()).ok(),
     };
-    if let Some(name) = devices.flags.device.clone().or_else(common::default_name) {
+    // Of a list, one port is checked. An adapter that is down must not pass for shm.
+    let named = devices.flags.device.clone().or_else(common::default_name);
+    let working = opened.filter(|it| named.is_some() || it.provider() != "shm");
+    if let Some(name) = working.map(|it| it.name().into()).or(named) {
         return Ok(name);
     }
-    // An adapter that is down must not pass for shm.
-    let working = opened.filter(|it| it.provider() != "shm").map(|it| it.name().into());
-    let name = working.unwrap_or_else(|| Device::list().swap_remove(0));
+    let name = Device::list().swap_remove(0);
     if name == "shm" {
         note("found no adapter, so this checks shm; `eagerlink doctor` says what is missing");
     }

@@ -7,7 +7,7 @@ use std::{
     ops::{Range, RangeBounds},
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicU8, AtomicU64, Ordering},
     },
 };
 
@@ -55,6 +55,7 @@ impl ExposedMemory {
     }
 
     /// The length in bytes.
+    #[inline]
     pub fn len(&self) -> usize {
         self.0.len
     }
@@ -93,11 +94,20 @@ impl ExposedMemory {
     /// others, unless [`Device::eager_gate`](crate::verbs::Device::eager_gate) is open.
     #[inline]
     pub fn load_u8(&self, offset: usize) -> Result<u8> {
-        let mut value = [0];
-        self.read(offset, &mut value)?;
-        std::sync::atomic::fence(Ordering::Acquire);
+        let place = self.locate(offset, 1)?;
+        let skip = place.addr() % WORD;
+        // SAFETY: it is the cell that `for_cells` takes for this byte: its word if all of that is
+        // within the memory, and otherwise the byte.
+        let value = unsafe {
+            match offset.checked_sub(skip).is_some_and(|start| start + WORD <= self.len()) {
+                true => AtomicU64::from_ptr(place.sub(skip).cast())
+                    .load(Ordering::Acquire)
+                    .to_ne_bytes()[skip],
+                false => AtomicU8::from_ptr(place).load(Ordering::Acquire),
+            }
+        };
         order_device_loads();
-        Ok(value[0])
+        Ok(value)
     }
 
     /// Loads an aligned word in one piece, with acquire ordering.
@@ -154,10 +164,14 @@ impl ExposedMemory {
     #[inline]
     fn locate(&self, offset: usize, len: usize) -> Result<*mut u8> {
         if offset.checked_add(len).is_none_or(|end| end > self.len()) {
-            let size = self.len();
-            return Err(Error::invalid(format!("{len} bytes at {offset} are not within {size}")));
+            return Err(self.misfit(offset, len));
         }
         Ok(self.0.start.wrapping_add(offset))
+    }
+
+    #[cold]
+    fn misfit(&self, offset: usize, len: usize) -> Error {
+        Error::invalid(format!("{len} bytes at {offset} are not within {}", self.len()))
     }
 }
 

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::{
     Completion, Ledger,
     ledger::Retired,
-    report::{report, sweep, take},
+    report::{report, sweep, take, take_fetched},
     ring::{Slot, Tag},
 };
 use crate::{
@@ -123,10 +123,22 @@ impl CompletionQueue {
     #[inline(always)]
     #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&mut self) -> Result<Option<Completion>> {
+        self.poll_up_to::<BATCH>()
+    }
+
+    /// As [`CompletionQueue::poll`], but asks the device for one completion and not for a batch.
+    /// That is quicker where only one request is under way.
+    #[inline(always)]
+    pub fn poll_one(&mut self) -> Result<Option<Completion>> {
+        self.poll_up_to::<1>()
+    }
+
+    #[inline(always)]
+    fn poll_up_to<const MOST: usize>(&mut self) -> Result<Option<Completion>> {
         if self.left != 0 {
             return self.report_fetched(None);
         }
-        if let Some(count) = self.ask_device()? {
+        if let Some(count) = self.ask_device::<MOST>()? {
             return self.report_fetched(Some(count));
         }
         if self.ledger.has_chores() { self.poll_in_general() } else { Ok(None) }
@@ -191,7 +203,7 @@ impl CompletionQueue {
 
     /// Refills `fetched` from the device; `false` if that had nothing.
     fn fetch(&mut self) -> Result<bool> {
-        let count = self.ask_device()?;
+        let count = self.ask_device::<BATCH>()?;
         Ok(self.start_batch(count.unwrap_or(0)))
     }
 
@@ -213,9 +225,9 @@ impl CompletionQueue {
 
     /// How many completions the device put into `fetched`, if any.
     #[inline(always)]
-    fn ask_device(&mut self) -> Result<Option<u32>> {
+    fn ask_device<const MOST: usize>(&mut self) -> Result<Option<u32>> {
         // SAFETY: the ledger keeps the queue alive, and only `self` polls it.
-        match unsafe { self.poller.get_mut().poll(&mut self.fetched) } {
+        match unsafe { self.poller.get_mut().poll(&mut self.fetched[..MOST]) } {
             count @ 1.. => Ok(Some(count as u32)),
             0 => Ok(None),
             _ => Err(self.failure()),
@@ -252,6 +264,30 @@ impl CompletionQueue {
                 buffer.set_received(wc.byte_len);
                 self.advance(fresh);
                 return Ok(Some(completion));
+            }
+            if tag.is_plain_fetch()
+                // SAFETY: as above.
+                && let Some(completion) = unsafe { take_fetched(slot, tag, *wc) }
+            {
+                self.advance(fresh);
+                return Ok(Some(completion));
+            }
+            // The step of `resolve` that a stream of unsignalled buffers takes for each.
+            if fresh.is_none() && self.run_done < tag.run() && !tag.has(Tag::UNSIGNALLED) {
+                let success = Wc { qp_num: wc.qp_num, ..Wc::default() };
+                // SAFETY: as in `resolve`.
+                let completion = unsafe {
+                    let earlier = slot.before(tag.run() - self.run_done);
+                    match earlier.tag().out_of_run() {
+                        tag @ (Tag::SEND | Tag::WRITE) => Some(take(earlier, tag, success)),
+                        tag if tag.is_plain_fetch() => take_fetched(earlier, tag, success),
+                        _ => None,
+                    }
+                };
+                if completion.is_some() {
+                    self.run_done += 1;
+                    return Ok(completion);
+                }
             }
         }
         if let Some(count) = fresh {
@@ -320,7 +356,8 @@ impl CompletionQueue {
         // would otherwise find slots that had been filled again.
         let after = if tag.has(Tag::UNSIGNALLED) { Tag::REPORTED } else { Tag::FREE };
         while self.run_done < tag.run() {
-            let earlier = slot.before(tag.run() - self.run_done);
+            // SAFETY: a run lies within its ring.
+            let earlier = unsafe { slot.before(tag.run() - self.run_done) };
             self.run_done += 1;
             let success = Wc { qp_num: wc.qp_num, ..Wc::default() };
             // SAFETY: a send queue completes in order, so a request without a completion of its

@@ -40,8 +40,7 @@ pub struct Atomic {
 /// Any of this module's operations.
 pub trait Any: sealed::Prepare {}
 
-/// The operations that carry bytes to the peer. They alone take immediate data, and may be
-/// unsignalled.
+/// The operations that carry bytes to the peer. They alone take immediate data.
 pub trait Outgoing: Any {}
 
 impl<T: sealed::Prepare> Any for T {}
@@ -123,7 +122,7 @@ impl sealed::Prepare for Write {
 impl sealed::Prepare for Read {
     const ROLE: Role = Role::Sink;
 
-    #[inline]
+    #[inline(always)]
     fn prepare(
         &self,
         _: bool,
@@ -143,7 +142,7 @@ impl sealed::Prepare for Read {
 impl sealed::Prepare for Atomic {
     const ROLE: Role = Role::Sink;
 
-    #[inline]
+    #[inline(always)]
     fn prepare(
         &self,
         _: bool,

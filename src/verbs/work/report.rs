@@ -52,6 +52,27 @@ pub(super) unsafe fn take(slot: &Slot, tag: Tag, wc: Wc) -> Completion {
     }
 }
 
+/// As [`take`], for a [plain](Tag::is_plain_fetch) read or atomic. Gives nothing, and leaves the
+/// slot as it is, unless the request had one segment.
+///
+/// # Safety
+/// As for [`take`].
+#[inline(always)]
+pub(super) unsafe fn take_fetched(slot: &Slot, tag: Tag, wc: Wc) -> Option<Completion> {
+    // SAFETY: the slot is the polling side's, and has room for at least one segment.
+    let (count, Sge { addr, length, .. }) =
+        unsafe { ((*slot.entry()).request.send.num_sge, *(*slot.entry()).segments) };
+    if count != 1 {
+        return None;
+    }
+    // SAFETY: the caller's contract.
+    let mut completion = unsafe { take(slot, tag, Wc { byte_len: length, ..wc }) };
+    if let Some(buffer) = completion.buffers.first_mut() {
+        buffer.set_end((addr - buffer.used().addr) as usize + length as usize);
+    }
+    Some(completion)
+}
+
 /// Ends any request, and leaves the slot as `after`. Gives nothing for one that was reported
 /// before, or is to succeed in silence.
 ///

@@ -91,6 +91,19 @@ impl<O: op::Any, P> Request<O, P> {
     pub fn fence(self) -> Self {
         Self { flags: self.flags | send_flag::FENCE, ..self }
     }
+
+    /// Spares the device from reporting success.
+    ///
+    /// A request without a [`Buffer`](crate::verbs::Buffer) to give back then has no completion unless
+    /// it fails. One with buffers gets its completion together with the next signalled request. Only
+    /// then is a read's or an atomic's result known to be there. The queue signals a request of its
+    /// own accord at least every 64 slots, so it never fills for good; its completion queue must
+    /// still be polled.
+    #[inline(always)]
+    #[doc(alias = "unsignaled")]
+    pub fn unsignalled(self) -> Self {
+        Self { flags: self.flags & !send_flag::SIGNALED, ..self }
+    }
 }
 
 impl<O: op::Outgoing, P> Request<O, P> {
@@ -104,18 +117,5 @@ impl<O: op::Outgoing, P> Request<O, P> {
     #[inline(always)]
     pub fn solicited(self) -> Self {
         Self { flags: self.flags | send_flag::SOLICITED, ..self }
-    }
-
-    /// Spares the device from reporting success.
-    ///
-    /// A request without a [`Buffer`](crate::verbs::Buffer) to give back then has no completion unless
-    /// it fails. One with buffers gets its
-    /// completion together with the next signalled request. The queue signals a request of its own
-    /// accord at least every 64 slots, so it never fills for good; its completion queue must still
-    /// be polled.
-    #[inline(always)]
-    #[doc(alias = "unsignaled")]
-    pub fn unsignalled(self) -> Self {
-        Self { flags: self.flags & !send_flag::SIGNALED, ..self }
     }
 }

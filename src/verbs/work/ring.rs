@@ -74,6 +74,18 @@ impl Tag {
         self.0 <= Self::WRITE.0
     }
 
+    /// Whether it is a read or an atomic into at most one buffer, with nothing else to do.
+    #[inline(always)]
+    pub fn is_plain_fetch(self) -> bool {
+        (Self::READ.0..=Self::FETCH_ADD.0).contains(&self.0)
+    }
+
+    /// Of an unsignalled request: what it would be if it were signalled, and followed no run.
+    #[inline(always)]
+    pub fn out_of_run(self) -> Self {
+        Self(self.0 & ((1 << Self::RUN_SHIFT) - 1) & !Self::UNSIGNALLED.0)
+    }
+
     /// Whether the slot holds a request, and with it the request's buffers.
     pub fn is_in_flight(self) -> bool {
         self != Self::FREE && self != Self::REPORTED
@@ -217,15 +229,25 @@ impl Slot {
         unsafe { &*self.next }
     }
 
+    #[inline]
     pub fn ring(&self) -> &Ring {
         // SAFETY: the ring owns the slot, and never moves out of its `Arc`.
         unsafe { &*self.ring }
     }
 
     /// The slot `count` places before this one.
-    pub fn before(&self, count: u32) -> &Self {
+    ///
+    /// # Safety
+    /// `count` is at most the ring's depth, as the length of any run is.
+    #[inline(always)]
+    pub unsafe fn before(&self, count: u32) -> &Self {
         let slots = self.ring().slots();
-        &slots[(self.index() + slots.len() - count as usize) % slots.len()]
+        debug_assert!(count as usize <= slots.len());
+        let (first, back) = (slots.as_ptr(), count as usize * size_of::<Self>());
+        let (offset, wraps) = (ptr::from_ref(self).addr() - first.addr()).overflowing_sub(back);
+        let offset = if wraps { offset.wrapping_add(size_of_val(slots)) } else { offset };
+        // SAFETY: it is a whole number of slots, and less than the ring's.
+        unsafe { &*first.byte_add(offset) }
     }
 
     /// Gives up the request's holds, and then hands the slot over as `after`.
@@ -349,6 +371,7 @@ impl Ring {
         self.slots().iter().all(|slot| !slot.tag().is_in_flight())
     }
 
+    #[inline]
     fn slots(&self) -> &[Slot] {
         // SAFETY: the ring owns the slots, and what changes in them is in cells.
         unsafe { self.slots.as_ref() }

@@ -55,7 +55,8 @@ fn queue_and_pool() -> (SendQueue, BufferPool) {
 /// For each request that the driver took, the unsignalled ones that its completion would free.
 fn runs(queue: &SendQueue) -> Vec<u32> {
     let taken = TAKEN.take();
-    assert_eq!(queue.position.slot().before(taken.len() as u32).wr_id(), taken[0]);
+    // SAFETY: the queue holds all that it took.
+    assert_eq!(unsafe { queue.position.slot().before(taken.len() as u32) }.wr_id(), taken[0]);
     assert_eq!(queue.position.slot().tag(), Tag::FREE);
     // SAFETY: `queue` keeps the ring alive.
     taken.into_iter().map(|wr_id| unsafe { Slot::of(wr_id) }.tag().run()).collect()

@@ -42,6 +42,7 @@ macro_rules! with_cases {
                 a_plain_write_leaves_the_peer_undisturbed,
                 a_read_fills_as_much_as_the_remote_range,
                 more_reads_than_the_device_has_under_way_all_complete,
+                unsignalled_reads_come_back_filled_with_the_next_signal,
                 a_peer_that_serves_no_reads_is_sent_none,
                 atomics_return_what_the_word_held,
                 a_fenced_write_waits_for_the_read_before_it,

@@ -80,6 +80,26 @@ pub fn more_reads_than_the_device_has_under_way_all_complete(rig: &Rig) {
     assert_eq!(read, pattern(0, 64));
 }
 
+pub fn unsignalled_reads_come_back_filled_with_the_next_signal(rig: &Rig) {
+    let mut pair = rig.pair::<Rc>();
+    let (memory, bytes) = (rig.b.expose(13, RemoteAccess::READ).unwrap(), pattern(3, 13));
+    memory.write(0, &bytes).unwrap();
+    assert!((0..13).map(|at| memory.load_u8(at).unwrap()).eq(bytes.iter().copied()));
+    for round in 0..2 {
+        for id in 0..5 {
+            let from = memory.remote().slice(id..13).unwrap();
+            let read = Request::read(filled(&rig.a, &[7; 20]).slice(2 * round..20), from).id(id);
+            pair.a.qp.post(if id < 4 { read.unsignalled() } else { read }).unwrap();
+        }
+        for id in 0..5 {
+            let (read, expected) = (pair.success_at_a(), &bytes[id..]);
+            assert_eq!((read.id(), read.operation()), (id as u64, Operation::Read));
+            assert_eq!(read.byte_len(), expected.len());
+            assert_eq!(read.buffer().unwrap()[..], [&[7; 2][..2 * round], expected].concat());
+        }
+    }
+}
+
 pub fn a_peer_that_serves_no_reads_is_sent_none(rig: &Rig) {
     let end = End::<Rc, _>::new(&rig.a, |qp| qp);
     assert_ne!(end.qp.address().max_outstanding_reads(), 0);

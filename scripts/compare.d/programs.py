@@ -107,12 +107,23 @@ def is_listening(port: int) -> bool:
     return re.search(rf":{port:04X} 0+:0000 0A ", text) is not None
 
 
-def client_output(server: Command, client: Command, environment: Environment | None = None) -> str:
-    """Runs two commands, each of which takes its TCP port with -p."""
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [str(word) for word in [*server, "-p", port]]
+        return int(probe.getsockname()[1])
+
+
+def client_output(server: Command, client: Command, environment: Environment | None = None) -> str:
+    """Runs two commands, each of which takes its TCP port with -p."""
+    port = free_port()
+    return served_output([*server, "-p", port], [*client, "-p", port, "127.0.0.1"], port, environment)
+
+
+def served_output(
+    server: Command, client: Command, port: int, environment: Environment | None = None
+) -> str:
+    """The client's output. It is started once the server listens on `port`."""
+    command = [str(word) for word in server]
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
             command,
@@ -128,7 +139,7 @@ def client_output(server: Command, client: Command, environment: Environment | N
                     log.seek(0)
                     raise Failure(f"`{' '.join(command)}` did not start:\n{log.read()}")
                 time.sleep(0.005)
-            output = output_of([*client, "-p", port, "127.0.0.1"], environment)
+            output = output_of(client, environment)
             process.wait(TIME_LIMIT)
             return output
         finally:

@@ -2,13 +2,18 @@
 #![cfg(feature = "cli")]
 
 mod failures;
+mod host_rig;
 mod one_sided;
+mod perftest;
+mod reports;
 mod rxe;
 mod rxe_in_order;
 mod shm;
 mod sim;
+mod verbs;
 
 use std::{
+    env,
     fs::{self, File},
     path::PathBuf,
     process::{Child, Command, Stdio},
@@ -45,6 +50,8 @@ impl Run {
         let file = |name| File::create(folder.path().join(name)).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_eagerlink"));
         command.arg("bench").args(arguments.split_whitespace()).env_clear().current_dir(&folder);
+        let is_of_rig = |name: &str| name == "LD_PRELOAD" || name.starts_with("MLX5_RIG_");
+        command.envs(env::vars_os().filter(|(name, _)| is_of_rig(&name.to_string_lossy())));
         let child = command.stdin(Stdio::null()).stdout(file("out")).stderr(file("err")).spawn();
         Self { child: child.unwrap(), folder }
     }

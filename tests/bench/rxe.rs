@@ -1,6 +1,6 @@
 //! Soft-RoCE places a write's bytes in any order, so the gate must stay shut.
 
-use crate::{Run, assert_mentions, column};
+use crate::{Run, assert_mentions, column, one_sided, perftest, verbs};
 
 const BETWEEN_DEVICES: &str = "latency --device rxe0 --peer-device rxe1 --verify --json \
                                --sizes 64,2K --warmup 40 --iters 40 --params test.ini";
@@ -55,4 +55,18 @@ fn long_messages_arrive_whole_from_either_kind_of_memory() {
             (vec!["rendezvous"], &4.into())
         );
     }
+}
+
+#[test]
+#[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+fn every_operation_is_right_on_both_layers() {
+    let devices = "--device rxe0 --peer-device rxe1";
+    one_sided::every_access_is_right(devices, &["posted"]);
+    verbs::every_request_is_right(devices, &["rc", "uc", "ud"]);
+}
+
+#[test]
+#[ignore = "needs perftest and the Soft-RoCE VM: run scripts/test"]
+fn perftest_agrees_with_the_manual() {
+    perftest::agrees_with_the_manual(["rxe0", "rxe1"], Some(1), &["-a"]);
 }

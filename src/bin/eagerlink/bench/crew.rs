@@ -1,17 +1,20 @@
 //! All the ranks of a run, as rank 0 directs them.
 
-use eagerlink::{Error, ErrorKind, Result, verbs::Device};
+use eagerlink::{Error, ErrorKind, Result, params::Params, verbs::Device};
 use serde_json::{Value, json};
 
 use super::{
-    flags::Flags,
+    crowding::{Seat, Warnings},
+    endpoint::EndpointRank,
+    flags::{Flags, Layer},
     host,
     laps::Laps,
-    partner::{Partner, nonsense, parse},
-    rank::{self, Rank, take_turns},
-    report::Measurement,
-    round::Round,
+    partner::Partner,
+    rank::{Rank, take_turns},
+    round::{Round, Tally},
+    verbs::VerbsRank,
 };
+use crate::common::dialogue::parse;
 
 /// About what an idle rank's process takes.
 const BYTES_PER_PROCESS: u64 = 4 << 20;
@@ -25,12 +28,13 @@ pub struct Crew {
     pub peer_device: String,
     /// Either side of a run between hosts can ask for it.
     pub verifies: bool,
+    pub warnings: Warnings,
 }
 
 impl Crew {
     pub fn assemble(flags: &Flags, connect: Option<&str>, ranks: usize) -> Result<Self> {
         let params = flags.device.params()?;
-        let mut own = vec![rank::open(flags, params.clone())?];
+        let mut own = vec![open_rank(flags, params.clone())?];
         let simulated = own[0].device().is_simulated();
         let peer_simulated = (flags.device.port.peer_device.as_deref())
             .map_or(simulated, |name| name.split(':').next() == Some("sim"));
@@ -42,7 +46,7 @@ impl Crew {
             let flags = flags.of_rank(rank);
             match connect {
                 Some(address) => partners.push(Partner::connect(address, &own[0].address())?),
-                None if simulated => own.push(rank::open(&flags, params.clone())?),
+                None if simulated => own.push(open_rank(&flags, params.clone())?),
                 None => {
                     host::check_memory(BYTES_PER_PROCESS * (ranks - rank) as u64)?;
                     partners.push(Partner::child(format!("rank {rank}"), flags.to_argv())?);
@@ -50,10 +54,15 @@ impl Crew {
             }
         }
         let (across_hosts, verifies) = (connect.is_some(), flags.verify);
-        let mut crew = Self { own, partners, across_hosts, peer_device: String::new(), verifies };
-        // Pinned last, so that neither the children nor the endpoint's threads inherit it.
-        let pin = |()| flags.cpus.first().map_or(Ok(()), |&cpu| host::pin(cpu));
-        match crew.introduce().and_then(pin) {
+        let mut crew = Self {
+            own,
+            partners,
+            across_hosts,
+            peer_device: String::new(),
+            verifies,
+            warnings: Warnings::default(),
+        };
+        match crew.introduce(flags) {
             Ok(()) => Ok(crew),
             Err(error) => {
                 crew.dismiss(Some(&error));
@@ -62,7 +71,7 @@ impl Crew {
         }
     }
 
-    fn introduce(&mut self) -> Result<()> {
+    fn introduce(&mut self, flags: &Flags) -> Result<()> {
         let mut roster: Vec<_> = self.own.iter().map(|rank| rank.address()).collect();
         for partner in &self.partners {
             let greeting = partner.greeting()?;
@@ -75,10 +84,16 @@ impl Crew {
         for (number, rank) in self.own.iter_mut().enumerate() {
             rank.join(number, &roster)?;
         }
-        let devices = self.hear_all()?;
-        let peer_device = self.own.get(1).map(|rank| rank.device().name());
-        self.peer_device =
-            peer_device.or_else(|| devices.first()?.as_str()).ok_or_else(nonsense)?.into();
+        let answers = self.hear_all()?;
+        self.peer_device = match self.own.get(1) {
+            Some(rank) => rank.device().name().into(),
+            None => parse(&answers[0]["device"])?,
+        };
+        // Pinned last, so that neither the children nor the endpoint's threads inherit it.
+        flags.cpus.first().map_or(Ok(()), |&cpu| host::pin(cpu))?;
+        let seats = answers.iter().map(|answer| parse(&answer["seat"]));
+        let seats: Result<Vec<_>> = [Ok(Seat::fixed())].into_iter().chain(seats).collect();
+        self.warnings.check_seats(&seats?);
         Ok(())
     }
 
@@ -100,25 +115,35 @@ impl Crew {
         host::check_memory(round.bytes(self.ranks()).saturating_mul(here))
     }
 
-    pub fn run(&mut self, round: Round, keep_samples: bool) -> Result<Measurement> {
-        let mut laps = Laps::new(self.device(), keep_samples);
-        laps.make_room(round.iterations)?;
+    /// Gives the tallies by rank. `laps` are rank 0's.
+    pub fn run(&mut self, mut round: Round, laps: Option<&mut Laps>) -> Result<Vec<Tally>> {
         self.partners.iter_mut().for_each(|partner| partner.say(json!(round)));
         let own: Result<Vec<_>> = self.own.iter_mut().map(|rank| rank.prepare(&round)).collect();
         let keys = [own?, self.hear_all()?].concat();
+        round.polls = true;
         for (number, rank) in self.own.iter_mut().enumerate() {
-            rank.aim(&keys[usize::from(number == 0)])?;
+            round.polls &= rank.aim(&keys[usize::from(number == 0)])?;
         }
-        self.partners.iter_mut().for_each(|partner| partner.say(keys[0].clone()));
-        // Each says when it is ready.
-        self.hear_all()?;
-        // A tick costs as much as a small message.
-        let ticks = round.pattern.is_latency() || laps.keeps_samples();
-        let mut tallies = take_turns(&mut self.own, round, ticks.then_some(&mut laps))?;
+        let order = json!({ "keys": keys[0], "polls": round.polls });
+        self.partners.iter_mut().for_each(|partner| partner.say(order.clone()));
+        // Each answers when it is ready.
+        round.polls &= self.hear_all()?.iter().all(|polls| polls == true);
+        let mut tallies = take_turns(&mut self.own, round, laps)?;
         for tally in self.hear_all()? {
             tallies.push(parse(&tally)?);
         }
-        Ok(Measurement { round, tallies, laps })
+        Ok(tallies)
+    }
+
+    /// Warns if the ranks of a round that counts did not each have a core.
+    pub fn check_crowding(&mut self, tallies: &[Tally]) {
+        if self.device().is_simulated() {
+            return;
+        }
+        self.warnings.check_seats(&Vec::from_iter(tallies.iter().map(|tally| tally.seat.clone())));
+        for (rank, Tally { stalled: (stalled, elapsed), .. }) in tallies.iter().enumerate() {
+            self.warnings.check_stall(rank, *stalled, *elapsed);
+        }
     }
 
     /// Ends the run. Another host is told of `error`; children just end.
@@ -130,6 +155,13 @@ impl Crew {
             }
         }
     }
+}
+
+pub fn open_rank(flags: &Flags, params: Params) -> Result<Box<dyn Rank>> {
+    Ok(match flags.layer {
+        Layer::Endpoint => Box::new(EndpointRank::open(flags, params)?),
+        Layer::Verbs => Box::new(VerbsRank::open(flags, params)?),
+    })
 }
 
 pub fn one_process_only() -> Error {

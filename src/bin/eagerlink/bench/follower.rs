@@ -6,22 +6,24 @@ use eagerlink::Result;
 use serde_json::{Value, json};
 
 use super::{
-    crew::one_process_only,
+    crew::{one_process_only, open_rank},
+    crowding::Seat,
     endpoint,
-    flags::Flags,
+    flags::{Flags, Layer},
     host,
-    partner::{Partner, nonsense, parse},
-    rank::{self, Rank, take_turns},
+    measurement::verdict,
+    partner::{Partner, nonsense},
+    rank::{Rank, take_turns},
     round::Round,
-    verdict,
+    verbs,
 };
-use crate::common::{Outcome, Output, printable};
+use crate::common::{Outcome, Output, dialogue::parse, printable};
 
 pub fn follow_parent(flags: &Flags) -> Result<Outcome> {
     let mut parent = Partner::parent()?;
     // The rank outlives the report of an error, so the parent hears that before an endpoint closes.
     let mut rank = None;
-    let open = flags.device.builder().load().and_then(|params| rank::open(flags, params));
+    let open = flags.device.builder().load().and_then(|params| open_rank(flags, params));
     match open.and_then(|opened| follow(flags, rank.insert(opened), &mut parent)) {
         Ok(_) => Ok(Outcome::Fine),
         Err(error) => {
@@ -31,14 +33,27 @@ pub fn follow_parent(flags: &Flags) -> Result<Outcome> {
     }
 }
 
-pub fn follow_host(flags: &Flags, address: &str, out: &Output) -> Result<Outcome> {
-    let mut rank = rank::open(flags, flags.device.params()?)?;
+pub fn follow_host(flags: Flags, address: &str, out: &Output) -> Result<Outcome> {
+    let params = flags.device.params()?;
+    let open = |layer| {
+        let mut flags = flags.clone();
+        flags.layer = layer;
+        open_rank(&flags.of_pair(), params.clone())
+    };
+    let mut rank = open(flags.layer)?;
     if rank.device().is_simulated() {
         return Err(one_process_only());
     }
-    let (_, mut leader) = Partner::listen(address, endpoint::decode)?;
+    let (layer, mut leader) =
+        Partner::listen(address, |address| match address == verbs::ADDRESS {
+            true => Ok(Layer::Verbs),
+            false => endpoint::decode(address).map(|_| Layer::Endpoint),
+        })?;
+    if layer != flags.layer {
+        rank = open(layer).inspect_err(|error| leader.fail(error))?;
+    }
     let (delivered, corrupt) =
-        follow(flags, &mut rank, &mut leader).inspect_err(|error| leader.fail(error))?;
+        follow(&flags, &mut rank, &mut leader).inspect_err(|error| leader.fail(error))?;
     let device = rank.device().name();
     out.report(
         &json!({ "device": device, "delivered": delivered, "corrupt": corrupt }),
@@ -58,7 +73,7 @@ fn follow(flags: &Flags, rank: &mut Box<dyn Rank>, leader: &mut Partner) -> Resu
     }
     rank.join(own, &roster)?;
     flags.cpus.last().map_or(Ok(()), |&cpu| host::pin(cpu))?;
-    leader.say(rank.device().name().into());
+    leader.say(json!({ "device": rank.device().name(), "seat": Seat::fixed() }));
 
     let (mut delivered, mut corrupt) = (0, 0);
     loop {
@@ -66,11 +81,11 @@ fn follow(flags: &Flags, rank: &mut Box<dyn Rank>, leader: &mut Partner) -> Resu
         if order.is_null() {
             return Ok((delivered, corrupt));
         }
-        let round = Some(parse(&order)?).filter(Round::is_valid).ok_or_else(nonsense)?;
+        let mut round = Some(parse(&order)?).filter(Round::is_valid).ok_or_else(nonsense)?;
         leader.say(rank.prepare(&round)?);
-        let keys = leader.hear(|| rank.idle())?;
-        rank.aim(&keys)?;
-        leader.say("ready".into());
+        let order = leader.hear(|| rank.idle())?;
+        round.polls = rank.aim(&order["keys"])? && order["polls"] == true;
+        leader.say(round.polls.into());
         for tally in take_turns(slice::from_mut(rank), round, None)? {
             (delivered, corrupt) = (delivered + tally.delivered, corrupt + tally.corrupt);
             leader.say(json!(tally));

@@ -1,24 +1,44 @@
 //! This host, and this process's CPU and memory.
-#![allow(unsafe_code)]
 
-use std::{env, fs, mem};
+use std::{env, fs, time::Duration};
 
 use eagerlink::{Error, ErrorKind, Result};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 /// Keeps the calling thread on `cpu`. Threads that exist already stay free to move.
 pub fn pin(cpu: usize) -> Result<()> {
-    // SAFETY: a set is plain data, the index is inside it, and the call gets its true size.
-    let pinned = cpu < libc::CPU_SETSIZE as usize
-        && unsafe {
-            let mut set: libc::cpu_set_t = mem::zeroed();
-            libc::CPU_SET(cpu, &mut set);
-            libc::sched_setaffinity(0, size_of_val(&set), &set) == 0
-        };
-    pinned.then_some(()).ok_or_else(|| {
+    let mut set = CpuSet::new();
+    if cpu < CpuSet::MAX_CPU {
+        set.set(cpu);
+    }
+    sched_setaffinity(None, &set).map_err(|_| {
         let message =
             format!("cannot run on CPU {cpu}: it is missing or not allowed; check --cpus");
         Error::new(ErrorKind::InvalidInput, message)
     })
+}
+
+/// Whether the calling thread may run on one CPU alone.
+pub fn is_pinned() -> bool {
+    sched_getaffinity(None).is_ok_and(|set| set.count() == 1)
+}
+
+/// The CPUs of the core on which the calling thread runs.
+pub fn core() -> Option<String> {
+    field(
+        &format!("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", sched_getcpu()),
+        "",
+    )
+}
+
+pub fn boot_id() -> Option<String> {
+    field("/proc/sys/kernel/random/boot_id", "")
+}
+
+/// For how long the calling thread has been ready to run, and has had no CPU.
+pub fn time_stalled() -> Duration {
+    let times = field("/proc/thread-self/schedstat", "");
+    Duration::from_nanos(times.and_then(|it| it.split(' ').nth(1)?.parse().ok()).unwrap_or(0))
 }
 
 /// The most memory that this process has had resident.

@@ -16,31 +16,32 @@ pub struct Laps {
     simulated: Option<Device>,
     last: u64,
     histogram: Histogram<u64>,
-    samples: Option<Vec<u64>>,
+    /// Those of this round, after all that are kept.
+    laps: Vec<u64>,
+    sorted_in: usize,
+    keeps_samples: bool,
 }
 
 impl Laps {
-    pub fn new(device: &Device, keep_samples: bool) -> Self {
+    pub fn new(device: &Device, keeps_samples: bool) -> Self {
         Self {
             counter: quanta::Clock::new(),
             simulated: device.is_simulated().then(|| device.clone()),
             last: 0,
             histogram: Histogram::new_with_max(1 << 44, 3).expect("the bounds are valid"),
-            samples: keep_samples.then(Vec::new),
+            laps: Vec::new(),
+            sorted_in: 0,
+            keeps_samples,
         }
     }
 
-    pub fn keeps_samples(&self) -> bool {
-        self.samples.is_some()
-    }
-
-    /// Writes the memory for `count` more samples now, so that no page faults in the timed loop.
+    /// Writes the memory for `count` more laps now, so that no page faults in the timed loop.
     pub fn make_room(&mut self, count: u64) -> Result<()> {
-        let Some(samples) = &mut self.samples else { return Ok(()) };
-        host::check_memory(count * size_of::<u64>() as u64)?;
-        let len = samples.len();
-        host::extend(samples, count as usize, 1)?;
-        samples.truncate(len);
+        if count > (self.laps.capacity() - self.laps.len()) as u64 {
+            host::check_memory(count.saturating_mul(size_of::<u64>() as u64))?;
+            host::extend(&mut self.laps, count as usize, 1)?;
+            self.laps.truncate(self.sorted_in);
+        }
         Ok(())
     }
 
@@ -60,12 +61,26 @@ impl Laps {
     #[inline(always)]
     pub fn tick(&mut self) {
         let now = self.now();
-        let lap = now.saturating_sub(self.last);
+        self.laps.push(now.saturating_sub(self.last));
         self.last = now;
-        self.histogram.saturating_record(lap);
-        if let Some(samples) = &mut self.samples {
-            samples.push(lap);
+    }
+
+    /// For `count` iterations that were under way together. Each gets its share of the time.
+    pub fn tick_for(&mut self, count: u64) {
+        if count > 0 {
+            let now = self.now();
+            self.laps.extend((0..count).map(|_| now.saturating_sub(self.last) / count));
+            self.last = now;
         }
+    }
+
+    /// Ends a round.
+    pub fn sort_in(&mut self) {
+        self.laps[self.sorted_in..].iter().for_each(|&lap| self.histogram.saturating_record(lap));
+        if !self.keeps_samples {
+            self.laps = Vec::new();
+        }
+        self.sorted_in = self.laps.len();
     }
 
     fn nanoseconds(&self, lap: u64) -> f64 {
@@ -81,7 +96,7 @@ impl Laps {
     }
 
     pub fn samples_ns(&self) -> impl Iterator<Item = f64> {
-        self.samples.iter().flatten().map(|&lap| self.nanoseconds(lap))
+        self.laps.iter().map(|&lap| self.nanoseconds(lap))
     }
 
     /// Of reading the clock; `None` for a virtual one.

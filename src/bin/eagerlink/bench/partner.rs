@@ -5,11 +5,10 @@
 //! waiting for.
 
 use std::{
-    env,
     ffi::OsString,
     io,
     os::fd::AsFd,
-    process::{self, Child, Command, Stdio},
+    process,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -18,10 +17,10 @@ use std::{
 };
 
 use eagerlink::{Error, ErrorKind, Result};
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::common::{
+    Child,
     dialogue::{Dialogue, Line, Listener, PATIENCE, failed},
     exit_status, note,
 };
@@ -35,23 +34,13 @@ pub struct Partner {
     dialogue: Dialogue,
     /// From now on the line may close.
     parting: Arc<AtomicBool>,
-    child: Option<Child>,
+    _child: Option<Child>,
 }
 
 impl Partner {
     /// Runs this program again, with `arguments`.
     pub fn child(name: String, arguments: Vec<OsString>) -> Result<Self> {
-        let start = |program| {
-            Command::new(program)
-                .args(arguments)
-                .stdin(Stdio::piped())
-                .stdout(Stdio::piped())
-                .spawn()
-        };
-        let mut child =
-            env::current_exe().and_then(start).map_err(failed(format_args!("start {name}")))?;
-        let pipes = child.stdout.take().zip(child.stdin.take());
-        let (input, output) = pipes.expect("both pipes were asked for");
+        let (child, input, output) = Child::with_pipes(&name, &arguments)?;
         let line = Line::pipes(format!("{name} (process {})", child.id()), input, output);
         Self::new(line, Some(child), true)
     }
@@ -85,7 +74,7 @@ impl Partner {
                 process::exit(exit_status(error).into());
             }
         })?;
-        Ok(Self { dialogue, parting, child })
+        Ok(Self { dialogue, parting, _child: child })
     }
 
     pub fn say(&mut self, message: Value) {
@@ -126,19 +115,10 @@ impl Partner {
 impl Drop for Partner {
     fn drop(&mut self) {
         self.parting.store(true, Ordering::Release);
-        if let Some(child) = &mut self.child {
-            let _ = child.kill();
-            let _ = child.wait();
-        }
     }
 }
 
 pub fn nonsense() -> Error {
     let message = "cannot understand the other side; run the same benchmark and version at both";
     Error::new(ErrorKind::PeerFailed, message)
-}
-
-/// What the other side sent, as a `T`.
-pub fn parse<T: DeserializeOwned>(value: &Value) -> Result<T> {
-    T::deserialize(value).map_err(|_| nonsense())
 }

@@ -2,9 +2,9 @@
 
 use plotters::prelude::*;
 
-use super::report::size_text;
+use super::text::size_text;
 
-const COLOURS: [RGBColor; 3] = [RGBColor(0, 90, 181), RGBColor(220, 110, 0), RGBColor(90, 90, 90)];
+const COLOURS: [RGBColor; 2] = [RGBColor(0, 90, 181), RGBColor(220, 110, 0)];
 /// Steps of the horizontal axis for each doubling. Only an integer axis takes chosen ticks.
 const OCTAVE: i32 = 1000;
 const FONT: &str = "sans-serif";
@@ -12,16 +12,26 @@ const FONT: &str = "sans-serif";
 pub struct Plot {
     pub title: String,
     pub axis: &'static str,
-    /// Each has a name, and points of size and figure.
-    pub series: Vec<(&'static str, Vec<(u64, f64)>)>,
+    pub series: Vec<Series>,
+    /// To the baseline, at each point of the first series.
+    pub ratios: Vec<Option<f64>>,
+}
+
+/// Its points are of size and figure.
+pub struct Series {
+    pub name: &'static str,
+    pub points: Vec<(u64, f64)>,
+    pub baseline: Vec<(u64, f64)>,
 }
 
 impl Plot {
     /// Both axes are logarithmic. An empty message is drawn one step left of one byte.
     pub fn to_svg(&self) -> Result<String, Box<dyn std::error::Error>> {
-        let place =
-            |&(size, figure): &(u64, f64)| ((size as f64).max(0.5).log2(), figure.max(1e-6));
-        let points = || self.series.iter().flat_map(|(_, points)| points).map(place);
+        let place = |&(size, figure): &(u64, f64)| {
+            ((size as f64).max(0.5).log2(), figure.clamp(1e-6, 1e12))
+        };
+        let points =
+            || self.series.iter().flat_map(|it| it.points.iter().chain(&it.baseline)).map(place);
         let bounds = |axis: fn((f64, f64)) -> f64| {
             points()
                 .map(axis)
@@ -54,20 +64,31 @@ impl Plot {
             .y_desc(self.axis)
             .y_label_formatter(&|&figure| (figure as f32).to_string())
             .draw()?;
-        for ((name, points), colour) in self.series.iter().zip(COLOURS) {
-            let mut points: Vec<_> = points
-                .iter()
-                .map(place)
-                .map(|(x, y)| ((x * f64::from(OCTAVE)) as i32, y))
-                .collect();
-            points.sort_by_key(|point| point.0);
-            let style = colour.filled().stroke_width(2);
-            chart
-                .draw_series(LineSeries::new(points, style).point_size(3))?
-                .label(*name)
-                .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
+        let at = |point| {
+            let (x, y) = place(point);
+            ((x * f64::from(OCTAVE)) as i32, y)
+        };
+        for (series, colour) in self.series.iter().zip(COLOURS) {
+            let lines = [
+                (series.name.into(), &series.points, colour.to_rgba()),
+                (format!("{} of the baseline", series.name), &series.baseline, colour.mix(0.35)),
+            ];
+            for (name, points, colour) in lines.into_iter().filter(|line| !line.1.is_empty()) {
+                let mut points: Vec<_> = points.iter().map(at).collect();
+                points.sort_by_key(|point| point.0);
+                let style = colour.filled().stroke_width(2);
+                chart
+                    .draw_series(LineSeries::new(points, style).point_size(3))?
+                    .label(name)
+                    .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
+            }
         }
-        if self.series.len() > 1 {
+        let ratios = self.series[0].points.iter().zip(&self.ratios);
+        chart.draw_series(ratios.filter_map(|(point, ratio)| {
+            let label = Text::new(format!("{:.2}×", (*ratio)?), (-14, -18), (FONT, 13));
+            Some(EmptyElement::at(at(point)) + label)
+        }))?;
+        if self.series.len() > 1 || !self.series[0].baseline.is_empty() {
             chart
                 .configure_series_labels()
                 .position(SeriesLabelPosition::UpperLeft)

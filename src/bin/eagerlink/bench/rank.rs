@@ -8,14 +8,15 @@ use std::{
     future::poll_fn,
     pin::Pin,
     task::{Context, Poll, Waker},
+    time::Instant,
 };
 
-use eagerlink::{Error, Result, params::Params, verbs::Device};
+use eagerlink::{Error, Result, verbs::Device};
 use serde_json::Value;
 
 use super::{
-    endpoint::EndpointRank,
-    flags::Flags,
+    crowding::Seat,
+    host,
     laps::Laps,
     round::{Round, Tally},
 };
@@ -38,17 +39,13 @@ pub trait Rank {
     /// Makes the round's memory. Gives the keys to it, for the other rank of a pair.
     fn prepare(&mut self, round: &Round) -> Result<Value>;
 
-    /// Takes the other rank's keys.
-    fn aim(&mut self, keys: &Value) -> Result<()>;
+    /// Takes the other rank's keys. Says whether this one may poll the last byte of a write.
+    fn aim(&mut self, keys: &Value) -> Result<bool>;
 
     fn run<'a>(&'a mut self, round: Round, laps: Option<&'a mut Laps>) -> Running<'a>;
 
     /// The corrupt messages of this round so far.
     fn corrupt(&self) -> u64;
-}
-
-pub fn open(flags: &Flags, params: Params) -> Result<Box<dyn Rank>> {
-    Ok(Box::new(EndpointRank::open(flags, params)?))
 }
 
 /// Runs a round on the ranks of this thread. `laps` are the first one's.
@@ -63,7 +60,11 @@ pub fn take_turns(
         .map(|(rank, tally)| {
             let laps = laps.take();
             Box::pin(async move {
+                let (start, stalled) = (Instant::now(), host::time_stalled());
                 *tally = rank.run(round, laps).await?;
+                tally.stalled = (host::time_stalled().saturating_sub(stalled), start.elapsed());
+                tally.seat = Seat::now();
+                tally.peak_resident_bytes = host::peak_resident_bytes().unwrap_or(0);
                 unfinished.set(unfinished.get() - 1);
                 // The others may still need a retransmission or a credit from this one.
                 while unfinished.get() > 0 {

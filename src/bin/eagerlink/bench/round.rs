@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::flags::{Calls, MAX_ITERATIONS, MAX_WINDOW, Op};
+use super::{
+    crowding::Seat,
+    flags::{Calls, MAX_ITERATIONS, MAX_QPS, MAX_WINDOW, Op, Transport},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Pattern {
@@ -18,6 +21,10 @@ pub enum Pattern {
 }
 
 impl Pattern {
+    pub fn latency_of(op: Op) -> Self {
+        if op.fetches() { Self::Fetch } else { Self::PingPong }
+    }
+
     pub fn is_latency(self) -> bool {
         matches!(self, Self::PingPong | Self::Fetch)
     }
@@ -33,6 +40,7 @@ impl Pattern {
 pub struct Round {
     pub pattern: Pattern,
     pub op: Op,
+    pub transport: Transport,
     pub calls: Calls,
     pub any_source: bool,
     pub bidirectional: bool,
@@ -40,13 +48,22 @@ pub struct Round {
     pub warmup: u64,
     pub iterations: u64,
     pub window: u64,
+    pub qps: u64,
+    /// The longest inline payload; `None` for all that the params and the device allow.
+    pub inline: Option<u64>,
+    pub signal_every: u64,
+    pub post_list: u64,
     pub registered: bool,
     pub touch: bool,
     pub verify: bool,
+    /// Whether the gates of both ranks let them poll memory. It is known once they are connected.
+    #[serde(skip)]
+    pub polls: bool,
 }
 
 impl Round {
     /// Whether every payload is written and read.
+    #[inline(always)]
     pub fn touches(&self) -> bool {
         self.touch || self.verify
     }
@@ -61,10 +78,14 @@ impl Round {
         }
     }
 
-    /// The memory that each of `ranks` needs, with that which it lets the other one access.
+    /// The memory that each of `ranks` needs, with that which the other one reaches.
     pub fn bytes(&self, ranks: usize) -> u64 {
-        let exposed = if self.op == Op::Tag { 0 } else { self.window };
-        self.size.saturating_mul(self.buffers(ranks) + exposed)
+        let more = match self.op {
+            Op::Tag => 0,
+            Op::Send => 2 * self.window,
+            _ => self.window,
+        };
+        self.size.max(64).saturating_mul((self.buffers(ranks) + more) * self.qps)
     }
 
     /// How far apart the places in exposed memory are. No two share a cache line.
@@ -78,7 +99,14 @@ impl Round {
             && (1..=MAX_ITERATIONS).contains(&self.iterations)
             && (1..=MAX_WINDOW).contains(&self.window)
             && (self.size == 8 || !self.op.is_atomic())
-            && self.pattern.is_latency() == (self.pattern == self.op.latency_pattern())
+            && (1..=MAX_QPS).contains(&self.qps)
+            && (1..=self.window).contains(&self.signal_every)
+            && (1..=self.window).contains(&self.post_list)
+            && match self.pattern {
+                Pattern::Stream => true,
+                Pattern::AllToAll => self.op == Op::Tag,
+                latency => latency == Pattern::latency_of(self.op) && self.window * self.qps == 1,
+            }
     }
 }
 
@@ -94,8 +122,31 @@ pub struct Tally {
     /// Those of the warm-up count too.
     pub corrupt: u64,
     pub peak_resident_bytes: u64,
+    /// Where it ran at the end.
+    pub seat: Option<Seat>,
+    /// For how long it was ready to run and had no CPU, and the time of the whole round.
+    pub stalled: (Duration, Duration),
+    /// The longest payload that its verbs would send inline.
+    pub inline: u64,
     /// Whether the last byte of a write to this rank is known to land last, and why.
     pub gate: (bool, String),
+}
+
+impl Tally {
+    /// Adds a later round's.
+    pub fn add(&mut self, mut later: Self) {
+        for (path, count) in &mut later.sent {
+            *count = total([*count, self.sent.get(path).copied().unwrap_or(0)]);
+        }
+        *self = Self {
+            elapsed: self.elapsed.saturating_add(later.elapsed),
+            work_requests: total([self.work_requests, later.work_requests]),
+            doorbells: total([self.doorbells, later.doorbells]),
+            delivered: total([self.delivered, later.delivered]),
+            corrupt: total([self.corrupt, later.corrupt]),
+            ..later
+        };
+    }
 }
 
 /// Counts from another host cannot make it overflow.

@@ -20,10 +20,11 @@ use super::{
     flags::{Calls, Flags, Op, Transport},
     host,
     laps::Laps,
-    partner::{nonsense, parse},
+    partner::nonsense,
     rank::{Rank, Running},
     round::{Pattern, Round, Tally},
 };
+use crate::common::dialogue::parse;
 use one_sided::Windows;
 use payloads::Payloads;
 
@@ -104,13 +105,13 @@ impl Rank for EndpointRank {
         Ok(self.windows.insert(Windows::new(&mut self.endpoint, round)?).key().as_slice().into())
     }
 
-    fn aim(&mut self, keys: &Value) -> Result<()> {
+    fn aim(&mut self, keys: &Value) -> Result<bool> {
         if let Some(windows) = &mut self.windows {
             windows.aim(
                 self.endpoint.remote_window(&parse::<Vec<u8>>(keys)?).map_err(|_| nonsense())?,
             );
         }
-        Ok(())
+        Ok(false)
     }
 
     fn run<'a>(&'a mut self, round: Round, laps: Option<&'a mut Laps>) -> Running<'a> {
@@ -187,10 +188,10 @@ impl EndpointRank {
             sent,
             work_requests: after.work_requests - before.work_requests,
             doorbells: after.doorbells - before.doorbells,
-            peak_resident_bytes: host::peak_resident_bytes().unwrap_or(0),
             gate,
             delivered,
             corrupt: self.payloads.corrupt(),
+            ..Tally::default()
         })
     }
 

@@ -111,6 +111,7 @@ pub struct Controls {
     pub doorbells: AtomicI64,
     pub address_handles: AtomicI64,
     pub strict_regions: AtomicI64,
+    pub bound_windows: AtomicI64,
     pub live_objects: AtomicI64,
     pub lose_rc: AtomicI64,
     pub lose_ud: AtomicI64,

@@ -45,6 +45,7 @@ struct mlx5rig_controls {
     _Atomic int64_t work_requests, doorbells;
     _Atomic int64_t address_handles; /* ever created, on Ethernet */
     _Atomic int64_t strict_regions;  /* ever registered without relaxed ordering */
+    _Atomic int64_t bound_windows;   /* binds that have run */
     _Atomic int64_t live_objects;    /* created and not destroyed, even if their device has been closed */
     _Atomic int64_t lose_rc;         /* this many RC requests exceed their retries, undelivered */
     _Atomic int64_t lose_ud;         /* this many datagrams vanish */

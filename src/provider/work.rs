@@ -148,6 +148,11 @@ pub(crate) struct Bind {
     pub access: u32,
 }
 
+impl Bind {
+    /// The most bytes that every adapter binds. mlx5 refuses more.
+    pub const LONGEST: u64 = 1 << 31;
+}
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) union Target {

@@ -3,11 +3,11 @@
 mod host_rig {
     use std::{env, sync::atomic::Ordering::SeqCst};
 
-    use eagerlink::{Endpoint, Match, Path, Transport};
+    use eagerlink::{Endpoint, Envelope, Match, Path, Transport};
 
     use crate::{
         mlx5_rig, model,
-        support::{Pair, config, open},
+        support::{Pair, config, open, pattern},
     };
 
     /// Tests of [`Pair::each`], whose links on the rig are its adapters.
@@ -84,6 +84,47 @@ mod host_rig {
                 let mut pair = Pair::of(a, open("mlx5_1", &[])).warm();
                 pair.transfer(1, 100_000);
                 assert_eq!(posts_directly(&mut pair), is_direct, "{setting}, {faults} faults");
+            }
+        });
+    }
+
+    #[test]
+    #[ignore = "needs the emulated ConnectX: run scripts/test"]
+    fn a_long_send_from_registered_memory_is_read_through_a_window() {
+        mlx5_rig::run_in_every_mode(|| {
+            let mut pair = Pair::on("mlx5_0", &[]);
+            pair.transfer(0, 8);
+            let (mut from, binds) =
+                (pair.a.alloc(99_000).unwrap(), &mlx5_rig::controls().bound_windows);
+            binds.store(0, SeqCst);
+            for seed in 1..=3 {
+                from.copy_from_slice(&pattern(seed, 99_000));
+                let send = pair.a.start_send(Envelope::new(pair.to_b, 1), from);
+                let into = pair.b.alloc(99_000).unwrap();
+                let recv = pair.b.start_recv(Match::any(), into);
+                from = pair.finish_on_a(send).buffer.unwrap();
+                assert!(pair.finish_on_b(recv).buffer.unwrap()[..] == pattern(seed, 99_000));
+                pair.transfer(seed, 8);
+            }
+            assert_eq!((binds.load(SeqCst), pair.b.counters().zero_copy_receives), (3, 3));
+        });
+    }
+
+    #[test]
+    #[ignore = "needs the emulated ConnectX: run scripts/test"]
+    fn a_send_that_is_too_long_for_a_window_leaves_the_connection_working() {
+        mlx5_rig::run(|| {
+            for setting in ["auto", "off"] {
+                let mut pair = Pair::on("mlx5_0", &[("direct_verbs", setting)]);
+                pair.transfer(0, 8);
+                // The rig pins nothing, so only the pages that are read ever exist.
+                let from = pair.a.alloc((1 << 31) + 1).unwrap();
+                let send = pair.a.start_send(Envelope::new(pair.to_b, 1), from);
+                let recv = pair.b.start_recv(Match::any(), vec![0; 99_000]);
+                pair.finish_on_a(send).result.unwrap();
+                let error = pair.finish_on_b(recv).result.unwrap_err();
+                assert_eq!(error.status().unwrap().len, (1 << 31) + 1, "{error}");
+                pair.transfer(1, 8);
             }
         });
     }

@@ -57,7 +57,7 @@ struct model {
     uint32_t most_inline; /* more is refused; 0 leaves the limit to libmlx5 */
     bool own_subnet, no_rc;
     bool blueflame, ethernet, out_of_order, needs_grh, limited_member, denied;
-    bool grants_no_inline, no_srq, link_local_only;
+    bool grants_no_inline, no_srq, no_windows, link_local_only;
 };
 
 struct path {
@@ -76,7 +76,7 @@ struct context {
     struct channel *async;
 };
 
-enum kind { QP, SRQ, CQ, MR, AH, PD, UAR, CHANNEL, KINDS }; /* each refers only to later ones */
+enum kind { QP, SRQ, CQ, WINDOW, MR, AH, PD, UAR, CHANNEL, KINDS }; /* each refers only to later ones */
 
 struct object {
     enum kind kind;
@@ -138,6 +138,7 @@ struct send_queue {
     uint32_t blocks, reported, executed, rung;
     uint16_t record_at_fence;
     bool has_rung;
+    bool needs_fence;   /* the last WQE that was rung is a UMR */
     uint8_t *as_rung;   /* each block as it was at its doorbell */
     uint64_t *rung_at;  /* and when that was */
     uint64_t resume_at; /* when a retry is due */
@@ -166,12 +167,29 @@ struct segment {
     uint32_t length, key;
 };
 
+struct window {
+    struct object object;
+    struct object *pd;
+    uint64_t start, length;
+    uint32_t key, access, qp_number;
+    bool is_free;
+    struct segment target;
+};
+
+/* What follows the control segment of a WQE that changes a key. */
+struct umr {
+    struct mlx5_wqe_umr_ctrl_seg control;
+    struct mlx5_wqe_mkey_context_seg key;
+    struct mlx5_wqe_umr_klm_seg target;
+};
+
 struct wqe {
     uint8_t bytes[MOST_SEND_WQE_BYTES];
     uint32_t size, blocks;
     uint8_t opcode, flags;
     __be32 immediate;
     struct mlx5_wqe_av av;
+    struct umr umr;
     struct segment remote;
     uint64_t swap_or_add, compare;
     struct segment segments[MOST_SEGMENTS];
@@ -253,6 +271,13 @@ bool dma_write_backwards(struct context *context, uint64_t address, const void *
 uint32_t read_record(struct context *context, uint64_t address);
 bool translate(const struct object *pd, struct segment *segment, uint32_t access);
 int mr_register(struct command *command);
+
+/* window.c */
+int window_allocate(struct command *command);
+int window_free(struct command *command);
+int window_change(const struct qp *qp, const struct wqe *wqe);
+bool window_invalidate(const struct qp *qp, uint32_t key);
+bool window_translate(const struct qp *qp, struct segment *segment, uint32_t access);
 
 /* ioctl.c, device.c, devx.c */
 int ioctl_handle(struct context *context, uint64_t address, int pipe);

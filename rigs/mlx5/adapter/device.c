@@ -41,8 +41,9 @@ int device_query(struct command *command)
         .page_size_cap = ~0xfffull,
         .vendor_id = model->vendor,
         .vendor_part_id = model->part,
-        .device_cap_flags =
-            IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID | IBV_DEVICE_RC_RNR_NAK_GEN,
+        .device_cap_flags = IBV_DEVICE_PORT_ACTIVE_EVENT | IBV_DEVICE_SYS_IMAGE_GUID |
+                            IBV_DEVICE_RC_RNR_NAK_GEN |
+                            (model->no_windows ? 0 : IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B),
         .max_qp = MOST_OBJECTS / 2,
         .max_qp_wr = MOST_WQES,
         .max_sge = 30,
@@ -50,6 +51,7 @@ int device_query(struct command *command)
         .max_cq = MOST_OBJECTS / 2,
         .max_cqe = MOST_CQES,
         .max_mr = MOST_OBJECTS / 2,
+        .max_mw = model->no_windows ? 0 : MOST_OBJECTS / 2,
         .max_pd = MOST_OBJECTS / 2,
         .max_qp_rd_atom = MOST_READS,
         .max_qp_init_rd_atom = MOST_READS,

@@ -5,6 +5,8 @@
 
 #include "adapter.h"
 
+enum { FENCES = MLX5_WQE_CTRL_FENCE | MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE };
+
 void doorbell_note_fence(pid_t pid)
 {
     struct object *object;
@@ -77,6 +79,9 @@ int doorbell_ring(struct context *context, const struct request *request, struct
             flaw = "it runs past the doorbell record";
         if (!flaw && wqe.blocks == end - index && memcmp(wqe.bytes, &request->value, sizeof request->value))
             flaw = "it is the last, and the doorbell is not its first 8 bytes";
+        if (!flaw && qp->sq.needs_fence && !(wqe.flags & FENCES))
+            flaw = "it follows a UMR without a fence, and could overtake it";
+        qp->sq.needs_fence = wqe.opcode == MLX5_OPCODE_UMR;
         controls->work_requests++;
         if (flaw) {
             wqe_dump(STDERR_FILENO, qp, &wqe);

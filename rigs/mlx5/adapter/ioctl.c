@@ -87,6 +87,8 @@ static const struct {
     {IB_USER_VERBS_CMD_DESTROY_AH, address_destroy},
     {IB_USER_VERBS_CMD_REG_MR, mr_register},
     {IB_USER_VERBS_CMD_DEREG_MR, mr_deregister},
+    {IB_USER_VERBS_CMD_ALLOC_MW, window_allocate},
+    {IB_USER_VERBS_CMD_DEALLOC_MW, window_free},
     {IB_USER_VERBS_CMD_CREATE_COMP_CHANNEL, channel_create},
     {IB_USER_VERBS_CMD_CREATE_CQ, cq_create},
     {IB_USER_VERBS_EX_CMD_CREATE_CQ | IB_USER_VERBS_CMD_FLAG_EXTENDED, cq_create_extended},

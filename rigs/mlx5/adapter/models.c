@@ -12,7 +12,7 @@ static const struct model models[] = {
     {"mlx5_1", CONNECTX, ACTIVE},
     {"mlx5_roce", CONNECTX, ACTIVE, .ethernet = true},
     {"unordered0", CONNECTX, ACTIVE, .out_of_order = true},
-    {"vf0", CONNECTX, ACTIVE, .needs_grh = true},
+    {"vf0", CONNECTX, ACTIVE, .needs_grh = true, .no_windows = true},
     {"tenant0", CONNECTX, ACTIVE, .limited_member = true},
     {"down0", CONNECTX, .ports = {IBV_PORT_DOWN}},
     {"nosm0", CONNECTX, .ports = {IBV_PORT_INIT}},

@@ -84,6 +84,9 @@ int object_destroy(void *any)
     case CQ:
         let_go(((struct cq *)any)->channel);
         break;
+    case WINDOW:
+        let_go(((struct window *)any)->pd);
+        break;
     case MR:
         let_go(((struct mr *)any)->pd);
         break;

@@ -171,7 +171,7 @@ static void reset(struct qp *qp)
     struct send_queue *sq = &qp->sq;
     sq->reported = sq->executed = sq->rung = sq->timeouts = sq->rnr_naks = 0;
     sq->resume_at = sq->record_at_fence = qp->rq.taken = 0;
-    sq->has_rung = qp->established = false;
+    sq->has_rung = sq->needs_fence = qp->established = false;
 }
 
 int qp_modify(struct command *command)

@@ -125,6 +125,8 @@ static int execute(struct qp *qp, struct wqe *wqe)
 {
     if (wqe->opcode == MLX5_OPCODE_NOP)
         return 0;
+    if (wqe->opcode == MLX5_OPCODE_UMR)
+        return window_change(qp, wqe);
     if (qp->sq.timeouts > qp->attributes.retry_cnt || (qp->type == IBV_QPT_RC && take_one(&controls->lose_rc)))
         return MLX5_CQE_SYNDROME_TRANSPORT_RETRY_EXC_ERR;
     uint32_t mtu = model_of(qp->object.context->device)->ethernet ? ETHERNET_MTU_BYTES : MTU_BYTES;

@@ -146,9 +146,13 @@ static int accept_send(struct qp *qp, const struct qp *sender, const struct wqe 
     struct receive receive;
     if (!take_receive(qp, &receive))
         return NOT_READY;
-    int kind = wqe->opcode == MLX5_OPCODE_SEND ? MLX5_CQE_RESP_SEND : MLX5_CQE_RESP_SEND_IMM;
+    int kind = wqe->opcode == MLX5_OPCODE_SEND       ? MLX5_CQE_RESP_SEND
+               : wqe->opcode == MLX5_OPCODE_SEND_IMM ? MLX5_CQE_RESP_SEND_IMM
+                                                     : MLX5_CQE_RESP_SEND_INV;
     struct mlx5_cqe64 cqe = arrival(qp, sender, wqe, &receive, kind);
     int syndrome = fit(qp, &receive, be32toh(cqe.byte_cnt));
+    if (!syndrome && kind == MLX5_CQE_RESP_SEND_INV && !window_invalidate(qp, be32toh(wqe->immediate)))
+        syndrome = MLX5_CQE_SYNDROME_LOCAL_ACCESS_ERR;
     if (syndrome) {
         cq_push_error(qp->receive_cq, qp, MLX5_CQE_RESP_ERR, receive.counter, 0, syndrome);
         qp_fail(qp);
@@ -181,7 +185,8 @@ static int check_access(struct qp *qp, struct segment *target, uint32_t access)
     bool has_resources = access == IBV_ACCESS_REMOTE_WRITE || qp->attributes.max_dest_rd_atomic;
     if (!has_resources || (access == IBV_ACCESS_REMOTE_ATOMIC && target->address % 8))
         return refuse(qp, IBV_EVENT_QP_REQ_ERR, MLX5_CQE_SYNDROME_REMOTE_INVAL_REQ_ERR);
-    if (!(qp->attributes.qp_access_flags & access) || (target->length && !translate(qp->pd, target, access)))
+    if (!(qp->attributes.qp_access_flags & access) ||
+        (target->length && !translate(qp->pd, target, access) && !window_translate(qp, target, access)))
         return refuse(qp, IBV_EVENT_QP_ACCESS_ERR, MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR);
     return 0;
 }

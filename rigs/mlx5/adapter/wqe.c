@@ -10,6 +10,8 @@ static const uint8_t traits[256] = {
     [MLX5_OPCODE_NOP] = ON_RC | ON_UC | ON_UD,
     [MLX5_OPCODE_SEND] = ON_RC | ON_UC | ON_UD,
     [MLX5_OPCODE_SEND_IMM] = ON_RC | ON_UC | ON_UD,
+    [MLX5_OPCODE_SEND_INVAL] = ON_RC,
+    [MLX5_OPCODE_UMR] = ON_RC | ON_UC,
     [MLX5_OPCODE_RDMA_WRITE] = ON_RC | ON_UC | HAS_REMOTE,
     [MLX5_OPCODE_RDMA_WRITE_IMM] = ON_RC | ON_UC | HAS_REMOTE,
     [MLX5_OPCODE_RDMA_READ] = ON_RC | HAS_REMOTE | FETCHES,
@@ -91,6 +93,17 @@ static const char *read_data(struct wqe *wqe, size_t at)
     return NULL;
 }
 
+static const char *read_umr(struct wqe *wqe)
+{
+    const size_t at = sizeof(struct mlx5_wqe_ctrl_seg);
+    memcpy(&wqe->umr, wqe->bytes + at, sizeof wqe->umr);
+    size_t pointers = be16toh(wqe->umr.control.klm_octowords) * SEGMENT;
+    if (!(wqe->umr.control.flags & MLX5_WQE_UMR_CTRL_FLAG_INLINE) || pointers % BLOCK ||
+        wqe->size != at + offsetof(struct umr, target) + pointers)
+        return "a UMR needs 8 segments, and then its pointers inline, in whole blocks";
+    return NULL;
+}
+
 static void load_block(const struct send_queue *sq, uint32_t index, uint32_t block, struct wqe *wqe)
 {
     memcpy(wqe->bytes + block * BLOCK, sq->as_rung + ((index + block) & (sq->blocks - 1)) * BLOCK, BLOCK);
@@ -106,6 +119,8 @@ const char *wqe_load(const struct qp *qp, uint32_t index, struct wqe *wqe)
         return flaw;
     for (uint32_t block = 1; block < wqe->blocks; block++)
         load_block(&qp->sq, index, block, wqe);
+    if (wqe->opcode == MLX5_OPCODE_UMR)
+        return read_umr(wqe);
     return wqe->opcode == MLX5_OPCODE_NOP ? NULL : read_data(wqe, read_headers(qp, wqe));
 }
 

@@ -351,6 +351,8 @@ impl Entry {
             code::READ => (wc_opcode::READ, 0, u32::from_be(self.len)),
             code::COMPARE_SWAP => (wc_opcode::COMPARE_SWAP, 0, 8),
             code::FETCH_ADD => (wc_opcode::FETCH_ADD, 0, 8),
+            // The entry does not tell a bind from an invalidation.
+            code::CHANGE_KEY => (wc_opcode::BIND, 0, 0),
             _ => return None,
         };
         Some(Wc { opcode, wc_flags, byte_len, ..Wc::default() })

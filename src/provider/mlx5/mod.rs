@@ -13,6 +13,7 @@ mod self_test;
 mod send;
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests;
+mod window;
 
 use std::{env, ffi::c_void, fmt::Display, sync::Arc};
 

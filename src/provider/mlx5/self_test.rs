@@ -13,10 +13,11 @@ use crate::{
     Error, ErrorKind, Result,
     provider::{
         AddressHandle, Channel, Context, Domain, QpSpec, QueuePair, Region, SharedRecvQueue,
+        Window,
         attributes::{Access, Path, QpCapacity, QpKind, RemoteQp, Transition},
         pages::Pages,
         work::{
-            AtomicTarget, DatagramTarget, GRH_BYTES, RdmaTarget, SendWr, Sge, Wc, opcode,
+            AtomicTarget, Bind, DatagramTarget, GRH_BYTES, RdmaTarget, SendWr, Sge, Wc, opcode,
             send_flag, status,
         },
     },
@@ -73,8 +74,9 @@ pub(crate) fn self_test(
     super::driver_of(&**context)?;
     let mut test = Test::new(context, domain, loopback)?;
     let outcome = test.run(context.attributes().atomics);
-    let Test { queue_pairs, region, pages, .. } = test;
-    let stopped = queue_pairs.into_iter().try_for_each(|qp| qp.destroy());
+    let Test { window, queue_pairs, region, pages, .. } = test;
+    let closed = window.map_or(Ok(()), |window| window.destroy());
+    let stopped = queue_pairs.into_iter().try_for_each(|qp| qp.destroy()).and(closed);
     if stopped.and_then(|()| ManuallyDrop::into_inner(region).deregister()).is_ok() {
         drop(ManuallyDrop::into_inner(pages));
     }
@@ -86,6 +88,8 @@ pub(crate) fn self_test(
 type Outcome<T = ()> = std::result::Result<T, String>;
 
 struct Test {
+    /// If the device has windows.
+    window: Option<Box<dyn Window>>,
     /// RC, and UD.
     queue_pairs: [Box<dyn QueuePair>; 2],
     sends: [SendQueue; 2],
@@ -117,11 +121,24 @@ impl Test {
         let sends = [direct.send_queue(&*rc, false)?, direct.send_queue(&*ud, true)?];
         let receives = [cq.shared_queue(&srq)?, cq.recv_queue(&*ud)?];
         let (handle, pages) = (domain.clone().create_ah(&to.path)?, Pages::private(2 * AREA)?);
+        let window = domain.clone().create_window().ok();
+        let access = if window.is_some() { ALL | Access::WINDOWS } else { ALL };
         // SAFETY: the pages are freed only after the region, and are reached by raw pointers.
-        let region = unsafe { domain.clone().register(pages.span(2 * AREA), ALL) }?;
+        let region = unsafe { domain.clone().register(pages.span(2 * AREA), access) }?;
         let (region, pages) = (ManuallyDrop::new(region), ManuallyDrop::new(pages));
         let queue_pairs = [rc, ud];
-        Ok(Self { queue_pairs, sends, receives, cq, channel, handle, region, pages, step: 0 })
+        Ok(Self {
+            window,
+            queue_pairs,
+            sends,
+            receives,
+            cq,
+            channel,
+            handle,
+            region,
+            pages,
+            step: 0,
+        })
     }
 
     fn run(&mut self, has_atomics: bool) -> std::result::Result<(), (&'static str, String)> {
@@ -145,6 +162,10 @@ impl Test {
         if has_atomics {
             self.atomic(opcode::FETCH_ADD).map_err(at("a fetch-and-add"))?;
             self.atomic(opcode::COMPARE_SWAP).map_err(at("a compare-and-swap"))?;
+        }
+        // The second bind works only if the first was undone.
+        for _ in 0..2 {
+            self.read_through_window().map_err(at("a memory window"))?;
         }
         self.flush().map_err(at("a request to a failed queue pair"))
     }
@@ -187,8 +208,10 @@ impl Test {
 
     fn post(&mut self, queue: usize, mut request: SendWr, elements: &mut [Sge]) -> Outcome {
         (request.sg_list, request.num_sge) = (elements.as_mut_ptr(), elements.len() as i32);
-        (request.wr_id, request.imm_data) = (self.step, IMMEDIATE.to_be());
-        request.send_flags = send_flag::SIGNALED;
+        (request.wr_id, request.send_flags) = (self.step, send_flag::SIGNALED);
+        if request.opcode == opcode::SEND_WITH_IMM {
+            request.imm_data = IMMEDIATE.to_be();
+        }
         // SAFETY: a step posts at most `DEPTH` requests, and the memory outlives the queue pairs.
         let posted = unsafe {
             self.sends[queue].push(&request).map(|()| _ = self.sends[queue].ring_doorbell())
@@ -305,6 +328,24 @@ impl Test {
         self.post(0, request, &mut [self.element(AREA, 8)])?;
         self.complete(0, None)?;
         self.find(AREA, &bytes[..8]).and(self.find(0, &(old + 3).to_ne_bytes()))
+    }
+
+    /// Binds the window to the source, reads that by the new key, and invalidates it.
+    fn read_through_window(&mut self) -> Outcome {
+        let Some(window) = &self.window else { return Ok(()) };
+        let (window, rkey, region) = (window.handle(), window.next_rkey(), self.region.handle());
+        let (bytes, addr) = (self.prepare(), self.element(0, 0).addr);
+        let [mut bind, mut read, mut invalidate] =
+            [opcode::BIND, opcode::READ, opcode::INVALIDATE].map(SendWr::new);
+        let (length, access) = (AREA as u64, Access::REMOTE_READ.0);
+        bind.bind = Bind { window, rkey, region, addr, length, access };
+        (read.target.rdma, invalidate.imm_data) = (RdmaTarget { remote_addr: addr, rkey }, rkey);
+        self.post(0, bind, &mut [])?;
+        self.window.iter_mut().for_each(|window| window.set_rkey(rkey));
+        self.post(0, read, &mut [self.element(AREA, AREA)])?;
+        self.complete(0, None).and_then(|()| self.complete(0, None))?;
+        self.post(0, invalidate, &mut [])?;
+        self.complete(0, None).and_then(|()| self.find(AREA, &bytes))
     }
 
     fn datagram(&mut self, len: usize) -> Outcome {

@@ -12,7 +12,7 @@ use std::{
     },
 };
 
-use super::{Direct, barrier, check_layout, ledger::Ledger};
+use super::{Direct, barrier, check_layout, ledger::Ledger, window};
 use crate::{
     Result,
     provider::{
@@ -45,11 +45,15 @@ pub(super) mod code {
     pub const READ: u8 = 0x10;
     pub const COMPARE_SWAP: u8 = 0x11;
     pub const FETCH_ADD: u8 = 0x12;
+    /// Binds or invalidates a window.
+    pub const CHANGE_KEY: u8 = 0x25;
 }
 
 mod flag {
     pub const SOLICITED: u8 = 0x02;
     pub const SIGNALLED: u8 = 0x08;
+    /// Waits for an earlier change of a key.
+    pub const SMALL_FENCE: u8 = 0x20;
     pub const FENCE: u8 = 0x80;
 }
 
@@ -155,6 +159,8 @@ pub(crate) struct SendQueue {
     /// How many WQEs wait for the doorbell, and where the last of them starts.
     unrung: u16,
     last: u16,
+    /// The flag that the next WQE needs, so that no peer hears of a key before it works.
+    fence: u8,
     is_ud: bool,
     most_inline: usize,
     most_elements: usize,
@@ -176,9 +182,8 @@ impl SendQueue {
         let (mlx5dv_qp { sq, bf, .. }, capacity) = (layout, qp.capacity());
         let (most_inline, most_elements) = (capacity.inline as usize, capacity.send_sge as usize);
         let (inline, pointers) = ((INLINE_HEADER + most_inline).div_ceil(SEGMENT), most_elements);
-        // An atomic has two segments before its one pointer.
-        let longest =
-            if is_ud { 4 + inline.max(pointers) } else { 2 + inline.max(pointers).max(2) };
+        let data = inline.max(pointers);
+        let longest = if is_ud { 4 + data } else { (2 + data).max(1 + window::BIND) };
         let needed = capacity.send_depth as usize * longest.div_ceil(BLOCK_SEGMENTS);
         check_layout(
             sq.stride as usize == BLOCK
@@ -209,6 +214,7 @@ impl SendQueue {
             produced: 0,
             unrung: 0,
             last: 0,
+            fence: 0,
             is_ud,
             most_inline,
             most_elements,
@@ -245,15 +251,15 @@ impl SendQueue {
     /// Counts the next WQE as written.
     #[inline(always)]
     fn advance(&mut self, segments: usize) {
-        (self.last, self.unrung) = (self.produced, self.unrung + 1);
+        (self.last, self.unrung, self.fence) = (self.produced, self.unrung + 1, 0);
         self.produced = self.produced.wrapping_add(segments.div_ceil(BLOCK_SEGMENTS) as u16);
     }
 
     /// How many calls of [`SendQueue::post_short`] may come next: none while a WQE waits for the
-    /// doorbell, and none that could reach past the ring's end.
+    /// doorbell or the next needs a fence, and none that could reach past the ring's end.
     pub fn short_posts(&self) -> u32 {
         let blocks = self.mask + 1 - (usize::from(self.produced) & self.mask);
-        if self.unrung == 0 { (blocks / (HALF / BLOCK)) as u32 } else { 0 }
+        if self.unrung == 0 && self.fence == 0 { (blocks / (HALF / BLOCK)) as u32 } else { 0 }
     }
 
     /// Lets `fill` write a request's bytes straight into its WQE, and rings. It calls no function.
@@ -273,7 +279,7 @@ impl SendQueue {
         let wqe = self.block(self.produced);
         // SAFETY: the WQE's blocks are free and side by side, and fit the register's half.
         unsafe {
-            self.write_wqe(wqe.cast(), request, fill);
+            self.write_wqe(wqe.cast(), request, 0, fill);
             if request.len <= BLOCK - request.headers() {
                 self.ring_whole(wqe, 1);
             } else {
@@ -314,14 +320,12 @@ impl SendQueue {
         let wraps = self.would_wrap(segments);
         let wqe = if wraps { self.spill.as_mut_ptr() } else { self.block(self.produced).cast() };
         // SAFETY: the segments lie side by side, in free blocks or in the spill.
-        unsafe { self.write_wqe(wqe, request, fill) };
+        unsafe { self.write_wqe(wqe, request, self.fence, fill) };
         self.note_id(id);
         if wraps {
             std::hint::cold_path();
-            for (at, segment) in self.spill[..segments].iter().enumerate() {
-                // SAFETY: the segment is in a free block.
-                unsafe { self.segment(at).write(*segment) };
-            }
+            // SAFETY: the caller's contract.
+            unsafe { self.write_segments(0, &self.spill[..segments]) };
         }
         self.advance(segments);
     }
@@ -329,9 +333,15 @@ impl SendQueue {
     /// # Safety
     /// As for [`SendQueue::push_inline`], and there is room for the WQE at `wqe`.
     #[inline(always)]
-    unsafe fn write_wqe(&self, wqe: *mut Segment, request: Inline, fill: impl FnOnce(*mut u8)) {
+    unsafe fn write_wqe(
+        &self,
+        wqe: *mut Segment,
+        request: Inline,
+        fence: u8,
+        fill: impl FnOnce(*mut u8),
+    ) {
         debug_assert!(!self.is_ud && (1..=self.most_inline).contains(&request.len));
-        let flags = if request.is_signalled { flag::SIGNALLED } else { 0 };
+        let flags = if request.is_signalled { flag::SIGNALLED | fence } else { fence };
         // SAFETY: the caller's contract.
         unsafe {
             let (code, immediate, data) = match request.operation {
@@ -359,6 +369,53 @@ impl SendQueue {
     /// # Safety
     /// See [`SendQueue`], and [`Poster::post`](crate::provider::work::Poster::post).
     pub unsafe fn push(&mut self, request: &SendWr) -> Result<(), c_int> {
+        // SAFETY: the caller's contract.
+        let (code, segments, immediate) = unsafe {
+            match request.opcode {
+                opcode::BIND if !self.is_ud => {
+                    let (key, segments) = window::bind(&request.bind, (self.number >> 8) as u32)?;
+                    (code::CHANGE_KEY, self.write_segments(1, &segments), key)
+                }
+                opcode::INVALIDATE if !self.is_ud => {
+                    let segments = self.write_segments(1, &window::invalidation());
+                    (code::CHANGE_KEY, segments, request.imm_data)
+                }
+                _ => self.write_transfer(request)?,
+            }
+        };
+        let has = |flag| request.send_flags & flag != 0;
+        let flags = (u8::from(has(send_flag::SIGNALED)) * flag::SIGNALLED)
+            | (u8::from(has(send_flag::SOLICITED)) * flag::SOLICITED)
+            | if has(send_flag::FENCE) { flag::FENCE } else { self.fence };
+        // SAFETY: by the caller's contract the block is free.
+        unsafe { self.segment(0).write(self.control(code, segments, flags, immediate)) };
+        self.note_id(request.wr_id);
+        self.advance(segments);
+        if code == code::CHANGE_KEY {
+            self.fence = flag::SMALL_FENCE;
+        }
+        Ok(())
+    }
+
+    /// Writes the next WQE's segments from number `first` on, and returns the number after them.
+    ///
+    /// # Safety
+    /// See [`SendQueue`]. They end within the longest WQE that the queue pair takes.
+    #[inline(always)]
+    unsafe fn write_segments(&self, first: usize, segments: &[Segment]) -> usize {
+        for (at, segment) in (first..).zip(segments) {
+            // SAFETY: by the caller's contract the segment is in a free block.
+            unsafe { self.segment(at).write(*segment) };
+        }
+        first + segments.len()
+    }
+
+    /// Writes all but the control segment of a request that moves bytes. Returns its opcode, its
+    /// segments and its immediate.
+    ///
+    /// # Safety
+    /// As for [`SendQueue::push`].
+    unsafe fn write_transfer(&self, request: &SendWr) -> Result<(u8, usize, u32), c_int> {
         let elements = match usize::try_from(request.num_sge) {
             Ok(0) => &[],
             // SAFETY: the caller's contract.
@@ -367,11 +424,10 @@ impl SendQueue {
             },
             _ => return Err(libc::ENOMEM),
         };
-        let has = |flag| request.send_flags & flag != 0;
         // SAFETY: the caller's contract. The checks keep the WQE within the longest that may be.
         unsafe {
             let (code, mut segments) = self.write_headers(request, elements)?;
-            if has(send_flag::INLINE) {
+            if request.send_flags & send_flag::INLINE != 0 {
                 segments += self.write_inline(segments, elements)?;
             } else {
                 // A length of 0 would mean 2 GiB.
@@ -380,16 +436,9 @@ impl SendQueue {
                     segments += 1;
                 }
             }
-            let flags = (u8::from(has(send_flag::SIGNALED)) * flag::SIGNALLED)
-                | (u8::from(has(send_flag::SOLICITED)) * flag::SOLICITED)
-                | (u8::from(has(send_flag::FENCE)) * flag::FENCE);
             let has_immediate = matches!(code, code::SEND_WITH_IMM | code::WRITE_WITH_IMM);
-            let immediate = if has_immediate { u32::from_be(request.imm_data) } else { 0 };
-            self.segment(0).write(self.control(code, segments, flags, immediate));
-            self.note_id(request.wr_id);
-            self.advance(segments);
+            Ok((code, segments, if has_immediate { u32::from_be(request.imm_data) } else { 0 }))
         }
-        Ok(())
     }
 
     /// Writes what lies between the control segment and the data. Returns the opcode, and the

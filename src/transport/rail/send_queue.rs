@@ -194,11 +194,6 @@ impl SendQueue {
         self.last_slot.wrapping_sub(self.position())
     }
 
-    /// Whether it takes the requests that bind and invalidate a memory window.
-    pub fn binds_windows(&self) -> bool {
-        matches!(self.form, Form::Verbs(_))
-    }
-
     /// The buffers that its requests hold.
     pub fn holding(&self) -> usize {
         self.held.len()

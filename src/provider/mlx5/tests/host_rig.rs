@@ -1,6 +1,6 @@
 use std::{
     collections::BTreeSet,
-    ptr,
+    mem, ptr,
     sync::{Arc, atomic::Ordering::SeqCst},
 };
 
@@ -10,7 +10,10 @@ use proptest::{
 };
 
 use super::{
-    super::{Direct, Inline, LONGEST_SHORT, Operation, describe, self_test::QKEY},
+    super::{
+        Direct, Inline, LONGEST_SHORT, Operation, describe,
+        self_test::{ALL, QKEY},
+    },
     mlx5_rig::{self, Region},
     twins::{DEPTH, ELEMENTS, MEMORY, Side, Twins},
 };
@@ -20,10 +23,10 @@ use crate::{
         Domain, QpSpec, QueuePair,
         attributes::{QpCapacity, QpKind, Transition},
         work::{
-            AtomicTarget, DatagramTarget, RdmaTarget, SendWr, Sge, Wc,
+            AtomicTarget, Bind, DatagramTarget, RdmaTarget, SendWr, Sge, Wc,
             opcode::*,
             send_flag::{FENCE, INLINE, SIGNALED, SOLICITED},
-            status, wc_opcode,
+            status, wc_flag, wc_opcode,
         },
     },
     sys::{self, mlx5::mlx5dv_qp},
@@ -97,6 +100,22 @@ impl Request {
         it
     }
 
+    /// Binds the side's window, or invalidates it if it `is_bound`.
+    fn window(twins: &Twins, random: &mut TestRng, is_bound: &mut bool) -> Self {
+        let opcode = if mem::replace(is_bound, !*is_bound) { INVALIDATE } else { BIND };
+        let mut it = Self::new(twins, opcode, random.next_u32() & (FENCE | SIGNALED), Vec::new());
+        it.wr.wr_id = random.next_u64();
+        it.wr.bind = Bind {
+            rkey: random.next_u32(),
+            region: twins.region.handle(),
+            addr: twins.element(random.random_range(0..PART), 0).addr,
+            length: random.random_range(1..=Bind::LONGEST),
+            access: random.next_u32() & ALL.0,
+            ..it.wr.bind
+        };
+        it
+    }
+
     fn takes_a_receive(&self) -> bool {
         matches!(self.wr.opcode, SEND | SEND_WITH_IMM | WRITE_WITH_IMM)
     }
@@ -109,6 +128,11 @@ fn post(side: &mut Side, chain: &mut [Request]) {
         (wr.next, wr.sg_list, wr.num_sge) = (next, elements.as_mut_ptr(), elements.len() as i32);
         if is_ud {
             wr.target.ud.remote_qpn = number;
+        }
+        match (wr.opcode, &side.window) {
+            (BIND, Some(window)) => wr.bind.window = window.handle(),
+            (INVALIDATE, Some(window)) => wr.imm_data = window.rkey(),
+            _ => {}
         }
         next = wr;
     }
@@ -152,7 +176,8 @@ fn essence(side: &Side, it: &Wc) -> String {
     let is_datagram = side.shared.is_none() && it.opcode >= wc_opcode::RECV;
     assert!(!is_datagram || it.src_qp == side.qp.number());
     let source = is_datagram.then_some((it.slid, it.sl, it.dlid_path_bits, it.pkey_index));
-    format!("{:?}", (it.wr_id, it.opcode, it.byte_len, it.imm_data, it.wc_flags, source))
+    let opcode = if it.opcode == wc_opcode::INVALIDATE { wc_opcode::BIND } else { it.opcode };
+    format!("{:?}", (it.wr_id, opcode, it.byte_len, it.imm_data, it.wc_flags, source))
 }
 
 /// Runs `chain` on both sides from the same memory, and compares all that either wrote. Returns the
@@ -226,16 +251,18 @@ fn generated_requests_leave_the_same_bytes_records_doorbells_and_completions() {
             let (mut twins, is_ud) = (Twins::new(device, kind, inline), kind == QpKind::Ud);
             let blocks = twins.sides[0].work.sq.wqe_cnt;
             let (mut starts, mut has_wrapped, mut left) = (BTreeSet::new(), false, chains);
+            let mut is_bound = false;
             while left > 0 || starts.len() < blocks as usize || !has_wrapped {
                 left -= 1;
                 assert!(left > -2000, "the requests never start at some blocks, or never wrap");
                 let count = [1, 1, 2, DEPTH][random.random_range(0..4)];
-                let mut generate = |_| match random.random_range(0..6) {
+                let mut generate = |_| match random.random_range(0..7) {
                     at @ (0 | 1) if !is_ud => {
                         let (len, flags) =
                             (random.random_range(1..=99), random.next_u32() & SIGNALED);
                         Request::short(&twins, [WRITE, SEND_WITH_IMM][at], len, flags)
                     }
+                    2 if !is_ud => Request::window(&twins, &mut random, &mut is_bound),
                     _ => Request::random(&twins, &mut random, is_ud),
                 };
                 let mut chain: Vec<_> = (0..count).map(&mut generate).collect();
@@ -350,6 +377,47 @@ fn a_request_past_the_queue_pairs_limits_is_refused_alike() {
             (wr.sg_list, wr.num_sge) = (elements.as_mut_ptr(), elements.len() as i32);
             let outcomes = twins.sides.each_mut().map(|side| (side.post(&mut wr), side.recorded()));
             assert_eq!(outcomes, [(libc::ENOMEM, [0; 4]); 2]);
+        }
+        let mut wr = Request::window(&twins, &mut seeded().0, &mut false).wr;
+        for side in &mut twins.sides {
+            (wr.bind.window, wr.bind.length) =
+                (side.window.as_ref().unwrap().handle(), Bind::LONGEST + 1);
+            assert_eq!((side.post(&mut wr), side.recorded()), (libc::EOPNOTSUPP, [0; 4]));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs the emulated ConnectX: run scripts/test"]
+fn a_send_with_invalidate_gives_its_receive_back_with_no_immediate() {
+    const SEND_WITH_INVALIDATE: u8 = 0x01;
+    mlx5_rig::run(|| {
+        let (mut twins, (mut random, _)) = (Twins::new("mlx5_0", QpKind::Rc, 220), seeded());
+        // More than the shared queue holds, so that its entries must be freed.
+        for (id, len) in (0..16).zip([8, 99].into_iter().cycle()) {
+            let mut bind = Request::window(&twins, &mut random, &mut false);
+            let (mut source, buffer) = (twins.element(0, len), twins.element(3 * PART, 99));
+            let side = &mut twins.sides[1];
+            let rkey = side.window.as_ref().unwrap().next_rkey();
+            (bind.wr.bind.rkey, bind.wr.send_flags) = (rkey, SIGNALED);
+            post(side, &mut [bind]);
+            assert_eq!(side.take(1)[0].status, status::SUCCESS);
+            side.receive(id, buffer, None);
+            // No endpoint sends one, so it is made from a send with an immediate.
+            let (sg_list, imm_data) = (&raw mut source, rkey.to_be());
+            let send = SendWr { sg_list, num_sge: 1, imm_data, ..SendWr::new(SEND_WITH_IMM) };
+            let at = (side.recorded()[0] % side.work.sq.wqe_cnt) as usize * 64;
+            let (sends, _, cq) = side.direct.as_mut().unwrap();
+            // SAFETY: there is room, and the adapter reads the WQE only after the doorbell.
+            unsafe {
+                sends.push(&send).unwrap();
+                side.work.sq.buf.add(at + 3).write(SEND_WITH_INVALIDATE);
+                sends.ring_doorbell();
+            }
+            assert!(cq.take_arrival().is_none());
+            let Wc { wr_id, status, byte_len, wc_flags, .. } = side.take(1)[0];
+            assert_eq!((wr_id, status, byte_len as usize), (id, status::SUCCESS, len));
+            assert_eq!(wc_flags & wc_flag::WITH_IMM, 0);
         }
     });
 }

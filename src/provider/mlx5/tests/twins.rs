@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     provider::{
-        self, AddressHandle, Channel, QpSpec, SharedRecvQueue,
-        attributes::{QpCapacity, QpKind},
+        self, AddressHandle, Channel, QpSpec, Region, SharedRecvQueue, Window,
+        attributes::{Access, QpCapacity, QpKind},
         pages::Pages,
         work::{RecvWr, SendWr, Sge, Wc},
     },
@@ -27,6 +27,7 @@ pub const MEMORY: usize = 1 << 16;
 
 /// One queue pair that leads to itself, with its queues laid open.
 pub struct Side {
+    pub window: Option<Box<dyn Window>>,
     pub qp: Box<dyn QueuePair>,
     pub work: mlx5dv_qp,
     pub shared: Option<mlx5dv_srq>,
@@ -40,6 +41,8 @@ pub struct Side {
 pub struct Twins {
     /// libmlx5's, and then ours.
     pub sides: [Side; 2],
+    /// The memory once more, for windows to be bound to.
+    pub region: Box<dyn Region>,
     pub memory: Block,
     pub handle: Arc<dyn AddressHandle>,
 }
@@ -47,10 +50,14 @@ pub struct Twins {
 impl Twins {
     pub fn new(name: &str, kind: QpKind, inline: u32) -> Self {
         let device = Device::open(name).unwrap();
-        let memory = Block::new(device.domain(), Pages::private(MEMORY).unwrap(), MEMORY, ALL);
+        let (pages, domain) = (Pages::private(MEMORY).unwrap(), device.domain());
+        // SAFETY: the region is dropped before the block, which has the pages.
+        let region = unsafe { domain.clone().register(pages.span(MEMORY), Access::WINDOWS) };
+        let memory = Block::new(domain, pages, MEMORY, ALL);
         let loopback = device.loopback();
         Self {
             sides: [false, true].map(|is_direct| Side::new(&device, kind, inline, is_direct)),
+            region: region.unwrap(),
             memory: memory.unwrap(),
             handle: device.domain().clone().create_ah(&loopback.path).unwrap(),
         }
@@ -98,6 +105,7 @@ impl Side {
         });
         let driver = sys::mlx5::get().unwrap();
         Self {
+            window: device.domain().clone().create_window().ok(),
             work: describe(driver, qp.send_poster().queue).unwrap(),
             shared: srq.as_ref().map(|srq| describe(driver, srq.poster().queue).unwrap()),
             completions: describe(driver, cq.poller().queue).unwrap(),
@@ -203,6 +211,9 @@ impl Side {
             assert_eq!(wqe[at..at + 3], number[1..]);
             wqe[at..at + 3].fill(0);
         }
+        if wqe[3] == 0x25 {
+            return self.essence_of_umr(wqe);
+        }
         let data = match wqe[3] {
             _ if is_ud => 64,
             0x0a | 0x0b => 16,
@@ -216,6 +227,19 @@ impl Side {
             let inline = usize::from(u16::from_be_bytes([wqe[data + 2], wqe[data + 3]]));
             wqe[data + 4 + inline..].fill(0);
         }
+        wqe
+    }
+
+    /// Leaves out the window's own number, and the fields of the key that the mask does not name.
+    fn essence_of_umr(&self, mut wqe: Vec<u8>) -> Vec<u8> {
+        assert_eq!(wqe[12..15], self.window.as_ref().unwrap().rkey().to_be_bytes()[..3]);
+        let unread: &[_] = if wqe.len() == 192 {
+            assert_eq!(wqe[68..71], self.qp.number().to_be_bytes()[1..]);
+            &[12..15, 65..66, 67..71, 72..80, 96..128]
+        } else {
+            &[12..15, 65..68, 72..128]
+        };
+        unread.iter().for_each(|range| wqe[range.clone()].fill(0));
         wqe
     }
 

@@ -66,7 +66,7 @@ impl Windows {
         (start, len): (*mut u8, usize),
     ) -> Option<Source> {
         let region = pinned.region_for(rail.port().rail, Access::WINDOWS);
-        let region = region.filter(|_| queue.binds_windows())?.handle();
+        let region = region.filter(|_| len as u64 <= Bind::LONGEST)?.handle();
         let create = || rail.device().domain().clone().create_window().ok();
         let mut window = self.spare.pop().or_else(create)?;
         let (addr, rkey, mut wr) = (start as u64, window.next_rkey(), SendWr::new(opcode::BIND));

@@ -79,14 +79,14 @@ impl Case {
     /// The most instructions for the send, and for the receive.
     fn limits(self) -> [f64; 2] {
         match (self.0, self.1) {
-            (Link::ShmRing, Calls::Blocking) => [105.0, 250.0],
-            (Link::ShmRing, _) => [230.0, 345.0],
-            (Link::DirectRing, Calls::Blocking) => [200.0, 275.0],
-            (Link::DirectRing, _) => [350.0, 400.0],
-            (Link::DirectChannel, Calls::Blocking) => [380.0, 600.0],
-            (Link::DirectChannel, _) => [470.0, 585.0],
-            (Link::VerbsRing, _) => [845.0, 410.0],
-            (Link::VerbsChannel, _) => [940.0, 965.0],
+            (Link::ShmRing, Calls::Blocking) => [100.0, 240.0],
+            (Link::ShmRing, _) => [202.0, 305.0],
+            (Link::DirectRing, Calls::Blocking) => [180.0, 263.0],
+            (Link::DirectRing, _) => [293.0, 345.0],
+            (Link::DirectChannel, Calls::Blocking) => [376.0, 590.0],
+            (Link::DirectChannel, _) => [425.0, 522.0],
+            (Link::VerbsRing, _) => [770.0, 355.0],
+            (Link::VerbsChannel, _) => [870.0, 905.0],
         }
     }
 

@@ -39,10 +39,10 @@ pub mod units;
 pub mod verbs;
 
 pub use error::{Error, ErrorKind, Result};
-#[doc(hidden)]
-pub use transport::LiveRequest;
 pub use transport::{
     Address, AsyncEndpoint, Atomic, Batch, Block, Buffer, Claim, Completion, Config, Counters,
     Endpoint, Envelope, Event, ExposeError, Listener, Match, Path, PeerId, PeerInfo, Registration,
     RemoteWindow, Request, Rights, SharedEndpoint, Status, Traffic, Transport, Window,
 };
+#[doc(hidden)]
+pub use transport::{LiveRequest, Stage};

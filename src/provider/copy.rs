@@ -1,7 +1,13 @@
 //! Copying a message.
 #![allow(unsafe_code)]
 
-use std::ptr;
+use std::{mem::MaybeUninit, ptr};
+
+/// Sixteen bytes that stay in a register. An array of them would go by the stack.
+#[cfg(target_arch = "x86_64")]
+type Vector = std::arch::x86_64::__m128i;
+#[cfg(not(target_arch = "x86_64"))]
+type Vector = u128;
 
 const LINE: usize = 64;
 /// [`copy`] calls no function for fewer bytes than this.
@@ -20,35 +26,47 @@ const FIRST_FETCH: usize = 512;
 /// As for `ptr::copy`.
 #[inline(always)]
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    /// Copies between one and two `T`s as two that may overlap.
+    /// Copies between `N` and twice as many `T`s, as two parts that may overlap.
     #[inline(always)]
-    unsafe fn ends<T>(from: *const u8, to: *mut u8, len: usize) {
-        let back = len - size_of::<T>();
-        // SAFETY: both values are inside the range that the caller vouches for.
+    unsafe fn ends<T: Copy, const N: usize>(from: *const u8, to: *mut u8, len: usize) {
+        let starts = [0, len - N * size_of::<T>()];
+        let mut parts = [[MaybeUninit::<T>::uninit(); N]; 2];
+        // SAFETY: both parts are inside the range that the caller vouches for.
         unsafe {
-            let first = from.cast::<T>().read_unaligned();
-            let second = from.add(back).cast::<T>().read_unaligned();
-            to.cast::<T>().write_unaligned(first);
-            to.add(back).cast::<T>().write_unaligned(second);
+            for (part, start) in parts.iter_mut().zip(starts) {
+                for (at, it) in part.iter_mut().enumerate() {
+                    *it = from.add(start).cast::<MaybeUninit<T>>().add(at).read_unaligned();
+                }
+            }
+            for (part, start) in parts.iter().zip(starts) {
+                for (at, it) in part.iter().enumerate() {
+                    to.add(start).cast::<MaybeUninit<T>>().add(at).write_unaligned(*it);
+                }
+            }
         }
     }
-    use std::mem::MaybeUninit as Bytes;
+    // The tests are in order, so that a caller which knows that `len` is short is left with no call.
     // SAFETY: the caller vouches for `len` bytes at both ends, and each arm stays inside them.
     unsafe {
-        match len {
-            8..=16 => ends::<Bytes<u64>>(from, to, len),
-            17..=32 => ends::<Bytes<[u8; 16]>>(from, to, len),
-            33..=64 => ends::<Bytes<[u8; 32]>>(from, to, len),
-            4..=7 => ends::<Bytes<u32>>(from, to, len),
-            2..=3 => ends::<Bytes<u16>>(from, to, len),
-            1 => ends::<Bytes<u8>>(from, to, len),
-            0 => {}
-            65..SHORT_BELOW => ends::<Bytes<[u8; 64]>>(from, to, len),
-            _ => {
-                // So that registers are saved here, where that is cheap beside the copy.
-                std::hint::cold_path();
-                if len < LONG { ptr::copy(from, to, len) } else { copy_long(from, to, len) }
+        if (8..=16).contains(&len) {
+            ends::<u64, 1>(from, to, len)
+        } else if len < 8 {
+            match len {
+                4.. => ends::<u32, 1>(from, to, len),
+                2.. => ends::<u16, 1>(from, to, len),
+                1 => ends::<u8, 1>(from, to, len),
+                0 => {}
             }
+        } else if len <= 32 {
+            ends::<Vector, 1>(from, to, len)
+        } else if len <= 64 {
+            ends::<Vector, 2>(from, to, len)
+        } else if len < SHORT_BELOW {
+            ends::<Vector, 4>(from, to, len)
+        } else {
+            // So that registers are saved here, where that is cheap beside the copy.
+            std::hint::cold_path();
+            if len < LONG { ptr::copy(from, to, len) } else { copy_long(from, to, len) }
         }
     }
 }
@@ -87,7 +105,7 @@ unsafe fn copy_long(from: *const u8, to: *mut u8, len: usize) {
 unsafe fn copy_lines(from: *const u8, to: *mut u8, len: usize) {
     let fetch = |source, target| {
         prefetch(from.wrapping_add(source));
-        prefetch_to_write(to.wrapping_add(target));
+        prefetch_to_write::<0>(to.wrapping_add(target));
     };
     // SAFETY: each line lies within the ranges, which do not overlap.
     let copy_line = |at| unsafe { ptr::copy_nonoverlapping(from.add(at), to.add(at), LINE) };
@@ -113,15 +131,15 @@ pub(crate) fn prefetch(address: *const u8) {
     }
 }
 
-/// As [`prefetch`], and takes the line away from other cores.
+/// As [`prefetch`], for the byte that far `BELOW` the address, and takes its line from other cores.
 #[inline(always)]
-pub(crate) fn prefetch_to_write(address: *const u8) {
+pub(crate) fn prefetch_to_write<const BELOW: usize>(address: *const u8) {
     // SAFETY: as above. The 64-bit processors that lack `prefetchw` and can run a current kernel
     // skip it.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prefetchw [{} - {}]", in(reg) address, const BELOW, options(nostack, readonly, preserves_flags));
         #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address.wrapping_sub(BELOW), options(nostack, readonly, preserves_flags));
     }
 }

@@ -29,7 +29,8 @@ pub(crate) mod testing;
 
 pub use self::{
     api::{
-        AsyncEndpoint, Config, Endpoint, Listener, LiveRequest, PeerInfo, SharedEndpoint, Transport,
+        AsyncEndpoint, Config, Endpoint, Listener, LiveRequest, PeerInfo, SharedEndpoint, Stage,
+        Transport,
     },
     lane::Path,
     memory::{Buffer, ExposeError, Registration, RemoteWindow, Rights, Window},

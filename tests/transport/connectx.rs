@@ -96,14 +96,16 @@ mod host_rig {
             pair.transfer(0, 8);
             let (mut from, binds) =
                 (pair.a.alloc(99_000).unwrap(), &mlx5_rig::controls().bound_windows);
+            let mut into = pair.b.alloc(99_000).unwrap();
+            // The first allocation has tried the device's windows.
             binds.store(0, SeqCst);
             for seed in 1..=3 {
                 from.copy_from_slice(&pattern(seed, 99_000));
                 let send = pair.a.start_send(Envelope::new(pair.to_b, 1), from);
-                let into = pair.b.alloc(99_000).unwrap();
                 let recv = pair.b.start_recv(Match::any(), into);
                 from = pair.finish_on_a(send).buffer.unwrap();
-                assert!(pair.finish_on_b(recv).buffer.unwrap()[..] == pattern(seed, 99_000));
+                into = pair.finish_on_b(recv).buffer.unwrap();
+                assert!(into[..] == pattern(seed, 99_000));
                 pair.transfer(seed, 8);
             }
             assert_eq!((binds.load(SeqCst), pair.b.counters().zero_copy_receives), (3, 3));
@@ -155,7 +157,10 @@ mod host_rig {
             let mut pair = Pair::on("mlx5_0", &[("direct_verbs", "off")]);
             let strict = &mlx5_rig::controls().strict_regions;
             // Opening a device asks whether it takes a strict one.
-            assert_eq!(strict.swap(0, SeqCst), 2);
+            assert_eq!(strict.load(SeqCst), 2);
+            // So does the trial of its memory windows, before the first allocation.
+            drop(pair.a.alloc(1).unwrap());
+            strict.store(0, SeqCst);
             pair.transfer(1, 1 << 20);
             drop(pair.a.alloc(1 << 20).unwrap());
             assert_eq!((pair.b.counters().zero_copy_receives, strict.load(SeqCst)), (1, 0));

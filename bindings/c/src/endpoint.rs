@@ -13,7 +13,7 @@ use crate::{
     arguments::{bytes, invalid, new_handle, null, offer, produce, required, text, timeout},
     config::eagerlink_config,
     report,
-    result::{eagerlink_result, guard, record, record_bug},
+    result::{eagerlink_result, guard, guard_or, record, record_bug},
     structures::{EAGERLINK_ANY_PEER, eagerlink_peer, eagerlink_traffic},
 };
 
@@ -42,8 +42,8 @@ pub const EAGERLINK_PATH_LOOPBACK: c_int = 4;
 /// when it is called, and still answers handshakes and liveness probes while its owner computes.
 pub struct eagerlink_endpoint {
     endpoint: Endpoint,
-    /// Set during each call, so a panic leaves it set.
-    in_call: bool,
+    /// A call has panicked.
+    is_broken: bool,
     opened_by: u32,
 }
 
@@ -57,46 +57,38 @@ pub(crate) unsafe fn with(
     body: impl FnOnce(&mut Endpoint) -> Result<()>,
 ) -> eagerlink_result {
     // SAFETY: the caller's contract.
-    let Some(handle) = (unsafe { handle.as_mut() }) else { return record(null("endpoint")) };
-    if handle.in_call {
+    let Some(it) = (unsafe { handle.as_mut() }) else { return record(null("endpoint")) };
+    if it.is_broken {
         return record_bug("an earlier call on this endpoint did not finish; close it");
     }
-    handle.in_call = true;
-    guard(|| {
-        let result = body(&mut handle.endpoint);
-        handle.in_call = false;
-        result
-    })
+    // SAFETY: the handle is live.
+    unsafe { guarded(handle, || body(&mut it.endpoint)) }
 }
 
-/// The endpoint, for a body that calls no function and so cannot panic. `None` is for [`with`] to explain.
+/// The endpoint, for the first half of a call. What a half declines is for [`with`] to explain.
 ///
 /// # Safety
 /// As for [`with`], for `'a`.
 #[inline(always)]
 pub(crate) unsafe fn usable<'a>(handle: *mut eagerlink_endpoint) -> Option<&'a mut Endpoint> {
     // SAFETY: the caller's contract.
-    unsafe { (!handle.is_null() && !(*handle).in_call).then(|| &mut (*handle).endpoint) }
+    unsafe { handle.as_mut().map(|handle| &mut handle.endpoint) }
 }
 
-/// Runs a part of a C function that may panic, while the endpoint that [`usable`] gave is in use.
+/// Runs a part of a C function that may panic, and so break the endpoint.
 ///
 /// # Safety
-/// `handle` is live.
+/// `handle` is live, and only `part` borrows from it.
 #[inline(always)]
 pub(crate) unsafe fn guarded(
     handle: *mut eagerlink_endpoint,
-    part: impl FnOnce(),
+    part: impl FnOnce() -> Result<()>,
 ) -> eagerlink_result {
-    // SAFETY: the caller's contract, and no reference covers the flag.
-    unsafe {
-        (*handle).in_call = true;
-        guard(|| {
-            part();
-            (*handle).in_call = false;
-            Ok(())
-        })
-    }
+    // SAFETY: the caller's contract, and `part` has unwound.
+    guard_or(part, || unsafe {
+        (*handle).is_broken = true;
+        (*handle).endpoint.decline_halves();
+    })
 }
 
 pub(crate) fn deadline(timeout_ms: i64) -> Duration {
@@ -129,7 +121,7 @@ pub unsafe extern "C" fn eagerlink_open(
                     .map_or_else(|| eagerlink_config::default().load(), eagerlink_config::load)?;
                 Ok(new_handle(eagerlink_endpoint {
                     endpoint: Endpoint::open(config)?,
-                    in_call: false,
+                    is_broken: false,
                     opened_by: process::id(),
                 }))
             })

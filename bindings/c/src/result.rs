@@ -68,11 +68,22 @@ pub extern "C" fn eagerlink_version() -> *const c_char {
 /// Runs the body of a C function.
 #[inline(always)]
 pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> eagerlink_result {
+    guard_or(body, || ())
+}
+
+#[inline(always)]
+pub(crate) fn guard_or(
+    body: impl FnOnce() -> Result<()>,
+    after_panic: impl FnOnce(),
+) -> eagerlink_result {
     // An endpoint that a panic left half-changed is marked as broken, and is not used again.
     match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => EAGERLINK_OK,
         Ok(Err(error)) => record(error),
-        Err(panic) => record_panic(panic),
+        Err(panic) => {
+            after_panic();
+            record_panic(panic)
+        }
     }
 }
 
@@ -122,7 +133,7 @@ mod tests {
     use std::{ffi::CStr, ptr};
 
     use super::*;
-    use crate::endpoint::*;
+    use crate::{endpoint::*, requests::eagerlink_start_recv, structures::EAGERLINK_ANY_PEER};
 
     #[test]
     fn a_panic_becomes_a_code_and_leaves_its_endpoint_only_to_be_closed() {
@@ -133,6 +144,10 @@ mod tests {
             assert_eq!(with(endpoint, |_| panic!("on purpose")), EAGERLINK_ERR_INTERNAL);
             assert_eq!(CStr::from_ptr(eagerlink_last_error()), c"a bug in eagerlink: on purpose");
             assert_eq!(eagerlink_progress(endpoint, ptr::null_mut()), EAGERLINK_ERR_INTERNAL);
+            let (any, mut request) = (EAGERLINK_ANY_PEER, 0);
+            let result =
+                eagerlink_start_recv(endpoint, any, 0, 0, ptr::dangling_mut(), 0, &mut request);
+            assert_eq!(result, EAGERLINK_ERR_INTERNAL);
             assert_eq!(eagerlink_close(endpoint, 0), EAGERLINK_OK);
         }
     }

@@ -1,8 +1,11 @@
 //! The completion queue: a ring of 64-byte entries (CQEs), whose owner bit flips with each lap.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    slice,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use super::{Direct, RecvQueue, barrier, check_layout, describe, ledger::Cache, send::code};
@@ -231,9 +234,12 @@ impl CompletionQueue {
         is_message(self.look())
     }
 
-    /// Takes the next completion if it is an [`Arrival`].
+    /// The next completion if it is an [`Arrival`], with the message, which may lie in the entry.
+    ///
+    /// # Safety
+    /// The message is not used once the completion has been taken or passed.
     #[inline(always)]
-    pub fn take_arrival(&mut self) -> Option<Arrival> {
+    pub unsafe fn peek_arrival<'a>(&self) -> Option<(Arrival, &'a [u8])> {
         let last = self.look();
         if !is_message(last) {
             return None;
@@ -243,12 +249,43 @@ impl CompletionQueue {
         let entry = unsafe { &*self.next };
         let qp_num = u32::from_be(entry.code_and_number) & NUMBER_MASK;
         let shared = self.shared.as_ref().filter(|_| qp_num != self.datagram_number)?;
-        let scattered = (last & SCATTERED != 0).then_some(self.next.cast());
-        // SAFETY: the entry is of that queue.
-        let id = unsafe { shared.complete(u16::from_be(entry.wqe), scattered) };
         let (len, immediate) = (u32::from_be(entry.len), u32::from_be(entry.immediate));
+        let wqe = u16::from_be(entry.wqe);
+        // SAFETY: the entry is of that queue, and the adapter has written `len` bytes to either place.
+        let bytes = unsafe {
+            let start = if last & SCATTERED != 0 {
+                self.next.cast()
+            } else {
+                shared.buffer(wqe).cast_const()
+            };
+            slice::from_raw_parts(start, len as usize)
+        };
+        Some((Arrival { id: shared.id(wqe).load(Relaxed), len, immediate, qp_num }, bytes))
+    }
+
+    /// Consumes it. A message in the entry reaches its buffer only if it `is_kept`.
+    ///
+    /// # Safety
+    /// [`CompletionQueue::peek_arrival`] has just given it.
+    #[inline(always)]
+    pub unsafe fn pass_arrival(&mut self, is_kept: bool) {
+        // SAFETY: by the caller's contract the entry is written, and of the shared queue.
+        unsafe {
+            let Entry { wqe, kind_and_owner, .. } = *self.next;
+            let scattered =
+                (is_kept && kind_and_owner & SCATTERED != 0).then_some(self.next.cast());
+            self.shared.as_ref().unwrap_unchecked().complete(u16::from_be(wqe), scattered);
+        }
         self.consume();
-        Some(Arrival { id, len, immediate, qp_num })
+    }
+
+    /// Takes the next completion if it is an [`Arrival`].
+    #[inline(always)]
+    pub fn take_arrival(&mut self) -> Option<Arrival> {
+        // SAFETY: the message is not used.
+        unsafe {
+            self.peek_arrival().map(|(arrival, _)| arrival).inspect(|_| self.pass_arrival(true))
+        }
     }
 
     /// As `ibv_poll_cq`. An entry that makes no sense here is a failure.
@@ -304,8 +341,11 @@ impl CompletionQueue {
             }
             0 | SCATTERED if !is_send && qp_num != self.datagram_number => {
                 let scattered = (format == SCATTERED).then_some(self.next.cast());
+                let shared = self.shared.as_ref()?;
+                let id = shared.id(wqe).load(Relaxed);
                 // SAFETY: the entry is of that queue.
-                Some(unsafe { self.shared.as_ref()?.complete(wqe, scattered) })
+                unsafe { shared.complete(wqe, scattered) };
+                Some(id)
             }
             _ => return None,
         };

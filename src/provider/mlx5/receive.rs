@@ -87,7 +87,7 @@ impl RecvQueue {
     }
 
     #[inline(always)]
-    fn id(&self, wqe: u16) -> &AtomicU64 {
+    pub(super) fn id(&self, wqe: u16) -> &AtomicU64 {
         // SAFETY: the index is masked, and there is at least one id.
         unsafe { self.ids.get_unchecked(self.index(wqe)) }
     }
@@ -136,24 +136,31 @@ impl RecvQueue {
         self.id(wqe).load(Relaxed)
     }
 
-    /// Frees a WQE of the list, and returns its id. A short message comes in its completion entry,
+    /// # Safety
+    /// The WQE is the list's, and has just completed.
+    #[inline(always)]
+    pub(super) unsafe fn buffer(&self, wqe: u16) -> *mut u8 {
+        // SAFETY: the queue lives as long as `self`, and nobody posts to this WQE yet.
+        let address = u64::from_be(unsafe { self.wqe(wqe).add(1).read()[1] });
+        std::ptr::with_exposed_provenance_mut(address as usize)
+    }
+
+    /// Frees a WQE of the list. A short message comes in its completion entry,
     /// and is put into the buffer here.
     ///
     /// # Safety
     /// The WQE has just completed. `scattered` points to 32 bytes.
     #[inline(always)]
-    pub(super) unsafe fn complete(&self, wqe: u16, scattered: Option<*const u8>) -> u64 {
-        let (id, link, pointer) = (self.id(wqe).load(Relaxed), self.link(wqe), self.wqe(wqe));
+    pub(super) unsafe fn complete(&self, wqe: u16, scattered: Option<*const u8>) {
+        let link = self.link(wqe);
         // SAFETY: the queue lives as long as `self`, and by the contract of `post` the buffer has
         // room. The tail is not posted, so the adapter does not read its link.
         unsafe {
             self.tail.load(Relaxed).write(wqe.to_be());
             if let Some(bytes) = scattered {
-                let buffer = u64::from_be(pointer.add(1).read()[1]) as usize;
-                bytes.copy_to_nonoverlapping(std::ptr::with_exposed_provenance_mut(buffer), 32);
+                bytes.copy_to_nonoverlapping(self.buffer(wqe), 32);
             }
         }
         self.tail.store(link, Relaxed);
-        id
     }
 }

@@ -139,6 +139,17 @@ impl Inline {
     }
 }
 
+/// A WQE's first word, big-endian.
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Head {
+    _modifier: u8,
+    index: u16,
+    _code: u8,
+    /// The queue pair's, with the count of segments as the low byte.
+    number: u32,
+}
+
 /// The send side of a queue pair.
 ///
 /// Every call that posts has this contract: the queue pair is alive and in RTS, or failed; no other
@@ -147,15 +158,17 @@ impl Inline {
 /// the ring so that as many of the longest fit.
 pub(crate) struct SendQueue {
     start: *mut u8,
+    /// The next WQE's place, while [short posts](SendQueue::short_posts) are allowed.
+    next: *mut u64,
+    /// Where the ledger's ids would start if the ring did at address 0.
     ids: *const AtomicU64,
-    record: *mut u32,
+    /// The low half of the record. The other stays 0.
+    record: *mut u16,
     direct: Arc<Direct>,
-    /// The queue pair's number, at its place in a WQE's first word.
-    number: u64,
+    /// The next WQE's first word if it is a write, but for its size. The index counts blocks.
+    head: Head,
     /// The blocks of the ring, less one.
     mask: usize,
-    /// Counts blocks.
-    produced: u16,
     /// How many WQEs wait for the doorbell, and where the last of them starts.
     unrung: u16,
     last: u16,
@@ -206,12 +219,17 @@ impl SendQueue {
         let ledger = direct.ledgers.open(qp.number(), sq.wqe_cnt, direct.entries.written());
         Ok(Self {
             start: sq.buf,
-            ids: ledger.ids.as_ptr(),
-            record: layout.dbrec.wrapping_add(1),
+            next: sq.buf.cast(),
+            ids: ledger.ids.as_ptr().wrapping_sub(sq.buf.addr() / BLOCK),
+            record: layout.dbrec.cast::<u16>().wrapping_add(3),
             direct,
-            number: u64::from(qp.number()) << 8,
+            head: Head {
+                index: 0,
+                number: (qp.number() << 8).to_be(),
+                _modifier: 0,
+                _code: code::WRITE,
+            },
             mask: sq.wqe_cnt as usize - 1,
-            produced: 0,
             unrung: 0,
             last: 0,
             fence: 0,
@@ -224,41 +242,76 @@ impl SendQueue {
     }
 
     #[inline(always)]
+    fn produced(&self) -> u16 {
+        u16::from_be(self.head.index)
+    }
+
+    #[inline(always)]
+    fn produce(&mut self, blocks: usize) {
+        self.head.index = self.produced().wrapping_add(blocks as u16).to_be();
+    }
+
+    #[inline(always)]
     fn block(&self, index: u16) -> *mut u64 {
         self.start.wrapping_add((usize::from(index) & self.mask) * BLOCK).cast()
     }
 
     /// Where the next WQE has its segment number `at`.
     fn segment(&self, at: usize) -> *mut Segment {
-        let block = self.block(self.produced.wrapping_add((at / BLOCK_SEGMENTS) as u16));
+        let block = self.block(self.produced().wrapping_add((at / BLOCK_SEGMENTS) as u16));
         block.cast::<Segment>().wrapping_add(at % BLOCK_SEGMENTS)
     }
 
-    /// The next WQE's first segment. The immediate is in host order.
+    /// Writes the next WQE's first segment. The immediate is in host order. Stores that overlap take
+    /// fewer instructions than putting the words together would.
+    ///
+    /// # Safety
+    /// There is room for it at `to`.
     #[inline(always)]
-    fn control(&self, code: u8, segments: usize, flags: u8, immediate: u32) -> Segment {
-        let first = u64::from(self.produced) << 40 | u64::from(code) << 32 | self.number;
-        let second = (u64::from(flags) << 32).to_be() | u64::from(immediate).to_be();
-        [(first | segments as u64).to_be(), second]
+    unsafe fn write_control(
+        &self,
+        to: *mut Segment,
+        code: u8,
+        segments: usize,
+        flags: u8,
+        immediate: u32,
+    ) {
+        // SAFETY: the caller's contract.
+        unsafe {
+            to.cast::<Head>().write(self.head);
+            if code != code::WRITE {
+                to.byte_add(3).cast::<u8>().write(code);
+            }
+            to.byte_add(7).cast::<u8>().write(segments as u8);
+            to.cast::<u64>()
+                .add(1)
+                .write((u64::from(flags) << 32).to_be() | u64::from(immediate).to_be());
+        }
     }
 
+    /// # Safety
+    /// `block` is one of the ring's.
     #[inline(always)]
-    fn note_id(&self, id: u64) {
-        // SAFETY: the ledger has an id for each block.
-        unsafe { (*self.ids.add(usize::from(self.produced) & self.mask)).store(id, Relaxed) };
+    unsafe fn note_id(&self, block: *const u64, id: u64) {
+        // SAFETY: the ledger has an id for each block, and blocks are aligned.
+        unsafe {
+            std::hint::assert_unchecked(block.addr().is_multiple_of(BLOCK));
+            (*self.ids.wrapping_add(block.addr() / BLOCK)).store(id, Relaxed);
+        }
     }
 
     /// Counts the next WQE as written.
     #[inline(always)]
     fn advance(&mut self, segments: usize) {
-        (self.last, self.unrung, self.fence) = (self.produced, self.unrung + 1, 0);
-        self.produced = self.produced.wrapping_add(segments.div_ceil(BLOCK_SEGMENTS) as u16);
+        (self.last, self.unrung, self.fence) = (self.produced(), self.unrung + 1, 0);
+        self.produce(segments.div_ceil(BLOCK_SEGMENTS));
     }
 
     /// How many calls of [`SendQueue::post_short`] may come next: none while a WQE waits for the
     /// doorbell or the next needs a fence, and none that could reach past the ring's end.
-    pub fn short_posts(&self) -> u32 {
-        let blocks = self.mask + 1 - (usize::from(self.produced) & self.mask);
+    pub fn short_posts(&mut self) -> u32 {
+        self.next = self.block(self.produced());
+        let blocks = self.mask + 1 - (usize::from(self.produced()) & self.mask);
         if self.unrung == 0 && self.fence == 0 { (blocks / (HALF / BLOCK)) as u32 } else { 0 }
     }
 
@@ -275,25 +328,27 @@ impl SendQueue {
         id: impl FnOnce() -> u64,
         fill: impl FnOnce(*mut u8),
     ) {
-        debug_assert!(self.short_posts() != 0 && request.len <= LONGEST_SHORT);
-        let wqe = self.block(self.produced);
+        let wqe = self.next;
+        debug_assert!(self.short_posts() != 0 && self.next == wqe && request.len <= LONGEST_SHORT);
         // SAFETY: the WQE's blocks are free and side by side, and fit the register's half.
         unsafe {
-            self.write_wqe(wqe.cast(), request, 0, fill);
             if request.len <= BLOCK - request.headers() {
+                self.write_wqe(wqe.cast(), request, 0, fill);
                 self.ring_whole(wqe, 1);
             } else {
+                self.write_wqe(wqe.cast(), request, 0, fill);
                 self.ring_whole(wqe, request.size(BLOCK));
             }
-            (*self.ids.add((wqe.addr() - self.start.addr()) / BLOCK)).store(id(), Relaxed);
+            self.note_id(wqe, id());
         }
     }
 
     /// # Safety
     /// See [`SendQueue`]. The next WQE is written, lies at `wqe` in one piece, and is the only one.
     #[inline(always)]
-    unsafe fn ring_whole(&mut self, wqe: *const u64, blocks: usize) {
-        self.produced = self.produced.wrapping_add(blocks as u16);
+    unsafe fn ring_whole(&mut self, wqe: *mut u64, blocks: usize) {
+        self.next = wqe.wrapping_byte_add(blocks * BLOCK);
+        self.produce(blocks);
         // SAFETY: the caller's contract.
         unsafe {
             self.write_record();
@@ -301,7 +356,10 @@ impl SendQueue {
                 #[inline(always)]
                 |half| {
                     copy_block(wqe, half);
-                    for at in (1..blocks).map(|block| block * BLOCK) {
+                    for at in (BLOCK..HALF).step_by(BLOCK) {
+                        if at >= blocks * BLOCK {
+                            break;
+                        }
                         copy_block(wqe.byte_add(at), half.byte_add(at));
                     }
                 },
@@ -318,10 +376,12 @@ impl SendQueue {
     pub unsafe fn push_inline(&mut self, request: Inline, id: u64, fill: impl FnOnce(*mut u8)) {
         let segments = request.size(SEGMENT);
         let wraps = self.would_wrap(segments);
-        let wqe = if wraps { self.spill.as_mut_ptr() } else { self.block(self.produced).cast() };
+        let wqe = if wraps { self.spill.as_mut_ptr() } else { self.block(self.produced()).cast() };
         // SAFETY: the segments lie side by side, in free blocks or in the spill.
-        unsafe { self.write_wqe(wqe, request, self.fence, fill) };
-        self.note_id(id);
+        unsafe {
+            self.write_wqe(wqe, request, self.fence, fill);
+            self.note_id(self.block(self.produced()), id);
+        }
         if wraps {
             std::hint::cold_path();
             // SAFETY: the caller's contract.
@@ -351,16 +411,16 @@ impl SendQueue {
                 }
                 Operation::Send(immediate) => (code::SEND_WITH_IMM, immediate, wqe.add(1).cast()),
             };
-            data.write((request.len as u32 | IS_INLINE).to_be());
+            self.write_control(wqe, code, request.size(SEGMENT), flags, immediate);
+            data.write((request.len as u32 + IS_INLINE).to_be());
             fill(data.add(1).cast());
-            wqe.write(self.control(code, request.size(SEGMENT), flags, immediate));
         }
     }
 
     /// Whether a WQE of that many segments would, if it were the next.
     #[inline(always)]
     pub(super) fn would_wrap(&self, segments: usize) -> bool {
-        (usize::from(self.produced) & self.mask) + (segments - 1) / BLOCK_SEGMENTS > self.mask
+        (usize::from(self.produced()) & self.mask) + (segments - 1) / BLOCK_SEGMENTS > self.mask
     }
 
     /// Writes the WQE of one request, which then waits for the next doorbell. An error is the
@@ -373,7 +433,8 @@ impl SendQueue {
         let (code, segments, immediate) = unsafe {
             match request.opcode {
                 opcode::BIND if !self.is_ud => {
-                    let (key, segments) = window::bind(&request.bind, (self.number >> 8) as u32)?;
+                    let (key, segments) =
+                        window::bind(&request.bind, u32::from_be(self.head.number) >> 8)?;
                     (code::CHANGE_KEY, self.write_segments(1, &segments), key)
                 }
                 opcode::INVALIDATE if !self.is_ud => {
@@ -388,8 +449,10 @@ impl SendQueue {
             | (u8::from(has(send_flag::SOLICITED)) * flag::SOLICITED)
             | if has(send_flag::FENCE) { flag::FENCE } else { self.fence };
         // SAFETY: by the caller's contract the block is free.
-        unsafe { self.segment(0).write(self.control(code, segments, flags, immediate)) };
-        self.note_id(request.wr_id);
+        unsafe {
+            self.write_control(self.segment(0), code, segments, flags, immediate);
+            self.note_id(self.block(self.produced()), request.wr_id);
+        }
         self.advance(segments);
         if code == code::CHANGE_KEY {
             self.fence = flag::SMALL_FENCE;
@@ -557,7 +620,7 @@ impl SendQueue {
     /// The queue pair is alive.
     #[inline(always)]
     unsafe fn write_record(&self) {
-        let (record, count) = (self.record, u32::from(self.produced).to_be());
+        let (record, count) = (self.record, self.head.index);
         barrier::before_record();
         // SAFETY: the caller's contract.
         unsafe { record.write_volatile(count) };

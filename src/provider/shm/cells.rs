@@ -143,7 +143,7 @@ impl Cells {
                 .is_ok()
             {
                 self.counters.tail.store(next, Relaxed);
-                prefetch_to_write((&raw const self.cells[self.usual_cell(next)]).cast());
+                prefetch_to_write::<0>((&raw const self.cells[self.usual_cell(next)]).cast());
                 return true;
             }
         }

@@ -141,7 +141,7 @@ impl Staging {
         first.store(pair(record.epoch, record.len << 8 | flags), Release);
         self.writer.tail.store(end, Release);
         // A short record that follows will clear this word, and its sender waits for that store.
-        prefetch_to_write(self.at(end.wrapping_add(ALIGNMENT)));
+        prefetch_to_write::<0>(self.at(end.wrapping_add(ALIGNMENT)));
         end
     }
 

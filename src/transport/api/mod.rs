@@ -21,7 +21,7 @@ mod windows;
 pub use self::{
     config::{Config, Transport},
     endpoint::{Endpoint, PeerInfo},
-    halves::LiveRequest,
+    halves::{LiveRequest, Stage},
     server::Listener,
     sharing::{AsyncEndpoint, SharedEndpoint},
 };

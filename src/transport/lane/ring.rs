@@ -159,7 +159,7 @@ impl Writer {
     /// Starts to take the cache line of the next packet, which may be anywhere.
     #[inline(always)]
     pub fn prepare(&self) {
-        prefetch_to_write(self.cursor.pointer().wrapping_sub(1));
+        prefetch_to_write::<1>(self.cursor.pointer());
     }
 
     /// Stores a packet, for which there must be room.
@@ -169,7 +169,6 @@ impl Writer {
     #[inline(always)]
     pub unsafe fn store(&mut self, packet: &Outgoing<'_>, word: Word) {
         let (end, payload, len) = (self.cursor.pointer(), packet.payload(), packet.wire_len());
-        self.claim(len);
         // SAFETY: the cursor stays above the spare room, which any packet fits.
         unsafe {
             let field = |back: usize| end.cast::<u64>().sub(back);
@@ -180,10 +179,11 @@ impl Writer {
             // store by the processor, and the second by the `sfence` with which it ends.
             memory::store_word(field(1), word.0.to_le(), Release);
         }
+        self.claim(len);
         // Owning the lines ahead keeps a stream's stores from queueing up. A packet that returns
         // credits is an answer, which fetching them would only delay.
         if word.ring_credits() == 0 {
-            prefetch_to_write(end.wrapping_sub(WRITE_AHEAD * CELL + 1));
+            prefetch_to_write::<{ WRITE_AHEAD * CELL + 1 }>(end);
         }
     }
 }

@@ -35,16 +35,27 @@ impl Posted {
         ops.next_posted(None).is_none() && self.indexed == 0
     }
 
+    /// Whether `first`, which is that of the line, is the earliest receive that takes this message.
+    #[inline(always)]
+    pub fn first_takes(&self, ops: &Operations, first: OpId, peer: PeerId, tag: u64) -> bool {
+        self.indexed == 0 && ops[first].wanted().accepts(peer, tag)
+    }
+
     /// The earliest receive that takes this message, if it is near the front of the line.
     #[inline(always)]
     pub fn find_near(&self, ops: &Operations, peer: PeerId, tag: u64) -> Option<OpId> {
-        let mut id = ops.next_posted(None).filter(|_| self.indexed == 0)?;
-        let mut left = SHORT_QUEUE;
-        while !ops[id].wanted().accepts(peer, tag) {
-            std::hint::cold_path();
-            (id, left) = (ops.next_posted(Some(id))?, left.checked_sub(1)?);
+        let mut id = (self.indexed == 0).then_some(ops.first_posted())?;
+        if ops[id].wanted().accepts(peer, tag) {
+            return Some(id);
         }
-        Some(id)
+        std::hint::cold_path();
+        for _ in 0..SHORT_QUEUE {
+            id = ops.next_posted(Some(id))?;
+            if ops[id].wanted().accepts(peer, tag) {
+                return Some(id);
+            }
+        }
+        None
     }
 
     /// Matches a message with the earliest receive that takes it, unless that one defers.

@@ -70,6 +70,9 @@ impl Operations {
         for head in [done, posted] {
             (this[head].next, this[head].previous) = (head, head);
         }
+        this[done].error = Some(Error::invalid("the head of a list"));
+        // No tag is 1 under a mask of 0.
+        this[posted].status.tag = 1;
         this.collect_free(2);
         this
     }
@@ -117,9 +120,24 @@ impl Operations {
     /// [be room](Operations::has_room).
     #[inline(always)]
     pub fn sent(&mut self, envelope: &Envelope, loan: Loan) -> OpId {
-        let (status, done) = (envelope.status(loan.len), self.done);
+        self.describe_next(envelope, loan.len);
+        self.sent_as_described(loan)
+    }
+
+    /// The first half of [`Operations::sent`]. It changes only a free record, so it may come before
+    /// the send, which then has that many more registers.
+    #[inline(always)]
+    pub fn describe_next(&mut self, envelope: &Envelope, len: usize) -> Request {
+        debug_assert!(self.has_room());
+        let id = self.free;
+        self[id].status = envelope.status(len);
+        self[id].request
+    }
+
+    #[inline(always)]
+    pub fn sent_as_described(&mut self, loan: Loan) -> OpId {
+        let done = self.done;
         let id = self.insert(State::Done, Owner::Request, loan.buffer);
-        self[id].status = status;
         self.link(done, id);
         id
     }
@@ -127,13 +145,13 @@ impl Operations {
     /// A receive at the end of the line. There must [be room](Operations::has_room).
     #[inline(always)]
     pub fn post(&mut self, wanted: &Match, loan: Loan) -> OpId {
-        let (serial, posted) = (self.next_serial, self.posted);
-        self.next_serial = serial + 1;
         let id = self.insert(State::Posted, loan.owner, loan.buffer);
         let op = &mut self[id];
         (op.status.peer, op.status.tag, op.detail) = (wanted.peer, wanted.tag, wanted.mask);
-        (op.start, op.room, op.serial) = (loan.start, loan.len, serial);
-        self.link(posted, id);
+        (op.start, op.room) = (loan.start, loan.len);
+        self[id].serial = self.next_serial;
+        self.next_serial += 1;
+        self.link(self.posted, id);
         id
     }
 
@@ -194,6 +212,12 @@ impl Operations {
     #[inline(always)]
     pub fn next_posted(&self, id: Option<OpId>) -> Option<OpId> {
         Some(self[id.unwrap_or(self.posted)].next).filter(|&next| next != self.posted)
+    }
+
+    /// The first receive in the line, or if there is none a record that accepts no message.
+    #[inline(always)]
+    pub fn first_posted(&self) -> OpId {
+        self[self.posted].next
     }
 
     /// Takes a receive out of the line.
@@ -323,6 +347,20 @@ impl Operations {
         (self[id].request == request && self[id].owner == Owner::Request).then_some(id)
     }
 
+    /// As [`Operations::find`], for the oldest request that is done, and with no look at the table.
+    /// Forged bits may find the list's head, which has not [succeeded](Operations::has_succeeded).
+    #[inline(always)]
+    pub fn find_oldest_done(&self, request: Request) -> Option<OpId> {
+        Some(self[self.done].next).filter(|&id| self[id].request == request)
+    }
+
+    /// The same for the first receive in the line.
+    #[inline(always)]
+    pub fn find_first_posted(&self, request: Request) -> Option<OpId> {
+        let id = self.first_posted();
+        (self[id].request == request && self[id].owner == Owner::Request).then_some(id)
+    }
+
     /// As [`Operations::find`], for any owner. The bits must not come from outside.
     #[inline(always)]
     pub fn find_own(&self, request: Request) -> Option<OpId> {
@@ -365,10 +403,11 @@ impl Operations {
         Completion { request, result: self.take_result(id), buffer }
     }
 
-    /// Whether the operation is done, without an error.
+    /// Whether an operation that is done has no error.
     #[inline(always)]
     pub fn has_succeeded(&self, id: OpId) -> bool {
-        self[id].state == State::Done && self[id].error.is_none()
+        debug_assert!(self[id].state == State::Done || id == self.done);
+        self[id].error.is_none()
     }
 
     #[inline(always)]
@@ -383,6 +422,14 @@ impl Operations {
         self.unlink(id);
         self.retire(id);
         self.release(id);
+    }
+
+    /// As [`Operations::finish_posted`] and then [`Operations::forget`].
+    #[inline(always)]
+    pub fn forget_posted(&mut self, id: OpId) {
+        debug_assert_eq!(self[id].state, State::Posted);
+        (self[id].state, self.ended) = (State::Done, self.ended + 1);
+        self.forget(id);
     }
 
     /// No request finds the record after this.

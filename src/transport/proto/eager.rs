@@ -9,7 +9,7 @@ use crate::{
     transport::{
         lane::{Doorbell, Lane, Path, RcLane},
         matching::{Body, Matching},
-        op::Watch,
+        op::{OpId, Operations, Request, Watch},
         peer::{Counters, Fault, Peer},
         rail::{Rail, RecvBuffer},
         wire::{Envelope, Incoming, Outgoing, PeerId, Status, Violation},
@@ -47,7 +47,55 @@ pub unsafe fn send<const SHORT: bool>(
 
 /// A reader that takes all it can stays on the writer's heels, where each waits for the other's
 /// cache lines. One that hands a few messages to its caller first falls behind, and can read ahead.
-const LONGEST_RUN: u32 = 8;
+pub const LONGEST_RUN: u32 = 8;
+
+/// Which receive a short message may go to, and how that ends.
+pub trait Recipient {
+    fn find(&self, matching: &Matching, peer: PeerId, tag: u64) -> Option<OpId>;
+    fn end(&mut self, ops: &mut Operations, id: OpId, status: Status);
+}
+
+/// The earliest receive that takes the message. Its completion waits to be taken.
+pub struct Earliest;
+
+impl Recipient for Earliest {
+    #[inline(always)]
+    fn find(
+        &self,
+        Matching { ops, posted, .. }: &Matching,
+        peer: PeerId,
+        tag: u64,
+    ) -> Option<OpId> {
+        posted.find_near(ops, peer, tag).filter(|&id| ops[id].watch == Watch::None)
+    }
+
+    #[inline(always)]
+    fn end(&mut self, ops: &mut Operations, id: OpId, status: Status) {
+        ops.finish_posted(id, status);
+    }
+}
+
+/// The raw request that is first in line, while it is being tested. Its status goes straight to the
+/// caller's function, and it leaves no completion.
+pub struct Tested<F>(pub OpId, pub F);
+
+impl<F: FnMut(Request, Status)> Recipient for Tested<F> {
+    #[inline(always)]
+    fn find(
+        &self,
+        Matching { ops, posted, .. }: &Matching,
+        peer: PeerId,
+        tag: u64,
+    ) -> Option<OpId> {
+        posted.first_takes(ops, self.0, peer, tag).then_some(self.0)
+    }
+
+    #[inline(always)]
+    fn end(&mut self, ops: &mut Operations, id: OpId, status: Status) {
+        self.1(ops[id].request(), status);
+        ops.forget_posted(id);
+    }
+}
 
 /// What came of delivering.
 #[derive(Clone, Copy)]
@@ -66,18 +114,24 @@ impl Run {
     }
 }
 
-/// Delivers the messages that are next in a peer's ring, as long as receives wait for them.
+/// Delivers up to `most` messages that are next in a peer's ring, as long as receives wait for them.
 #[inline(always)]
-pub fn deliver_ring<const SHORT: bool>(peer: &mut Peer, matching: &mut Matching) -> Run {
+pub fn deliver_ring<const SHORT: bool>(
+    peer: &mut Peer,
+    matching: &mut Matching,
+    most: u32,
+    recipient: &mut impl Recipient,
+) -> Run {
     let (id, routine) = (peer.id(), peer.routine());
     let Lane::Rc(lane) = &mut peer.lane else { return Run::Empty };
-    let (lane, mut left) = (&mut **lane, LONGEST_RUN);
+    let (lane, mut left) = (&mut **lane, most);
     // SAFETY: each packet is consumed or forgotten below.
     let Some(mut packet) = (unsafe { lane.peek_ring::<SHORT>(routine) }) else { return Run::Empty };
     lane.expect_reply();
     loop {
-        if !deliver::<SHORT>(id, &mut peer.counters, matching, &packet, Path::EagerRdma) {
-            return if left == LONGEST_RUN { Run::Empty } else { Run::delivered(peer) };
+        let counters = &mut peer.counters;
+        if !deliver_to::<SHORT>(id, counters, matching, &packet, Path::EagerRdma, recipient) {
+            return if left == most { Run::Empty } else { Run::delivered(peer) };
         }
         match lane.consume_cells(&packet) {
             Ok(false) => left -= 1,
@@ -98,7 +152,8 @@ pub fn deliver_ring<const SHORT: bool>(peer: &mut Peer, matching: &mut Matching)
     Run::delivered(peer)
 }
 
-/// Delivers the message in a receive buffer, if its turn has come and a receive waits for it.
+/// Delivers the message of a receive buffer, if its turn has come and a receive waits for it. The bytes
+/// are `peeked` if the completion is still in its queue, which it then leaves.
 ///
 /// # Safety
 /// As for [`RcLane::arrive`]. Unless the run is empty, the buffer is given away.
@@ -108,16 +163,26 @@ pub unsafe fn deliver_buffer<const SHORT: bool>(
     matching: &mut Matching,
     rail: &mut Rail,
     (buffer, len): (RecvBuffer, u32),
+    peeked: Option<&[u8]>,
+    recipient: &mut impl Recipient,
 ) -> Run {
     let (id, routine) = (peer.id(), peer.routine());
     let Lane::Rc(lane) = &mut peer.lane else { return Run::Empty };
     let lane: &mut RcLane = lane;
     // SAFETY: the caller's contract, and the packet is consumed or forgotten here.
-    let Some(packet) = (unsafe { lane.peek_buffer::<SHORT>(buffer, len, routine) }) else {
+    let bytes = if peeked.is_some() { peeked } else { unsafe { lane.bytes(buffer, len) } };
+    let Some(packet) = bytes.and_then(
+        #[inline(always)]
+        |bytes| lane.peek_bytes::<SHORT>(bytes, routine),
+    ) else {
         return Run::Empty;
     };
-    if !deliver::<SHORT>(id, &mut peer.counters, matching, &packet, Path::SendRecv) {
+    if !deliver_to::<SHORT>(id, &mut peer.counters, matching, &packet, Path::SendRecv, recipient) {
         return Run::Empty;
+    }
+    if peeked.is_some() {
+        // SAFETY: the caller's contract, and the bytes are not used again.
+        unsafe { rail.completions().pass_arrival() };
     }
     // SAFETY: the same.
     match unsafe { lane.consume_buffer(rail, buffer, packet.word, true) } {
@@ -131,10 +196,11 @@ pub unsafe fn deliver_buffer<const SHORT: bool>(
 #[inline(never)]
 pub fn deliver_next(peer: &mut Peer, matching: &mut Matching, rails: &mut [Rail]) -> Run {
     let Some(early) = peer.lane.as_rc().and_then(RcLane::first_early) else {
-        return deliver_ring::<false>(peer, matching);
+        return deliver_ring::<false>(peer, matching, LONGEST_RUN, &mut Earliest);
     };
+    let rail = &mut rails[peer.rail()];
     // SAFETY: the buffer came by `arrive`, and leaves the queue if it is given away.
-    let run = unsafe { deliver_buffer::<false>(peer, matching, &mut rails[peer.rail()], early) };
+    let run = unsafe { deliver_buffer::<false>(peer, matching, rail, early, None, &mut Earliest) };
     peer.lane.rc().filter(|_| !matches!(run, Run::Empty)).map(RcLane::pop_early);
     run
 }
@@ -142,30 +208,53 @@ pub fn deliver_next(peer: &mut Peer, matching: &mut Matching, rails: &mut [Rail]
 /// Copies a message from where the device put it into the earliest receive that takes it. Returns
 /// whether there was one.
 #[inline(always)]
-pub fn deliver<const SHORT: bool>(
+pub fn deliver(
     peer: PeerId,
     counters: &mut Counters,
     matching: &mut Matching,
     packet: &Incoming<'_>,
     path: Path,
 ) -> bool {
-    let Matching { ops, posted, .. } = matching;
+    deliver_to::<false>(peer, counters, matching, packet, path, &mut Earliest)
+}
+
+#[inline(always)]
+fn deliver_to<const SHORT: bool>(
+    peer: PeerId,
+    counters: &mut Counters,
+    matching: &mut Matching,
+    packet: &Incoming<'_>,
+    path: Path,
+    recipient: &mut impl Recipient,
+) -> bool {
     let found = match SHORT {
-        true => posted.find_near(ops, peer, packet.tag),
-        false => posted.take(ops, peer, packet.tag),
+        true => recipient.find(matching, peer, packet.tag),
+        false => matching.posted.take(&mut matching.ops, peer, packet.tag),
     };
-    let Some(id) = found else { return false };
-    let (start, room) = ops[id].memory();
-    if SHORT && (packet.len() > room || ops[id].watch != Watch::None) {
+    let (Some(id), ops, len) = (found, &mut matching.ops, packet.len()) else { return false };
+    let room = ops[id].memory().1;
+    if SHORT && len > room {
         return false;
     }
-    // SAFETY: a receive's memory is writable until it is done.
-    unsafe { packet.copy_to(start, if SHORT { packet.len() } else { room }) };
     let status = arrived(peer, counters, packet, path);
-    if SHORT {
-        ops.finish_posted(id, status);
-    } else {
-        ops.finish_receive(id, status);
+    // SAFETY: a receive's memory is writable until its owner hears that it is done, which is after
+    // this returns. Its record is not reused before then either.
+    unsafe {
+        // Each kind of header gets code of its own, and the copy comes when few registers are in use.
+        match packet.data() {
+            data if !SHORT => {
+                packet.copy_to(ops[id].memory().0, room);
+                ops.finish_receive(id, Status { data, ..status });
+            }
+            None => {
+                recipient.end(ops, id, status);
+                packet.copy_all_to(ops[id].memory().0, false);
+            }
+            data => {
+                recipient.end(ops, id, Status { data, ..status });
+                packet.copy_all_to(ops[id].memory().0, true);
+            }
+        }
     }
     true
 }
@@ -180,13 +269,15 @@ pub fn keep(
     let bytes =
         matching.unexpected.copy(packet).ok_or_else(|| Fault::out_of_memory(packet.len()))?;
     let status = arrived(peer.id(), &mut peer.counters, packet, path);
+    let status = Status { data: packet.data(), ..status };
     matching.unexpected.push(status, Body::Whole(bytes, None));
     matching.notice(status);
     Ok(())
 }
 
+/// Counts a message, and describes all but its side data.
 #[inline(always)]
 fn arrived(peer: PeerId, counters: &mut Counters, packet: &Incoming<'_>, path: Path) -> Status {
     counters.count_received(path, packet.len());
-    Status { peer, tag: packet.tag, data: packet.data(), len: packet.len() }
+    Status { peer, tag: packet.tag, data: None, len: packet.len() }
 }

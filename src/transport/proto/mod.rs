@@ -121,13 +121,7 @@ impl Remote {
                 eager::keep(peer, matching, &packet, path)?
             }
             Kind::Eager
-                if eager::deliver::<false>(
-                    peer.id(),
-                    &mut peer.counters,
-                    matching,
-                    &packet,
-                    path,
-                ) => {}
+                if eager::deliver(peer.id(), &mut peer.counters, matching, &packet, path) => {}
             Kind::Eager if keeps => eager::keep(peer, matching, &packet, path)?,
             Kind::Eager => return Ok(false),
             Kind::Data => {

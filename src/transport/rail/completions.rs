@@ -110,13 +110,38 @@ impl Completions {
         matches!(self.form, Form::Direct(_))
     }
 
-    /// Whether [`Completions::take_arrival`] is worth a call.
+    /// Whether [`Completions::peek_arrival`] is worth a call.
     #[inline(always)]
     pub fn may_have_arrival(&self) -> bool {
         matches!(&self.form, Form::Direct(cq) if cq.may_have_arrival())
     }
 
-    /// The next completion, if it is of a shared receive and can be had for less than a poll.
+    /// The next completion with its bytes, if it is of a shared receive and can be had for less than
+    /// a poll. It stays in the queue.
+    ///
+    /// # Safety
+    /// The bytes are not used once it has left.
+    #[inline(always)]
+    pub unsafe fn peek_arrival<'a>(&self) -> Option<(Arrival, &'a [u8])> {
+        let Form::Direct(cq) = &self.form else { return None };
+        // SAFETY: the caller's contract.
+        unsafe { cq.peek_arrival() }
+    }
+
+    /// Takes it out of the queue, and may leave the bytes out of its buffer.
+    ///
+    /// # Safety
+    /// [`Completions::peek_arrival`] has just given it.
+    #[inline(always)]
+    pub unsafe fn pass_arrival(&mut self) {
+        // SAFETY: only a direct queue gives one.
+        unsafe {
+            let Form::Direct(cq) = &mut self.form else { std::hint::unreachable_unchecked() };
+            cq.pass_arrival(false);
+        }
+    }
+
+    /// Takes what [`Completions::peek_arrival`] would give, with the bytes in its buffer.
     #[inline(always)]
     pub fn take_arrival(&mut self) -> Option<Arrival> {
         let Form::Direct(cq) = &mut self.form else { return None };

@@ -267,11 +267,12 @@ impl SendQueue {
     /// Folds into one number all that could stand in the way of the next short packets.
     #[inline(always)]
     fn allow_short_posts(&mut self) {
-        if let Form::Direct(queue) = &self.form
-            && self.takes_inline(LONGEST_SHORT)
+        let until_signal = self.signal_interval.saturating_sub(self.unsignalled() + 1);
+        let most = self.room().min(until_signal);
+        if self.takes_inline(LONGEST_SHORT)
+            && let Form::Direct(queue) = &mut self.form
         {
-            let until_signal = self.signal_interval.saturating_sub(self.unsignalled() + 1);
-            let posts = queue.short_posts().min(self.room()).min(until_signal);
+            let posts = queue.short_posts().min(most);
             self.last_short_id = self.last_id.wrapping_add(u64::from(posts) * POSITION_STEP);
         }
     }

@@ -9,7 +9,7 @@ pub enum Queue {
     OwnReceive = 1,
     DatagramReceive = 2,
     DatagramSend = 3,
-    /// The rest of the id is the peer's slot and, in the upper half, the request's position.
+    /// The rest of the id is the peer's slot and, above that, the request's position.
     MessageSend = 4,
     /// As [`Queue::MessageSend`], on a connection for window access.
     AccessSend = 5,
@@ -40,10 +40,10 @@ impl Queue {
 }
 
 /// What one more request adds to a send id.
-pub const POSITION_STEP: u64 = 1 << 32;
+pub const POSITION_STEP: u64 = (MAX_PEERS as u64) << 3;
 
 pub fn peer_of(send_id: u64) -> u32 {
-    send_id as u32 >> 3
+    (send_id % POSITION_STEP) as u32 >> 3
 }
 
 #[inline(always)]

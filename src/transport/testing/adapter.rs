@@ -136,6 +136,14 @@ impl Adapter {
         self.rc.state().unwrap() == QpState::Rts
     }
 
+    /// Takes one of the endpoint's receives, and puts nothing into its buffer.
+    #[cfg(test)]
+    pub fn write_with_immediate(&mut self, slot: u32) {
+        let mut request = SendWr { imm_data: slot.to_be(), ..SendWr::new(opcode::WRITE_WITH_IMM) };
+        // SAFETY: the request names no memory.
+        assert!(unsafe { self.rc.send_poster().post(&mut request) }.is_ok());
+    }
+
     /// Posts as much of the end of `bytes` as fits. Returns false if the queue pair took nothing.
     pub fn send(&mut self, target: Target, bytes: &[u8]) -> bool {
         let Some(&buffer) = self.free.last() else { return false };

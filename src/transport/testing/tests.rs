@@ -49,6 +49,17 @@ fn a_peer_that_asks_and_takes_no_answers_fails() {
 }
 
 #[test]
+fn a_write_with_an_immediate_does_not_pass_for_what_its_receive_last_held() {
+    let mut scene = Scene::new(RC);
+    scene.connect();
+    let slot = scene.suspects()[0].slot();
+    scene.rogue.adapter.write_with_immediate(slot);
+    (0..3).for_each(|_| scene.exchange());
+    let failure = scene.failure().expect("the peer has failed").to_string();
+    assert!(failure.contains("no packet of its own"), "{failure}");
+}
+
+#[test]
 fn only_the_endpoint_itself_shakes_hands_in_its_name() {
     let mut scene = Scene::new(RC);
     let own = scene.endpoint.address();

@@ -355,6 +355,19 @@ impl<'a> Incoming<'a> {
         self.word.has_data().then(|| unsafe { field(self.end.sub(24)) })
     }
 
+    /// As [`Incoming::copy_to`], for a packet with no signal, of which the caller knows whether it
+    /// `has_data`.
+    ///
+    /// # Safety
+    /// The same, with room for the whole payload.
+    #[inline(always)]
+    pub unsafe fn copy_all_to(&self, to: *mut u8, has_data: bool) {
+        let header_len = if has_data { 24 } else { 16 };
+        debug_assert_eq!(header_len, self.word.header_len());
+        // SAFETY: as in `copy_to`.
+        unsafe { copy(self.end.sub(header_len).sub(self.len()), to, self.len()) }
+    }
+
     /// Copies as much of the payload as fits.
     ///
     /// # Safety

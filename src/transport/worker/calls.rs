@@ -116,8 +116,7 @@ impl Worker {
     /// Whether a new receive has only to be posted: no message waits, and its peer is in use.
     #[inline(always)]
     pub fn can_post(&mut self, wanted: &Match) -> bool {
-        self.matching.unexpected.bytes() == 0
-            && (wanted.peer == PeerId::ANY || self.peers.get(wanted.peer).is_some())
+        self.matching.unexpected.bytes() == 0 && self.peers.has(wanted.peer)
     }
 
     #[inline(always)]

@@ -11,9 +11,9 @@ use crate::{
         peer::Fault,
         proto::{
             Remote,
-            eager::{self, Run},
+            eager::{self, Earliest, Recipient, Run},
         },
-        rail::{Arrival, POLL_BATCH, Queue, RecvBuffer, peer_of},
+        rail::{Arrival, POLL_BATCH, Queue, Rail, RecvBuffer, peer_of},
     },
     verbs::raw::{Wc, status, wc_flag, wc_opcode},
 };
@@ -27,6 +27,14 @@ pub(super) struct Batch {
     /// Those that are still to be handled.
     rest: Range<usize>,
     completions: [Wc; POLL_BATCH],
+}
+
+/// A write with an immediate also takes a receive, and leaves an older packet in its buffer.
+#[inline(always)]
+fn holds_packet(completion: &Wc) -> bool {
+    completion.status == status::SUCCESS
+        && completion.opcode == wc_opcode::RECV
+        && completion.wc_flags & wc_flag::WITH_IMM != 0
 }
 
 impl Worker {
@@ -69,7 +77,7 @@ impl Worker {
         self.fail_rail(self.batch.rail, &error, |_| true);
     }
 
-    /// Whether [`Worker::take_arrival`] can take the packets of the rail that was polled last.
+    /// Whether [`Worker::deliver_arrival`] can take the packets of the rail that was polled last.
     #[inline(always)]
     pub(super) fn has_arrivals(&self) -> bool {
         self.batch.has_arrivals
@@ -85,58 +93,82 @@ impl Worker {
     /// message for the last posted receive.
     #[inline(always)]
     pub(super) fn take_arrival(&mut self) -> Option<bool> {
-        let at = self.batch.rail;
-        let arrival = self.rails.get_mut(at)?.completions().take_arrival()?;
-        let Arrival { id, len, immediate, qp_num } = arrival;
-        match self.on_arrival(at, arrival) {
-            None => Some(self.on_other_arrival(id, len, immediate, qp_num)),
-            delivered => delivered,
-        }
+        self.deliver_arrival(&mut Earliest)?.or_else(|| self.take_other_arrival())
+    }
+
+    /// The same for a short message whose receive waits. `Some(None)` is another packet, which stays.
+    #[inline(always)]
+    pub(super) fn deliver_arrival(
+        &mut self,
+        recipient: &mut impl Recipient,
+    ) -> Option<Option<bool>> {
+        self.on_arrival(
+            #[inline(always)]
+            |rail| {
+                // SAFETY: the bytes are not used once the completion has been passed.
+                let (arrival, bytes) = unsafe { rail.completions().peek_arrival() }?;
+                Some((arrival, Some(bytes)))
+            },
+            recipient,
+        )
     }
 
     #[cold]
     #[inline(never)]
-    fn on_other_arrival(&mut self, id: u64, len: u32, immediate: u32, qp_num: u32) -> bool {
+    fn take_other_arrival(&mut self) -> Option<bool> {
+        let arrival = self.rails[self.batch.rail].completions().take_arrival()?;
+        let Arrival { id, len, immediate, qp_num } = arrival;
         let (opcode, wc_flags, imm_data) = (wc_opcode::RECV, wc_flag::WITH_IMM, immediate.to_be());
         let completion =
             Wc { wr_id: id, opcode, byte_len: len, imm_data, qp_num, wc_flags, ..Wc::default() };
-        self.on_receive(self.batch.rail, &completion)
+        Some(self.on_receive(self.batch.rail, &completion))
     }
 
     /// Returns whether it was a message for the last posted receive.
     #[inline(never)]
     fn on_completion(&mut self, at: usize) -> bool {
-        let Wc { wr_id: id, status, imm_data, qp_num, byte_len: len, wc_flags, .. } =
-            self.batch.completions[at % POLL_BATCH];
+        let completion = &self.batch.completions[at % POLL_BATCH];
+        let Wc { wr_id: id, imm_data, qp_num, byte_len: len, .. } = *completion;
         let is_packet = matches!(Queue::of(id), Queue::SharedReceive | Queue::OwnReceive)
-            && status == status::SUCCESS
-            && wc_flags & wc_flag::WITH_IMM != 0;
+            && holds_packet(completion);
         let arrival = Arrival { id, len, immediate: u32::from_be(imm_data), qp_num };
-        if is_packet && let Some(was_last) = self.on_arrival(self.batch.rail, arrival) {
+        if is_packet
+            && let Some(Some(was_last)) = self.on_arrival(|_| Some((arrival, None)), &mut Earliest)
+        {
             return was_last;
         }
         self.on_other(at)
     }
 
     /// Delivers a short message whose receive waits, and returns whether that was the last. Any other
-    /// packet is left alone.
+    /// packet is left alone. `peek` gives the packet, and its bytes if its completion is still queued.
     #[inline(always)]
-    fn on_arrival(&mut self, rail: usize, arrival: Arrival) -> Option<bool> {
+    fn on_arrival<'a>(
+        &mut self,
+        peek: impl FnOnce(&mut Rail) -> Option<(Arrival, Option<&'a [u8]>)>,
+        recipient: &mut impl Recipient,
+    ) -> Option<Option<bool>> {
+        let (at, matching) = (self.batch.rail, &mut self.matching);
+        let rail = self.rails.get_mut(at)?;
         // A packet names its sender's slot here in its immediate data.
-        let Arrival { id, len, immediate: slot, qp_num } = arrival;
+        let (Arrival { id, len, immediate: slot, qp_num }, peeked) = peek(rail)?;
         let peer = self.peers.at(slot).map(|entry| &mut entry.remote.peer).filter(|peer| {
-            let lane = peer.lane.as_rc().filter(|lane| lane.is_at(rail, qp_num));
+            let lane = peer.lane.as_rc().filter(|lane| lane.is_at(at, qp_num));
             lane.is_some_and(|lane| !lane.has_channel_packets()) && peer.is_open()
-        })?;
-        let (matching, rail) = (&mut self.matching, &mut self.rails[rail]);
+        });
+        let (Some(peer), buffer) = (peer, (RecvBuffer(id), len)) else { return Some(None) };
         // SAFETY: the completion has just given the buffer back.
-        match unsafe { eager::deliver_buffer::<true>(peer, matching, rail, (RecvBuffer(id), len)) }
-        {
-            Run::Empty => return None,
+        match unsafe {
+            eager::deliver_buffer::<true>(peer, matching, rail, buffer, peeked, recipient)
+        } {
+            Run::Empty => return Some(None),
             Run::Delivered => {}
-            run => _ = self.after_run(slot, run),
+            run => {
+                let slot = peer.id().slot();
+                self.after_run(slot, run);
+            }
         }
-        Some(self.matching.posted.is_empty(&self.matching.ops))
+        Some(Some(self.matching.posted.is_empty(&self.matching.ops)))
     }
 
     /// Takes any completion, as [`Worker::on_completion`] does a short message's.
@@ -185,7 +217,7 @@ impl Worker {
 
     /// Queues a channel packet in its lane, and delivers it if it can.
     fn on_receive(&mut self, rail: usize, completion: &Wc) -> bool {
-        let Wc { wr_id, status, imm_data, qp_num, byte_len, wc_flags, .. } = *completion;
+        let Wc { wr_id, imm_data, qp_num, byte_len, .. } = *completion;
         let slot = u32::from_be(imm_data);
         let is_its_own = |worker: &mut Self| {
             let lane = worker.peers.at(slot).and_then(|entry| entry.remote.peer.lane.as_rc());
@@ -195,8 +227,7 @@ impl Worker {
             // The control task hands over a lane before it lets the peer use it.
             self.take_notices();
         }
-        let is_packet = status == status::SUCCESS && wc_flags & wc_flag::WITH_IMM != 0;
-        let is_usable = is_packet && is_its_own(self);
+        let is_usable = holds_packet(completion) && is_its_own(self);
         let Some(Entry { remote: Remote { peer, .. }, .. }) =
             self.peers.at(slot).filter(|_| is_usable)
         else {
@@ -225,7 +256,11 @@ impl Worker {
         if let Some(slot) = owner {
             self.fail(
                 slot,
-                if is_whole { "a packet in another's name".into() } else { completion.into() },
+                if is_whole {
+                    "a receive with no packet of its own".into()
+                } else {
+                    completion.into()
+                },
             );
         }
         if Queue::of(wr_id) == Queue::SharedReceive

@@ -26,14 +26,18 @@ const IN_A_CHILD: u8 = 0;
 const OPEN: u8 = 1;
 const SHUT: u8 = 2;
 
+#[repr(C)]
 pub struct Handoff<T> {
+    /// It comes first, so that one register points to both.
+    value: UnsafeCell<T>,
     /// Its first byte is the gate.
     page: Pages,
     is_entered: AtomicBool,
     /// Held by a borrower throughout, and by an owner that passes a shut gate.
     lock: Mutex<()>,
     has_barrier: bool,
-    value: UnsafeCell<T>,
+    /// The gate is not opened again.
+    stays_shut: AtomicBool,
 }
 
 // SAFETY: one thread at a time reaches the value, as with a mutex.
@@ -55,8 +59,8 @@ fn membarrier(command: libc::c_int) -> bool {
 impl<T> Handoff<T> {
     pub fn new(value: T, has_barrier: bool) -> Self {
         let (page, value) = (wiped_on_fork(1), UnsafeCell::new(value));
-        let this =
-            Self { page, is_entered: false.into(), lock: Mutex::new(()), has_barrier, value };
+        let (is_entered, stays_shut) = (false.into(), (!has_barrier).into());
+        let this = Self { page, is_entered, lock: Mutex::new(()), has_barrier, stays_shut, value };
         this.open();
         this
     }
@@ -68,7 +72,7 @@ impl<T> Handoff<T> {
     }
 
     fn open(&self) {
-        self.gate().store(if self.has_barrier { OPEN } else { SHUT }, Release);
+        self.gate().store(if self.stays_shut.load(Relaxed) { SHUT } else { OPEN }, Release);
     }
 
     pub fn is_inherited(&self) -> bool {
@@ -98,7 +102,17 @@ impl<T> Handoff<T> {
     fn raise_flag(&self) -> bool {
         self.is_entered.store(true, Relaxed);
         compiler_fence(SeqCst);
-        self.gate().load(Acquire) == OPEN
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        // SAFETY: it is the acquiring load below, which the compiler would not fold into the test.
+        unsafe {
+            let gate = self.gate().as_ptr();
+            std::arch::asm!("cmp byte ptr [{}], {}", "jne {}", in(reg) gate, const OPEN, label { return false }, options(nostack));
+            true
+        }
+        #[cfg(not(all(target_arch = "x86_64", not(miri))))]
+        {
+            self.gate().load(Acquire) == OPEN
+        }
     }
 
     /// The flag is raised under the lock, so whoever takes that next sees it.
@@ -145,6 +159,17 @@ impl<T> Handoff<T> {
         // SAFETY: either the owner's flag is seen here, or the owner sees the gate shut and waits
         // for the lock.
         (is_fenced && is_free).then(|| act(unsafe { &mut *self.value.get() }))
+    }
+}
+
+impl<T> Entered<'_, T> {
+    /// Leaves, and makes every later [`Handoff::enter_if_open`] fail.
+    pub fn shut_for_good(self) {
+        let handoff = self.0;
+        drop(self);
+        let _lock = handoff.lock.lock();
+        handoff.stays_shut.store(true, Relaxed);
+        handoff.gate().store(SHUT, Release);
     }
 }
 

@@ -54,6 +54,8 @@ impl Entry {
 
 pub struct Peers {
     entries: Vec<Option<Box<Entry>>>,
+    /// Theirs, or [`PeerId::ANY`], side by side.
+    ids: Vec<PeerId>,
     /// The lane whose turn it is, and how many are in the circle.
     next_polled: u32,
     polled: usize,
@@ -71,6 +73,7 @@ impl Peers {
         let (entries, runnable, starved, timers) = Default::default();
         Self {
             entries,
+            ids: Vec::new(),
             next_polled: NOWHERE,
             polled: 0,
             runnable,
@@ -87,12 +90,23 @@ impl Peers {
 
     #[inline(always)]
     pub fn get(&mut self, id: PeerId) -> Option<&mut Entry> {
-        let entry = self.at(id.slot())?;
-        if entry.remote.peer.id() != id {
+        if *self.ids.get(id.index())? != id {
             std::hint::cold_path();
             return None;
         }
-        Some(entry)
+        // SAFETY: there are as many entries as ids. An empty one's is `ANY`, which is of no slot.
+        Some(unsafe {
+            self.entries.get_unchecked_mut(id.index()).as_deref_mut().unwrap_unchecked()
+        })
+    }
+
+    /// Whether it is in use, or is [`PeerId::ANY`].
+    #[inline(always)]
+    pub fn has(&self, id: PeerId) -> bool {
+        match self.ids.get(id.index()) {
+            Some(&present) => present == id,
+            None => id == PeerId::ANY,
+        }
     }
 
     pub fn find(&self, id: PeerId) -> Option<&Remote> {
@@ -119,6 +133,8 @@ impl Peers {
         let index = remote.peer.id().index();
         self.stop_polling(remote.peer.id().slot());
         self.entries.resize_with(self.entries.len().max(index + 1), || None);
+        self.ids.resize(self.entries.len(), PeerId::ANY);
+        self.ids[index] = remote.peer.id();
         self.entries[index] = Some(Box::new(Entry {
             remote,
             passed_over: 0,
@@ -133,7 +149,8 @@ impl Peers {
 
     pub fn remove(&mut self, slot: u32) -> Option<Remote> {
         self.stop_polling(slot);
-        Some(self.entries.get_mut(slot as usize)?.take()?.remote)
+        *self.ids.get_mut(slot as usize)? = PeerId::ANY;
+        Some(self.entries[slot as usize].take()?.remote)
     }
 
     /// Puts a peer on the run queue.
@@ -183,6 +200,12 @@ impl Peers {
             }
         }
         false
+    }
+
+    /// Undoes [`Peers::next_polled`], which gave this lane.
+    #[inline(always)]
+    pub fn poll_again(&mut self, slot: u32) {
+        self.next_polled = slot;
     }
 
     /// Makes this lane the last to be polled, if it is polled.

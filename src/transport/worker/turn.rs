@@ -6,7 +6,7 @@ use crate::transport::{
     lane::Path,
     matching::Matching,
     peer::Fault,
-    proto::eager::{self, Run},
+    proto::eager::{self, Earliest, LONGEST_RUN, Recipient, Run},
     rail::Rail,
     wire::Violation,
 };
@@ -76,9 +76,60 @@ impl Worker {
     fn serve_arrival(&mut self) -> bool {
         let keep_until = self.matching.ops.ended() + 1;
         match self.take_arrival() {
-            Some(true) => self.end_turn(None),
-            Some(false) => self.serve_the_rest(keep_until),
+            Some(was_last) => self.end_arrival(was_last, keep_until),
             None => self.poll_devices(false, keep_until),
+        }
+    }
+
+    #[inline(always)]
+    fn end_arrival(&mut self, was_last: bool, keep_until: u64) -> bool {
+        if was_last { self.end_turn(None) } else { self.serve_the_rest(keep_until) }
+    }
+
+    /// Whether a turn starts with a polled lane, and not with a receive buffer.
+    #[inline(always)]
+    pub fn polls_lanes(&self) -> bool {
+        self.peers.polled() != 0
+    }
+
+    /// Takes a turn within the caller if it starts with a short message for `recipient`, which comes
+    /// `BY_RING` if the worker [polls lanes](Worker::polls_lanes). Otherwise it changes nothing, and
+    /// returns false.
+    #[inline(always)]
+    pub fn progress_for<const BY_RING: bool>(&mut self, recipient: &mut impl Recipient) -> bool {
+        if !BY_RING {
+            let found = if self.has_arrivals() { self.deliver_arrival(recipient) } else { None };
+            let Some(Some(was_last)) = found else { return false };
+            return self.end_arrival(was_last, 0) | true;
+        }
+        let Some(entry) = self.peers.next_polled() else { return false };
+        let run =
+            eager::deliver_ring::<true>(&mut entry.remote.peer, &mut self.matching, 1, recipient);
+        let slot = entry.slot();
+        match run {
+            Run::Empty => self.peers.poll_again(slot),
+            Run::Delivered => {
+                entry.passed_over = 0;
+                match self.matching.ops.next_posted(None) {
+                    None => self.end_turn(Some(slot)),
+                    Some(_) => self.serve_more(slot),
+                };
+            }
+            Run::Runnable => _ = self.end_run(slot, None),
+            Run::Refuted(violation) => _ = self.end_run(slot, Some(violation)),
+        }
+        !matches!(run, Run::Empty)
+    }
+
+    /// Goes on with a run of which one message has been delivered.
+    #[inline(never)]
+    fn serve_more(&mut self, slot: u32) -> bool {
+        let Some(Entry { remote, .. }) = self.peers.at(slot) else { return true };
+        let (peer, matching) = (&mut remote.peer, &mut self.matching);
+        match eager::deliver_ring::<true>(peer, matching, LONGEST_RUN - 1, &mut Earliest) {
+            Run::Empty | Run::Delivered => self.end_turn(Some(slot)),
+            Run::Runnable => self.end_run(slot, None),
+            Run::Refuted(violation) => self.end_run(slot, Some(violation)),
         }
     }
 
@@ -92,7 +143,8 @@ impl Worker {
     #[inline(never)]
     fn serve(&mut self) -> bool {
         let Some(entry) = self.peers.next_polled() else { return false };
-        let run = eager::deliver_ring::<true>(&mut entry.remote.peer, &mut self.matching);
+        let (peer, matching) = (&mut entry.remote.peer, &mut self.matching);
+        let run = eager::deliver_ring::<true>(peer, matching, LONGEST_RUN, &mut Earliest);
         let slot = entry.slot();
         match run {
             Run::Empty if entry.is_idle() => self.serve_others(),
@@ -136,11 +188,12 @@ impl Worker {
     /// Ends a turn that has delivered, from the polled lane in `slot` if there is one.
     #[inline(always)]
     fn end_turn(&mut self, slot: Option<u32>) -> bool {
-        self.calls_left -= 4;
         // A little early, since the turn of the next call would have to look at this lane too.
-        if self.calls_left < 4 {
+        if self.calls_left < 8 {
+            std::hint::cold_path();
             return self.finish_late_turn(slot) | true;
         }
+        self.calls_left -= 4;
         self.peers.runnable() == 0 || self.run_and_end()
     }
 

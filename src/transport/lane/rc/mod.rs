@@ -169,9 +169,12 @@ impl RcLane {
         }
         // SAFETY: the caller's contract.
         unsafe {
+            if SHORT && self.queue.takes_short() {
+                return self.post_short(&packet);
+            }
             match self.is_storing() {
                 true => self.store(&packet),
-                false if SHORT => self.post_short(&packet),
+                false if SHORT => None,
                 false if doorbell == Doorbell::Now && self.queue.takes_lone(&packet) => {
                     self.post_lone(&packet)
                 }
@@ -199,26 +202,24 @@ impl RcLane {
         if !self.writer.has_room_for(cells_of(packet.wire_len())) {
             return None;
         }
-        let word = self.stamp(packet, self.writer.flag());
+        let word = packet.word().stamped(self.credits.news(), self.writer.flag());
         // SAFETY: this route is taken only while `offered` holds a mapping of the whole ring.
         unsafe { self.writer.store(packet, word) };
+        self.credits.take_news();
         self.stores += 1;
         Some(Path::EagerRdma)
     }
 
     /// # Safety
-    /// It is not storing, and the packet is a message below `SHORT_BELOW`.
+    /// The queue [takes it](SendQueue::takes_short), and the packet is a message below `SHORT_BELOW`.
     #[inline(always)]
     unsafe fn post_short(&mut self, packet: &Outgoing<'_>) -> Option<Path> {
         let len = packet.wire_len();
-        if !self.queue.takes_short() {
-            return None;
-        }
         // The books are kept after the doorbell, while the adapter is already at work.
         if self.route == Route::Write {
             self.writer.has_room_for(cells_of(len)).then_some(())?;
             let (word, target) = self.next_by_ring(packet);
-            // SAFETY: as just checked, and by the caller's contract.
+            // SAFETY: the caller's contract.
             unsafe { self.queue.post_short(packet, word, target) };
             return Some(self.spend_cells(len));
         }
@@ -403,19 +404,13 @@ impl RcLane {
         (packet.word.sequence() == self.expected).then_some(packet)
     }
 
-    /// The same for the packet in a buffer.
-    ///
-    /// # Safety
-    /// As for [`RcLane::arrive`], and the packet is not used once the buffer is freed.
+    /// The same for a packet that came by the channel.
     #[inline(always)]
-    pub unsafe fn peek_buffer<'a, const SHORT: bool>(
+    pub fn peek_bytes<'a, const SHORT: bool>(
         &self,
-        buffer: RecvBuffer,
-        len: u32,
+        bytes: &'a [u8],
         last: Word,
     ) -> Option<Incoming<'a>> {
-        // SAFETY: the caller's contract.
-        let bytes = unsafe { self.receives.bytes(buffer) }.get(..len as usize)?;
         let packet = match SHORT {
             true => Incoming::parse_short(bytes, last)?,
             false => Incoming::parse(bytes).ok().filter(|it| it.word.is_eager_like(last))?,
@@ -424,12 +419,21 @@ impl RcLane {
     }
 
     /// # Safety
-    /// As for [`RcLane::peek_buffer`].
+    /// As for [`RcLane::arrive`], and the bytes are not used once the buffer is freed.
+    #[inline(always)]
+    pub unsafe fn bytes<'a>(&self, buffer: RecvBuffer, len: u32) -> Option<&'a [u8]> {
+        // SAFETY: the caller's contract.
+        unsafe { self.receives.bytes(buffer) }.get(..len as usize)
+    }
+
+    /// # Safety
+    /// As for [`RcLane::bytes`].
     #[inline(always)]
     unsafe fn read<'a>(&self, buffer: RecvBuffer, len: u32) -> Result<Incoming<'a>, Violation> {
         // SAFETY: the caller's contract.
-        let bytes = unsafe { self.receives.bytes(buffer) };
-        Incoming::parse(bytes.get(..len as usize).ok_or("a packet longer than its buffer")?)
+        Incoming::parse(
+            unsafe { self.bytes(buffer, len) }.ok_or("a packet longer than its buffer")?,
+        )
     }
 
     /// The channel packet that has waited longest.

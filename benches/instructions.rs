@@ -79,9 +79,9 @@ impl Case {
     /// The most instructions for the send, and for the receive.
     fn limits(self) -> [f64; 2] {
         match (self.0, self.1) {
-            (Link::ShmRing, Calls::Blocking) => [100.0, 240.0],
-            (Link::ShmRing, _) => [202.0, 305.0],
-            (Link::DirectRing, Calls::Blocking) => [180.0, 263.0],
+            (Link::ShmRing, Calls::Blocking) => [95.0, 240.0],
+            (Link::ShmRing, _) => [196.0, 305.0],
+            (Link::DirectRing, Calls::Blocking) => [176.0, 263.0],
             (Link::DirectRing, _) => [293.0, 345.0],
             (Link::DirectChannel, Calls::Blocking) => [376.0, 590.0],
             (Link::DirectChannel, _) => [425.0, 522.0],

@@ -292,7 +292,8 @@ mod host_rig {
             mlx5_rig::controls().enforce_memlock.store(1, Relaxed);
             let opened = (0..).step_by(32 << 10).find_map(|limit| {
                 set_limit(Resource::Memlock, limit);
-                let opened = Endpoint::open(config("mlx5_0", &[]));
+                // With CAP_IPC_LOCK the default is for no limit, but the rig heeds only the limit.
+                let opened = Endpoint::open(config("mlx5_0", &[("max_connections", "32")]));
                 opened.map_err(|error| assert_exhausted(error, "ulimit -l")).ok()
             });
             mlx5_rig::controls().enforce_memlock.store(0, Relaxed);

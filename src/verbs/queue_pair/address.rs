@@ -97,11 +97,6 @@ impl QpAddress {
         self.mtu
     }
 
-    /// The key that datagrams to it must carry.
-    pub const fn qkey(&self) -> u32 {
-        self.qkey
-    }
-
     /// The reads and atomics that it serves at once.
     pub const fn max_outstanding_reads(&self) -> u8 {
         self.max_reads

@@ -7,6 +7,7 @@ mod one_sided;
 mod payloads;
 mod posted;
 mod requests;
+mod windows;
 
 use std::time::Duration;
 
@@ -25,8 +26,8 @@ use super::{
     round::{Pattern, Round, Tally},
 };
 use crate::common::dialogue::parse;
-use one_sided::Windows;
 use payloads::Payloads;
+use windows::Windows;
 
 /// The tag of a pair's messages. Among many ranks the tag is the distance, from 1 up.
 const DATA: u64 = 1;

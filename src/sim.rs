@@ -6,7 +6,7 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-pub use crate::provider::sim::Counters;
+pub use crate::provider::sim::{Counters, Resources};
 use crate::{
     Result,
     provider::sim,
@@ -70,6 +70,11 @@ impl Fabric {
         }
         self.shared.set_loss(probability);
         Ok(())
+    }
+
+    /// What is held on the adapter with this LID.
+    pub fn resources(&self, lid: Lid) -> Result<Resources> {
+        self.shared.resources(lid)
     }
 
     /// What has happened to packets so far.

@@ -1,9 +1,10 @@
 //! What peers, waiting messages and sleep cost an endpoint on `shm`.
 //!
 //! Latencies are taken in turn, in short rounds, and given as the median ratio to the plain case.
-//! `cargo bench --bench scaling -- queues` or `peers` runs one half.
+//! `cargo bench --bench scaling -- queues`, `peers` or `job` runs one part. The last is on `sim`.
 #![allow(unsafe_code)]
 
+mod job;
 mod queues;
 
 use std::{
@@ -238,8 +239,11 @@ fn main() -> Result<ExitCode> {
     let holds = match env::args().nth(1).as_deref() {
         Some("idle") => be_idle().map(|()| true)?,
         Some("peers") => peers().map(|()| true)?,
+        Some("job") => job::report().map(|()| true)?,
         Some("queues") => queues::compare()?,
-        Some("--bench") => queues::compare()? & peers().map(|()| true)?,
+        Some("--bench") => {
+            queues::compare()? & peers().and_then(|()| job::report()).map(|()| true)?
+        }
         _ => true,
     };
     Ok(if holds { ExitCode::SUCCESS } else { ExitCode::FAILURE })

@@ -152,6 +152,7 @@ fn a_server_keeps_under_256_bytes_for_each_client_that_has_closed() {
         });
         let each = (after.0 - before.0) / CLIENTS;
         println!("{each} bytes of heap, {} resident", (after.1 - before.1) / CLIENTS);
-        assert!(each < 256);
+        // The rest is for the allocator, and for pools that grow once.
+        assert!(each < 176);
     });
 }

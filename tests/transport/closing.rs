@@ -56,7 +56,7 @@ fn completed_sends_reach_a_receiver_that_computes_whichever_way_their_sender_lea
 
 #[test]
 fn a_root_that_computes_gets_the_last_messages_of_64_ranks_over_rc_and_ud() {
-    let fabric = Fabric::new("").unwrap();
+    let fabric = Fabric::new("locked_memory=8M").unwrap();
     let (mut root, mut ranks) = (open(&fabric.device_name(), &[]), Vec::new());
     for _ in 0..64 {
         let mut pair = Pair::of(root, open(&fabric.device_name(), &[LINGERING]));

@@ -17,6 +17,7 @@ mod matching;
 #[path = "../../rigs/mlx5/harness.rs"]
 mod mlx5_rig;
 mod model;
+mod moves;
 mod overlap;
 mod processes;
 mod rings;

@@ -273,9 +273,9 @@ struct Ending<'a>(&'a AtomicBool, Option<Client>);
 impl Drop for Ending<'_> {
     fn drop(&mut self) {
         self.0.store(true, Relaxed);
-        // It wakes the hub.
+        // It wakes the hub, and may have to connect first.
         self.1.iter_mut().for_each(|it| {
-            _ = it.endpoint.send_with(Envelope::new(it.hub, KEY), &[], Some(MOMENT))
+            _ = it.endpoint.send_with(Envelope::new(it.hub, KEY), &[], Some(500 * MOMENT))
         });
     }
 }

@@ -17,7 +17,7 @@ use super::{
     options::FabricOptions,
     table::Id,
     wire::Counters,
-    world::World,
+    world::{Resources, World},
 };
 use crate::{Result, provider::real_time::spawn_without_signals, units::Lid};
 
@@ -105,6 +105,10 @@ impl Fabric {
 
     pub fn counters(&self) -> Counters {
         self.with(|world| world.counters)
+    }
+
+    pub fn resources(&self, lid: Lid) -> Result<Resources> {
+        self.with(|world| Ok(world.adapter(lid)?.held))
     }
 
     pub fn set_link(&self, lid: Lid, up: bool) -> Result<()> {

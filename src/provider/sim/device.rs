@@ -262,7 +262,7 @@ impl Domain for SimDomain {
         };
         let id = device.fabric.with(|world| {
             let (limit, used) =
-                (device.options.locked_memory, world.adapters[device.lid].locked_bytes);
+                (device.options.locked_memory, world.adapters[device.lid].held.locked_bytes);
             if locked > limit - used {
                 let enough = used.saturating_add(locked);
                 let reason = format_args!(
@@ -273,7 +273,7 @@ impl Domain for SimDomain {
             }
             // SAFETY: the caller's contract is the same.
             let id = unsafe { world.memory.register(self.number, span, access) }?;
-            world.adapters[device.lid].locked_bytes += locked;
+            world.adapters[device.lid].held.locked_bytes += locked;
             Ok(id)
         })?;
         Ok(Box::new(SimRegion { device, id, locked }))
@@ -307,7 +307,10 @@ impl Domain for SimDomain {
             capacity: QpCapacity { inline: capacity.inline.min(MAX_INLINE), ..capacity },
         };
         let id = device.fabric.with(|world| {
-            world.qps.insert(Qp::new(device.lid, setup)).inspect(|&id| world.qps[id].id = id)
+            world.qps.insert(Qp::new(device.lid, setup)).inspect(|&id| {
+                world.qps[id].id = id;
+                world.adapters[device.lid].held.queue_pairs += 1;
+            })
         })?;
         let _queues = (spec.send_cq.clone(), spec.recv_cq.clone(), spec.srq.cloned());
         Ok(Box::new(SimQp { device: device.clone(), id, setup, _queues }))
@@ -409,7 +412,7 @@ impl Drop for SimRegion {
     fn drop(&mut self) {
         self.device.fabric.with(|world| {
             world.memory.deregister(self.id);
-            world.adapters[self.device.lid].locked_bytes -= self.locked;
+            world.adapters[self.device.lid].held.locked_bytes -= self.locked;
         });
     }
 }

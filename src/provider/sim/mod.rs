@@ -39,6 +39,7 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) use clock::Fabric;
 use options::{AdapterOptions, FabricOptions, Options};
 pub use wire::Counters;
+pub use world::Resources;
 
 /// How a device name finds its fabric.
 #[derive(PartialEq)]

@@ -320,6 +320,7 @@ impl World {
         while let Some(&group) = self.qps[id].groups.last() {
             self.leave(id, group);
         }
+        self.adapters[self.qps[id].lid].held.queue_pairs -= 1;
         self.qps.remove(id);
     }
 

@@ -35,7 +35,7 @@ pub(super) fn gid(lid: Lid) -> Gid {
 pub(super) struct Adapter {
     pub options: AdapterOptions,
     pub link_up: bool,
-    pub locked_bytes: u64,
+    pub held: Resources,
     /// The mailbox of its asynchronous events.
     pub events: Id,
     /// Queue pairs with something to transmit, which take turns packet by packet.
@@ -44,6 +44,16 @@ pub(super) struct Adapter {
     pub link_free_at: Nanos,
     pub inbox: Inbox,
     pub tally: Tally,
+}
+
+/// What the users of one adapter hold just now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resources {
+    /// The whole pages of registered memory, which `locked_memory` limits.
+    pub locked_bytes: u64,
+    /// Queue pairs of every kind.
+    pub queue_pairs: u64,
 }
 
 /// An adapter's own share of what the fabric counts.
@@ -135,7 +145,7 @@ impl World {
         self.adapters.0[slot] = Some(Adapter {
             options,
             link_up: true,
-            locked_bytes: 0,
+            held: Resources::default(),
             events: self.wakeups.add_mailbox()?,
             senders: VecDeque::new(),
             transmit_scheduled: false,
@@ -152,11 +162,14 @@ impl World {
         }
     }
 
-    pub fn set_link(&mut self, lid: Lid, up: bool) -> Result<()> {
-        let adapter = self.adapters.get_mut(lid).ok_or_else(|| {
+    pub fn adapter(&mut self, lid: Lid) -> Result<&mut Adapter> {
+        self.adapters.get_mut(lid).ok_or_else(|| {
             Error::invalid(format!("no open adapter of this simulated fabric has LID {lid}"))
-        })?;
-        if std::mem::replace(&mut adapter.link_up, up) != up {
+        })
+    }
+
+    pub fn set_link(&mut self, lid: Lid, up: bool) -> Result<()> {
+        if std::mem::replace(&mut self.adapter(lid)?.link_up, up) != up {
             self.raise(lid, if up { Event::PortActive(1) } else { Event::PortDown(1) });
         }
         Ok(())

@@ -39,7 +39,7 @@ pub(super) fn remove_peer(waiter: &mut impl Waits, peer: PeerId, linger: Duratio
     waiter.worker().take_notices();
     let is_reported = waiter.worker().control().directory().get(peer).map(|listing| {
         listing.is_known = true;
-        listing.departure.as_ref().is_some_and(|departure| departure.is_reported)
+        listing.is_reported
     })?;
     let error = Error::new(ErrorKind::Cancelled, format!("{peer} was removed")).about_peer(peer);
     waiter.worker().cancel_receives(peer, &error);
@@ -110,10 +110,7 @@ fn wait_for_each(
 fn report(worker: &Worker, peers: &[PeerId], timed_out: Option<Duration>) -> Result<()> {
     let mut directory = worker.control().directory();
     let mut short = peers.iter().filter_map(|&peer| {
-        let listing = directory
-            .get(peer)
-            .ok()
-            .filter(|it| it.departure.as_ref().is_some_and(|it| it.is_short))?;
+        let listing = directory.get(peer).ok().filter(|it| it.is_short)?;
         Some((peer, worker.failure(peer, listing)?))
     });
     let Some((first, failure)) = short.next() else { return Ok(()) };

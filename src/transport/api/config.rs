@@ -14,7 +14,8 @@ use crate::{
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
-    /// An RC connection for each peer, up to `max_connections`; reliable UD for the rest.
+    /// An RC connection for each peer, up to `max_connections`; reliable UD for the rest. A busy peer
+    /// on UD gets a connection that is free or idle.
     #[default]
     Rc,
     /// Reliable UD for every peer.

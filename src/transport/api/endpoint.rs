@@ -95,7 +95,8 @@ pub struct PeerInfo {
     pub ports: Option<(PortAddress, PortAddress)>,
     /// Why that device and those ports, in words.
     pub reason: String,
-    /// `None` until it is connected, after it has failed, and for the endpoint itself.
+    /// What carries messages to it just now. `None` until it is connected, after it has failed, and for
+    /// the endpoint itself.
     pub transport: Option<Transport>,
     /// The settings of its RC queue pair, read back from the device.
     pub retry: Option<Retry>,
@@ -218,8 +219,9 @@ impl Endpoint {
         let (remote, departure) = (worker.remote(peer), listing.departure.as_ref());
         let lane = remote.map(|remote| &remote.peer.lane);
         let rc = lane.and_then(Lane::as_rc);
-        let gate = remote.and_then(|it| it.peer.gate()).or_else(|| departure?.gate.as_ref());
-        let rail = remote.map(|it| it.peer.rail()).or(departure.map(|it| it.rail.into()));
+        let gate =
+            remote.and_then(|it| it.peer.gate()).or_else(|| departure?.parting.gate.as_ref());
+        let rail = remote.map(|it| it.peer.rail()).or(departure.map(|it| it.parting.rail));
         let rail = rail.unwrap_or_else(|| worker.control().first_rail(&listing.address));
         Ok(PeerInfo {
             address: listing.address,

@@ -6,7 +6,7 @@ use super::packet::{
 use crate::{
     fuzz::Choices,
     transport::{
-        lane::FIRST_WINDOW,
+        lane::{FIRST_WINDOW, Share},
         peer::Process,
         wire::{Address, Contact, PeerId, Place},
     },
@@ -54,6 +54,7 @@ impl Caller {
             mtu: device.mtu(),
             datagram_qpn: ud,
             offer: rc.map(|qpn| Offer { qpn, psn: 0, credits: FIRST_WINDOW, max_rd_atomic: 4 }),
+            share: Share::default(),
             ready: false,
             established: false,
         };
@@ -85,7 +86,14 @@ impl Caller {
     }
 
     fn packet(&self, body: Body) -> Packet {
-        Packet { key: self.endpoint.key, from: self.address, ends: self.ends, ids: self.ids, body }
+        Packet {
+            key: self.endpoint.key,
+            from: self.address,
+            ends: self.ends,
+            ids: self.ids,
+            crowd: 0,
+            body,
+        }
     }
 
     pub fn first_hello(&self) -> Vec<u8> {
@@ -102,6 +110,13 @@ impl Caller {
         assert_eq!(from, self.endpoint);
         let answer = match body {
             _ if key != self.address.key => None,
+            // It stays on the lane that it has.
+            Body::Hello(theirs)
+                if theirs.purpose == Purpose::Messages && theirs.generation != 0 =>
+            {
+                let mine = Hello { offer: None, ready: true, established: theirs.ready, ..theirs };
+                (!theirs.established).then_some(Body::Hello(mine))
+            }
             Body::Hello(theirs) if theirs.purpose == Purpose::Messages => {
                 (self.ids.receiver, self.heard) = (ids.sender, Some(theirs));
                 let mine = Hello { ready: true, established: theirs.ready, ..self.hello };
@@ -174,6 +189,7 @@ impl Caller {
             mtu: choices.pick(&[self.hello.mtu, self.hello.mtu, Mtu::MIN]),
             datagram_qpn: choices.number(self.hello.datagram_qpn.into()) as u32,
             offer,
+            share: Share::from_bits(choices.number(0) as u8),
             ready: choices.flip(),
             established: choices.flip(),
         }

@@ -15,7 +15,7 @@ use crate::{
     Error, ErrorKind, Result,
     params::GateDecision,
     transport::{
-        lane::{BASE_WINDOW, Lane, RcLane, UdLane},
+        lane::{BASE_WINDOW, Lane, RcLane, Share, UdLane},
         peer::Process,
         rail::{Destination, Port, SendQueue},
         wire::PeerId,
@@ -93,9 +93,29 @@ impl Handshake {
         });
         let (mtu, datagram_qpn, ready, established) =
             (port.device.mtu(), port.datagram_qpn, false, false);
-        let hello =
-            Hello { purpose, generation, process, mtu, datagram_qpn, offer, ready, established };
+        let share = Share::default();
+        let hello = Hello {
+            purpose,
+            generation,
+            process,
+            mtu,
+            datagram_qpn,
+            offer,
+            share,
+            ready,
+            established,
+        };
         Ok(Self { route, hello, deferred: None, queue, their_qpn: None })
+    }
+
+    /// Whether it is for a connection to a peer that has been using UD.
+    pub fn is_upgrade(&self) -> bool {
+        self.hello.purpose == Purpose::Messages && self.hello.generation != 0
+    }
+
+    /// Whether the worker has been given a lane, by this handshake or an earlier one.
+    pub fn is_linked(&self) -> bool {
+        self.hello.purpose == Purpose::Messages && self.hello.ready || self.is_upgrade()
     }
 
     /// Whether the device has failed a queue pair that is still here.
@@ -130,14 +150,28 @@ impl Handshake {
         mut tell: impl FnMut(Notice),
     ) -> Result<()> {
         if !self.hello.ready {
+            let lane = match self.connect(port, theirs, remote) {
+                Err(error) if self.is_upgrade() && !self.can_retry() => {
+                    tracing::warn!(%error, "no RC connection; staying on UD");
+                    self.hello.offer = None;
+                    None
+                }
+                connected => connected?,
+            };
             // The worker gets a lane before the peer hears that it may send.
-            if let Some(lane) = self.connect(port, theirs, remote)? {
-                let gate = lane.as_rc().map(|lane| port.device.gate_for(lane.queue().qp()));
+            if self.hello.purpose == Purpose::Messages {
+                let gate = lane.as_ref().map(|lane| port.device.gate_for(lane.queue().qp()));
                 let gate = gate.map(|gate| match gates.iter().find(|known| ***known == gate) {
                     Some(known) => known.clone(),
                     None => gates.push_mut(Arc::new(gate)).clone(),
                 });
-                tell(Notice::Linked { lane, gate, process: theirs.process });
+                tell(match self.hello.generation {
+                    0 => {
+                        let lanes = self.first_lanes(port, theirs, remote, lane);
+                        Notice::Linked { lanes, gate, process: theirs.process }
+                    }
+                    generation => Notice::Offered { generation, lane, gate },
+                });
             }
             self.hello.ready = true;
         }
@@ -145,20 +179,45 @@ impl Handshake {
             self.hello.established = true;
             match self.queue.take_if(|end| !matches!(end, End::Target(_))) {
                 Some(End::Access(queue)) => tell(Notice::Access { rail: port.rail, queue }),
-                _ if self.hello.purpose == Purpose::Messages => tell(Notice::Ready),
+                _ if self.hello.purpose == Purpose::Messages => tell(Notice::Ready {
+                    is_connected: theirs.offer.is_some(),
+                    share: theirs.share,
+                }),
                 _ => {}
             }
         }
         Ok(())
     }
 
-    /// Returns the lane, if the connection is for messages.
+    /// Every peer has a UD lane, which stands by while there is a connection.
+    fn first_lanes(
+        &mut self,
+        port: &Port,
+        theirs: &Hello,
+        remote: &Remote<'_>,
+        connection: Option<Box<RcLane>>,
+    ) -> [Lane; 2] {
+        let to = Destination { qpn: theirs.datagram_qpn, ..remote.contact.clone() };
+        let mtu = self.hello.mtu.min(theirs.mtu).bytes() as usize;
+        let mut datagrams = UdLane::new(port.rail, to, remote.slot, remote.token, mtu);
+        match connection {
+            Some(_) => datagrams.lay_down(port),
+            None => datagrams.take_up(port),
+        }
+        self.hello.share = datagrams.reliable().share();
+        match connection {
+            Some(connection) => [Lane::Rc(connection), Lane::Ud(datagrams)],
+            None => [Lane::Ud(datagrams), Lane::None],
+        }
+    }
+
+    /// Returns the lane, if both ends have offered a connection for messages.
     fn connect(
         &mut self,
         port: &Port,
         theirs: &Hello,
         remote: &Remote<'_>,
-    ) -> Result<Option<Lane>> {
+    ) -> Result<Option<Box<RcLane>>> {
         let mtu = self.hello.mtu.min(theirs.mtu);
         let (Some(end), Some(mine), Some(offer)) =
             (self.queue.take(), self.hello.offer, theirs.offer)
@@ -167,9 +226,7 @@ impl Handshake {
                 return Err(Error::invalid("it asked for window access without a queue pair"));
             }
             self.hello.offer = None;
-            let to = Destination { qpn: theirs.datagram_qpn, ..remote.contact.clone() };
-            let lane = UdLane::new(port.rail, to, remote.slot, remote.token, mtu.bytes() as usize);
-            return Ok(Some(Lane::Ud(lane)));
+            return Ok(None);
         };
         let max_rd_atomic = mine.max_rd_atomic.min(offer.max_rd_atomic);
         let moved = end.qp().modify(&Transition::Rtr(Some(RemoteQp {
@@ -195,6 +252,6 @@ impl Handshake {
             return Ok(None);
         };
         lane.open(offer.credits, remote.slot).map_err(Error::invalid)?;
-        Ok(Some(Lane::Rc(lane)))
+        Ok(Some(lane))
     }
 }

@@ -1,10 +1,27 @@
 //! When to speak to a silent peer, and when to give up.
+//!
+//! Probes between all pairs would grow with the square of the job. So where both ends have many peers,
+//! and nothing waits for the other, the probe is put off by as much as keeps each end's rate level.
 
 use std::time::Duration;
 
 use crate::{transport::lane::Jitter, verbs::raw::Time};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(4);
+/// An endpoint with up to this many peers probes them all in time.
+const FEW_PEERS: usize = 8;
+
+/// How many rounds of probes an endpoint with that many peers may leave out.
+pub(super) fn crowd(peers: usize) -> u16 {
+    (peers.saturating_sub(1) / FEW_PEERS).try_into().unwrap_or(u16::MAX)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Delay {
+    Forbidden,
+    Allowed,
+    Taken,
+}
 
 /// Silence is added up from the pauses between our own attempts, not read off the clock, so that a
 /// process that was stopped does not fail all its peers when it runs again.
@@ -14,6 +31,8 @@ pub(super) struct Liveness {
     silence: Duration,
     pause: Duration,
     jitter: Jitter,
+    /// Of the next probe.
+    delay: Delay,
     pub due: Time,
 }
 
@@ -25,6 +44,7 @@ impl Liveness {
             silence: Duration::ZERO,
             pause: FIRST_PAUSE,
             jitter: Jitter(seed),
+            delay: Delay::Forbidden,
             due: now + FIRST_PAUSE,
         }
     }
@@ -46,8 +66,25 @@ impl Liveness {
     pub fn heard(&mut self, now: Time, still_asking: bool) {
         self.silence = Duration::ZERO;
         if !still_asking {
-            self.pause = self.timeout / 3;
+            (self.pause, self.delay) = (self.timeout / 3, Delay::Allowed);
             self.due = now.saturating_add(self.pause);
+        }
+    }
+
+    /// Call first when due. Returns whether it has put the probe off, by up to that many rounds.
+    pub fn put_off(&mut self, now: Time, rounds: u16) -> bool {
+        let is_put_off = self.delay == Delay::Allowed && rounds != 0;
+        self.delay = if is_put_off { Delay::Taken } else { Delay::Forbidden };
+        if is_put_off {
+            self.due = now.saturating_add(self.jitter.shorten(self.pause * rounds.into()));
+        }
+        is_put_off
+    }
+
+    /// Something waits for the peer, so the next probe goes in time, or now if that has passed.
+    pub fn watch(&mut self, now: Time) {
+        if std::mem::replace(&mut self.delay, Delay::Forbidden) == Delay::Taken {
+            self.due = now;
         }
     }
 

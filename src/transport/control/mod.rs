@@ -28,7 +28,7 @@ use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
 pub(super) use self::{assist::Assistant, packet::Counts, socket::POOL as SOCKET_POOL};
 use self::{routes::Routes, sessions::Sessions, socket::Socket};
 use super::{
-    lane::Lane,
+    lane::{Lane, RcLane, Share},
     memory::MAX_RAILS,
     peer::{Directory, Fault, Process},
     rail::{Rail, SendQueue},
@@ -47,6 +47,12 @@ pub(super) enum Command {
     FindWindows,
     /// Asks for a queue pair to the peer's windows on this rail, in place of any earlier one.
     Access(usize),
+    /// Asks for a connection in place of UD, by a handshake of this generation.
+    Upgrade(u32),
+    /// Asks the peer, once, to take a few turns even if its owner is computing.
+    Prompt,
+    /// Something waits for the peer, so its probes are not to be put off.
+    Watch,
     /// Messages wait for the connection or the ring, and the owner may not call again.
     Assist,
     /// Asks the peer to take in what was sent, even if its owner is computing.
@@ -59,7 +65,8 @@ pub(super) enum Command {
 pub(super) enum Notice {
     /// Packets may arrive from now on.
     Linked {
-        lane: Lane,
+        /// The one to use, and the standby.
+        lanes: [Lane; 2],
         gate: Option<Arc<GateDecision>>,
         process: Process,
     },
@@ -67,8 +74,17 @@ pub(super) enum Notice {
     Moved {
         rail: usize,
     },
+    /// As [`Notice::Linked`], of a later handshake. It has no lane unless both ends had one to spare.
+    Offered {
+        generation: u32,
+        lane: Option<Box<RcLane>>,
+        gate: Option<Arc<GateDecision>>,
+    },
     /// Packets may be sent from now on.
-    Ready,
+    Ready {
+        is_connected: bool,
+        share: Share,
+    },
     Access {
         rail: usize,
         queue: Box<SendQueue>,
@@ -80,7 +96,8 @@ pub(super) enum Notice {
     },
     Windows(Result<WindowWay>),
     Lost(Fault),
-    /// This and the next are about no peer.
+    /// Asks which peers are to be [watched](Command::Watch). This and the next two are about no peer.
+    Census,
     RailFailed {
         rail: usize,
         error: Error,

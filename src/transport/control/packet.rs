@@ -2,7 +2,7 @@
 
 use crate::{
     transport::{
-        lane::{BASE_WINDOW, MAX_WINDOW},
+        lane::{BASE_WINDOW, MAX_WINDOW, Share},
         peer::Process,
         wire::{Address, Contact, Reader, WIRE_VERSION},
     },
@@ -71,6 +71,8 @@ pub(super) struct Hello {
     pub datagram_qpn: u32,
     /// The connection is RC if both ends offer it.
     pub offer: Option<Offer>,
+    /// Of its UD receives, once it is ready.
+    pub share: Share,
     /// The sender can receive.
     pub ready: bool,
     /// The sender knows that we can.
@@ -117,6 +119,8 @@ pub(in crate::transport) struct Packet {
     /// The ids that the two ends have for each other, which tell one session from the next. The
     /// receiver's is [`UNKNOWN`] until the sender has heard from it.
     pub(super) ids: Ids,
+    /// The sender's [`crowd`](super::liveness::crowd).
+    pub(super) crowd: u16,
     pub(super) body: Body,
 }
 
@@ -127,9 +131,12 @@ impl Packet {
         bytes.extend(self.key.to_le_bytes().into_iter().chain(self.from.to_bytes()));
         bytes.extend([self.ends.from.encode(), self.ends.to.encode()].as_flattened());
         bytes.extend([self.ids.sender, self.ids.receiver].map(u64::to_le_bytes).as_flattened());
+        bytes.extend(self.crowd.to_le_bytes());
         match self.body {
             Body::Hello(hello) => {
-                let bits = u8::from(hello.ready) | u8::from(hello.established) << 1;
+                let bits = u8::from(hello.ready)
+                    | u8::from(hello.established) << 1
+                    | hello.share.to_bits() << 2;
                 bytes.extend([0, hello.purpose as u8, bits, hello.mtu.code() as u8]);
                 bytes.extend(
                     [hello.datagram_qpn, hello.generation].map(u32::to_le_bytes).as_flattened(),
@@ -170,6 +177,7 @@ impl Packet {
         let ends = Ends { from: contact()?, to: contact()? };
         let quest = |kind: u8| if kind & 1 == 0 { Quest::Messages } else { Quest::Windows };
         let ids = Ids { sender: reader.u64()?, receiver: reader.u64()? };
+        let crowd = u16::from_le_bytes(reader.array()?);
         let body = match reader.u8()? {
             0 => Body::Hello(Hello::decode(&mut reader)?),
             1 => Body::Probe,
@@ -186,7 +194,7 @@ impl Packet {
             kind @ 20..24 => Body::Found(quest(kind), kind & 2 != 0),
             _ => return None,
         };
-        reader.0.is_empty().then_some(Self { key, from, ends, ids, body })
+        reader.0.is_empty().then_some(Self { key, from, ends, ids, crowd, body })
     }
 }
 
@@ -207,9 +215,19 @@ impl Hello {
             offer = Some(Offer { qpn, psn, credits, max_rd_atomic });
         }
         let (ready, established) = (bits & 1 != 0, bits & 2 != 0);
-        let hello =
-            Self { purpose, generation, process, mtu, datagram_qpn, offer, ready, established };
-        (bits < 4 && datagram_qpn <= MAX_24_BITS).then_some(hello)
+        let share = Share::from_bits(bits >> 2);
+        let hello = Self {
+            purpose,
+            generation,
+            process,
+            mtu,
+            datagram_qpn,
+            offer,
+            share,
+            ready,
+            established,
+        };
+        (bits < 4 << Share::BITS && datagram_qpn <= MAX_24_BITS).then_some(hello)
     }
 }
 
@@ -229,6 +247,6 @@ mod tests {
         let (widest, wider) = (MAX_24_BITS, MAX_24_BITS + 1);
         assert!(decodes(widest, widest, widest, 3));
         assert!(!decodes(wider, 0, 0, 0) && !decodes(0, wider, 0, 0) && !decodes(0, 0, wider, 0));
-        assert!(!decodes(0, 0, 0, 4));
+        assert!(!decodes(0, 0, 0, 64));
     }
 }

@@ -22,7 +22,7 @@ pub use self::{
     jitter::Jitter,
     path::Path,
     rc::RcLane,
-    reliable::{DatagramHeader, Reliable},
+    reliable::{DatagramHeader, Reliable, Share},
     ring::dimensions,
     ud::UdLane,
 };
@@ -74,6 +74,14 @@ impl Lane {
     #[inline(always)]
     pub fn as_rc(&self) -> Option<&RcLane> {
         if let Self::Rc(lane) = self { Some(lane) } else { None }
+    }
+
+    pub fn ud(&mut self) -> Option<&mut UdLane> {
+        if let Self::Ud(lane) = self { Some(lane) } else { None }
+    }
+
+    pub fn as_ud(&self) -> Option<&UdLane> {
+        if let Self::Ud(lane) = self { Some(lane) } else { None }
     }
 
     /// Takes a packet, if there is credit and room, and returns its path.
@@ -223,6 +231,14 @@ impl Lane {
             Self::Ud(lane) => lane.tick(now),
             _ if self.is_timed() => now + MAPPING_PAUSE,
             _ => NEVER,
+        }
+    }
+
+    /// Adds what its own queue has posted.
+    pub fn count(&self, work_requests: &mut u64, doorbells: &mut u64) {
+        if let Self::Rc(lane) = self {
+            *work_requests += lane.queue().work_requests() + lane.stores();
+            *doorbells += lane.queue().doorbells();
         }
     }
 

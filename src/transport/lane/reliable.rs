@@ -15,15 +15,41 @@ use crate::{
 
 /// Fragments in flight, one for each bit of a selective acknowledgement.
 pub const WINDOW: usize = 32;
+/// As many as an RC connection's least credits.
+const NARROW_WINDOW: usize = 4;
 const FIRST_TIMEOUT: Duration = Duration::from_millis(4);
 const LONGEST_TIMEOUT: Duration = Duration::from_millis(256);
 
 const FRAGMENT: u32 = 1;
 const LAST: u32 = 2;
-/// The next two bits are the sender's throttle. Those above count its changes, so that a late
-/// datagram cannot bring an old one back.
+/// The other bits are the sender's news: two for its throttle, four for the share, and a count of
+/// their changes, so that a late datagram cannot bring old news back.
 const THROTTLE: u32 = 4;
-const CHANGE: u32 = 16;
+const SHARE: u32 = 16;
+const CHANGE: u32 = 256;
+
+/// What a receiver can spare for one of its senders.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Share {
+    /// The sender keeps to [`Reliable::narrow_window`].
+    pub is_narrow: bool,
+    /// How many times the sender doubles its first timeout, since it may be queued behind many.
+    pub crowd: u8,
+}
+
+impl Share {
+    pub const BITS: u32 = 4;
+    pub const MOST_CROWD: u8 = 7;
+
+    pub fn to_bits(self) -> u8 {
+        self.crowd << 1 | u8::from(self.is_narrow)
+    }
+
+    /// Reads the low four.
+    pub fn from_bits(bits: u8) -> Self {
+        Self { is_narrow: bits & 1 != 0, crowd: bits >> 1 & Self::MOST_CROWD }
+    }
+}
 
 /// What starts every datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +106,8 @@ pub struct Reliable {
     /// The sequence number of the front of `unacknowledged`.
     base: u32,
     unacknowledged: VecDeque<Sent>,
+    /// That many of them may go whatever the window.
+    forced: usize,
     timeout: Duration,
     jitter: Jitter,
     /// Set by the first tick after a send, so that sending reads no clock.
@@ -90,8 +118,8 @@ pub struct Reliable {
     assembly: Vec<u8>,
     ack_owed: bool,
     spare: Vec<Vec<u8>>,
-    throttle: u32,
-    peer_throttle: u32,
+    news: u32,
+    peer_news: u32,
     retransmissions: u64,
 }
 
@@ -103,6 +131,7 @@ impl Reliable {
             fragment_len: mtu - DatagramHeader::LEN,
             base: 0,
             unacknowledged: VecDeque::new(),
+            forced: 0,
             timeout: FIRST_TIMEOUT,
             jitter: Jitter(seed),
             deadline: None,
@@ -111,8 +140,8 @@ impl Reliable {
             assembly: Vec::new(),
             ack_owed: false,
             spare: Vec::new(),
-            throttle: 0,
-            peer_throttle: 0,
+            news: 0,
+            peer_news: 0,
             retransmissions: 0,
         }
     }
@@ -126,12 +155,60 @@ impl Reliable {
     }
 
     pub fn set_throttle(&mut self, throttle: Throttle) {
-        self.throttle =
-            (self.throttle & !(CHANGE - 1)).wrapping_add(CHANGE) | (throttle as u32 * THROTTLE);
+        self.set_news(SHARE - THROTTLE, throttle as u32 * THROTTLE);
+    }
+
+    pub fn share(&self) -> Share {
+        Share::from_bits((self.news / SHARE) as u8)
+    }
+
+    pub fn set_share(&mut self, share: Share) {
+        self.set_news(CHANGE - SHARE, u32::from(share.to_bits()) * SHARE);
+    }
+
+    fn set_news(&mut self, mask: u32, bits: u32) {
+        if self.news & mask != bits {
+            self.news = (self.news & !mask | bits).wrapping_add(CHANGE);
+        }
+    }
+
+    /// Has the news go out even if nothing else does.
+    pub fn announce(&mut self) {
+        self.ack_owed = true;
+    }
+
+    fn peer_share(&self) -> Share {
+        Share::from_bits((self.peer_news / SHARE) as u8)
+    }
+
+    /// Takes the share that the handshake gave, unless a datagram has brought later news.
+    pub fn start_with(&mut self, share: Share) {
+        if self.peer_news == 0 {
+            self.peer_news = u32::from(share.to_bits()) * SHARE;
+        }
+    }
+
+    /// It holds the longest packet.
+    pub fn narrow_window(&self) -> usize {
+        self.fragments(PACKET_ROOM).clamp(NARROW_WINDOW, WINDOW)
+    }
+
+    pub fn window(&self) -> usize {
+        if self.peer_share().is_narrow { self.narrow_window() } else { WINDOW }
+    }
+
+    /// Counts the fragments that have passed both ways, and wraps.
+    pub fn traffic(&self) -> u32 {
+        self.base.wrapping_add(self.expected)
+    }
+
+    /// Whether the fragment whose turn it is has come.
+    pub fn has_fragment(&self) -> bool {
+        self.arrived.front().is_some_and(Option::is_some)
     }
 
     pub fn peer_throttle(&self) -> Throttle {
-        Throttle::from_bits((self.peer_throttle / THROTTLE).into())
+        Throttle::from_bits((self.peer_news / THROTTLE).into())
     }
 
     pub fn is_acknowledged(&self) -> bool {
@@ -144,16 +221,27 @@ impl Reliable {
 
     /// A packet of more fragments than the window goes when it is alone.
     pub fn has_room_for(&self, fragments: usize) -> bool {
-        self.is_acknowledged() || self.unacknowledged.len() + fragments <= WINDOW
+        self.is_acknowledged() || self.unacknowledged.len() + fragments <= self.window()
     }
 
-    /// Queues the packet that `parts` make up, if the window has room for it.
-    pub fn push(&mut self, mut parts: [&[u8]; 2]) -> bool {
+    /// Queues the packet that `parts` make up, if there is room. A narrow window takes as many packets
+    /// as a connection would, although long ones may then wait here for an acknowledgement.
+    pub fn push(&mut self, parts: [&[u8]; 2]) -> bool {
         let fragments = self.fragments(parts[0].len() + parts[1].len());
-        if !self.has_room_for(fragments) {
-            return false;
-        }
-        for left in (0..fragments).rev() {
+        let has_room = self.has_room_for(fragments)
+            || self.unacknowledged.len() + fragments <= WINDOW
+                && self.unacknowledged.iter().filter(|sent| sent.last).count() < NARROW_WINDOW;
+        has_room.then(|| self.queue(parts)).is_some()
+    }
+
+    /// Queues it whatever the room, and lets all that waits go with it.
+    pub fn force(&mut self, parts: [&[u8]; 2]) {
+        self.queue(parts);
+        self.forced = self.unacknowledged.len().min(WINDOW);
+    }
+
+    fn queue(&mut self, mut parts: [&[u8]; 2]) {
+        for left in (0..self.fragments(parts[0].len() + parts[1].len())).rev() {
             let mut bytes = self.buffer();
             for part in &mut parts {
                 let (taken, rest) = part.split_at(part.len().min(self.fragment_len - bytes.len()));
@@ -162,17 +250,17 @@ impl Reliable {
             }
             self.unacknowledged.push_back(Sent { bytes, last: left == 0, state: SentState::New });
         }
-        true
     }
 
     /// Offers each datagram that is due to `send`, until that returns false.
     pub fn transmit(&mut self, mut send: impl FnMut(&DatagramHeader, &[u8]) -> bool) {
         let arrived = self.arrived.iter().enumerate().filter(|(_, slot)| slot.is_some());
         let selective = arrived.fold(0, |bits, (at, _)| bits | 1 << at);
-        let bits = self.throttle;
+        let bits = self.news;
         let bare =
             DatagramHeader { token: self.token, sequence: 0, ack: self.expected, selective, bits };
-        for (at, sent) in (0..).zip(self.unacknowledged.iter_mut().take(WINDOW)) {
+        let window = self.window().max(self.forced);
+        for (at, sent) in (0..).zip(self.unacknowledged.iter_mut().take(window)) {
             let next = match sent.state {
                 SentState::New => SentState::InFlight,
                 SentState::Lost => SentState::Resent,
@@ -199,24 +287,29 @@ impl Reliable {
         }
         let expired = self.deadline.is_some_and(|deadline| deadline <= now);
         if expired {
-            let last = self.unacknowledged.len().min(WINDOW) - 1;
+            let last = self.unacknowledged.len().min(self.window().max(self.forced)) - 1;
             for (at, sent) in self.unacknowledged.iter_mut().enumerate() {
                 if matches!(sent.state, SentState::InFlight | SentState::Resent) {
                     let probe = at == 0 || at == last;
                     sent.state = if probe { SentState::Lost } else { SentState::InFlight };
                 }
             }
-            self.timeout = (self.timeout * 2).min(LONGEST_TIMEOUT);
+            self.timeout = (self.timeout() * 2).min(LONGEST_TIMEOUT);
             self.deadline = None;
         }
-        (expired, *self.deadline.get_or_insert_with(|| now + self.jitter.shorten(self.timeout)))
+        let timeout = self.timeout();
+        (expired, *self.deadline.get_or_insert_with(|| now + self.jitter.shorten(timeout)))
+    }
+
+    fn timeout(&self) -> Duration {
+        self.timeout.max(FIRST_TIMEOUT * (1 << self.peer_share().crowd))
     }
 
     pub fn receive(&mut self, header: &DatagramHeader, fragment: &[u8]) -> Result<(), Violation> {
         self.acknowledge(header)?;
-        let throttle = header.bits & !(THROTTLE - 1);
-        if throttle.wrapping_sub(self.peer_throttle) as i32 > 0 {
-            self.peer_throttle = throttle;
+        let news = header.bits & !(THROTTLE - 1);
+        if news.wrapping_sub(self.peer_news) as i32 > 0 {
+            self.peer_news = news;
         }
         if header.bits & FRAGMENT == 0 {
             return Ok(());
@@ -242,6 +335,7 @@ impl Reliable {
         }
 
         if newly > 0 {
+            self.forced = self.forced.saturating_sub(newly);
             self.spare.extend(self.unacknowledged.drain(..newly).map(|sent| sent.bytes));
             (self.base, self.timeout, self.deadline) = (header.ack, FIRST_TIMEOUT, None);
         }
@@ -261,7 +355,7 @@ impl Reliable {
     pub fn take_packet(&mut self, packet: &mut Vec<u8>) -> Result<bool, Violation> {
         while let Some((bytes, last)) = self.arrived.front_mut().and_then(Option::take) {
             self.arrived.pop_front();
-            self.expected = self.expected.wrapping_add(1);
+            (self.expected, self.ack_owed) = (self.expected.wrapping_add(1), true);
             if self.assembly.len() + bytes.len() > PACKET_ROOM {
                 return Err("a packet without an end");
             }

@@ -169,6 +169,12 @@ impl Posted {
         candidates.filter(|&id| ops[id].wanted().peer == peer).collect()
     }
 
+    /// The peers that receives name, some of them more than once.
+    pub fn peers(&self, ops: &Operations) -> impl Iterator<Item = PeerId> {
+        let hashed = (0..self.by_peer.count()).filter_map(|list| self.by_peer.iter(list).next());
+        hashed.map(|at| ops.by_index(at)).chain(line(ops)).map(|id| ops[id].wanted().peer)
+    }
+
     /// Gives back the memory of a burst that is over.
     pub fn trim(&mut self) {
         if self.indexed == 0 && self.group_of.len() > 4096 {

@@ -1,9 +1,10 @@
-//! One peer that is in use: its life cycle, its lane, and what waits to be sent to it.
+//! One peer that is in use: its life cycle, its lanes, and what waits to be sent to it.
 
 mod counters;
 mod directory;
 mod event;
 mod fault;
+mod lanes;
 mod process;
 
 use std::{collections::VecDeque, sync::Arc};
@@ -39,9 +40,13 @@ pub struct Peer {
     clear_below: usize,
     /// The throttle of the peer's last packet. No packet is like it before the first.
     heard: Word,
+    /// The one that it sends on.
     pub lane: Lane,
     pub counters: Counters,
     life: Life,
+    /// Beside a connection, its UD lane. Beside that, a connection that it moves to or from.
+    pub standby: Lane,
+    reads_standby: bool,
     /// The longest message that goes in one packet, unannounced.
     eager_limit: usize,
     /// A packet other than a message waits for credit or room.
@@ -68,6 +73,8 @@ impl Peer {
             lane: Lane::None,
             counters: Counters::default(),
             life: Life::Connecting,
+            standby: Lane::None,
+            reads_standby: false,
             eager_limit: rendezvous_threshold.min(SEGMENT),
             is_stalled: false,
             signals: VecDeque::with_capacity(4),
@@ -158,6 +165,8 @@ impl Peer {
     /// Takes the throttle of a packet. A peer that sends can also receive.
     pub fn hear(&mut self, throttle: Throttle) {
         self.heard = Word::default().with_throttle(throttle);
+        // The short way reads the lane that it sends on.
+        self.heard.0 |= u64::from(self.reads_standby) * UNLIKE_ANY;
         self.open();
     }
 
@@ -183,8 +192,12 @@ impl Peer {
         (self.rail, self.eager_limit) = (rail, rendezvous_threshold.min(SEGMENT));
     }
 
-    pub fn connect(&mut self, lane: Lane, gate: Option<Arc<GateDecision>>, process: Process) {
-        (self.lane, self.gate, self.process) = (lane, gate, Some(process));
+    pub fn connect(&mut self, [lane, standby]: [Lane; 2], process: Process) {
+        (self.lane, self.standby, self.process) = (lane, standby, Some(process));
+    }
+
+    pub fn set_gate(&mut self, gate: Option<Arc<GateDecision>>) {
+        self.gate = gate;
     }
 
     pub fn open(&mut self) {

@@ -57,8 +57,9 @@ impl Close {
             (Life::Failing(_), _) => true,
             (_, Self::Confirming(Some(position))) => {
                 peer.lane.as_rc().is_none_or(|lane| lane.queue().has_succeeded(position))
+                    && peer.standby.is_confirmed()
             }
-            (_, Self::Confirming(None)) => peer.lane.is_confirmed(),
+            (_, Self::Confirming(None)) => peer.is_confirmed(),
             _ => false,
         }
     }
@@ -74,10 +75,8 @@ pub fn counts(peer: &Peer) -> (u64, u64) {
 pub fn is_short(peer: &Peer, fault: &Fault) -> bool {
     match fault {
         Fault::Closed { received, .. } => *received < peer.counters.messages_sent(),
-        Fault::Dismissed => !peer.lane.is_confirmed(),
-        _ => {
-            !peer.lane.is_confirmed() || peer.lane.as_rc().is_some_and(|it| it.has_unread_stores())
-        }
+        Fault::Dismissed => !peer.is_confirmed(),
+        _ => !peer.is_confirmed() || peer.connection().is_some_and(|it| it.has_unread_stores()),
     }
 }
 

@@ -29,6 +29,8 @@ pub struct Limiter {
     throttle: Throttle,
     /// What has come past the cap although the throttle forbade it.
     excess: usize,
+    /// Of its largest ring, whose packets may be in the excess after the ring has gone.
+    ring_cells: usize,
     /// Tiny messages that have come in place of announcements, and count as such.
     tiny: usize,
     questions: Questions,
@@ -106,7 +108,8 @@ impl Limiter {
             self.excess = self.excess.saturating_add(cost);
         }
         // Every later credit brings word of the throttle.
-        let in_flight = WINDOW_COST + ring_cells * ANNOUNCEMENT_COST;
+        self.ring_cells = self.ring_cells.max(ring_cells);
+        let in_flight = WINDOW_COST + self.ring_cells * ANNOUNCEMENT_COST;
         if self.excess > in_flight { Err("messages long after word of a flood") } else { Ok(()) }
     }
 
@@ -137,7 +140,7 @@ impl Limiter {
                 peer.signal(Signal::Nudge);
             }
             (self.throttle, self.questions, self.beyond) = (throttle, Questions::default(), None);
-            peer.lane.set_throttle(throttle);
+            peer.set_throttle(throttle);
         }
         if self.throttle == Throttle::Hold && self.asked.is_none() && self.undecided.is_none() {
             self.asked = self.questions.pop(peer, matching);

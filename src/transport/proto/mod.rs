@@ -7,6 +7,7 @@
 pub mod close;
 pub mod eager;
 mod flood;
+mod migration;
 mod rendezvous;
 mod ring_grant;
 mod rma;
@@ -17,6 +18,7 @@ use self::{
     rendezvous::{Chooser, Receiver, Sender},
 };
 pub use self::{
+    migration::Migration,
     rendezvous::withdrawn,
     ring_grant::{Demand, RingGrant},
     rma::{Access, Ending, LONGEST_COPY, Rma, Verb},
@@ -42,6 +44,7 @@ pub struct Remote {
     pub receiver: Receiver,
     pub limiter: Limiter,
     pub grant: RingGrant,
+    pub migration: Migration,
     pub close: Close,
     pub unrouted: Vec<Access>,
     /// Set once the control task has been asked, and to the way once it has found that.
@@ -66,6 +69,7 @@ impl Remote {
             receiver: Receiver::default(),
             limiter: Limiter::default(),
             grant: RingGrant::default(),
+            migration: Migration::default(),
             close: Close::default(),
             unrouted: Vec::new(),
             window_way: None,
@@ -167,8 +171,10 @@ impl Remote {
         keeps: bool,
     ) -> Result<bool, Fault> {
         let (peer, signal) = (&mut self.peer, packet.signal()?);
-        let needs_no_credit =
-            matches!(signal, Signal::Nudge | Signal::Goodbye { .. } | Signal::RingResume);
+        let needs_no_credit = matches!(
+            signal,
+            Signal::Nudge | Signal::Goodbye { .. } | Signal::RingResume | Signal::Moved
+        );
         if packet.word.kind() == Kind::Reserved && !needs_no_credit {
             return Err("a packet without a credit".into());
         }
@@ -234,6 +240,8 @@ impl Remote {
             Signal::Verdict { taken } => {
                 self.on_verdict(&mut matching.ops, taken).ok_or("a verdict on nothing")?
             }
+            Signal::Moved => self.migration.on_moved(peer)?,
+            Signal::Vacated => self.migration.on_vacated(peer),
             signal => self.grant.on_signal(peer, signal)?,
         }
         Ok(true)
@@ -296,6 +304,9 @@ impl Remote {
                 rma.as_mut().map_or(Ok(false), |rma| rma.advance(rail, &mut matching.ops))?;
         }
         self.queue_notices(&mut matching.ops);
+        if self.migration.is_moving() {
+            self.migrate(&mut rails[at], &mut matching.ops)?;
+        }
         if self.peer.is_open() {
             let Self { peer, receiver, chooser, .. } = self;
             // SAFETY: the caller's contract.
@@ -314,14 +325,51 @@ impl Remote {
             self.peer.lane.flush(&mut rails[at]);
         }
         if self.close != Close::NotAsked {
-            let is_accessing =
-                !self.unrouted.is_empty() || self.rma.iter().flatten().any(|rma| !rma.is_idle());
-            let is_busy = !self.sender.is_idle() || self.receiver.matched() != 0 || is_accessing;
+            let is_busy = self.is_busy();
             self.close.advance(&mut self.peer, &mut rails[at], is_busy);
             let unconfirmed = self.rma.iter_mut().flatten().filter(|rma| !rma.is_confirmed());
             unconfirmed.filter_map(|rma| rma.queue()).for_each(|queue| queue.request_completion());
         }
         self.peer.lane.mishap().map_or(Ok(goes_on), |error| Err(error.into()))
+    }
+
+    /// Whether operations are under way.
+    fn is_busy(&self) -> bool {
+        let is_accessing =
+            !self.unrouted.is_empty() || self.rma.iter().flatten().any(|rma| !rma.is_idle());
+        !self.sender.is_idle() || self.receiver.matched() != 0 || is_accessing
+    }
+
+    /// Whether something here would wait for ever if the peer had died.
+    pub fn is_awaited(&self) -> bool {
+        self.is_busy() || self.peer.is_blocked() || self.migration.is_moving() || self.is_timed()
+    }
+
+    #[cold]
+    fn migrate(&mut self, rail: &mut Rail, ops: &mut Operations) -> Result<(), Fault> {
+        let Self { peer, migration, .. } = self;
+        // An honest peer leaves only when none of its messages can be read.
+        if migration.is_behind() && !self.receiver.may_read() {
+            migration.leave_connection(peer, rail);
+        }
+        if migration.advance(peer, rail) {
+            self.sender.kill_keys(ops);
+            self.grant = RingGrant::default();
+        }
+        migration.finish(peer, rail);
+        peer.standby.mishap().map_or(Ok(()), |error| Err(error.into()))
+    }
+
+    /// Starts to move to UD, if nothing needs the connection. Returns whether it has.
+    pub fn give_up_connection(&mut self, rail: &mut Rail) -> bool {
+        let is_needed = !self.sender.is_idle()
+            || self.sender.awaits_completions()
+            || self.receiver.len() != 0
+            || self.peer.is_blocked()
+            || self.close != Close::NotAsked;
+        !is_needed
+            && !self.migration.is_moving()
+            && self.migration.leave_connection(&mut self.peer, rail)
     }
 
     /// Returns false if something waits for credit or room.
@@ -446,6 +494,7 @@ impl Remote {
 
     pub fn trim(&mut self) {
         self.peer.lane.trim();
+        self.peer.standby.trim();
         self.rma.iter_mut().flatten().for_each(|rma| rma.trim());
     }
 
@@ -458,6 +507,7 @@ impl Remote {
         self.peer.is_blocked()
             || self.sender.awaits_completions()
             || self.receiver.is_timed()
+            || self.migration.is_moving()
             || self.close != Close::NotAsked
     }
 
@@ -467,6 +517,7 @@ impl Remote {
 
     pub fn is_timed(&self) -> bool {
         self.peer.lane.is_timed()
+            || self.migration.is_moving() && self.peer.standby.is_timed()
             || self.sender.is_timed()
             || self.receiver.is_timed()
             || self.rma.iter().flatten().any(|rma| rma.is_timed())
@@ -490,7 +541,7 @@ impl Remote {
             next = next.min(self.sender.tick(peer, rail, &matching.ops, now));
             next = next.min(self.receiver.tick(peer, rail, matching, registry, throttle, now));
         }
-        next.min(peer.lane.tick(now))
+        next.min(peer.lane.tick(now)).min(peer.standby.tick(now))
     }
 
     pub fn has_said_goodbye(&self) -> bool {
@@ -546,8 +597,10 @@ impl Remote {
         self.unrouted.iter().for_each(|access| matching.ops.fail(access.op, error.clone()));
         std::mem::take(&mut self.sender).fail(&mut matching.ops, error);
         // Reads that have been flushed are over, whether or not their queue pair can be destroyed.
-        let is_drained = self.peer.lane.as_rc().is_some_and(|lane| lane.queue().is_drained());
-        let is_stopped = self.peer.lane.destroy(&mut rails[self.peer.rail()]) || is_drained;
+        let is_drained = self.peer.connection().is_some_and(|lane| lane.queue().is_drained());
+        let rail = &mut rails[self.peer.rail()];
+        let is_stopped =
+            self.peer.lane.destroy(rail) & self.peer.standby.destroy(rail) || is_drained;
         self.cancel_backlog(&mut matching.ops, error);
         self.receiver.fail(matching, error, is_stopped);
         has_lost
@@ -556,14 +609,11 @@ impl Remote {
     /// Its counters, with those that its queues keep.
     pub fn counters(&self) -> Counters {
         let mut counters = self.peer.counters;
-        match &self.peer.lane {
-            Lane::Rc(lane) => {
-                counters.work_requests += lane.queue().work_requests() + lane.stores();
-                counters.doorbells += lane.queue().doorbells();
-            }
-            Lane::Ud(lane) => counters.retransmissions += lane.reliable().retransmissions(),
-            Lane::Loopback(_) | Lane::None => {}
+        for lane in [&self.peer.lane, &self.peer.standby] {
+            lane.count(&mut counters.work_requests, &mut counters.doorbells);
         }
+        counters.retransmissions +=
+            self.peer.datagrams().map_or(0, |lane| lane.reliable().retransmissions());
         self.rma.iter().flatten().for_each(|rma| rma.count(&mut counters));
         counters
     }

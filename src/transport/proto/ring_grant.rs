@@ -41,7 +41,7 @@ impl RingGrant {
     /// Lets a peer without a ring earn one, if its gate is open.
     pub fn allow(peer: &mut Peer, port: &Port) {
         let is_open = peer.gate().is_some_and(|gate| gate.is_open());
-        if let Some(lane) = peer.lane.rc().filter(|lane| is_open && !lane.has_ring()) {
+        if let Some(lane) = peer.connection_mut().filter(|lane| is_open && !lane.has_ring()) {
             lane.offer_ring_after(port.device.settings().eager_rdma_threshold());
         }
     }
@@ -76,7 +76,7 @@ impl RingGrant {
         if peer.signals().is_empty() {
             self.answers = 0;
         }
-        let lane = peer.lane.rc().ok_or("flow control without a connection")?;
+        let lane = peer.connection_mut().ok_or("flow control without a connection")?;
         let answer = match signal {
             Signal::RingOffer { ring, cells, patience } => {
                 (!lane.adopt_ring(ring, cells, patience)?).then_some(Signal::RingReleased)
@@ -96,6 +96,8 @@ impl RingGrant {
             }
             _ => return Err("a packet of an unknown kind"),
         };
+        // An end that has left the connection has no way to answer, and no need.
+        let answer = answer.filter(|_| peer.lane.as_rc().is_some());
         self.answers += u32::from(answer.is_some());
         answer.into_iter().for_each(|answer| peer.signal(answer));
         if self.answers > MOST_ANSWERS {

@@ -1,6 +1,8 @@
 //! A UD queue pair with its receives. Peers know it by its number, so one that fails is restarted.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use super::{
     Completions, Queue, Receives, RecvBuffer, SendBuffers, SendQueue,
     port::{DATAGRAM_DEPTH, initialise},
@@ -23,7 +25,7 @@ pub struct Pool {
 
 pub struct Datagrams {
     pub queue: SendQueue,
-    receives: Receives,
+    receives: Arc<Receives>,
     has_failed: bool,
 }
 
@@ -50,7 +52,11 @@ impl Datagrams {
         start(device, &*qp)?;
         let first_id = Queue::DatagramSend.first_send_id(0);
         let queue = SendQueue::new(qp, completions.queues(), first_id, capacity, None)?;
-        Ok(Self { queue, receives, has_failed: false })
+        Ok(Self { queue, receives: Arc::new(receives), has_failed: false })
+    }
+
+    pub fn receives(&self) -> &Arc<Receives> {
+        &self.receives
     }
 
     /// Shows `read` the datagram of a receive's completion, if it has one, and then posts its buffer

@@ -96,6 +96,8 @@ impl Rail {
             None
         };
         let datagrams = Datagrams::open(&device, &mut completions, sizes.datagrams)?;
+        // The rest are for acknowledgements.
+        datagrams.receives().promise(sizes.datagrams.first / 4 * 3);
         Ok(Self {
             buffers: SendBuffers::new(domain, &sizes.send_buffers)?,
             unposted: Vec::with_capacity(RECEIVE_BATCH),
@@ -104,6 +106,9 @@ impl Rail {
                 rail,
                 sizes,
                 datagram_qpn: datagrams.queue.number(),
+                datagram_receives: datagrams.receives().clone(),
+                datagram_peers: Budget::new(MAX_PEERS),
+                wide_windows: Budget::new(sizes.wide_windows),
                 connections: Budget::new(sizes.connections),
                 spare_window: Budget::new(sizes.spare_window),
                 rings: Budget::new(device.settings().max_eager_rdma()),

@@ -31,6 +31,10 @@ pub struct Port {
     pub rail: usize,
     pub sizes: Sizes,
     pub datagram_qpn: u32,
+    pub datagram_receives: Arc<Receives>,
+    /// Counts the peers that send by UD, down from [`MAX_PEERS`](super::MAX_PEERS).
+    pub datagram_peers: Budget,
+    pub wide_windows: Budget,
     /// How many more RC connections may carry messages.
     pub connections: Budget,
     /// Receives that busy connections share, beyond their base windows.

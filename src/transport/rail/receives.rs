@@ -93,9 +93,14 @@ impl Receives {
     pub fn back(&self, lease: &mut Lease, count: usize) -> Result<()> {
         while !lease.grow(count) {
             self.add(RECEIVE_BATCH)?;
-            self.unpromised.add(RECEIVE_BATCH);
+            self.promise(RECEIVE_BATCH);
         }
         Ok(())
+    }
+
+    /// Lets credits rely on that many more of the posted receives.
+    pub fn promise(&self, count: usize) {
+        self.unpromised.add(count);
     }
 
     /// Posts `count` new buffers, a multiple of the batch, outside what can be promised.

@@ -37,6 +37,8 @@ pub struct Sizes {
     /// 0 if connections have receives of their own.
     pub shared_receives: usize,
     pub datagrams: Pool,
+    /// UD peers whose window is wide. They take half the pool at most.
+    pub wide_windows: usize,
     pub send_buffers: [Size; 2],
     /// The completion queue's entries: for what all share, for connections, and for deep ones.
     pub fixed_completions: usize,
@@ -71,6 +73,7 @@ impl Sizes {
             spare_window,
             shared_receives,
             datagrams,
+            wide_windows: (datagrams.most / 64).min(64),
             send_buffers: [
                 Size { room: 320, chunk: 64, limit: 1024 * scale.min(4) },
                 Size { room: PACKET_ROOM, chunk: 16, limit: 128 * scale.min(4) },

@@ -166,6 +166,8 @@ impl Rogue {
                 Signal::More { tag: Some(tag) },
                 Signal::Prefer { class: serial, way: Way::Pipeline },
                 Signal::Goodbye { received: serial },
+                Signal::Moved,
+                Signal::Vacated,
             ])),
             _ if self.reliable.is_some() && !choices.rarely() => Forgery::signal(Signal::Nudge),
             _ => Forgery::signal(self.flow_signal(memory, choices)),

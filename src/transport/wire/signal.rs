@@ -129,6 +129,11 @@ pub enum Signal {
     Release {
         credits: u64,
     },
+
+    /// The last packet on this lane. The next is on the other.
+    Moved,
+    /// Its sender has read all that came by the connection, and has nothing outstanding there.
+    Vacated,
 }
 
 impl Signal {
@@ -141,6 +146,21 @@ impl Signal {
                 | Self::Withdraw { .. }
                 | Self::Recalled { .. }
                 | Self::Verdict { taken: true }
+        )
+    }
+
+    /// Whether it is of an RC connection's flow control, and means nothing on another lane.
+    pub fn concerns_the_connection(&self) -> bool {
+        matches!(
+            self,
+            Self::RingOffer { .. }
+                | Self::RingResume
+                | Self::RingSuspend
+                | Self::RingSuspended
+                | Self::RingRevoke
+                | Self::RingReleased
+                | Self::Shrink
+                | Self::Release { .. }
         )
     }
 
@@ -173,6 +193,8 @@ impl Signal {
             Self::Release { credits } => (18, [credits, 0, 0, 0]),
             Self::Recall { serial, tag } => (19, [serial, tag, 0, 0]),
             Self::Recalled { serial } => (20, [serial, 0, 0, 0]),
+            Self::Moved => (21, [0; 4]),
+            Self::Vacated => (22, [0; 4]),
         };
         [a, b, c, number << 56 | d]
     }
@@ -207,6 +229,8 @@ impl Signal {
             18 => Self::Release { credits: a },
             19 => Self::Recall { serial: a, tag: b },
             20 => Self::Recalled { serial: a },
+            21 => Self::Moved,
+            22 => Self::Vacated,
             _ => return None,
         })
     }

@@ -41,7 +41,7 @@ impl Worker {
             if self.send::<false>(envelope, bytes) {
                 return Ok(true);
             }
-            self.connect_if_needed(envelope.peer)?;
+            self.connect_if_needed(envelope.peer)?.is_awaited = is_last;
             if !is_last {
                 self.progress();
             }
@@ -267,6 +267,7 @@ impl Worker {
                 return Err(Error::new(ErrorKind::Exhausted, message).about_peer(peer));
             }
         }
+        self.peers.get(wanted.peer).into_iter().for_each(|entry| entry.is_awaited = true);
         self.ask_for(wanted).map(|()| None)
     }
 

@@ -201,7 +201,7 @@ impl Worker {
             }
             outcome.map(drop)
         } else {
-            let queue = remote.peer.lane.rc().map(|lane| lane.queue_mut());
+            let queue = remote.peer.connection_mut().map(|lane| lane.queue_mut());
             let Some(queue) = queue.filter(|queue| queue.number() == completion.qp_num) else {
                 return;
             };
@@ -220,7 +220,7 @@ impl Worker {
         let Wc { wr_id, imm_data, qp_num, byte_len, .. } = *completion;
         let slot = u32::from_be(imm_data);
         let is_its_own = |worker: &mut Self| {
-            let lane = worker.peers.at(slot).and_then(|entry| entry.remote.peer.lane.as_rc());
+            let lane = worker.peers.at(slot).and_then(|entry| entry.remote.peer.connection());
             lane.is_some_and(|lane| lane.is_at(rail, qp_num))
         };
         if !is_its_own(self) {
@@ -234,13 +234,14 @@ impl Worker {
             self.on_stray_receive(rail, completion);
             return false;
         };
+        let (lane, buffer) = (peer.connection_mut(), RecvBuffer(wr_id));
         // SAFETY: the completion has just given the buffer back.
-        if !peer.lane.rc().is_some_and(|lane| unsafe { lane.arrive(RecvBuffer(wr_id), byte_len) }) {
+        if !lane.is_some_and(|lane| unsafe { lane.arrive(buffer, byte_len) }) {
             self.fail(slot, "more packets than it had credits for".into());
             return false;
         }
         let is_delivered = peer.is_open() && self.deliver(slot);
-        if self.peers.at(slot).is_some_and(|entry| entry.remote.peer.lane.needs_polling()) {
+        if self.peers.at(slot).is_some_and(|entry| entry.remote.peer.needs_polling()) {
             self.peers.start_polling(slot);
         }
         is_delivered && self.matching.posted.is_empty(&self.matching.ops)
@@ -251,7 +252,7 @@ impl Worker {
     fn on_stray_receive(&mut self, rail: usize, completion: &Wc) {
         let Wc { wr_id, status, qp_num, .. } = *completion;
         let (is_whole, buffer) = (status == status::SUCCESS, RecvBuffer(wr_id));
-        let owns = |it: &&Remote| it.peer.lane.as_rc().is_some_and(|lane| lane.is_at(rail, qp_num));
+        let owns = |it: &&Remote| it.peer.connection().is_some_and(|lane| lane.is_at(rail, qp_num));
         let owner = self.peers.iter().find(owns).map(|remote| remote.peer.id().slot());
         if let Some(slot) = owner {
             self.fail(
@@ -273,7 +274,10 @@ impl Worker {
 
     fn on_datagram(&mut self, rail: usize, completion: &Wc) {
         let slot = u32::from_be(completion.imm_data);
-        if self.peers.at(slot).is_none_or(|entry| matches!(entry.remote.peer.lane, Lane::None)) {
+        // The control task hands over a lane before it lets the peer move to it.
+        if self.control.has_notices()
+            || self.peers.at(slot).is_none_or(|entry| matches!(entry.remote.peer.lane, Lane::None))
+        {
             self.take_notices();
         }
         let peer = self.peers.at(slot).map(|entry| &mut entry.remote.peer);
@@ -281,14 +285,22 @@ impl Worker {
             peer.filter(|peer| peer.rail() == rail && completion.wc_flags & wc_flag::WITH_IMM != 0);
         let arrive = |datagram: &[u8]| {
             let peer = peer.filter(|peer| !peer.fault().is_some_and(Fault::ends_reading))?;
-            let Lane::Ud(lane) = &mut peer.lane else { return None };
+            let lane = peer.datagrams_mut()?;
             let (arrived, throttle) = (lane.arrive(datagram)?, lane.reliable().peer_throttle());
-            peer.hear(throttle);
+            if peer.uses_datagrams() {
+                peer.hear(throttle);
+            }
             Some(arrived)
         };
         // SAFETY: the completion is of one of that queue's receives.
         match unsafe { self.rails[rail].read_datagram(completion, arrive) } {
-            Some(Some(Ok(()))) => self.drain_all(slot),
+            Some(Some(Ok(()))) => {
+                self.drain_all(slot);
+                // One that has moved on may still wait for its last acknowledgement.
+                let standby = self.peers.at(slot).and_then(|it| it.remote.peer.standby.ud());
+                standby.into_iter().for_each(|lane| lane.flush(&mut self.rails[rail]));
+                self.connect_if_busy(slot);
+            }
             Some(Some(Err(violation))) => self.fail(slot, violation.into()),
             Some(None) => self.control.count_rejected(),
             // It is sent again, like any that is lost.
@@ -300,7 +312,7 @@ impl Worker {
     /// Only a queue pair that cannot be restarted costs its peers.
     pub(super) fn mend_datagrams(&mut self, rail: usize) {
         if let Err(error) = self.rails[rail].mend_datagrams() {
-            self.fail_rail(rail, &error, |remote| matches!(remote.peer.lane, Lane::Ud(_)));
+            self.fail_rail(rail, &error, |remote| remote.peer.uses_datagrams());
         }
     }
 

@@ -77,8 +77,8 @@ impl Worker {
     /// Why a listed peer is lost, if it is.
     pub fn failure(&self, id: PeerId, listing: &Listing) -> Option<Error> {
         let departure = listing.departure.as_ref()?;
-        departure.error.clone().or_else(|| {
-            let device = self.rails[usize::from(departure.rail)].device();
+        departure.parting.error.clone().or_else(|| {
+            let device = self.rails[departure.parting.rail].device();
             let ends = Ends { process: departure.unpack().1, ..ends(id, listing, device) };
             Some(Fault::Closed { sent: 0, received: 0, asks: false }.error(&ends))
         })
@@ -86,7 +86,7 @@ impl Worker {
 
     /// As [`Worker::failure`], for the program.
     pub fn report_failure(&self, id: PeerId, listing: &mut Listing) -> Option<Error> {
-        listing.departure.as_mut()?.is_reported = true;
+        listing.is_reported = listing.departure.is_some();
         self.failure(id, listing)
     }
 
@@ -98,6 +98,7 @@ impl Worker {
             any = true;
             match &notice {
                 Notice::RailFailed { rail, error } => self.lose_rail(*rail, error),
+                Notice::Census => self.report_awaited(),
                 Notice::Repartitioned { rail } => {
                     self.rails[*rail].fail_datagrams();
                     self.mend_datagrams(*rail);
@@ -107,11 +108,17 @@ impl Worker {
                 }
                 _ => {}
             }
-            let Ok(Entry { remote, .. }) = self.connect_if_needed(id) else { continue };
+            let (Ok(()), Some(Entry { remote, .. })) =
+                (self.connect_if_needed(id).map(drop), self.peers.get(id))
+            else {
+                continue;
+            };
+            let rail = &mut self.rails[remote.peer.rail()];
             match notice {
-                Notice::Linked { lane, gate, process } => {
+                Notice::Linked { lanes, gate, process } => {
                     let reason = gate.as_ref().map(|gate| gate.reason().to_owned());
-                    remote.peer.connect(lane, gate, process);
+                    remote.peer.connect(lanes, process);
+                    remote.peer.set_gate(gate);
                     let unrouted = mem::take(&mut remote.unrouted);
                     unrouted.into_iter().for_each(|access| self.route(access));
                     self.welcome(id.slot());
@@ -125,11 +132,29 @@ impl Worker {
                         .into_iter()
                         .for_each(|it| it.remote.peer.move_to(rail, threshold));
                 }
-                Notice::Ready => remote.peer.open(),
+                Notice::Offered { generation, lane, gate } => {
+                    let Remote { peer, migration, limiter, .. } = remote;
+                    match migration.on_offer(peer, rail, generation, lane) {
+                        Ok(()) => {
+                            peer.set_gate(gate);
+                            peer.set_throttle(limiter.throttle());
+                            RingGrant::allow(peer, rail.port());
+                        }
+                        Err(violation) => self.fail(id.slot(), violation.into()),
+                    }
+                }
+                Notice::Ready { is_connected, share } => {
+                    let Remote { peer, migration, .. } = remote;
+                    peer.datagrams_mut()
+                        .into_iter()
+                        .for_each(|it| it.reliable_mut().start_with(share));
+                    peer.open();
+                    migration.on_ready(peer, rail, is_connected);
+                }
                 Notice::Access { rail, queue } => remote.rma(rail).connect(queue),
                 Notice::AccessDelayed { rail, error } => remote.rma(rail).delay(error),
                 Notice::Windows(way) => self.take_way(id, way),
-                Notice::RailFailed { .. } | Notice::Repartitioned { .. } => {}
+                Notice::RailFailed { .. } | Notice::Repartitioned { .. } | Notice::Census => {}
                 Notice::Lost(fault) => remote.peer.fail(fault),
             }
             self.peers.wake(id.slot());
@@ -206,7 +231,7 @@ impl Worker {
         let Some(Entry { remote, stopped_at, .. }) = self.peers.at(slot) else { return false };
         let (is_orderly, rail) =
             (remote.peer.fault().is_some_and(Fault::is_orderly), remote.peer.rail());
-        if let Some(lane) = remote.peer.lane.rc() {
+        if let Some(lane) = remote.peer.connection_mut() {
             let is_first = stopped_at.is_none();
             let waited = now.saturating_sub(*stopped_at.get_or_insert(now));
             if is_first && lane.queue_mut().stop() {
@@ -254,9 +279,8 @@ impl Worker {
         let is_asked = matches!(seen, Fault::Closed { asks: true, .. });
         let whole = received - if is_asked { remote.receiver.len() as u64 } else { 0 };
         let counts = seen.is_orderly().then_some(Counts { sent, received: whole, asks: false });
-        let mut departure = Departure::new(rail, &counters, peer.process());
         let error = {
-            let (mut directory, lane) = (self.control.directory(), peer.lane.as_rc());
+            let (mut directory, lane) = (self.control.directory(), peer.connection());
             let Ok(listing) = directory.get(id) else { return };
             fault.error(&Ends {
                 process: peer.process(),
@@ -268,28 +292,25 @@ impl Worker {
                 ..ends(id, listing, self.rails[rail].device())
             })
         };
-        departure.gate = peer.gate().cloned();
+        let failure = Some(error.clone()).filter(|_| !matches!(fault, Fault::Closed { .. }));
+        let departure =
+            Departure::new(failure.clone(), peer.gate().cloned(), rail, (counters, peer.process()));
         let (ended, was_asked) = (self.matching.ops.ended(), remote.close != Close::NotAsked);
-        departure.is_short = remote.destroy(&mut self.rails, &mut self.matching, &error) | is_short;
-        departure.error = Some(error.clone()).filter(|_| !matches!(fault, Fault::Closed { .. }));
+        let is_short = remote.destroy(&mut self.rails, &mut self.matching, &error) | is_short;
         self.resume_matching(id);
         self.cancel_receives(id, &error);
-        departure.is_reported = !was_asked && self.matching.ops.ended() != ended;
+        let is_reported = !was_asked && self.matching.ops.ended() != ended;
         self.departed.add(counters);
         if !was_asked {
-            self.tell(
-                departure.error.clone().map_or(Event::Closed(id), |it| Event::Failed(id, it)),
-            );
+            self.tell(failure.map_or(Event::Closed(id), |it| Event::Failed(id, it)));
         }
         self.control.command(id, &address, Command::Leave(counts));
         let mut directory = self.control.directory();
-        match directory.get(id) {
-            Ok(listing) if listing.is_known || received != 0 => {
-                listing.choice.take_if(|_| departure.error.is_none());
-                listing.departure = Some(departure);
-            }
-            // The program has never heard of it, and so would never remove it.
-            _ => _ = directory.remove(id),
+        // If the program has never heard of it, it would never remove it.
+        if received == 0 && !directory.get(id).is_ok_and(|listing| listing.is_known) {
+            let _ = directory.remove(id);
+        } else if let Ok(listing) = directory.depart(id, departure) {
+            (listing.is_short, listing.is_reported) = (is_short, is_reported);
         }
         drop(directory);
         match fault.is_orderly() {
@@ -336,7 +357,7 @@ impl Worker {
         if let Some(Entry { remote: Remote { peer, close, .. }, .. }) =
             self.peers.get(id).filter(|it| it.remote.peer.fault().is_none())
         {
-            let ((sent, received), asks) = (close::counts(peer), !peer.lane.is_confirmed());
+            let ((sent, received), asks) = (close::counts(peer), !peer.is_confirmed());
             if asks {
                 *close = Close::Asking;
             }

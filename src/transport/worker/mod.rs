@@ -7,6 +7,7 @@ mod completions;
 mod handoff;
 mod membership;
 mod peers;
+mod rationing;
 mod reception;
 mod turn;
 
@@ -197,7 +198,7 @@ impl Worker {
                 (true, false) => self.throttled.retain(|&throttled| throttled != slot),
                 _ => {}
             }
-            if peer.lane.needs_polling() {
+            if peer.needs_polling() {
                 self.peers.start_polling(slot);
             }
             if self.rails.iter_mut().fold(false, |any, rail| any | rail.take_ran_dry()) {
@@ -237,6 +238,7 @@ impl Worker {
                 self.peers.wake(slot);
             }
         }
+        self.ration();
         self.matching.ops.trim();
         self.matching.posted.trim();
     }

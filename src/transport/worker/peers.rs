@@ -27,6 +27,8 @@ pub struct Entry {
     pub stopped_at: Option<Time>,
     /// The control task was asked to assist, and has had no reason to stop.
     pub is_assisted: bool,
+    /// Since the last census, a call has asked it for something in vain and left no operation.
+    pub is_awaited: bool,
     is_runnable: bool,
     /// The slots before and after it in the circle of polled lanes, or [`NOWHERE`].
     neighbours: [u32; 2],
@@ -140,6 +142,7 @@ impl Peers {
             passed_over: 0,
             stopped_at: None,
             is_assisted: false,
+            is_awaited: false,
             is_runnable: false,
             neighbours: [NOWHERE; 2],
             is_starved: false,

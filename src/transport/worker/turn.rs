@@ -262,7 +262,7 @@ impl Worker {
         let keep_until = if entry.passed_over > patience { u64::MAX } else { keep_until };
         match drain(entry, &mut self.rails, &mut self.matching, keep_until) {
             Ok(false) => {
-                if !entry.remote.peer.lane.needs_polling() {
+                if !entry.remote.peer.needs_polling() {
                     self.peers.stop_polling(slot);
                 }
                 return false;
@@ -320,7 +320,7 @@ pub(super) fn drain(
     let (rail, remote, mut has_worked) = (entry.remote.peer.rail(), &mut entry.remote, false);
     for _ in 0..BURST {
         // SAFETY: the packet is consumed or forgotten below, and no handler frees a lane or a ring.
-        let Some((packet, path)) = (unsafe { remote.peer.lane.peek() })? else { break };
+        let Some((packet, path)) = (unsafe { remote.peer.inbound().peek() })? else { break };
         // Only a lane with credits can leave a packet without holding up its acknowledgement.
         let keeps =
             matching.ops.ended() < keep_until || !matches!(path, Path::EagerRdma | Path::SendRecv);
@@ -329,7 +329,7 @@ pub(super) fn drain(
             break;
         }
         // SAFETY: it is the packet that was peeked.
-        unsafe { remote.peer.lane.consume(&mut rails[rail], &packet, path) }?;
+        unsafe { remote.peer.lane_of(path).consume(&mut rails[rail], &packet, path) }?;
         (has_worked, entry.passed_over) = (true, 0);
         if remote.has_unmatched() {
             break;

@@ -114,11 +114,17 @@ impl Sessions {
             let renewed = self.control.routes().reverse(rail, ends);
             match (handshake.hello.purpose, renewed) {
                 _ if !session.is_live() => {}
-                (Purpose::Messages, Some(route)) if !handshake.hello.ready => {
+                (Purpose::Messages, _)
+                    if handshake.is_upgrade() && !is_stale(&handshake.route.local.place) =>
+                {
+                    let role = (Purpose::Messages, handshake.hello.generation);
+                    self.begin(session, handshake.route, role, false);
+                }
+                (Purpose::Messages, Some(route)) if !handshake.is_linked() => {
                     self.settle(session, route, "");
                     self.begin(session, route, (Purpose::Messages, 0), true);
                 }
-                (Purpose::Messages, None) if !handshake.hello.ready => {
+                (Purpose::Messages, None) if !handshake.is_linked() => {
                     self.pick(session);
                     self.connect(session);
                 }

@@ -58,6 +58,8 @@ impl Sessions {
                 (receiver, _) => receiver == session.id.to_bits(),
             };
             if is_live {
+                // On this host no probes are sent.
+                session.crowd = if route.local.is_local() { 0 } else { packet.crowd };
                 this.on_packet(session, route, ids.sender, body);
                 is_answering = session.state == State::Answering;
             }
@@ -78,7 +80,8 @@ impl Sessions {
         let ids = Ids { sender: packet.ids.receiver, receiver: packet.ids.sender };
         let mut from = self.control.address();
         from.key = packet.key;
-        self.post(route, Packet { key: packet.from.key, from, ends: route.ends(), ids, body });
+        let (key, ends) = (packet.from.key, route.ends());
+        self.post(route, Packet { key, from, ends, ids, crowd: 0, body });
     }
 
     pub(super) fn post(&mut self, route: Route, answer: Packet) {
@@ -152,10 +155,13 @@ impl Sessions {
             return;
         }
         let rail = route.rail;
-        let known = session.handshake(rail, purpose).map(|handshake| handshake.hello.generation);
-        let is_new =
-            known.is_none_or(|known| purpose == Purpose::Target && theirs.generation > known);
-        if is_new && purpose != Purpose::Access {
+        let is_new = match (purpose, session.handshake(rail, purpose)) {
+            (Purpose::Access, _) => false,
+            (Purpose::Messages, None) => theirs.generation == 0,
+            (Purpose::Messages, Some(known)) if !known.is_linked() => false,
+            (_, known) => known.is_none_or(|known| theirs.generation > known.hello.generation),
+        };
+        if is_new {
             self.begin(session, route, (purpose, theirs.generation), theirs.offer.is_some());
             session.liveness.ask(session.liveness.timeout(), self.now);
         }

@@ -16,7 +16,7 @@ use super::{
     Command, Control, Notice,
     assist::Assist,
     handshake::Handshake,
-    liveness::Liveness,
+    liveness::{Liveness, crowd},
     packet::{Body, Counts, Ids, Packet, Purpose, Quest, UNKNOWN},
     routes::Route,
     socket::Socket,
@@ -56,6 +56,8 @@ pub(super) struct Sessions {
     process: Process,
     gates: Vec<Arc<GateDecision>>,
     is_closing: bool,
+    /// When to ask the worker which peers it waits for, once a probe may have been put off.
+    next_census: Time,
     now: Time,
 }
 
@@ -87,6 +89,8 @@ struct Session {
     /// The worker has the peer in use, or has been told of it.
     is_in_use: bool,
     liveness: Liveness,
+    /// What its last packet said of how many peers it has.
+    crowd: u16,
     /// Why the last packet could not be sent.
     obstacle: Option<Error>,
     state: State,
@@ -119,6 +123,7 @@ impl Sessions {
             process,
             gates,
             is_closing: false,
+            next_census: NEVER,
             now,
         }
     }
@@ -164,8 +169,29 @@ impl Sessions {
                 return now;
             }
         }
+        if self.next_census <= now {
+            self.take_census();
+        }
         let next = self.timers.first().map_or(NEVER, |(due, ..)| *due).min(self.assist.due);
-        if drained { next } else { now }
+        if drained { next.min(self.next_census) } else { now }
+    }
+
+    /// Often enough that a peer which is waited for fails within `peer_timeout`.
+    fn take_census(&mut self) {
+        let timeouts = self.sockets.iter().map(|it| it.port.device.settings().peer_timeout());
+        self.next_census = match crowd(self.sessions.len()) {
+            0 => NEVER,
+            _ => self.now + timeouts.min().unwrap_or_default() / 8,
+        };
+        // They are not to pile up for an owner that computes.
+        if !self.control.has_notices() {
+            self.control.tell(PeerId::ANY, Notice::Census);
+        }
+    }
+
+    /// As [`crowd`], from within [`Sessions::with`], which has taken one session out.
+    fn crowd(&self) -> u16 {
+        crowd(self.sessions.len() + 1)
     }
 
     /// Says goodbye to those whose handshakes have only begun.
@@ -220,6 +246,7 @@ impl Sessions {
             wants_assist: false,
             is_in_use: false,
             liveness: Liveness::new(timeout, seed as u32, self.now),
+            crowd: 0,
             obstacle: None,
             state: State::Live,
         };
@@ -244,6 +271,21 @@ impl Sessions {
             match command {
                 Command::Connect if is_connected.is_some() => return,
                 Command::Connect => this.connect(session),
+                Command::Upgrade(generation) => {
+                    let known = session.handshake(home, Purpose::Messages);
+                    // The peer may have asked first, and another may have taken the connection.
+                    let is_due = known.is_some_and(|it| it.hello.generation < generation)
+                        && this.sockets[home].port.connections.left() != 0;
+                    let Some(route) = session.route.filter(|_| is_due) else { return };
+                    this.begin(session, route, (Purpose::Messages, generation), true);
+                }
+                Command::Prompt => {
+                    return session
+                        .route
+                        .into_iter()
+                        .for_each(|it| this.send(session, it, Body::Drain));
+                }
+                Command::Watch => return session.liveness.watch(this.now),
                 Command::FindWindows => this.find_windows(session),
                 Command::Access(rail) => this.begin_access(session, rail),
                 Command::Assist if is_connected == Some(true) => {
@@ -337,7 +379,8 @@ impl Sessions {
         if let Some(to) = self.destination(session, route) {
             let ids = Ids { sender: session.id.to_bits(), receiver: session.remote_id };
             let (key, from, ends) = (session.address.key, self.control.address(), route.ends());
-            self.sockets[route.rail].send(to, &Packet { key, from, ends, ids, body });
+            let packet = Packet { key, from, ends, ids, crowd: self.crowd(), body };
+            self.sockets[route.rail].send(to, &packet);
         }
     }
 
@@ -365,6 +408,12 @@ impl Sessions {
     }
 
     fn on_timer(&mut self, session: &mut Session) {
+        if session.liveness.put_off(self.now, session.crowd.min(self.crowd())) {
+            if self.next_census == NEVER {
+                self.next_census = self.now;
+            }
+            return;
+        }
         if !session.liveness.try_again(self.now) {
             match self.verdict(session) {
                 Some(fault) => return self.lose(session, fault),
@@ -410,8 +459,7 @@ impl Session {
 
     /// Whether the worker has no lane yet.
     fn can_move(&self) -> bool {
-        let is_linked = |it: &Handshake| it.hello.purpose == Purpose::Messages && it.hello.ready;
-        self.is_live() && !self.handshakes.iter().any(is_linked)
+        self.is_live() && !self.handshakes.iter().any(Handshake::is_linked)
     }
 
     /// Whether an answer is missing that is worth asking for again soon.

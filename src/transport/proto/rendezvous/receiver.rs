@@ -57,6 +57,11 @@ impl Receiver {
         self.fetches.len()
     }
 
+    /// Whether it holds a message that it may read from its sender's memory.
+    pub fn may_read(&self) -> bool {
+        self.fetches.values().any(|fetch| fetch.source.is_some())
+    }
+
     /// How many receives are in mid-transfer.
     pub fn matched(&self) -> usize {
         self.matched

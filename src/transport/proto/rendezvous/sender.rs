@@ -224,6 +224,12 @@ impl Sender {
         }
     }
 
+    /// Kills every key, once the connection has drained for good. The receiver pulls instead.
+    pub fn kill_keys(&mut self, ops: &mut Operations) {
+        self.sends.values_mut().for_each(|send| send.source = None);
+        std::mem::take(&mut self.windows).destroy(ops);
+    }
+
     pub fn awaits_completions(&self) -> bool {
         self.windows.is_closing()
     }

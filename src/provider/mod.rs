@@ -84,6 +84,10 @@ pub(crate) trait Context: Any + Send + Sync {
     }
     /// The next asynchronous event, already acknowledged. Never blocks.
     fn next_event(&self) -> Option<Event>;
+    /// Whether [`Context::next_event`] has given [`Event::DeviceFatal`].
+    fn has_failed(&self) -> bool {
+        false
+    }
     /// Readable while [`Context::next_event`] has something.
     fn event_fd(&self) -> Result<BorrowedFd<'_>>;
     fn scheduler(&self) -> Arc<dyn Scheduler>;

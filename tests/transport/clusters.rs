@@ -158,13 +158,19 @@ fn no_packet_loses_its_header_to_a_driver_that_sends_only_the_first_inline_eleme
         (0..300).for_each(|len| pair.transfer(len, len as usize));
     }
 
-    let device = Device::open("sim:vendor=0x8086,inline=first").unwrap();
-    let mut cq = device.completion_queue(256).unwrap();
-    let mut qp = device.queue_pair::<Ud>().send_segments(2).build(&cq).unwrap().activate().unwrap();
-    let itself = qp.destination(&qp.address()).unwrap();
-    qp.receive(0, device.buffer(16).unwrap()).unwrap();
-    qp.post(Request::send_to((Inline(b"two "), Inline(b"pieces")), &itself).unsignalled()).unwrap();
-    assert_eq!(&cq.wait(PATIENCE).unwrap().buffer().unwrap()[..], b"two pieces");
+    let two_pieces = |name| {
+        let device = Device::open(name).unwrap();
+        let mut cq = device.completion_queue(256).unwrap();
+        let qp = device.queue_pair::<Ud>().send_segments(2).build(&cq).unwrap();
+        let mut qp = qp.activate().unwrap();
+        let (itself, pieces) =
+            (qp.destination(&qp.address()).unwrap(), (Inline(b"one "), Inline(b"two")));
+        qp.receive(0, device.buffer(16).unwrap()).unwrap();
+        qp.post(Request::send_to(pieces, &itself).unsignalled()).unwrap();
+        cq.wait(PATIENCE).unwrap().buffer().unwrap().to_vec()
+    };
+    assert_eq!(two_pieces("sim:inline=first"), b"one ");
+    assert_eq!(two_pieces("sim:inline=first,vendor=0x8086"), b"one two");
 }
 
 /// In the emulated ConnectX's models `mlx5_0` alone can be changed while it runs.
@@ -298,7 +304,7 @@ mod host_rig {
     fn a_removed_adapter_is_an_error_and_no_thread_spins_on_it() {
         mlx5_rig::run_with(&[""], &[], || {
             let mut pair = talk(open("mlx5_0", &[]), open("mlx5_1", &[]));
-            let (both, mut newcomer) = (open("mlx5_0,mlx5_1", &[]), open("mlx5_1", &[]));
+            let (both, newcomer) = (open("mlx5_0,mlx5_1", &[]), open("mlx5_1", &[]));
             controls().removed.store(1, SeqCst);
             let_the_rig_notice();
             assert_says(loss(&mut pair), "mlx5_0 has failed or was removed");
@@ -308,7 +314,6 @@ mod host_rig {
             );
             assert_says(pair.a.add_peer(&newcomer.address()).unwrap_err(), "removed");
 
-            newcomer.progress();
             let mut pair = talk(both, newcomer);
             assert_eq!(choice(&pair).0, "mlx5_1");
             let ticks = || {
@@ -319,6 +324,8 @@ mod host_rig {
             let before = ticks();
             pair.a.recv_timeout(Match::any(), &mut [], Duration::from_secs(2)).unwrap_err();
             assert!(ticks() - before < 10, "{} ticks", ticks() - before);
+            pair.a.alloc(8).unwrap();
+            put_get_and_atomics(pair.reversed());
         });
     }
 

@@ -76,6 +76,8 @@ int mr_register(struct command *command)
     bool peers_write = in->access_flags & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC);
     if (!pd || !in->length || (peers_write && !(in->access_flags & IBV_ACCESS_LOCAL_WRITE)))
         return EINVAL;
+    if (changes.removed && command->context->device == 0)
+        return EIO;
     if (settings.relaxed_only && !(in->access_flags & IBV_ACCESS_RELAXED_ORDERING))
         return EOPNOTSUPP;
     if (in->access_flags & IBV_ACCESS_ON_DEMAND)

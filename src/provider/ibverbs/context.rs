@@ -66,6 +66,10 @@ impl Context for Adapter {
         self.take_event()
     }
 
+    fn has_failed(&self) -> bool {
+        *self.reading_event.lock()
+    }
+
     fn event_fd(&self) -> Result<BorrowedFd<'_>> {
         // SAFETY: it stays open as long as the context.
         Ok(unsafe { BorrowedFd::borrow_raw(self.async_fd()) })

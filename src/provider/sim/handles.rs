@@ -296,6 +296,8 @@ unsafe fn copy_recv(request: &RecvWr, max_sge: u32) -> Result<RecvWork, c_int> {
 unsafe fn copy_send(request: &SendWr, setup: &QpSetup) -> Result<SendWork, c_int> {
     // SAFETY: the caller's contract.
     let list = unsafe { entries(request.sg_list, request.num_sge, setup.capacity.send_sge) }?;
+    let is_cut = setup.first_inline && request.send_flags & send_flag::INLINE != 0;
+    let list = list.get(..1).filter(|_| is_cut).unwrap_or(list);
     let len = total_len(list);
     // SAFETY: the caller's contract.
     let operation = unsafe { operation(request, setup.kind, len) }.ok_or(libc::EINVAL)?;
@@ -305,8 +307,7 @@ unsafe fn copy_send(request: &SendWr, setup: &QpSetup) -> Result<SendWork, c_int
         return Err(libc::EINVAL);
     } else {
         let mut bytes = Vec::with_capacity(len as usize);
-        let sent = if setup.first_inline { 1 } else { list.len() };
-        for sge in list.iter().take(sent).filter(|sge| sge.length > 0) {
+        for sge in list.iter().filter(|sge| sge.length > 0) {
             let start = ptr::with_exposed_provenance(sge.addr as usize);
             // SAFETY: inline bytes are readable during the post.
             bytes.extend_from_slice(unsafe { slice::from_raw_parts(start, sge.length as usize) });

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Endpoint, ports::worth_registering};
 use crate::{
     Error, Result,
-    transport::memory::{Buffer, Pinned, Registration},
+    transport::memory::{Buffer, Pinned, Registration, working},
     verbs::{Device, raw::Access},
 };
 
@@ -42,7 +42,7 @@ impl Endpoint {
         }
         let mut pinned = Pinned::borrowed(start, len);
         self.check()?;
-        for (rail, device) in worth_registering(self.all_devices()).iter().enumerate() {
+        for (rail, device) in working(worth_registering(self.all_devices())) {
             if device.attributes().remote_read_of_any_memory
                 && device.settings().register_threshold() != usize::MAX
             {

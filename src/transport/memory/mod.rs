@@ -12,7 +12,7 @@ use self::keys::Keys;
 pub use self::{
     buffer::{Buffer, Registration},
     fork::{Origin, inherited, wiped_on_fork},
-    pinned::{MAX_RAILS, Pinned, device_out_of_control},
+    pinned::{MAX_RAILS, Pinned, device_out_of_control, working},
     registry::Registry,
     window::{ExposeError, Rights, Window},
     window_key::RemoteWindow,

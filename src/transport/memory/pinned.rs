@@ -36,7 +36,7 @@ impl Pinned {
         let pages = Pages::at_new_address(len, on_shm)?;
         let mut pinned = Self::borrowed(pages.start(), len);
         pinned.pages = Some(pages);
-        for (rail, device) in devices.enumerate() {
+        for (rail, device) in working(devices) {
             // SAFETY: the pages are ours, and `drop` frees them only after deregistering.
             unsafe { pinned.register(rail, device, access(rail, device)) }?;
         }
@@ -108,6 +108,13 @@ impl Pinned {
     pub fn region_for(&self, rail: usize, access: Access) -> Option<&dyn Region> {
         self.regions[rail].as_ref().filter(|it| it.1.contains(access)).map(|it| &*it.0)
     }
+}
+
+/// Each with its rail. One that has failed is left out, so that the others go on.
+pub fn working<'a>(
+    devices: impl IntoIterator<Item = &'a Device>,
+) -> impl Iterator<Item = (usize, &'a Device)> {
+    devices.into_iter().enumerate().filter(|(_, device)| !device.context().has_failed())
 }
 
 impl Drop for Pinned {

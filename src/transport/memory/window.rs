@@ -6,7 +6,7 @@ use std::{
     sync::atomic::{Ordering, fence},
 };
 
-use super::{Buffer, MAX_RAILS, Pinned, window_key::Key};
+use super::{Buffer, MAX_RAILS, Pinned, window_key::Key, working};
 use crate::{
     Error, Result,
     verbs::{
@@ -119,7 +119,7 @@ impl Window {
             )));
         }
         let (mut memory, mut addresses) = (Pinned::borrowed(start, len), [0; MAX_RAILS]);
-        for (rail, device) in devices.iter().enumerate() {
+        for (rail, device) in working(devices) {
             // SAFETY: the caller's contract.
             addresses[rail] = unsafe { memory.register_anew(rail, device, rights.access(device)) }?;
         }

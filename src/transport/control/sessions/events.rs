@@ -79,6 +79,7 @@ impl Sessions {
         }
         // The descriptors of a device that is gone are readable for ever.
         self.control.task.forget(&socket.channel, Some(socket.port.device.context()));
+        self.atomics_rail.take_if(|it| *it == rail);
         self.control.routes.write().fail(rail, error.clone());
         self.control.tell(PeerId::ANY, Notice::RailFailed { rail, error: error.clone() });
         self.each(|it| it.uses(rail), |this, it| this.lose(it, Fault::Local(error.clone())));

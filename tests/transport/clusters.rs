@@ -151,6 +151,20 @@ fn an_outage_at_first_contact_costs_only_time_unless_it_outlasts_peer_timeout() 
 }
 
 #[test]
+fn a_port_event_after_a_refused_access_costs_no_peer() {
+    let fabric = Fabric::new("").unwrap();
+    let mut pair = Pair::on(&fabric.device_name(), &[]);
+    let closed = pair.a.remote_window(&pair.b.create_window(8).unwrap().key()).unwrap();
+    pair.a.get(&closed, 0, &mut [0]).unwrap_err();
+    let lid = pair.b.devices().next().unwrap().lid();
+    for is_up in [false, true] {
+        fabric.set_link(lid, is_up).unwrap();
+        fabric.advance(Duration::from_millis(10));
+    }
+    pair.transfer(1, 8);
+}
+
+#[test]
 fn no_packet_loses_its_header_to_a_driver_that_sends_only_the_first_inline_element() {
     for settings in [&[][..], &[("use_eager_rdma", "0")]] {
         let fabric = Fabric::new("vendor=0x8086,inline=first").unwrap();

@@ -5,7 +5,7 @@ use super::{
 use crate::{
     Envelope,
     fuzz::{Choices, run_scripts},
-    transport::wire::{RemoteMemory, SEGMENT, Signal},
+    transport::wire::{Announcement, RemoteMemory, SEGMENT, Signal, Terms},
 };
 
 const RC: Setup = Setup { rogue_wants_rc: true, shared_receives: true, datagrams_only: false };
@@ -46,6 +46,18 @@ fn a_peer_that_asks_and_takes_no_answers_fails() {
         let failure = failure_by(RC, true, &Forgery::signal(question));
         assert!(failure.contains("answers"), "{failure}");
     }
+}
+
+/// A receive that times out gives such a message up without waiting for reads.
+#[test]
+fn a_peer_that_offers_a_key_for_a_send_that_commits_fails() {
+    let source = Some(RemoteMemory { addr: 0, rkey: 1 });
+    let announcement = Announcement { serial: 0, len: 1 << 30, source, terms: Terms::COMMITS };
+    let mut scene = Scene::new(RC);
+    scene.connect();
+    scene.flood(&Forgery::signal(Signal::Announce(announcement)), Route::Channel, 1);
+    scene.exchange();
+    assert!(scene.failure().unwrap().to_string().contains("impossible announcement"));
 }
 
 #[test]

@@ -107,7 +107,9 @@ impl Sessions {
         let is_stale = |place: &Place| stale.iter().any(|it| it.is_at(place));
         session.destinations.retain(|(it, _)| it.rail != rail || !is_stale(&it.local.place));
         let broken = session.handshakes.extract_if(.., |it| {
-            it.route.rail == rail && (is_stale(&it.route.local.place) || it.has_failed())
+            // A refused access fails the target's queue pair too, and the peer then asks for another.
+            let has_failed = || it.hello.purpose != Purpose::Target && it.has_failed();
+            it.route.rail == rail && (is_stale(&it.route.local.place) || has_failed())
         });
         for handshake in broken.collect::<Vec<_>>() {
             let mut ends = handshake.route.ends();

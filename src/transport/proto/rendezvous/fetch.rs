@@ -10,11 +10,13 @@ use crate::{
         op::{OpId, Owner},
         peer::Peer,
         rail::Rail,
-        wire::{Match, RemoteMemory, Signal, Status, Terms, Way},
+        wire::{Match, RemoteMemory, SEGMENT, Signal, Status, Terms, Way},
     },
     verbs::raw::{Access, RdmaTarget},
 };
 
+/// No lane has credits for more at once.
+pub const LONGEST_PUSH: usize = 256 * SEGMENT;
 /// The most that the processor reads in one turn.
 const LONGEST_COPY: usize = 4 << 20;
 /// The longest read of an adapter. Each ends in a completion, which shows that the transfer is alive.
@@ -59,7 +61,13 @@ pub enum Stage {
 impl Fetch {
     /// Whether the sender may complete without hearing from us, so that no byte can be asked for again.
     pub fn comes_once(&self) -> bool {
-        [Terms::COMMITS, Terms::BUFFERED, Terms::PUSHED].iter().any(|&term| self.terms.has(term))
+        self.terms.has(Terms::COMMITS) || self.may_be_pushed()
+    }
+
+    /// Whether its bytes may come without a pull.
+    pub fn may_be_pushed(&self) -> bool {
+        (self.terms.has(Terms::BUFFERED) || self.terms.has(Terms::PUSHED))
+            && self.status.len <= LONGEST_PUSH
     }
 
     /// Where the bytes go. It has room for `wanted` of them.

@@ -13,7 +13,7 @@ use std::{
 
 use super::{
     Chooser, Watch,
-    fetch::{Fetch, Stage},
+    fetch::{Fetch, LONGEST_PUSH, Stage},
 };
 use crate::{
     Error, ErrorKind,
@@ -118,10 +118,10 @@ impl Receiver {
 
     /// Whether an announcement can be true.
     pub fn is_plausible(&self, announcement: &Announcement) -> bool {
-        let Announcement { serial, len, terms, .. } = *announcement;
-        // No lane has credits for more at once.
+        let Announcement { serial, len, terms, source } = *announcement;
         (self.next_serial..u64::MAX).contains(&serial)
-            && (!terms.has(Terms::PUSHED) || len <= 256 * SEGMENT as u64)
+            && (!terms.has(Terms::PUSHED) || len <= LONGEST_PUSH as u64)
+            && (!terms.has(Terms::COMMITS) || source.is_none())
     }
 
     pub fn knows(&self, serial: u64) -> bool {
@@ -149,8 +149,7 @@ impl Receiver {
                 matching.unexpected.lend(entry);
                 peer.break_routine();
                 // What does not fit this receive may be wanted by the next.
-                let is_bounded =
-                    len <= matching.unexpected.cap() || fetch.terms.has(Terms::BUFFERED);
+                let is_bounded = len <= matching.unexpected.cap() || fetch.may_be_pushed();
                 if room < len && fetch.comes_once() && is_bounded {
                     fetch.keep(matching, serial);
                 }
@@ -200,6 +199,9 @@ impl Receiver {
         if fetch.receive.is_none() && fetch.copy.is_none() {
             if !fetch.comes_once() {
                 return Ok(false);
+            }
+            if !fetch.may_be_pushed() {
+                return Err("data that was not asked for".into());
             }
             if !fetch.keep(matching, serial) {
                 return Err(Fault::out_of_memory(fetch.status.len));

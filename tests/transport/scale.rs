@@ -161,6 +161,22 @@ fn a_dead_peer_among_many_fails_in_time_once_something_waits_for_it() {
 }
 
 #[test]
+fn a_dead_peer_fails_in_time_after_the_many_others_have_left() {
+    let fabric = Fabric::new("").unwrap();
+    let (mut ranks, ids) = all_to_all(&fabric, 64);
+    fabric.advance(Duration::from_secs(200));
+    ranks.truncate(6);
+    let timeout = ranks[0].devices().next().unwrap().settings().peer_timeout();
+    fabric.advance(timeout / 4);
+    for dead in 3..6 {
+        fabric.set_link(ranks[dead].devices().next().unwrap().lid(), false).unwrap();
+        let start = fabric.now();
+        ranks[dead - 3].recv(Match::peer(ids[dead - 3][dead]), &mut []).unwrap_err();
+        assert!(fabric.now() - start < timeout + timeout / 20, "{:?}", fabric.now() - start);
+    }
+}
+
+#[test]
 fn a_server_notices_a_dead_client_in_time_however_many_it_has() {
     let fabric = Fabric::new("").unwrap();
     let mut server = open(&fabric.device_name(), &[]);

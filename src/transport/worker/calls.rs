@@ -41,7 +41,7 @@ impl Worker {
             if self.send::<false>(envelope, bytes) {
                 return Ok(true);
             }
-            self.connect_if_needed(envelope.peer)?.is_awaited = is_last;
+            self.connect_if_needed(envelope.peer)?.is_awaited = true;
             if !is_last {
                 self.progress();
             }

@@ -61,7 +61,7 @@ impl Sessions {
     }
 
     /// Runs `act` on the sessions that `is_wanted`, in an order that does not depend on random keys.
-    fn each(
+    pub(super) fn each(
         &mut self,
         is_wanted: impl Fn(&Session) -> bool,
         act: impl Fn(&mut Self, &mut Session),

@@ -164,6 +164,10 @@ impl Sessions {
         if is_new {
             self.begin(session, route, (purpose, theirs.generation), theirs.offer.is_some());
             session.liveness.ask(session.liveness.timeout(), self.now);
+            if purpose == Purpose::Messages && theirs.generation != 0 {
+                // Each offer holds a connection until the worker has seen it, also if its owner computes.
+                self.assist.check(self.now);
+            }
         }
         let (contact, path) =
             (self.destination(session, route), self.control.routes().path(&route));

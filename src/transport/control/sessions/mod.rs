@@ -183,6 +183,10 @@ impl Sessions {
             0 => NEVER,
             _ => self.now + timeouts.min().unwrap_or_default() / 8,
         };
+        if self.next_census == NEVER {
+            // No census will recall the probes that were put off while there were more.
+            return self.each(|_| true, |this, session| session.liveness.watch(this.now));
+        }
         // They are not to pile up for an owner that computes.
         if !self.control.has_notices() {
             self.control.tell(PeerId::ANY, Notice::Census);

@@ -7,6 +7,9 @@ use crate::units::Lid;
 
 pub(super) type Nanos = u64;
 
+/// What an empty poll takes on a busy fabric.
+pub(super) const SHORTEST_STEP: Nanos = 250;
+
 /// After 146 years. Nothing is scheduled this late, and sums of two times cannot overflow.
 pub(super) const NEVER: Nanos = 1 << 62;
 

@@ -13,16 +13,13 @@ use std::{
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
-    agenda::{NEVER, Nanos, nanos},
+    agenda::{NEVER, Nanos, SHORTEST_STEP, nanos},
     options::FabricOptions,
     table::Id,
-    wire::Counters,
-    world::{Resources, World},
+    world::{Counters, Resources, World},
 };
 use crate::{Result, provider::real_time::spawn_without_signals, units::Lid};
 
-/// What an empty poll takes on a busy fabric.
-pub(super) const SHORTEST_STEP: Nanos = 250;
 /// On an idle one it takes up to this, so that spinning through an ACK timeout is cheap.
 const LONGEST_STEP: Nanos = 100_000;
 const IDLE_TIME_PER_STEP: Nanos = 16;

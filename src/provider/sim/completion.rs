@@ -1,73 +1,16 @@
-//! Completion queues and shared receive queues.
-
-use std::collections::VecDeque;
+//! Completing work, and polling for it.
 
 use super::{
-    agenda::{Happening, Nanos},
-    queue_pair::RecvQueue,
+    agenda::Happening,
+    queues::{Armed, Cq, Slot},
     table::Id,
     wakeups::Notice,
     world::World,
 };
-use crate::{
-    provider::{
-        attributes::{Event, QpState},
-        work::{Wc, status},
-    },
-    units::Lid,
+use crate::provider::{
+    attributes::{Event, QpState},
+    work::{Wc, status},
 };
-
-/// What polling a completion frees. As on an adapter, a slot is taken until then.
-#[derive(Clone, Copy)]
-pub(super) enum Slot {
-    /// The send with this serial number, and all before it.
-    Send(u64),
-    Recv,
-    Shared(Id),
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Armed {
-    No,
-    ForSolicited,
-    ForAny,
-}
-
-pub(super) struct Cq {
-    lid: Lid,
-    capacity: usize,
-    entries: VecDeque<(Wc, Slot)>,
-    channel: Option<Id>,
-    pub armed: Armed,
-    pub overrun: bool,
-    /// When it was last found empty.
-    pub polled_at: Nanos,
-}
-
-impl Cq {
-    pub fn new(lid: Lid, capacity: u32, channel: Option<Id>) -> Self {
-        Self {
-            lid,
-            capacity: capacity as usize,
-            entries: VecDeque::new(),
-            channel,
-            armed: Armed::No,
-            overrun: false,
-            polled_at: 0,
-        }
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-}
-
-pub(super) struct Srq {
-    pub domain: u64,
-    pub queue: RecvQueue,
-    /// 0 while it is not armed.
-    pub limit: u32,
-}
 
 impl World {
     pub fn complete(&mut self, id: Id, completion: Wc, slot: Slot, solicited: bool) {

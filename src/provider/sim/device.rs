@@ -1,23 +1,24 @@
 //! The seam's device, protection domain and what else has no data path.
 #![allow(unsafe_code)]
 
-use std::{any::Any, ffi::c_void, fmt::Display, net::Ipv6Addr, os::fd::BorrowedFd, ptr, sync::Arc};
+use std::{ffi::c_void, net::Ipv6Addr, os::fd::BorrowedFd, ptr, sync::Arc};
 
 use super::{
     Fabric,
-    completion::{Cq, Srq},
+    context::{LazyFd, SimChannel, SimContext},
     handles::{SimCq, SimQp, SimSrq},
     memory::{local_key, remote_key},
     options::AdapterOptions,
-    queue_pair::{PKEYS, Qp, QpSetup, RecvQueue, check_path},
+    queue_pair::{PKEYS, check_path},
+    queues::{Cq, Qp, QpSetup, RecvQueue, Srq},
     responder::MAX_FETCHES,
-    scheduler::{LazyFd, SimScheduler},
+    scheduler::SimScheduler,
     table::{CAPACITY, Id},
     wakeups::{Notice, Pollable},
     world::{gid, guid},
 };
 use crate::{
-    Error, ErrorKind, Result,
+    ErrorKind, Result,
     provider::{
         AddressHandle, Channel, CompletionQueue, Context, Domain, Join, Membership, QpSpec,
         QueuePair, Region, Scheduler, SharedRecvQueue, Window,
@@ -61,49 +62,6 @@ pub(super) fn open(
     };
     let events = fabric.with(|world| world.adapters[lid].events);
     Ok(Arc::new(SimContext { fabric, lid, options, attributes, events, fd: LazyFd::default() }))
-}
-
-pub(super) struct SimContext {
-    pub fabric: Arc<Fabric>,
-    pub lid: Lid,
-    pub options: AdapterOptions,
-    pub events: Id,
-    attributes: DeviceAttributes,
-    fd: LazyFd,
-}
-
-impl SimContext {
-    /// `action` completes "cannot ...".
-    pub fn refuse(&self, kind: ErrorKind, action: impl Display, reason: impl Display) -> Error {
-        Error::new(kind, format!("cannot {action} on {}: {reason}", self.attributes.name))
-    }
-
-    fn within(&self, action: &str, what: &str, asked: u32, most: u32) -> Result<()> {
-        if asked > most {
-            let reason = format_args!("{asked} {what} are more than its {most}");
-            return Err(self.refuse(ErrorKind::InvalidInput, action, reason));
-        }
-        Ok(())
-    }
-
-    fn check_port(&self, port: u8) -> Result<()> {
-        match port {
-            1 => Ok(()),
-            _ => Err(self.refuse(
-                ErrorKind::Unavailable,
-                format_args!("use port {port}"),
-                "it has port 1 only",
-            )),
-        }
-    }
-
-    /// `object` as the sim type `T`, if this adapter made it.
-    fn own<'a, T: Any>(&self, object: &'a dyn Any, maker: impl Fn(&T) -> &Self) -> Result<&'a T> {
-        object.downcast_ref().filter(|object| ptr::eq(maker(object), self)).ok_or_else(|| {
-            let reason = "it belongs to another device";
-            self.refuse(ErrorKind::InvalidInput, "use a queue or a channel", reason)
-        })
-    }
 }
 
 impl Context for SimContext {
@@ -207,37 +165,6 @@ impl Context for SimContext {
         };
         let (gid, lid) = (Gid::from_bytes(bits.to_be_bytes()), 0xc000 + (bits % 0x3fff) as u16);
         Ok(Membership { gid, lid: Lid::new(lid), _ticket: Box::new(()) })
-    }
-}
-
-impl Drop for SimContext {
-    fn drop(&mut self) {
-        self.fabric.with(|world| world.remove_adapter(self.lid));
-    }
-}
-
-pub(super) struct SimChannel {
-    pub device: Arc<SimContext>,
-    pub mailbox: Id,
-    fd: LazyFd,
-}
-
-impl Channel for SimChannel {
-    fn fd(&self) -> Result<BorrowedFd<'_>> {
-        self.fd.get(&self.device.fabric, Pollable::Mailbox(self.mailbox))
-    }
-
-    fn next_event(&self) -> Option<u64> {
-        match self.device.fabric.with(|world| world.wakeups.take(self.mailbox))? {
-            Notice::Completion(cq) => Some(cq.into()),
-            Notice::Async(_) => None,
-        }
-    }
-}
-
-impl Drop for SimChannel {
-    fn drop(&mut self) {
-        self.device.fabric.with(|world| world.wakeups.remove_mailbox(self.mailbox));
     }
 }
 

@@ -8,11 +8,10 @@ use std::{
 };
 
 use super::{
-    completion::Armed,
-    device::SimContext,
-    memory::{WindowWork, total_len},
+    context::SimContext,
+    memory::total_len,
     packet::{Atomic, Remote},
-    queue_pair::{Operation, Payload, QpSetup, RecvWork, SendWork},
+    queues::{Armed, Operation, Payload, QpSetup, RecvWork, SendWork, WindowWork},
     table::Id,
 };
 use crate::{

@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     packet::{Atomic, Remote},
-    queue_pair::Qp,
+    queues::{Qp, WindowWork},
     table::{Id, Table},
 };
 use crate::{
@@ -49,13 +49,6 @@ enum Kind {
     Region,
     FreeWindow,
     BoundWindow { region: Id, qp: Id },
-}
-
-/// A request that its own adapter carries out, with no packet.
-#[derive(Clone, Copy)]
-pub(super) enum WindowWork {
-    Bind { window: Id, region: Id, range: Remote, access: Access },
-    Invalidate(u32),
 }
 
 /// The key, the bounds or the access rights forbid it.

@@ -8,12 +8,14 @@
 mod agenda;
 mod clock;
 mod completion;
+mod context;
 mod device;
 mod handles;
 mod memory;
 mod options;
 mod packet;
 mod queue_pair;
+mod queues;
 mod random;
 mod receive;
 mod requester;
@@ -38,7 +40,7 @@ use super::Context;
 use crate::{Error, ErrorKind, Result};
 pub(crate) use clock::Fabric;
 use options::{AdapterOptions, FabricOptions, Options};
-pub use wire::Counters;
+pub use world::Counters;
 pub use world::Resources;
 
 /// How a device name finds its fabric.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::{
     memory::total_len,
     packet::{Body, Packet, Part, Remote, Response},
-    queue_pair::Qp,
+    queues::Qp,
     responder::Arrival,
     table::Id,
     world::{World, gid},

@@ -1,15 +1,11 @@
 //! The seam's scheduler on the virtual clock, and descriptors.
 
-use std::{
-    any::Any,
-    os::fd::{AsFd, BorrowedFd},
-    sync::{Arc, OnceLock},
-};
+use std::{any::Any, os::fd::BorrowedFd, sync::Arc};
 
 use super::{
     Fabric,
     agenda::nanos,
-    device::{SimChannel, SimContext},
+    context::{LazyFd, SimChannel, SimContext},
     table::Id,
     wakeups::Pollable,
 };
@@ -17,31 +13,9 @@ use crate::{
     Error, Result,
     provider::{
         Channel, Context, Scheduler, Waiter,
-        real_time::EventFd,
         schedule::{Task, Time},
     },
 };
-
-/// A descriptor that is made when it is first asked for.
-#[derive(Default)]
-pub(super) struct LazyFd(OnceLock<Arc<EventFd>>);
-
-impl LazyFd {
-    pub fn get(&self, fabric: &Arc<Fabric>, of: Pollable) -> Result<BorrowedFd<'_>> {
-        let fd = match self.0.get() {
-            Some(fd) => fd,
-            None => {
-                let new = Arc::new(EventFd::new()?);
-                self.0.get_or_init(|| {
-                    fabric.with(|world| world.wakeups.attach(of, new.clone()));
-                    new
-                })
-            }
-        };
-        fabric.drive()?;
-        Ok(fd.as_fd())
-    }
-}
 
 pub(super) struct SimScheduler(pub Arc<Fabric>);
 

@@ -4,7 +4,7 @@ use super::{
     agenda::Happening,
     memory::{Denied, View},
     packet::{Body, Packet, Part, Response},
-    queue_pair::{Operation, Payload, Qp, SendWork},
+    queues::{Operation, Payload, Qp, SendWork},
     requester::Turn,
     responder::Reply,
     table::Id,

@@ -1,12 +1,9 @@
 //! Between two adapters: rates, delay, faults, and the receiver's buffer.
 
-use std::{collections::VecDeque, ops::Range};
-
 use super::{
-    agenda::{Happening, Nanos},
-    clock::SHORTEST_STEP,
+    agenda::{Happening, Nanos, SHORTEST_STEP},
     packet::{Body, PSN_MASK, Packet},
-    world::World,
+    world::{Stage, World},
 };
 use crate::{
     provider::{attributes::Access, work::MULTICAST_QPN},
@@ -19,58 +16,6 @@ const LINK_BYTES_PER_SECOND: u64 = 12_500_000_000;
 const LONGEST_HOLD: Nanos = 2_000;
 /// Shuffled placement cuts a packet into this many pieces.
 const PIECES: usize = 4;
-
-/// What has happened to the packets of a fabric, acknowledgements included.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    /// Packets that adapters sent. A multicast packet counts once for each member.
-    pub sent: u64,
-    /// Packets that an adapter took from its buffer and acted on or discarded.
-    pub delivered: u64,
-    /// Packets dropped by `loss`.
-    pub lost: u64,
-    /// Packets dropped because a link was down or no adapter had the LID.
-    pub unreachable: u64,
-    /// Packets dropped because `rx_buffer` was full.
-    pub overflowed: u64,
-    /// Copies made by `duplicate`.
-    pub duplicated: u64,
-    /// Packets held back by `reorder`.
-    pub reordered: u64,
-    /// Delivered packets that found no queue pair ready for them, had a wrong key or address, or
-    /// on UC and UD found no receive or belonged to a broken message.
-    pub discarded: u64,
-    /// RC request packets that were sent again.
-    pub retransmitted: u64,
-    /// Times that an acknowledgement was overdue.
-    pub ack_timeouts: u64,
-    /// NAKs sent for a gap in the sequence numbers.
-    pub sequence_naks: u64,
-    /// NAKs sent because no receive was posted.
-    pub rnr_naks: u64,
-}
-
-/// Packets that have reached an adapter and wait for it.
-#[derive(Default)]
-pub(super) struct Inbox {
-    packets: VecDeque<(Box<Packet>, Stage)>,
-    bytes: u64,
-    /// The pieces of the oldest packet that are not yet in memory, once it has been cut.
-    unplaced: Vec<Range<usize>>,
-}
-
-/// What adaptive routing has done with a packet of a write.
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    Arrived,
-    /// It ends its write, and waits for the next write to arrive.
-    Held,
-    /// Its turn to be overtaken is over.
-    Due,
-    /// It has overtaken, so its bytes are in memory.
-    Placed,
-}
 
 fn time_for(bytes: u64, rate: u64) -> Nanos {
     (bytes * 1_000_000_000).div_ceil(rate)

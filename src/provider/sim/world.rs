@@ -2,19 +2,18 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    ops::{Index, IndexMut},
+    ops::{Index, IndexMut, Range},
 };
 
 use super::{
     agenda::{Agenda, Happening, Nanos},
-    completion::{Cq, Srq},
     memory::Memory,
     options::{AdapterOptions, FabricOptions},
-    queue_pair::Qp,
+    packet::Packet,
+    queues::{Cq, Qp, Srq},
     random::Random,
     table::{Id, Table},
     wakeups::{Notice, Wakeups},
-    wire::{Counters, Inbox},
 };
 use crate::{
     Error, ErrorKind, Result,
@@ -63,6 +62,58 @@ pub(super) struct Tally {
     pub naks_received: u64,
     pub ack_timeouts: u64,
     pub overflowed: u64,
+}
+
+/// What has happened to the packets of a fabric, acknowledgements included.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Packets that adapters sent. A multicast packet counts once for each member.
+    pub sent: u64,
+    /// Packets that an adapter took from its buffer and acted on or discarded.
+    pub delivered: u64,
+    /// Packets dropped by `loss`.
+    pub lost: u64,
+    /// Packets dropped because a link was down or no adapter had the LID.
+    pub unreachable: u64,
+    /// Packets dropped because `rx_buffer` was full.
+    pub overflowed: u64,
+    /// Copies made by `duplicate`.
+    pub duplicated: u64,
+    /// Packets held back by `reorder`.
+    pub reordered: u64,
+    /// Delivered packets that found no queue pair ready for them, had a wrong key or address, or
+    /// on UC and UD found no receive or belonged to a broken message.
+    pub discarded: u64,
+    /// RC request packets that were sent again.
+    pub retransmitted: u64,
+    /// Times that an acknowledgement was overdue.
+    pub ack_timeouts: u64,
+    /// NAKs sent for a gap in the sequence numbers.
+    pub sequence_naks: u64,
+    /// NAKs sent because no receive was posted.
+    pub rnr_naks: u64,
+}
+
+/// Packets that have reached an adapter and wait for it.
+#[derive(Default)]
+pub(super) struct Inbox {
+    pub packets: VecDeque<(Box<Packet>, Stage)>,
+    pub bytes: u64,
+    /// The pieces of the oldest packet that are not yet in memory, once it has been cut.
+    pub unplaced: Vec<Range<usize>>,
+}
+
+/// What adaptive routing has done with a packet of a write.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    Arrived,
+    /// It ends its write, and waits for the next write to arrive.
+    Held,
+    /// Its turn to be overtaken is over.
+    Due,
+    /// It has overtaken, so its bytes are in memory.
+    Placed,
 }
 
 /// Adapters by LID, from 1.

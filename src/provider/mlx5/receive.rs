@@ -12,8 +12,9 @@ use std::sync::{
 use parking_lot::Mutex;
 
 use super::{
-    barrier, check_layout,
-    send::{SEGMENT, Segment, pointer},
+    barrier,
+    driver::check_layout,
+    segment::{SEGMENT, Segment, pointer},
 };
 use crate::{
     Result,

@@ -8,7 +8,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{CompletionQueue, Direct, Inline, LONGEST_SHORT, Operation, RecvQueue, SendQueue};
+use super::{
+    completion::CompletionQueue,
+    driver::driver_of,
+    receive::RecvQueue,
+    send::{Inline, LONGEST_SHORT, Operation, SendQueue},
+};
 use crate::{
     Error, ErrorKind, Result,
     provider::{
@@ -71,7 +76,7 @@ pub(crate) fn self_test(
     domain: &Arc<dyn Domain>,
     loopback: &Loopback,
 ) -> Result<()> {
-    super::driver_of(&**context)?;
+    driver_of(&**context)?;
     let mut test = Test::new(context, domain, loopback)?;
     let outcome = test.run(context.attributes().atomics);
     let Test { window, queue_pairs, region, pages, .. } = test;
@@ -107,7 +112,7 @@ impl Test {
     fn new(context: &Arc<dyn Context>, domain: &Arc<dyn Domain>, to: &Loopback) -> Result<Self> {
         let channel = context.clone().create_channel()?;
         let verbs_cq = context.clone().create_cq(2 * DEPTH, Some(&channel))?;
-        let (direct, mut cq) = Direct::new(&**context, domain, &verbs_cq)?;
+        let (direct, mut cq) = CompletionQueue::take_over(&**context, domain, &verbs_cq)?;
         let srq = domain.clone().create_srq(1, 1)?;
         let create = |kind, srq: Option<&Arc<dyn SharedRecvQueue>>, inline| {
             let capacity =
@@ -118,7 +123,7 @@ impl Test {
         };
         let (rc, ud) =
             (create(QpKind::Rc, Some(&srq), INLINE as u32)?, create(QpKind::Ud, None, 0)?);
-        let sends = [direct.send_queue(&*rc, false)?, direct.send_queue(&*ud, true)?];
+        let sends = [SendQueue::new(&direct, &*rc, false)?, SendQueue::new(&direct, &*ud, true)?];
         let receives = [cq.shared_queue(&srq)?, cq.recv_queue(&*ud)?];
         let (handle, pages) = (domain.clone().create_ah(&to.path)?, Pages::private(2 * AREA)?);
         let window = domain.clone().create_window().ok();

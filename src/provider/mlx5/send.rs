@@ -8,11 +8,19 @@ use std::{
     ptr, slice,
     sync::{
         Arc,
-        atomic::{AtomicPtr, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
 };
 
-use super::{Direct, barrier, check_layout, ledger::Ledger, window};
+use super::{
+    barrier,
+    direct::Direct,
+    driver::{check_layout, describe},
+    ledger::Ledger,
+    register::HALF,
+    segment::{SEGMENT, Segment, pointer},
+    window,
+};
 use crate::{
     Result,
     provider::{
@@ -22,13 +30,10 @@ use crate::{
     sys::mlx5::{mlx5dv_ah, mlx5dv_qp},
 };
 
-pub(super) const SEGMENT: usize = 16;
 const BLOCK: usize = 64;
 const BLOCK_SEGMENTS: usize = BLOCK / SEGMENT;
 /// The count is a field of six bits.
 const MOST_SEGMENTS: usize = 63;
-/// Each of the two halves of a BlueFlame register.
-const HALF: usize = 256;
 /// The length in front of inline data.
 const INLINE_HEADER: usize = 4;
 /// The most inline bytes of a write that goes through the register whole.
@@ -57,38 +62,9 @@ mod flag {
     pub const FENCE: u8 = 0x80;
 }
 
-pub(super) type Segment = [u64; 2];
-
-#[inline(always)]
-pub(super) fn pointer(sge: Sge) -> Segment {
-    [(u64::from(sge.length) << 32 | u64::from(sge.lkey)).to_be(), sge.addr.to_be()]
-}
-
 #[inline(always)]
 fn remote(address: u64, rkey: u32) -> Segment {
     [address.to_be(), (u64::from(rkey) << 32).to_be()]
-}
-
-/// The half of a thread domain's BlueFlame register that takes the next doorbell.
-#[derive(Default)]
-pub(super) struct Register(AtomicPtr<u64>);
-
-impl Register {
-    /// Whether `start` is the register of every queue pair so far.
-    fn adopt(&self, start: *mut u64) -> bool {
-        let known = self.0.compare_exchange(ptr::null_mut(), start, Relaxed, Relaxed).err();
-        known.is_none_or(|half| half.addr() & !HALF == start.addr())
-    }
-
-    /// Lets `store` write to the half whose turn it is.
-    #[inline(always)]
-    fn ring(&self, store: impl FnOnce(*mut u64)) {
-        let half = self.0.load(Relaxed);
-        barrier::before_doorbell();
-        store(half);
-        barrier::after_doorbell();
-        self.0.store(half.map_addr(|half| half ^ HALF), Relaxed);
-    }
 }
 
 /// The stores must stay whole and in order, which `memcpy` does not promise. They take a segment
@@ -186,12 +162,9 @@ pub(crate) struct SendQueue {
 unsafe impl Send for SendQueue {}
 
 impl SendQueue {
-    pub(super) fn new(
-        direct: Arc<Direct>,
-        layout: &mlx5dv_qp,
-        qp: &dyn QueuePair,
-        is_ud: bool,
-    ) -> Result<Self> {
+    /// Takes over the sends of a new queue pair of [`Direct::domain`].
+    pub fn new(direct: &Arc<Direct>, qp: &dyn QueuePair, is_ud: bool) -> Result<Self> {
+        let (layout, direct) = (&describe(direct.driver, qp.send_poster().queue)?, direct.clone());
         let (mlx5dv_qp { sq, bf, .. }, capacity) = (layout, qp.capacity());
         let (most_inline, most_elements) = (capacity.inline as usize, capacity.send_sge as usize);
         let (inline, pointers) = ((INLINE_HEADER + most_inline).div_ceil(SEGMENT), most_elements);

@@ -5,7 +5,7 @@
 
 use std::ffi::c_int;
 
-use super::send::{Segment, pointer};
+use super::segment::{Segment, pointer};
 use crate::{
     provider::{
         attributes::Access,

@@ -56,7 +56,8 @@ impl Completions {
         let channel = context.clone().create_channel()?;
         let cq = context.clone().create_cq(entries as u32, Some(&channel))?;
         let (form, direct) = if is_direct {
-            let (direct, poller) = mlx5::Direct::new(&**context, device.domain(), &cq)?;
+            let (direct, poller) =
+                mlx5::CompletionQueue::take_over(&**context, device.domain(), &cq)?;
             (Form::Direct(poller), Some(direct))
         } else {
             (Form::Verbs(cq.poller()), None)

@@ -138,7 +138,7 @@ impl SendQueue {
         let QpCapacity { send_depth: depth, inline, .. } = asked;
         let is_ud = Queue::of(first_id) == Queue::DatagramSend;
         let form = match &queues.direct {
-            Some(direct) => Form::Direct(direct.send_queue(&*qp, is_ud)?),
+            Some(direct) => Form::Direct(mlx5::SendQueue::new(direct, &*qp, is_ud)?),
             None => Form::Verbs(Chain::new(qp.send_poster())),
         };
         let inline = qp.capacity().inline.min(inline) as usize;
@@ -538,7 +538,7 @@ impl SendQueue {
             buffers,
         );
         if let Some(direct) = &queues.direct {
-            self.form = Form::Direct(direct.send_queue(&*self.qp, true)?);
+            self.form = Form::Direct(mlx5::SendQueue::new(direct, &*self.qp, true)?);
         }
         Ok(())
     }

@@ -11,7 +11,8 @@ use proptest::{
 
 use super::{
     super::{
-        Direct, Inline, LONGEST_SHORT, Operation, describe,
+        CompletionQueue, Inline, LONGEST_SHORT, Operation, SendQueue,
+        driver::describe,
         self_test::{ALL, QKEY},
     },
     mlx5_rig::{self, Region},
@@ -502,8 +503,9 @@ fn no_other_queue_pair_gets_the_direct_doorbell_register() {
         let device = Device::open("mlx5_0").unwrap();
         let (context, driver) = (device.context(), sys::mlx5::get().unwrap());
         let cqs = [(); 2].map(|()| context.clone().create_cq(8, None).unwrap());
-        let [ours, another] =
-            cqs.each_ref().map(|cq| Direct::new(&**context, device.domain(), cq).unwrap().0);
+        let [ours, another] = cqs
+            .each_ref()
+            .map(|cq| CompletionQueue::take_over(&**context, device.domain(), cq).unwrap().0);
         let create = |domain: &Arc<dyn Domain>| {
             let capacity =
                 QpCapacity { send_depth: 1, recv_depth: 1, send_sge: 1, recv_sge: 1, inline: 0 };
@@ -520,13 +522,13 @@ fn no_other_queue_pair_gets_the_direct_doorbell_register() {
             describe::<mlx5dv_qp>(driver, qp.send_poster().queue).unwrap().bf.reg
         };
         let own = create(ours.domain());
-        ours.send_queue(&*own, false).unwrap();
+        SendQueue::new(&ours, &*own, false).unwrap();
         // More than libmlx5 has registers for, so that they share.
         let others: Vec<_> =
             (0..40).map(|_| device.domain()).chain([another.domain()]).map(create).collect();
         for qp in others {
             assert_ne!(register(&*qp), register(&*own));
-            assert!(ours.send_queue(&*qp, false).is_err());
+            assert!(SendQueue::new(&ours, &*qp, false).is_err());
         }
     });
 }

@@ -7,16 +7,18 @@ use std::{
 };
 
 use super::{
-    super::{self_test::ALL, *},
+    super::{driver::describe, self_test::ALL, *},
     mlx5_rig,
 };
 use crate::{
+    provider::QueuePair,
     provider::{
         self, AddressHandle, Channel, QpSpec, Region, SharedRecvQueue, Window,
         attributes::{Access, QpCapacity, QpKind},
         pages::Pages,
         work::{RecvWr, SendWr, Sge, Wc},
     },
+    sys,
     sys::mlx5::{mlx5dv_cq, mlx5dv_qp, mlx5dv_srq},
     verbs::{Device, raw::Block},
 };
@@ -84,7 +86,8 @@ impl Side {
         let (context, is_ud) = (device.context(), kind == QpKind::Ud);
         let channel = context.clone().create_channel().unwrap();
         let cq = context.clone().create_cq(2 * DEPTH, Some(&channel)).unwrap();
-        let direct = is_direct.then(|| Direct::new(&**context, device.domain(), &cq).unwrap());
+        let direct = is_direct
+            .then(|| CompletionQueue::take_over(&**context, device.domain(), &cq).unwrap());
         let domain = direct.as_ref().map_or_else(
             || device.domain().clone().for_one_thread().unwrap(),
             |(direct, _)| direct.domain().clone(),
@@ -101,7 +104,7 @@ impl Side {
                 Some(srq) => cq.shared_queue(srq),
                 None => cq.recv_queue(&*qp),
             };
-            (direct.send_queue(&*qp, is_ud).unwrap(), receives.unwrap(), cq)
+            (SendQueue::new(&direct, &*qp, is_ud).unwrap(), receives.unwrap(), cq)
         });
         let driver = sys::mlx5::get().unwrap();
         Self {

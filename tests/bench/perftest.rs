@@ -24,9 +24,9 @@ fn rows(start: &str) -> Vec<(&'static str, &'static str)> {
 }
 
 /// Runs every command, and `ib_send_bw` with every flag, from the first device to the second.
-pub fn agrees_with_the_manual(devices: [&str; 2], gid_index: Option<u8>, too_slow: &[&str]) {
+pub fn agrees_with_the_manual(devices: [&str; 2], gid_index: Option<u8>, left_out: &[&str]) {
     let (commands, mut flags) = (rows("ib_"), rows("-"));
-    flags.retain(|(theirs, _)| !too_slow.contains(theirs));
+    flags.retain(|(theirs, _)| !left_out.contains(theirs));
     let mut failed = Vec::new();
     assert!(commands.len() >= 10 && flags.len() >= 10, "the tables have changed their form");
     let stream = *commands.iter().find(|(theirs, _)| *theirs == "ib_send_bw").unwrap();

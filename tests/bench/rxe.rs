@@ -68,5 +68,6 @@ fn every_operation_is_right_on_both_layers() {
 #[test]
 #[ignore = "needs perftest and the Soft-RoCE VM: run scripts/test"]
 fn perftest_agrees_with_the_manual() {
-    perftest::agrees_with_the_manual(["rxe0", "rxe1"], Some(1), &["-a"]);
+    // All sizes take too long here, and perftest sends nothing inline on this device.
+    perftest::agrees_with_the_manual(["rxe0", "rxe1"], Some(1), &["-a", "-I 64"]);
 }

@@ -11,7 +11,6 @@ use eagerlink::{Buffer, Envelope, Match};
 
 use crate::support::{
     PATIENCE, Pair, Process, alone, announce, assert_exhausted, open, pattern, starter,
-    status_bytes,
 };
 
 thread_local! {
@@ -146,13 +145,16 @@ fn a_server_keeps_under_256_bytes_for_each_client_that_has_closed() {
         let mut server = open("shm", &[]);
         let _clients = Process::start(server.address());
         let [before, after] = [200, CLIENTS].map(|count| {
-            (0..count)
-                .for_each(|_| _ = server.recv_timeout(Match::any(), &mut [], PATIENCE).unwrap());
-            (HEAP.load(Relaxed) as u64, status_bytes("RssAnon"))
+            let mut serve = || {
+                server.recv_timeout(Match::any(), &mut [], PATIENCE).unwrap();
+                HEAP.load(Relaxed) as u64
+            };
+            // The least of the last hundred leaves out the clients that have yet to close.
+            (100..count).for_each(|_| _ = serve());
+            (0..100).map(|_| serve()).min().unwrap()
         });
-        let each = (after.0 - before.0) / CLIENTS;
-        println!("{each} bytes of heap, {} resident", (after.1 - before.1) / CLIENTS);
+        let each = (after - before) / CLIENTS;
         // The rest is for the allocator, and for pools that grow once.
-        assert!(each < 176);
+        assert!(each < 176, "{each} bytes for each");
     });
 }

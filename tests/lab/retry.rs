@@ -220,6 +220,7 @@ fn bad_usage_is_refused_with_its_cause() {
         ("retry --device sim --senders 1,0", "--senders"),
         ("retry --device sim --repeat 0", "--repeat"),
         ("retry --device sim --no-captions", "--plot"),
+        ("retry --device sim --plot map.png", "ends in .svg"),
         ("retry --device sim --csv --json", "choose one"),
         ("retry --device sim:seed=1 --peer-device sim:seed=2", "different fabrics"),
         ("retry --device sim --peer-device shm", "cannot reach"),

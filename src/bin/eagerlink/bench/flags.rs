@@ -1,15 +1,8 @@
 //! The flags of the benchmarks.
 
-use std::{
-    ffi::OsString,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
-use clap::{
-    builder::{OsStringValueParser, TypedValueParser},
-    value_parser,
-};
+use clap::value_parser;
 use eagerlink::{
     Result,
     units::{parse_duration, parse_size},
@@ -159,7 +152,7 @@ pub struct Flags {
     #[arg(long)]
     pub csv: bool,
     /// Plot the results by size
-    #[arg(long, value_name = "FILE.svg", value_parser = OsStringValueParser::new().try_map(svg))]
+    #[arg(long, value_name = "FILE.svg", value_parser = OutputFile::svg())]
     pub plot: Option<OutputFile>,
     #[command(flatten)]
     pub device: DeviceArgs,
@@ -252,13 +245,4 @@ fn sizes(text: &str) -> Result<Sizes> {
 fn duration(text: &str) -> Result<Duration> {
     let duration = Some(parse_duration(text)?).filter(|duration| !duration.is_zero());
     duration.ok_or_else(|| usage("a run takes some time"))
-}
-
-fn svg(name: OsString) -> Result<OutputFile> {
-    match Path::new(&name).extension() {
-        Some(kind) if !kind.eq_ignore_ascii_case("svg") => {
-            Err(usage("a plot is written as SVG, so give a name that ends in .svg"))
-        }
-        _ => Ok(name.into()),
-    }
 }

@@ -14,7 +14,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use clap::ArgMatches;
+use clap::{
+    ArgMatches,
+    builder::{OsStringValueParser, TypedValueParser},
+};
 use eagerlink::{Error, Result, params::Params};
 
 use super::{dialogue::failed, usage, write_out};
@@ -31,6 +34,16 @@ impl From<OsString> for OutputFile {
 }
 
 impl OutputFile {
+    /// The parser of a plot's name.
+    pub fn svg() -> impl TypedValueParser<Value = Self> {
+        OsStringValueParser::new().try_map(|name| match Path::new(&name).extension() {
+            Some(kind) if !kind.eq_ignore_ascii_case("svg") => {
+                Err(usage("a plot is written as SVG, so give a name that ends in .svg"))
+            }
+            _ => Ok(name.into()),
+        })
+    }
+
     pub fn is_stdout(&self) -> bool {
         let id = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
         let is_same = id(&self.0).is_some_and(|own| Some(own) == id("/dev/stdout".as_ref()));

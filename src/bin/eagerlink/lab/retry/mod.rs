@@ -83,7 +83,7 @@ pub struct Args {
     #[arg(long, conflicts_with = "listen")]
     csv: bool,
     /// Draw a heat map of the packets delivered and the sends that failed
-    #[arg(long, value_name = "FILE.svg", conflicts_with = "listen")]
+    #[arg(long, value_name = "FILE.svg", value_parser = OutputFile::svg(), conflicts_with = "listen")]
     plot: Option<OutputFile>,
     /// Leave the title, the conclusion and the record of the run out of the plot
     #[arg(long, requires = "plot")]

@@ -15,7 +15,7 @@ use support::{command, release_folder, run};
 
 const ROUNDS: usize = 4096;
 /// How `exchange.c` sends, and the most instructions for that, the transport's included.
-const CASES: [(&str, f64); 2] = [("inject", 605.0), ("send", 785.0)];
+const CASES: [(&str, f64); 2] = [("inject", 580.0), ("send", 752.0)];
 const MOST_OF_ITS_OWN: f64 = 450.0;
 
 mod counted {

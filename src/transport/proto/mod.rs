@@ -458,7 +458,7 @@ impl Remote {
     }
 
     /// Cancels an announced send, or asks the receiver to. Returns false if it is too late.
-    pub fn recall(&mut self, ops: &mut Operations, id: OpId) -> bool {
+    pub fn recall(&mut self, ops: &Operations, id: OpId) -> bool {
         self.sender.recall(&mut self.peer, ops, ops[id].detail())
     }
 

@@ -301,7 +301,7 @@ impl Worker {
         let Some(Entry { remote, .. }) = self.peers.get(peer).filter(|_| is_announced) else {
             return self.cancel(id, cancelled);
         };
-        let is_in_time = remote.recall(&mut self.matching.ops, id);
+        let is_in_time = remote.recall(&self.matching.ops, id);
         self.advance(peer.slot(), true);
         is_in_time
     }

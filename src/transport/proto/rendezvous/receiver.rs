@@ -307,6 +307,8 @@ impl Receiver {
     /// read. Returns whether it did.
     pub fn on_recall(&mut self, matching: &mut Matching, wanted: &Match, serial: u64) -> bool {
         let entry = match self.fetches.get_mut(&serial) {
+            // It has been pulled, and its send ends with the last packet.
+            Some(fetch) if fetch.terms.has(Terms::COMMITS) && fetch.copy.is_some() => None,
             Some(fetch) if fetch.receive.is_some() || fetch.requested > fetch.moved => {
                 fetch.is_recalled = true;
                 None

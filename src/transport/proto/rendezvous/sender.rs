@@ -291,16 +291,11 @@ impl Sender {
         if self.is_timed() { next } else { NEVER }
     }
 
-    /// Returns false if it is too late. A send that its last packet would commit is withdrawn at once,
-    /// and any other ends with the receiver's answer.
-    pub fn recall(&mut self, peer: &mut Peer, ops: &mut Operations, serial: u64) -> bool {
+    /// Returns false if it is too late. The receiver decides, so no receive loses a message that it has matched.
+    pub fn recall(&mut self, peer: &mut Peer, ops: &Operations, serial: u64) -> bool {
         let send = self.sends.get_mut(&serial).filter(|send| send.stream.is_none());
         let Some(send) = send else { return false };
-        if send.commits {
-            ops.fail(send.op, cancelled());
-            self.sends.remove(&serial);
-            peer.signal(Signal::Withdraw { serial });
-        } else if !std::mem::replace(&mut send.is_recalled, true) {
+        if !std::mem::replace(&mut send.is_recalled, true) {
             peer.signal(Signal::Recall { serial, tag: ops[send.op].status.tag });
         }
         true

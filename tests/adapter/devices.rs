@@ -14,7 +14,6 @@ mod host_rig {
     /// Whether the gate opens under a params file that vouches for the adapter.
     fn gate_when_vouched_for(name: &str) -> bool {
         let device = Device::open(name).unwrap();
-        let file = tempfile::NamedTempFile::new().unwrap();
         let section = format!(
             "[vouched]\nvendor_id = {}\nvendor_part_id = {}\nuse_eager_rdma = 1\n\
              in_order_placement = guaranteed\nin_order_hosts = {}\n",
@@ -22,8 +21,7 @@ mod host_rig {
             device.vendor_part_id(),
             std::env::consts::ARCH,
         );
-        fs::write(&file, section).unwrap();
-        let params = Params::builder().file(file.path()).load().unwrap();
+        let params = Params::builder().text("vouched.ini", section).load().unwrap();
         Device::options().params(params).open(name).unwrap().eager_gate().unwrap().is_open()
     }
 

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-const EAGERLINK: &str = env!("CARGO_BIN_EXE_eagerlink");
+use crate::common::{EAGERLINK, Ended};
 
 struct Report {
     status: i32,
@@ -14,13 +14,9 @@ struct Report {
 impl Report {
     /// Runs `command`, which ends in `eagerlink`, with `doctor --json` and `flags`.
     fn of(command: &mut Command, flags: &[&str]) -> Self {
-        let output = command.args(["doctor", "--json"]).args(flags).output().unwrap();
-        let json: Value =
-            serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
-        Self {
-            status: output.status.code().unwrap(),
-            checks: json["checks"].as_array().unwrap().clone(),
-        }
+        let ended = Ended::of(command.args(["doctor", "--json"]).args(flags));
+        let status = ended.code.unwrap();
+        Self { status, checks: ended.json(status)["checks"].as_array().unwrap().clone() }
     }
 
     /// Asserts that just these checks failed, each with advice that has this part.
@@ -52,12 +48,8 @@ fn a_machine_without_libibverbs_is_told_that_shm_still_works() {
     let report = Report::of(&mut without_libibverbs(), &[]);
     report.assert_problems(&[("libibverbs", "still talk through the `shm` device")]);
     assert!(report.passed("shm"));
-    let text = without_libibverbs().arg("doctor").output().unwrap().stdout;
-    assert!(
-        String::from_utf8(text)
-            .unwrap()
-            .contains("libibverbs: Correct or unset EAGERLINK_LIBIBVERBS")
-    );
+    let text = Ended::of(without_libibverbs().arg("doctor")).text(1);
+    assert!(text.contains("libibverbs: Correct or unset EAGERLINK_LIBIBVERBS"), "{text}");
 }
 
 #[test]
@@ -148,8 +140,8 @@ mod host_rig {
     fn devices_are_listed_by_rank_for_the_local_rank() {
         for (rank, first) in [("0", "mlx5_0"), ("1", "mlx5_1")] {
             let mut command = mlx5_rig::command("--devices mlx5_0,mlx5_1,down0,mlx4_0", EAGERLINK);
-            let output = command.args(["devices", "--json"]).env("SLURM_LOCALID", rank).output();
-            let json: Value = serde_json::from_slice(&output.unwrap().stdout).unwrap();
+            command.args(["devices", "--json"]).env("SLURM_LOCALID", rank);
+            let json = Ended::of(&mut command).json(0);
             let row = |at: usize| {
                 ["name", "rank", "rate_gbit", "numa_node"]
                     .map(|key| json["devices"][at][key].to_string())

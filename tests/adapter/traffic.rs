@@ -256,7 +256,7 @@ mod rxe {
     use eagerlink::ErrorKind;
 
     use super::*;
-    use crate::assert_fails;
+    use crate::{assert_fails, common::Ended};
 
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
@@ -271,15 +271,11 @@ mod rxe {
             drop(first);
             return drop(device.buffer(512 << 10).unwrap());
         }
-        let output = Command::new("prlimit")
-            .args(["--memlock=1048576", "setpriv", "--bounding-set=-ipc_lock"])
-            .arg(env::current_exe().unwrap())
-            .args(["--ignored", "--exact", std::thread::current().name().unwrap()])
-            .env(LIMITED, "1")
-            .output()
-            .unwrap();
-        let text = String::from_utf8_lossy(&output.stdout);
-        assert!(text.contains(" 1 passed"), "{text}{}", String::from_utf8_lossy(&output.stderr));
+        let mut limited = Command::new("prlimit");
+        limited.args(["--memlock=1048576", "setpriv", "--bounding-set=-ipc_lock"]);
+        limited.arg(env::current_exe().unwrap()).env(LIMITED, "1");
+        limited.args(["--ignored", "--exact", std::thread::current().name().unwrap()]);
+        assert!(Ended::of(&mut limited).text(0).contains(" 1 passed"));
     }
 
     #[test]

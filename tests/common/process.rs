@@ -1,9 +1,9 @@
-//! Programs that tests start. Include it with `#[path = "…"] mod process;`.
-#![allow(dead_code)]
+//! Programs that tests start.
 
 use std::{
-    fs::File,
-    io::{Read, Seek},
+    env,
+    fs::{self, File},
+    io::{self, Seek},
     net::TcpListener,
     process::{Child, Command, Stdio},
     thread,
@@ -11,6 +11,9 @@ use std::{
 };
 
 use serde_json::Value;
+
+#[cfg(feature = "cli")]
+pub const EAGERLINK: &str = env!("CARGO_BIN_EXE_eagerlink");
 
 const DEADLINE: Duration = Duration::from_secs(600);
 
@@ -21,6 +24,7 @@ pub struct Process {
     output: [File; 2],
 }
 
+#[derive(Debug)]
 pub struct Ended {
     pub code: Option<i32>,
     pub stdout: String,
@@ -43,17 +47,13 @@ impl Process {
     }
 
     pub fn terminate(&self) {
-        let kill = Command::new("sh").args(["-c", &format!("kill {}", self.id())]).status();
-        assert!(kill.unwrap().success());
+        Ended::shell(&format!("kill {}", self.id())).expect(0);
     }
 
     pub fn wait(mut self) -> Ended {
         eventually(&self.line, || self.child.try_wait().unwrap().is_some());
-        let [stdout, stderr] = self.output.each_mut().map(|file| {
-            let mut text = String::new();
-            file.rewind().and_then(|()| file.read_to_string(&mut text)).unwrap();
-            text
-        });
+        let read = |file: &mut File| file.rewind().and_then(|()| io::read_to_string(file)).unwrap();
+        let [stdout, stderr] = self.output.each_mut().map(read);
         Ended { code: self.child.wait().unwrap().code(), stdout, stderr }
     }
 }
@@ -66,14 +66,38 @@ impl Drop for Process {
 }
 
 impl Ended {
+    /// Runs `command` to its end.
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap_or_else(|cause| panic!("{command:?}: {cause}"));
+        let [stdout, stderr] = [output.stdout, output.stderr].map(String::from_utf8);
+        Self { code: output.status.code(), stdout: stdout.unwrap(), stderr: stderr.unwrap() }
+    }
+
+    pub fn shell(script: &str) -> Self {
+        Self::of(Command::new("sh").args(["-c", script]))
+    }
+
     #[track_caller]
     pub fn expect(self, code: i32) -> Self {
-        assert_eq!(self.code, Some(code), "{}{}", self.stdout, self.stderr);
+        assert_eq!(self.code, Some(code), "{}{:.20000}", self.stderr, self.stdout);
         self
     }
 
-    pub fn json(&self) -> Value {
-        serde_json::from_str(&self.stdout).unwrap()
+    #[track_caller]
+    pub fn text(self, code: i32) -> String {
+        self.expect(code).stdout
+    }
+
+    #[track_caller]
+    pub fn json(self, code: i32) -> Value {
+        serde_json::from_str(&self.text(code)).unwrap()
+    }
+
+    /// Asserts that it printed no result, and that its error has all these parts.
+    #[track_caller]
+    pub fn assert_refusal(self, code: i32, parts: &[&str]) {
+        super::assert_mentions(&self.stderr, parts);
+        assert_eq!(self.text(code), "");
     }
 }
 
@@ -93,4 +117,47 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
 
 pub fn free_address() -> String {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+}
+
+/// Connecting to find out would use up the one client that some servers accept.
+pub fn is_listening(port: u16) -> bool {
+    let tables = ["tcp", "tcp6"].map(|it| fs::read_to_string(format!("/proc/net/{it}")));
+    tables.iter().flatten().flat_map(|table| table.lines()).any(|line| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        fields[1].ends_with(&format!(":{port:04X}")) && fields[3] == "0A"
+    })
+}
+
+/// `cargo test` builds the examples only when no single target is named.
+pub fn example(name: &str) -> String {
+    let path = env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(name);
+    assert!(path.exists(), "run `cargo build --examples` first");
+    path.display().to_string()
+}
+
+/// A change to a rig, which is undone when this is dropped, also by a test that fails.
+pub struct Undo(pub Box<dyn Fn()>);
+
+impl Undo {
+    pub fn commands(change: &str, undo: &'static str) -> Self {
+        Ended::shell(change).expect(0);
+        let undo = move || assert!(Ended::shell(undo).code == Some(0) || thread::panicking());
+        Self(Box::new(undo))
+    }
+
+    /// Puts a queueing discipline on the cable from `rxe0` to `rxe1`.
+    pub fn shaping(discipline: &str) -> Self {
+        let add = format!("tc qdisc add dev veth0 root {discipline}");
+        Self::commands(&add, "tc qdisc del dev veth0 root")
+    }
+
+    pub fn loss(percent: u32) -> Self {
+        Self::shaping(&format!("netem loss {percent}%"))
+    }
+}
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        self.0();
+    }
 }

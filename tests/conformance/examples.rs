@@ -1,22 +1,8 @@
 //! The examples: the ping-pongs against each other and against rdma-core's, and the server.
 
-use std::{env, fs, net::TcpListener};
+use std::net::TcpListener;
 
-use crate::process::{Process, eventually, run};
-
-fn example(name: &str) -> String {
-    let path = env::current_exe().unwrap().parent().unwrap().with_file_name("examples").join(name);
-    assert!(path.exists(), "run `cargo build --examples` first");
-    path.display().to_string()
-}
-
-fn is_listening(port: u16) -> bool {
-    let tables = ["tcp", "tcp6"].map(|it| fs::read_to_string(format!("/proc/net/{it}")));
-    tables.iter().flatten().flat_map(|table| table.lines()).any(|line| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        fields[1].ends_with(&format!(":{port:04X}")) && fields[3] == "0A"
-    })
-}
+use crate::common::{Process, eventually, example, is_listening, run};
 
 fn play(server: (String, &str), client: (String, &str), size: usize) {
     let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
@@ -24,7 +10,7 @@ fn play(server: (String, &str), client: (String, &str), size: usize) {
     let server = Process::start(&server.0, &format!("{} {common}", server.1));
     eventually("the server", || is_listening(port));
     let client = Process::start(&client.0, &format!("{} {common} 127.0.0.1", client.1));
-    for output in [client, server].map(|side| side.wait().expect(0).stdout) {
+    for output in [client, server].map(|side| side.wait().text(0)) {
         assert!(output.contains(&format!("{} bytes in", 2 * 20 * size)), "{output}");
     }
 }

@@ -159,7 +159,7 @@ mod host_rig {
 
 mod rxe {
     use super::*;
-    use crate::{one_sided::contents, rigs::Undo};
+    use crate::{common::Undo, one_sided::contents};
 
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]

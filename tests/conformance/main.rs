@@ -1,9 +1,7 @@
 //! The cases of `eagerlink qualify` as a test for each device, and those that only a rig can run.
 
-#[path = "../../rigs/mlx5/harness.rs"]
-mod mlx5_rig;
-#[path = "../common/process.rs"]
-mod process;
+#[path = "../common/mod.rs"]
+mod common;
 #[path = "../../src/bin/eagerlink/qualify/conformance/mod.rs"]
 mod suite;
 
@@ -16,6 +14,7 @@ mod loss;
 mod owners;
 mod rigs;
 
+use common::mlx5_rig;
 use suite::*;
 
 /// Makes a test of each case, by calling `$run` with it.

@@ -1,10 +1,10 @@
 //! The devices that the cases run on, and the networks between them.
 
-use std::{process::Command, sync::atomic::Ordering};
+use std::sync::atomic::Ordering;
 
 use eagerlink::{sim::Fabric, verbs::Device};
 
-use crate::{mlx5_rig, rig::Rig};
+use crate::{common::Undo, mlx5_rig, rig::Rig};
 
 const SEED: u64 = 7;
 
@@ -46,10 +46,7 @@ pub fn on_lossy_rxe(case: impl Fn(&Rig, Lose<'_>)) {
         );
         ("239.1.2.5".parse().unwrap(), Box::new(joined))
     });
-    case(&rig, &|percent| {
-        let lose = format!("tc qdisc add dev veth0 root netem loss {percent}%");
-        Undo::commands(&lose, "tc qdisc del dev veth0 root")
-    });
+    case(&rig, &Undo::loss);
 }
 
 pub fn on_mlx5(case: fn(&Rig)) {
@@ -60,21 +57,4 @@ pub fn on_mlx5(case: fn(&Rig)) {
             mlx5_rig::controls().live_objects.store(0, Ordering::Relaxed);
         }
     });
-}
-
-/// Puts the rig back as it was, also when a case fails.
-pub struct Undo(Box<dyn Fn()>);
-
-impl Undo {
-    pub fn commands(change: &str, undo: &'static str) -> Self {
-        let run = |line: &str| Command::new("sh").args(["-c", line]).status().unwrap().success();
-        assert!(run(change), "{change}");
-        Self(Box::new(move || assert!(run(undo) || std::thread::panicking(), "{undo}")))
-    }
-}
-
-impl Drop for Undo {
-    fn drop(&mut self) {
-        self.0();
-    }
 }

@@ -1,44 +1,14 @@
 //! The `fabric` commands on files.
 
-use std::{
-    fs,
-    path::PathBuf,
-    process::{Command, Output},
-};
+use std::process::Command;
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-use crate::{SPINE0, detour, fixture, rerouted};
-
-pub const EAGERLINK: &str = env!("CARGO_BIN_EXE_eagerlink");
-
-/// A finished command.
-#[derive(Debug)]
-pub struct Ran {
-    pub status: i32,
-    pub stdout: String,
-    pub stderr: String,
-}
-
-impl Ran {
-    pub fn new(command: &mut Command) -> Self {
-        let Output { status, stdout, stderr } = command.output().unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        Self { status: status.code().unwrap(), stdout: text(stdout), stderr: text(stderr) }
-    }
-
-    #[track_caller]
-    pub fn text(self, status: i32) -> String {
-        assert_eq!(self.status, status, "{}{:.3000}", self.stderr, self.stdout);
-        self.stdout
-    }
-
-    #[track_caller]
-    pub fn json(self, status: i32) -> Value {
-        serde_json::from_str(&self.text(status)).unwrap()
-    }
-}
+use crate::{
+    SPINE0,
+    common::{EAGERLINK, Ended, Folder},
+    detour, fixture, rerouted,
+};
 
 /// The values of `keys` in each object of an array.
 pub fn columns(objects: &Value, keys: &[&str]) -> Value {
@@ -46,39 +16,30 @@ pub fn columns(objects: &Value, keys: &[&str]) -> Value {
     objects.as_array().unwrap().iter().map(row).collect()
 }
 
-/// A folder with the files `net` and `tables`.
-pub struct Files(pub TempDir);
-
-impl Files {
-    pub fn new(topology: &str, tables: &str) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("net"), topology).unwrap();
-        fs::write(folder.path().join("tables"), tables).unwrap();
-        Self(folder)
+/// The commands on the files `net` and `tables`.
+impl Folder {
+    pub fn with_subnet(topology: &str, tables: &str) -> Self {
+        Self::with(&[("net", topology), ("tables", tables)])
     }
 
     pub fn with_tables(tables: &str) -> Self {
-        Self::new(&fixture("ibnetdiscover.txt"), tables)
-    }
-
-    pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        Self::with_subnet(&fixture("ibnetdiscover.txt"), tables)
     }
 
     /// Runs a script, in which `$0` is the command.
-    pub fn in_shell(&self, script: &str) -> Ran {
-        Ran::new(Command::new("sh").args(["-c", script, EAGERLINK]).current_dir(&self.0))
+    pub fn in_shell(&self, script: &str) -> Ended {
+        Ended::of(Command::new("sh").args(["-c", script, EAGERLINK]).current_dir(self))
     }
 
-    pub fn fabric(&self, line: &str) -> Ran {
+    pub fn fabric(&self, line: &str) -> Ended {
         let arguments = ["fabric"].into_iter().chain(line.split(' ')).chain(["--topology", "net"]);
-        Ran::new(Command::new(EAGERLINK).args(arguments).current_dir(&self.0))
+        Ended::of(Command::new(EAGERLINK).args(arguments).current_dir(self))
     }
 }
 
 #[test]
 fn discover_counts_and_lists_the_nodes() {
-    let files = Files::with_tables("");
+    let files = Folder::with_tables("");
     let found = files.fabric("discover --json").json(0);
     assert_eq!(found["summary"], json!({ "switches": 5, "cas": 6, "routers": 0, "links": 12 }));
     assert_eq!(found["nodes"][0]["ports"][2]["peer"]["node"], "spine000");
@@ -87,7 +48,7 @@ fn discover_counts_and_lists_the_nodes() {
 
 #[test]
 fn ports_finds_a_node_by_lid_or_by_route() {
-    let files = Files::with_tables("");
+    let files = Folder::with_tables("");
     let spine = files.fabric("ports --path 0,1,4 --json").json(0);
     assert_eq!(spine["node"]["description"], "spine001");
     assert_eq!(columns(&spine["ports"], &["port"]), json!([[1], [2], [3], [4], [5]]));
@@ -96,7 +57,7 @@ fn ports_finds_a_node_by_lid_or_by_route() {
 
 #[test]
 fn trace_counts_links_and_goes_both_ways() {
-    let trace = Files::with_tables(&detour()).fabric("trace 2 0x8 --tables tables --json").json(0);
+    let trace = Folder::with_tables(&detour()).fabric("trace 2 0x8 --tables tables --json").json(0);
     assert_eq!([&trace["hops"], &trace["minimal_hops"], &trace["reverse"]["hops"]], [5, 3, 3]);
     let expected = json!([
         ["leaf000", null, 4],
@@ -111,7 +72,7 @@ fn trace_counts_links_and_goes_both_ways() {
 
 #[test]
 fn trace_fails_if_only_the_acknowledgements_are_lost() {
-    let text = Files::with_tables(&rerouted(&[(SPINE0, 1, 255)]))
+    let text = Folder::with_tables(&rerouted(&[(SPINE0, 1, 255)]))
         .fabric("trace 1 6 --tables tables")
         .text(1);
     assert!(text.contains("(LID 6): arrives in 4 hops"), "{text}");
@@ -128,25 +89,25 @@ fn routes_exits_1_for_each_fault_and_for_an_incomplete_check() {
         (fixture("ibroute.txt"), 1, [0, 0, 0]),
     ] {
         let report =
-            Files::with_tables(&tables).fabric("routes --tables tables --json").json(status);
+            Folder::with_tables(&tables).fabric("routes --tables tables --json").json(status);
         assert_eq!(["loops", "unreachable", "longer_than_minimal"].map(|key| &report[key]), counts);
     }
     let text =
-        Files::with_tables(&detour()).fabric("routes --tables tables --allow-detours").text(0);
+        Folder::with_tables(&detour()).fabric("routes --tables tables --allow-detours").text(0);
     assert!(text.contains("leaf000 (LID 2) to host0003 port 1 (LID 8) arrives in 5 hops, where 3"));
 }
 
 #[test]
 fn routes_writes_fdbs_to_standard_output_or_a_file() {
-    let files = Files::with_tables(&fixture("dump_fts.txt"));
+    let files = Folder::with_tables(&fixture("dump_fts.txt"));
     assert_eq!(files.fabric("routes --fdbs --tables tables").text(0), fixture("opensm.fdbs"));
     files.fabric("routes --fdbs out --tables tables --json").json(0);
-    assert_eq!(fs::read_to_string(files.0.path().join("out")).unwrap(), fixture("opensm.fdbs"));
+    assert_eq!(files.read("out"), fixture("opensm.fdbs"));
 }
 
 #[test]
 fn bad_usage_and_bad_files_exit_2_with_nothing_on_standard_output() {
-    let files = Files::with_tables(&fixture("opensm.fdbs")[..1000]);
+    let files = Folder::with_tables(&fixture("opensm.fdbs")[..1000]);
     for (line, cause) in [
         ("routes --tables tables --json", "tables: line 35"),
         ("routes", "give --tables"),
@@ -157,18 +118,16 @@ fn bad_usage_and_bad_files_exit_2_with_nothing_on_standard_output() {
         ("ports --lid 99", "LID 99"),
         ("ports --path 0,1,5", "no link at port 5"),
     ] {
-        let ran = files.fabric(line);
-        assert!(ran.stderr.contains(cause), "{line}: {ran:?}");
-        assert_eq!(ran.text(2), "");
+        files.fabric(line).assert_refusal(2, &[cause]);
     }
 }
 
 #[test]
 fn counter_flags_warn_where_no_counter_is_read() {
-    let files = Files::with_tables(&fixture("opensm.fdbs"));
+    let files = Folder::with_tables(&fixture("opensm.fdbs"));
     for line in ["trace 1 6 --tables tables", "discover"] {
         let ran = files.fabric(&format!("{line} --thresholds /dev/null"));
-        assert!(ran.status == 0 && ran.stderr.contains("have no effect"), "{ran:?}");
+        assert!(ran.code == Some(0) && ran.stderr.contains("have no effect"), "{ran:?}");
         assert_eq!(files.fabric(line).stderr, "");
     }
 }
@@ -179,8 +138,10 @@ fn drawings_mark_a_link_that_is_slower_than_the_rest() {
         true => line.replace("4x EDR", "1x EDR") + "\n",
         false => line.to_owned() + "\n",
     };
-    let files =
-        Files::new(&fixture("ibnetdiscover-p.txt").lines().map(slow).collect::<String>(), "");
+    let files = Folder::with_subnet(
+        &fixture("ibnetdiscover-p.txt").lines().map(slow).collect::<String>(),
+        "",
+    );
     for (line, mark) in [("discover --svg", "class=\"bad\""), ("discover --dot", "penwidth")] {
         let drawing = files.fabric(line).text(0);
         let marked: Vec<_> = drawing.lines().filter(|line| line.contains(mark)).collect();

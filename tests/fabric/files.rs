@@ -25,10 +25,8 @@ fn as_fdbs(topology: &Topology, text: &str) -> Result<String, Error> {
 }
 
 #[track_caller]
-fn assert_refused<T: std::fmt::Debug>(result: Result<T, Error>, parts: &[&str]) {
-    let error = result.unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::InvalidInput);
-    assert!(parts.iter().all(|part| error.to_string().contains(part)), "{error}");
+fn assert_refused<T>(result: Result<T, Error>, parts: &[&str]) {
+    crate::common::assert_fails(result, ErrorKind::InvalidInput, parts);
 }
 
 fn untidy(text: &str) -> Vec<String> {

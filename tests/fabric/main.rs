@@ -14,6 +14,8 @@
 
 #[cfg(feature = "cli")]
 mod commands;
+#[path = "../common/mod.rs"]
+mod common;
 mod files;
 #[cfg(feature = "cli")]
 mod host_rig;

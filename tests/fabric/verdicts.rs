@@ -4,11 +4,7 @@ use std::{fs, os::unix::fs::symlink};
 
 use serde_json::{Value, json};
 
-use crate::{
-    LEAF0, SPINE0, SPINE1,
-    commands::{Files, columns},
-    fixture, rerouted,
-};
+use crate::{LEAF0, SPINE0, SPINE1, commands::columns, common::Folder, fixture, rerouted};
 
 const FAILED: &str = "ibroute: iberror: failed: dump tables: linear forwarding table get failed\n";
 
@@ -22,12 +18,12 @@ fn listings() -> Vec<String> {
 }
 
 /// The listings in `each/`, with leaf000's changed.
-fn one_file_for_each_switch(change: impl Fn(&str) -> String) -> Files {
-    let (files, mut listings) = (Files::with_tables(""), listings());
+fn one_file_for_each_switch(change: impl Fn(&str) -> String) -> Folder {
+    let (files, mut listings) = (Folder::with_tables(""), listings());
     listings[4] = change(&listings[4]);
     fs::create_dir(files.path("each")).unwrap();
     for (number, listing) in listings.iter().enumerate() {
-        fs::write(files.path(&format!("each/{number}")), listing).unwrap();
+        files.write(&format!("each/{number}"), listing);
     }
     files
 }
@@ -44,7 +40,7 @@ fn counts(report: &Value) -> Value {
 fn tables_may_be_several_files_or_a_folder_and_the_lids_may_stand_anywhere() {
     let files = one_file_for_each_switch(str::to_owned);
     let glob = "each/0 each/1 each/2 each/3 each/4";
-    fs::write(files.path("each/notes"), "taken on Monday\n").unwrap();
+    files.write("each/notes", "taken on Monday\n");
     for tables in [glob, "each"] {
         assert_eq!(files.fabric(&format!("routes --json --tables {tables}")).json(0)["routes"], 55);
     }
@@ -82,7 +78,7 @@ fn a_listing_in_which_the_tool_failed_gives_the_rows_that_it_has() {
         [head(&listings()[4], 11), at_once.to_owned() + &head(&listings()[4], 4) + "0x0005 00"]
     {
         let ran = one_file_for_each_switch(|_| cut.clone()).fabric("routes --tables each");
-        assert!(ran.status == 2 && ran.stderr.contains("cut short"), "{ran:?}");
+        ran.assert_refusal(2, &["cut short"]);
     }
 }
 
@@ -90,14 +86,14 @@ fn a_listing_in_which_the_tool_failed_gives_the_rows_that_it_has() {
 fn a_block_that_dump_fts_could_not_read_is_unchecked_whatever_it_printed() {
     let failure = "SubnGet(LFT) failed on switch 'leaf000' DR path slid 0; dlid 0; 0,1 Node GUID \
                    0x2c90300200000 SMA LID 2; MAD status 0x0 AM 0x0\n";
-    let files = Files::with_tables(&(failure.to_owned() + &fixture("dump_fts.txt")));
+    let files = Folder::with_tables(&(failure.to_owned() + &fixture("dump_fts.txt")));
     let report = files.fabric("routes --tables tables --json").json(1);
     assert!(report["unchecked"].as_u64() > Some(9) && report["unreachable"] == 0, "{report}");
 }
 
 #[test]
 fn a_trace_whose_way_back_was_not_read_is_not_fine() {
-    let files = Files::with_tables(&fixture("ibroute.txt"));
+    let files = Folder::with_tables(&fixture("ibroute.txt"));
     files.fabric("trace 1 4 --tables tables").text(0);
     let trace = files.fabric("trace 1 7 --tables tables --json").json(1);
     let found = json!([trace["outcome"], trace["reverse"]["outcome"], trace["complete"]]);
@@ -108,7 +104,7 @@ fn a_trace_whose_way_back_was_not_read_is_not_fine() {
 fn a_failed_query_in_a_dump_makes_it_incomplete_unless_its_answer_is_there() {
     for name in ["ibnetdiscover.txt", "ibnetdiscover-p.txt", "iblinkinfo.txt"] {
         let discover = |message: &str, status| {
-            let files = Files::new(&format!("{message}\n{}", fixture(name)), "");
+            let files = Folder::with_subnet(&format!("{message}\n{}", fixture(name)), "");
             let found = files.fabric("discover --json").json(status);
             assert_eq!(json!([found["complete"], found["skipped_lines"]]), json!([status == 0, 1]));
             found
@@ -136,7 +132,8 @@ fn a_topology_that_gives_a_port_two_lids_guids_or_rates_is_read_and_not_called_c
         ("ibnetdiscover-p.txt", "4x EDR", "4x FDR", "4xFDR"),
         ("opensm-subnet.lst", "LID:0002", "LID:0020", "in another line"),
     ] {
-        let files = Files::new(&fixture(name).replacen(from, to, 1), &fixture("opensm.fdbs"));
+        let files =
+            Folder::with_subnet(&fixture(name).replacen(from, to, 1), &fixture("opensm.fdbs"));
         for line in
             ["discover", "routes --tables tables", "trace 1 6 --tables tables", "ports --lid 1"]
         {
@@ -150,7 +147,7 @@ fn a_topology_that_gives_a_port_two_lids_guids_or_rates_is_read_and_not_called_c
 #[test]
 fn routes_that_no_host_uses_are_counted_and_are_no_fault() {
     let routes = |changes: &[_], status| {
-        let files = Files::with_tables(&rerouted(changes));
+        let files = Folder::with_tables(&rerouted(changes));
         let report = files.fabric("routes --tables tables --json").json(status);
         ["unreachable", "unused_missing", "longer_than_minimal", "unused_detours"]
             .map(|key| report[key].clone())
@@ -170,8 +167,8 @@ fn a_node_name_map_renames_nodes_in_every_format() {
                0x2c90300200000 \"second thoughts\"\r\n0x99 \"sold\"";
     for name in ["ibnetdiscover.txt", "ibnetdiscover-p.txt", "iblinkinfo.txt", "opensm-subnet.lst"]
     {
-        let files = Files::new(&fixture(name), &fixture("opensm.fdbs"));
-        fs::write(files.path("map"), map).unwrap();
+        let files = Folder::with_subnet(&fixture(name), &fixture("opensm.fdbs"));
+        files.write("map", map);
         let trace = files.fabric("trace 1 4 --tables tables --node-name-map map --json").json(0);
         assert_eq!(
             columns(&trace["path"], &["node"]),
@@ -185,7 +182,7 @@ fn a_node_name_map_renames_nodes_in_every_format() {
 }
 
 /// Two hosts, each with one port GUID and LID on two planes.
-fn planes(plane_2_sends_lid_12_to: u8) -> Files {
+fn planes(plane_2_sends_lid_12_to: u8) -> Folder {
     let (mut net, mut tables) = (String::new(), String::new());
     for plane in [1, 2] {
         let mut cable = |near: String, far: String, [a, b]: [&str; 2]| {
@@ -204,7 +201,7 @@ fn planes(plane_2_sends_lid_12_to: u8) -> Files {
         tables += &format!("Unicast lids [0x0-0xc] of switch Lid {plane} guid 0x{plane}00 (s):\n");
         tables += &format!("0x0001 3\n0x0002 3\n0x000b 1\n0x000c {last}\n4 valid lids dumped\n");
     }
-    Files::new(&net, &tables)
+    Folder::with_subnet(&net, &tables)
 }
 
 #[test]
@@ -237,27 +234,28 @@ fn no_spelling_of_an_input_is_written_over() {
         "errors --save-baseline net",
         "errors --thresholds tables --save-baseline tables",
     ] {
-        let ran = files.fabric(line);
-        assert!(ran.status == 2 && ran.stderr.contains("same file"), "{line}: {ran:?}");
+        files.fabric(line).assert_refusal(2, &["same file"]);
     }
-    assert_eq!(fs::read_to_string(files.path("net")).unwrap(), fixture("ibnetdiscover.txt"));
+    assert_eq!(files.read("net"), fixture("ibnetdiscover.txt"));
 }
 
 #[test]
 fn an_output_that_cannot_be_finished_leaves_the_old_file_and_nothing_else() {
-    let files = Files::with_tables("the old picture");
+    let files = Folder::with_tables("the old picture");
     let ran = files.in_shell(
         "trap '' XFSZ; ulimit -f 1; exec \"$0\" fabric discover --topology net --svg tables",
     );
-    assert!(ran.status == 1 && ran.stderr.contains("cannot write tables"), "{ran:?}");
-    assert_eq!(fs::read_to_string(files.path("tables")).unwrap(), "the old picture");
-    assert_eq!(files.0.path().read_dir().unwrap().count(), 2);
+    assert!(ran.code == Some(1) && ran.stderr.contains("cannot write tables"), "{ran:?}");
+    assert_eq!(files.read("tables"), "the old picture");
+    assert_eq!(files.as_ref().read_dir().unwrap().count(), 2);
 }
 
 #[test]
 fn a_bad_m_key_in_the_environment_is_refused_and_not_shown() {
-    let ran = Files::with_tables("").in_shell("EAGERLINK_M_KEY=0xsecret \"$0\" fabric discover");
+    let ran = Folder::with_tables("").in_shell("EAGERLINK_M_KEY=0xsecret \"$0\" fabric discover");
     assert!(
-        ran.status == 2 && ran.stderr.contains("EAGERLINK_M_KEY") && !ran.stderr.contains("secret")
+        ran.code == Some(2)
+            && ran.stderr.contains("EAGERLINK_M_KEY")
+            && !ran.stderr.contains("secret")
     );
 }

@@ -12,7 +12,10 @@ use std::{
 
 use serde_json::Value;
 
-use crate::support::{Process, count, eventually, free_address, lab, run};
+use crate::{
+    common::{Process, count, eventually, free_address, run},
+    lab,
+};
 
 const ADDRESSES: [&str; 3] = ["10.99.0.1", "10.99.0.2", "10.99.0.3"];
 
@@ -80,7 +83,7 @@ impl End {
     fn stop(&mut self) -> Value {
         let tunnel = self.tunnel.take().unwrap();
         tunnel.terminate();
-        tunnel.wait().expect(0).json()
+        tunnel.wait().json(0)
     }
 }
 
@@ -130,7 +133,8 @@ fn assert_iperf_passes([a, b]: &[End; 2]) {
     let _server = a.inside("iperf3 --server");
     let mut report = Value::Null;
     eventually("iperf3", || {
-        report = b.inside(&format!("iperf3 --json --time 1 --client {}", a.address)).wait().json();
+        let ended = b.inside(&format!("iperf3 --json --time 1 --client {}", a.address)).wait();
+        report = serde_json::from_str(&ended.stdout).unwrap();
         report["error"].is_null()
     });
     assert!(count(&report["end"]["sum_received"], "bytes") > 0);
@@ -188,7 +192,7 @@ mod host_rig {
         assert_traffic_flows(&ends);
         assert_tcp_carries(&ends[1..], &ends[0], 2 << 20);
         nodes.terminate();
-        let report = nodes.wait().expect(0).json();
+        let report = nodes.wait().json(0);
         let each = |key| [0, 1, 2].map(|node| count(&report["nodes"][node], key));
         assert!(matches!(each("overflows"), [1..=u64::MAX, 0, 0]), "{report}");
         assert!(each("retransmissions")[1..].iter().all(|&count| count > 0), "{report}");
@@ -215,14 +219,14 @@ mod host_rig {
 
 mod rxe {
     use super::*;
-    use crate::support::Loss;
+    use crate::common::Undo;
 
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
     fn ping_and_iperf_pass_and_traffic_resumes_after_a_cut() {
         let mut ends = tunnel(["rxe0", "rxe1"], "--mode rc --retry-cnt 2 --ack-timeout 15");
         assert_iperf_passes(&ends);
-        let cut = Loss::percent(100);
+        let cut = Undo::loss(100);
         assert!(!ends[0].pings(&ends[1], 1));
         drop(cut);
         assert_traffic_flows(&ends);

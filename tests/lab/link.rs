@@ -9,7 +9,7 @@ mod rxe {
         verbs::Device,
     };
 
-    use crate::support::{Loss, eventually};
+    use crate::common::{Undo, eventually};
 
     /// Sends one long packet from `links[from]` to `links[0]`, and returns whether it completed.
     fn send(links: &mut [Link; 3], from: usize) -> bool {
@@ -51,7 +51,7 @@ mod rxe {
         let mut links = ["rxe1", "rxe0", "rxe0"].map(open);
         // This connection stays open, and so keeps the shared queue in use.
         eventually("a first packet", || send(&mut links, 1));
-        let loss = Loss::percent(25);
+        let loss = Undo::loss(25);
         while links[2].counters().reconnects < 10 {
             send(&mut links, 2);
         }

@@ -1,30 +1,27 @@
-use eagerlink::params::Params;
 use serde_json::Value;
 
-use crate::support::{count, free_address, lab};
+use crate::{
+    common::{after_pasting, count, free_address},
+    lab,
+};
 
 /// The `in_order_placement` that the printed section gives the device.
 fn placement(report: &Value) -> String {
-    let section = report["params"].as_str().unwrap();
-    let params = Params::builder().ignore_environment().text("found", section).load().unwrap();
-    assert!(params.warnings().is_empty(), "{:?}", params.warnings());
-    let [vendor, part] =
-        ["vendor_id", "vendor_part_id"].map(|key| count(&report["setup"]["receiver"], key));
-    params.settings(vendor as u32, part as u32).get("in_order_placement").unwrap().text().into()
+    after_pasting(report, &report["setup"]["receiver"], "in_order_placement")
 }
 
 fn assert_torn(arguments: &str) -> Value {
-    let report = lab(&format!("order --json {arguments}")).wait().expect(1).json();
+    let report = lab(&format!("order --json {arguments}")).wait().json(1);
     assert!(count(&report, "torn") > 0);
     assert_eq!(placement(&report), "never");
     report
 }
 
 fn assert_whole(arguments: &str, messages: u64, expected: &str) {
-    let ended = lab(&format!("order --json {arguments}")).wait().expect(0);
-    let report = ended.json();
+    let report = lab(&format!("order --json {arguments}")).wait().json(0);
+    let text = report.to_string();
     assert_eq!((count(&report, "messages"), count(&report, "torn")), (messages, 0));
-    assert!(ended.stdout.contains("proves nothing") && !ended.stdout.contains("guaranteed"));
+    assert!(text.contains("proves nothing") && !text.contains("guaranteed"));
     assert_eq!(placement(&report), expected);
 }
 
@@ -57,7 +54,7 @@ fn a_run_between_two_processes_reports_on_both() {
         let listener = lab(&format!("order --device shm --listen {address}"));
         let plan = format!("--sizes 40,5K --iters 20{direction}");
         assert_whole(&format!("--device shm --connect {address} {plan}"), 200, "query");
-        assert!(listener.wait().expect(0).stdout.contains("None of 200 messages was torn"));
+        assert!(listener.wait().text(0).contains("None of 200 messages was torn"));
     }
 }
 
@@ -70,7 +67,7 @@ fn a_clean_run_leaves_a_never_and_a_guarantee_as_they_are() {
 
 mod rxe {
     use super::*;
-    use crate::support::eventually;
+    use crate::common::eventually;
 
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
@@ -78,7 +75,7 @@ mod rxe {
         // A tear shows only while the host runs both virtual processors at once.
         eventually("a torn message", || {
             let ended = lab("order --device rxe0 --peer-device rxe1 --iters 40 --json").wait();
-            ended.code != Some(0) && placement(&ended.expect(1).json()) == "never"
+            ended.code != Some(0) && placement(&ended.json(1)) == "never"
         });
     }
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::support::EAGERLINK;
+use crate::common::{EAGERLINK, Ended};
 
 /// Fails unless `new` has every key of `saved`, with the same type. Null goes with any type.
 fn assert_has_shape(new: &Value, saved: &Value, place: &str) {
@@ -35,10 +35,9 @@ fn every_key_of_a_version_1_report_is_still_there() {
     for (line, saved) in saved.as_object().unwrap() {
         let mut command = Command::new(EAGERLINK);
         command.args(line.split(' ')).arg("--json").env_clear();
-        let output = command.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests")).output();
-        let output = output.unwrap();
-        let new: Value = serde_json::from_slice(&output.stdout)
-            .unwrap_or_else(|_| panic!("{line}: {}", String::from_utf8_lossy(&output.stderr)));
+        let ended = Ended::of(command.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests")));
+        let new: Value =
+            serde_json::from_str(&ended.stdout).unwrap_or_else(|_| panic!("{line}: {ended:?}"));
         assert_eq!([&new["format_version"], &saved["format_version"]], [1, 1], "{line}");
         assert_has_shape(&new, saved, line);
     }

@@ -1,10 +1,13 @@
 use serde_json::{Value, json};
 
-use crate::support::{EAGERLINK, Process, count, free_address, lab, run};
+use crate::{
+    common::{EAGERLINK, Process, count, free_address, run},
+    lab,
+};
 
 /// The report, after checking that each row accounts for every packet.
 fn checked(sweep: Process) -> Value {
-    let report = sweep.wait().expect(0).json();
+    let report = sweep.wait().json(0);
     for row in rows(&report) {
         let ends =
             ["acknowledged", "retry_exceeded", "rnr_retry_exceeded", "other_errors", "flushed"];
@@ -176,7 +179,7 @@ fn a_sweep_runs_between_two_processes() {
     assert_slow_application(&report);
     assert!(rows(&report)[0]["retransmissions"].is_null());
     let delivered: u64 = rows(&report).iter().map(|row| count(row, "delivered")).sum();
-    assert_eq!(listener.wait().expect(0).json()["delivered"], delivered);
+    assert_eq!(listener.wait().json(0)["delivered"], delivered);
 }
 
 #[test]
@@ -187,13 +190,13 @@ fn several_senders_and_sizes_reach_another_process_whose_own_delays_win() {
     let lists = "--senders 3 --size 64,2K --receiver-delay 1s,2s --retry-cnt 6 --rnr-retry 7";
     let report = sweep(&format!("--device shm --connect {address} {lists} --messages 20"));
     assert_eq!((rows(&report).len(), count(&report, "receiver_delay_ns")), (2, 1000));
-    assert_eq!(listener.wait().expect(0).json()["delivered"], 120);
+    assert_eq!(listener.wait().json(0)["delivered"], 120);
 }
 
 #[test]
 fn a_connection_that_hangs_or_cannot_be_made_is_abandoned() {
     let hung = lab("retry --json --device sim:loss=0.2 --ack-timeout 0 --retry-cnt 7").wait();
-    assert_eq!(hung.expect(0).json()["results"][0]["abandoned"], true);
+    assert_eq!(hung.json(0)["results"][0]["abandoned"], true);
     let cut = lab("retry --device sim:loss=1").wait().expect(1);
     assert!(cut.stdout.contains("No connection could be made"), "{}", cut.stdout);
 }
@@ -203,8 +206,7 @@ fn csv_and_the_heat_map_have_one_entry_for_each_setting() {
     let folder = tempfile::tempdir().unwrap();
     let plot = folder.path().join("<a&b>.svg").display().to_string();
     let arguments = "--device sim:seed=1,delay=2us --min-rnr-timer 1,12,0.64ms --messages 20";
-    let csv = run(crate::support::EAGERLINK, &format!("lab retry {arguments} --csv --plot {plot}"))
-        .stdout;
+    let csv = run(EAGERLINK, &format!("lab retry {arguments} --csv --plot {plot}")).stdout;
     assert!(csv.starts_with("retry_cnt,rnr_retry,ack_timeout,min_rnr_timer,sent,delivered,"));
     assert_eq!(csv.lines().filter(|line| line.contains(",\"sim:seed=1,delay=2us\",")).count(), 8);
     let svg = std::fs::read_to_string(plot).unwrap();
@@ -234,15 +236,14 @@ fn bad_usage_is_refused_with_its_cause() {
         ("ip --device shm --tun a/b --listen 127.0.0.1:0", "interface name"),
         ("ip --device shm --tun el0 --mode xrc --listen 127.0.0.1:0", "rc, uc or ud"),
     ] {
-        let ended = lab(arguments).wait().expect(2);
-        assert!(ended.stderr.contains(cause) && ended.stdout.is_empty(), "{}", ended.stderr);
+        lab(arguments).wait().assert_refusal(2, &[cause]);
     }
 }
 
 #[test]
 fn a_plot_that_cannot_be_written_fails_before_the_sweep() {
-    let ended = lab("retry --device sim --plot /nonexistent/map.svg").wait().expect(1);
-    assert!(ended.stderr.contains("cannot write") && ended.stdout.is_empty(), "{}", ended.stderr);
+    let ended = lab("retry --device sim --plot /nonexistent/map.svg").wait();
+    ended.assert_refusal(1, &["cannot write"]);
 }
 
 #[test]
@@ -250,13 +251,13 @@ fn the_device_variable_applies_unless_a_flag_names_another() {
     for (flag, device) in [("", "sim:seed=3"), (" --device sim", "sim")] {
         let line =
             format!("EAGERLINK_DEVICE=sim:seed=3 {EAGERLINK} lab retry --messages 1 --json{flag}");
-        assert_eq!(run("env", &line).json()["device"], device);
+        assert_eq!(run("env", &line).json(0)["device"], device);
     }
 }
 
 mod rxe {
     use super::*;
-    use crate::support::Loss;
+    use crate::common::Undo;
 
     const DEVICES: &str = "--device rxe0 --peer-device rxe1";
 
@@ -278,7 +279,7 @@ mod rxe {
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
     fn a_full_queueing_discipline_fails_sends_with_a_status_that_is_named() {
-        let _shaped = Loss::by("tbf rate 2mbit burst 16k limit 20k");
+        let _shaped = Undo::shaping("tbf rate 2mbit burst 16k limit 20k");
         let report = sweep(&format!("{DEVICES} --retry-cnt 6 --rnr-retry 7 --messages 32"));
         assert!(count(&rows(&report)[0]["errors"], "WR_FLUSH_ERR") > 0, "{report}");
         let conclusion = report["conclusion"].as_str().unwrap();
@@ -289,7 +290,7 @@ mod rxe {
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
     fn loss_is_cured_by_retry_cnt_alone() {
-        let _loss = Loss::percent(3);
+        let _loss = Undo::loss(3);
         let load = "--messages 150 --window 4 --receiver-depth 8 --ack-timeout 14";
         let report = sweep(&format!("{DEVICES} {load}"));
         assert_loss(&report);

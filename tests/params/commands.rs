@@ -1,33 +1,23 @@
 //! The commands as scripts use them. Variables are tested here, where each run has its own.
 
-use std::{
-    fs,
-    process::{Command, Output},
-};
+use std::{fs, process::Command};
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-use crate::{assert_mentions, default_section, own_section};
+use crate::{
+    assert_mentions,
+    common::{EAGERLINK, Ended, Folder},
+    default_section, own_section,
+};
 
 const EXPLAIN: &str = "params explain --vendor 0xabc --part 5";
 
-/// A folder to run `eagerlink` in.
-pub struct Folder(TempDir);
-
+/// `eagerlink`, run in the folder.
 impl Folder {
-    pub fn with(files: &[(&str, &str)]) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        for (name, text) in files {
-            fs::write(folder.path().join(name), text).unwrap();
-        }
-        Self(folder)
-    }
-
     /// `line` is the arguments, after any `NAME=value` words as in a shell.
     pub fn command(&self, line: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_eagerlink"));
-        command.env_clear().current_dir(&self.0);
+        let mut command = Command::new(EAGERLINK);
+        command.env_clear().current_dir(self);
         let mut words = line.split_whitespace().peekable();
         while let Some(variable) = words.next_if(|word| word.contains('=')) {
             command.envs(variable.split_once('='));
@@ -36,20 +26,14 @@ impl Folder {
         command
     }
 
-    pub fn run(&self, line: &str) -> Output {
-        self.command(line).output().unwrap()
+    pub fn run(&self, line: &str) -> Ended {
+        Ended::of(&mut self.command(line))
     }
 
     #[track_caller]
     pub fn json(&self, line: &str) -> Value {
-        let output = self.run(&format!("{line} --json"));
-        assert!(output.status.success(), "{}", stderr(&output));
-        serde_json::from_slice(&output.stdout).unwrap()
+        self.run(&format!("{line} --json")).json(0)
     }
-}
-
-pub fn stderr(output: &Output) -> String {
-    String::from_utf8_lossy(&output.stderr).into()
 }
 
 #[test]
@@ -62,9 +46,7 @@ fn check_reports_counts_and_warnings() {
         { "path": "empty.ini", "sections": 0, "id_pairs": 0, "warnings": [] },
     ]);
     assert_eq!(folder.json("params check a.ini empty.ini")["files"], files);
-    let strict = folder.run("params check --strict a.ini");
-    assert_eq!(strict.status.code(), Some(1));
-    assert_mentions(stderr(&strict), &[warning]);
+    assert_mentions(folder.run("params check --strict a.ini").expect(1).stderr, &[warning]);
 }
 
 #[test]
@@ -83,9 +65,7 @@ fn bad_input_exits_with_2_and_prints_no_result() {
         ("params explain --vendor 1".into(), &["--part"]),
     ];
     for (line, causes) in cases {
-        let output = folder.run(&format!("{line} --json"));
-        assert_eq!((output.status.code(), output.stdout.len()), (Some(2), 0), "{line}");
-        assert_mentions(stderr(&output), causes);
+        folder.run(&format!("{line} --json")).assert_refusal(2, causes);
     }
 }
 
@@ -142,8 +122,7 @@ fn variables_and_flags_shut_the_gate_and_never_open_it() {
 
 #[test]
 fn a_variable_that_does_nothing_warns() {
-    let warnings =
-        |variable: &str| stderr(&Folder::with(&[]).run(&format!("{variable} {EXPLAIN}")));
+    let warnings = |variable: &str| Folder::with(&[]).run(&format!("{variable} {EXPLAIN}")).stderr;
     assert_mentions(warnings("EAGERLINK_USE_EAGER_RDMA=1"), &["can only turn eager RDMA off"]);
     assert_mentions(warnings("EAGERLINK_IN_ORDER_HOSTS=aarch64"), &["is ignored"]);
     assert_mentions(warnings("EAGERLINK_RETRY_COUNT=1"), &["did you mean EAGERLINK_RETRY_CNT?"]);
@@ -165,7 +144,7 @@ fn check_says_which_sections_match_a_device_here() {
         { "path": "a.ini", "line": 5, "name": "memory", "default": false, "devices": ["shm"] },
     ]);
     assert_eq!(folder.json("params check a.ini")["sections"], sections);
-    let table = String::from_utf8(folder.run("params check a.ini").stdout).unwrap();
+    let table = folder.run("params check a.ini").text(0);
     assert_mentions(table, &["a.ini:1  own     nothing", "a.ini:5  memory  shm"]);
 }
 
@@ -192,9 +171,8 @@ fn a_file_name_cannot_steer_the_terminal() {
     let name = "\x1b[2J\".ini";
     let folder = Folder::with(&[(name, &own_section("use_eager_rdma = 1\ncolour = red"))]);
     for line in [format!("params check {name}"), format!("{EXPLAIN} --params {name}")] {
-        let output = folder.run(&line);
-        assert!(output.status.success());
-        assert!(![output.stdout, output.stderr].concat().contains(&0x1b));
+        let Ended { stdout, stderr, .. } = folder.run(&line).expect(0);
+        assert!(!(stdout + &stderr).contains('\x1b'));
     }
     assert_eq!(folder.json(&format!("params check {name}"))["files"][0]["path"], name);
 }
@@ -204,19 +182,16 @@ fn a_closed_pipe_is_fine_and_a_full_disk_is_not() {
     let folder = Folder::with(&[]);
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let closed = folder.command(EXPLAIN).stdout(writer).output().unwrap();
-    assert_eq!((closed.status.code(), stderr(&closed)), (Some(0), String::new()));
+    assert_eq!(Ended::of(folder.command(EXPLAIN).stdout(writer)).expect(0).stderr, "");
     let full = fs::File::options().write(true).open("/dev/full").unwrap();
-    let full = folder.command(EXPLAIN).stdout(full).output().unwrap();
-    assert_eq!(full.status.code(), Some(1));
-    assert_mentions(stderr(&full), &["cannot write to standard output"]);
+    let full = Ended::of(folder.command(EXPLAIN).stdout(full));
+    full.assert_refusal(1, &["cannot write to standard output"]);
 }
 
 #[test]
 fn completions_know_the_flags() {
     for shell in ["bash", "zsh", "fish"] {
-        let script = Folder::with(&[]).run(&format!("completions {shell}")).stdout;
-        let script = String::from_utf8(script).unwrap();
+        let script = Folder::with(&[]).run(&format!("completions {shell}")).text(0);
         assert_mentions(&script, &["device-says-in-order", "alltoall", "version"]);
         assert!(
             !script.contains("takes its orders") && !script.contains("bench__follow"),

@@ -2,10 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{
-    assert_mentions,
-    commands::{Folder, stderr},
-};
+use crate::common::{Folder, assert_mentions};
 
 #[track_caller]
 fn listed(report: &Value, name: &str) -> Value {
@@ -39,7 +36,7 @@ fn shm_is_listed_with_the_ring_on_unless_that_is_turned_off() {
         assert_eq!(shm["eager_rdma"], false);
         assert_mentions(&shm["reason"], &[reason]);
     }
-    let table = String::from_utf8(folder.run("devices").stdout).unwrap();
+    let table = folder.run("devices").text(0);
     assert_mentions(table, &["eager RDMA", "0x73686d", "shm: use_eager_rdma = 1"]);
 }
 
@@ -47,8 +44,7 @@ fn shm_is_listed_with_the_ring_on_unless_that_is_turned_off() {
 fn a_missing_device_is_an_error_and_no_other_is_shown() {
     for command in ["devices", "params explain"] {
         let output = Folder::with(&[]).run(&format!("{command} --device absent0 --json"));
-        assert_eq!((output.status.code(), output.stdout.len()), (Some(1), 0));
-        assert_mentions(stderr(&output), &["absent0", "shm"]);
+        output.assert_refusal(1, &["absent0", "shm"]);
     }
 }
 
@@ -115,7 +111,7 @@ fn an_adapter_that_tears_writes_works_once_the_user_says_off_in_any_way() {
     let status = |variable: &str| {
         let device = "sim:vendor=0x2c9,part=4099,placement=shuffled,query=absent";
         let line = format!("{variable} bench latency --sizes 4K --verify --device {device}");
-        folder.run(&line).status.code()
+        folder.run(&line).code
     };
     assert_eq!(status("EAGERLINK_PARAMS=site"), Some(1));
     assert_eq!(status("EAGERLINK_PARAMS=site EAGERLINK_IN_ORDER_PLACEMENT=never"), Some(0));
@@ -143,18 +139,16 @@ mod rxe {
 
 mod host_rig {
     use super::*;
-    use crate::mlx5_rig;
+    use crate::common::{EAGERLINK, Ended, mlx5_rig};
 
     fn on_rig(options: &str, line: &str) -> Value {
         on_rig_with(options, line, &[])
     }
 
     fn on_rig_with(options: &str, line: &str, variables: &[(&str, &str)]) -> Value {
-        let mut command = mlx5_rig::command(options, env!("CARGO_BIN_EXE_eagerlink"));
+        let mut command = mlx5_rig::command(options, EAGERLINK);
         command.args(line.split(' ')).arg("--json").envs(variables.iter().copied());
-        let output = command.output().unwrap();
-        assert!(output.status.success(), "{}", stderr(&output));
-        serde_json::from_slice(&output.stdout).unwrap()
+        Ended::of(&mut command).json(0)
     }
 
     #[test]

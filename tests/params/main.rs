@@ -2,18 +2,18 @@
 
 #[cfg(feature = "cli")]
 mod commands;
+#[path = "../common/mod.rs"]
+mod common;
 #[cfg(feature = "cli")]
 mod devices;
 mod files;
 mod gate;
 mod layers;
-#[cfg(feature = "cli")]
-#[path = "../../rigs/mlx5/harness.rs"]
-mod mlx5_rig;
 mod off;
 mod reference;
 mod units;
 
+use common::assert_mentions;
 use eagerlink::params::{Params, ParamsBuilder, Settings};
 
 /// The ids of a device that no shipped file knows.
@@ -42,12 +42,4 @@ fn settings_from(keys: &str) -> Settings {
 
 fn number(settings: &Settings, key: &str) -> Option<u64> {
     settings.get(key).unwrap().number()
-}
-
-#[track_caller]
-fn assert_mentions(text: impl ToString, parts: &[&str]) {
-    let text = text.to_string();
-    for part in parts {
-        assert!(text.contains(part), "{part:?} is missing from {text:?}");
-    }
 }

@@ -1,18 +1,13 @@
 //! `eagerlink qualify`, run as an adapter's owner runs it.
 #![cfg(feature = "cli")]
 
-#[path = "../../rigs/mlx5/harness.rs"]
-mod mlx5_rig;
-#[path = "../common/process.rs"]
-mod process;
+#[path = "../common/mod.rs"]
+mod common;
 
 use std::fs;
 
-use eagerlink::params::Params;
-use process::{Ended, Process, free_address};
+use common::{EAGERLINK, Ended, Process, free_address, mlx5_rig};
 use serde_json::Value;
-
-const EAGERLINK: &str = env!("CARGO_BIN_EXE_eagerlink");
 
 const SOME_CHECKS: [&str; 11] = [
     "doctor",
@@ -46,18 +41,13 @@ fn failed(report: &Value) -> Vec<&str> {
     checks(report).filter(|it| it["ok"] != true).map(|it| it["name"].as_str().unwrap()).collect()
 }
 
-/// What `key` is for the device, once the report's section has been pasted.
 fn after_pasting(report: &Value, key: &str) -> String {
-    let section = report["params"].as_str().unwrap();
-    let params = Params::builder().ignore_environment().text("found", section).load().unwrap();
-    assert!(params.warnings().is_empty() && section.contains("vendor_id"), "{section}");
-    let id = |key: &str| report["device"][key].as_u64().unwrap() as u32;
-    params.settings(id("vendor_id"), id("vendor_part_id")).get(key).unwrap().text().into()
+    common::after_pasting(report, &report["device"], key)
 }
 
 #[track_caller]
 fn report_of(ended: Ended, code: i32) -> Value {
-    let report = ended.expect(code).json();
+    let report = ended.json(code);
     let text = report.to_string();
     for private in
         ["guaranteed", "fe80:", "127.0.0.1", "10.77.", "10.79.", "LID 1", "LID 2", "pair 0x"]
@@ -152,7 +142,7 @@ fn a_missing_device_is_a_finding_at_both_ends_and_bad_usage_is_not() {
     for flags in
         ["--device sim:what", "--device sim --listen 127.0.0.1:0", "--case none", "--out -"]
     {
-        assert_eq!(qualify(flags).wait().expect(2).stdout, "", "{flags}");
+        assert_eq!(qualify(flags).wait().text(2), "", "{flags}");
     }
 }
 
@@ -161,11 +151,7 @@ mod host_rig {
 
     fn on_connectx(options: &str, flags: &str) -> Ended {
         let mut command = mlx5_rig::command(options, EAGERLINK);
-        let output =
-            command.args(["qualify", "--json"]).args(flags.split_whitespace()).output().unwrap();
-        let [stdout, stderr] =
-            [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
-        Ended { code: output.status.code(), stdout, stderr }
+        Ended::of(command.args(["qualify", "--json"]).args(flags.split_whitespace()))
     }
 
     #[test]

@@ -1,30 +1,28 @@
 //! `eagerlink soak`, scaled down.
 #![cfg(feature = "cli")]
 
-use std::process::{Command, Output};
+#[path = "../common/mod.rs"]
+mod common;
 
+use std::process::Command;
+
+use common::{EAGERLINK, Ended, count};
 use serde_json::Value;
 
-fn soak(arguments: &str) -> Output {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_eagerlink"));
-    command.arg("soak").args(arguments.split(' ')).env_clear().output().unwrap()
+fn soak(arguments: &str) -> Ended {
+    Ended::of(Command::new(EAGERLINK).arg("soak").args(arguments.split(' ')).env_clear())
 }
 
 /// Runs a soak that must find nothing, and checks that it did all that it is meant to.
 fn passes(messages: u64, arguments: &str, paths: &[&str]) -> Value {
-    let output = soak(&format!("--json --messages {messages} {arguments}"));
-    let (out, err) =
-        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
-    assert!(output.status.success(), "{out}{err}");
-    let report: Value = serde_json::from_str(&out).unwrap();
-    let count = |value: &Value| value.as_u64().unwrap();
-    assert!(report["problem"].is_null() && count(&report["messages"]) >= messages, "{out}");
-    let fates = ["closed", "removed", "killed"].map(|key| count(&report[key]));
-    assert!(fates.iter().all(|&peers| peers > 0) && count(&report["stopped"]) > 0, "{out}");
-    assert_eq!(count(&report["joined"]), fates.iter().sum::<u64>(), "{out}");
-    assert!(paths.iter().all(|path| count(&report["paths"][path]) > 0), "{out}");
+    let report = soak(&format!("--json --messages {messages} {arguments}")).json(0);
+    assert!(report["problem"].is_null() && count(&report, "messages") >= messages, "{report}");
+    let fates = ["closed", "removed", "killed"].map(|key| count(&report, key));
+    assert!(fates.iter().all(|&peers| peers > 0) && count(&report, "stopped") > 0, "{report}");
+    assert_eq!(count(&report, "joined"), fates.iter().sum::<u64>(), "{report}");
+    assert!(paths.iter().all(|path| count(&report["paths"], path) > 0), "{report}");
     let resources = report["resources"].as_array().unwrap();
-    assert!(resources.len() == 6 && resources.iter().all(|it| count(&it["late"]) > 0), "{out}");
+    assert!(resources.len() == 6 && resources.iter().all(|it| count(it, "late") > 0), "{report}");
     report
 }
 
@@ -38,9 +36,7 @@ fn a_short_soak_takes_every_path_and_finds_nothing() {
 #[test]
 fn a_simulated_fabric_is_refused_at_either_end() {
     for flags in ["--device sim", "--device shm --peer-device sim"] {
-        let output = soak(flags);
-        assert_eq!(output.status.code(), Some(2), "{output:?}");
-        assert!(String::from_utf8_lossy(&output.stderr).contains("peer processes"), "{output:?}");
+        soak(flags).assert_refusal(2, &["peer processes"]);
     }
 }
 

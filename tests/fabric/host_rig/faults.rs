@@ -3,10 +3,7 @@
 use serde_json::json;
 
 use super::{Rig, TREE_16, fat_tree};
-use crate::{
-    commands::{Ran, columns},
-    fixture,
-};
+use crate::{commands::columns, common::Ended, fixture};
 
 fn small_tree() -> Rig {
     Rig::routed(&fat_tree(TREE_16), "ftree")
@@ -32,14 +29,16 @@ fn ports_is_complete_and_in_order_when_30_percent_of_queries_are_lost() {
 #[ignore = "needs ibsim, OpenSM and infiniband-diags: run scripts/test"]
 fn errors_in_another_subnet_are_found_only_from_there() {
     let rig = small_tree();
-    Ran::new(rig.ibsim().args(["route", "minhop", "island"]).env("SIM_HOST", "islandhost")).text(0);
+    Ended::of(rig.ibsim().args(["route", "minhop", "island"]).env("SIM_HOST", "islandhost"))
+        .text(0);
     rig.set_counter("host0010", 2, "SymbolErrorCounter", 500);
     let here = rig.fabric("errors --json").json(0);
     assert_eq!(
         json!([here["bad_ports"], here["query_failures"], here["ports_checked"]]),
         json!([[], 0, 64])
     );
-    let there = Ran::new(rig.fabric_command("errors --json").env("SIM_HOST", "islandhost")).json(1);
+    let there =
+        Ended::of(rig.fabric_command("errors --json").env("SIM_HOST", "islandhost")).json(1);
     assert_eq!(columns(&there["bad_ports"], &["node", "port"]), json!([["host0010", 2]]));
     assert_eq!(there["query_failures"], 0);
 }
@@ -157,7 +156,7 @@ fn a_trace_shows_the_counters_and_the_dead_cable_on_its_way() {
 #[ignore = "needs ibsim, OpenSM and infiniband-diags: run scripts/test"]
 fn a_subnet_without_a_manager_can_be_discovered_and_is_not_clean() {
     let rig = Rig::start(&fat_tree(""));
-    let from_switch = Ran::new(rig.fabric_command("discover --json").env("SIM_HOST", "spine000"));
+    let from_switch = Ended::of(rig.fabric_command("discover --json").env("SIM_HOST", "spine000"));
     assert_eq!(from_switch.json(0)["summary"]["links"], 24);
     rig.write("saved", "earlier counters");
     assert_eq!(rig.fabric("errors --json --save-baseline saved").json(1)["ports_checked"], 0);
@@ -175,8 +174,7 @@ fn a_named_device_is_used_or_refused_and_never_replaced() {
     );
     for device in ["absent0", "ibsim0:7"] {
         let ran = rig.fabric(&format!("ports --device {device}"));
-        assert!(ran.stderr.contains("there is no InfiniBand port"), "{ran:?}");
-        assert_eq!(ran.text(1), "");
+        ran.assert_refusal(1, &["there is no InfiniBand port"]);
     }
 }
 

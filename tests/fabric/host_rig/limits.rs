@@ -1,11 +1,11 @@
 //! Input without end, in 512 MiB of address space.
 
-use crate::commands::Files;
+use crate::common::Folder;
 
 #[test]
 #[ignore = "reads millions of lines: run scripts/test"]
 fn each_reader_refuses_input_without_end_and_names_its_limit() {
-    let files = Files::with_tables("");
+    let files = Folder::with_tables("");
     let (topology, other) =
         ("discover --topology", |flag| format!("discover --topology net {flag}"));
     let table = "Unicast lids [0xbffe-0xbfff] of switch Lid 2 guid 0x2c90300200000 (s):";
@@ -31,6 +31,6 @@ fn each_reader_refuses_input_without_end_and_names_its_limit() {
     ] {
         let ran = files
             .in_shell(&format!("({input}) | (ulimit -v 524288; \"$0\" fabric {flags} /dev/stdin)"));
-        assert!(ran.status == 2 && ran.stderr.contains(limit), "{input}: {ran:?}");
+        assert!(ran.code == Some(2) && ran.stderr.contains(limit), "{input}: {ran:?}");
     }
 }

@@ -6,11 +6,9 @@ mod limits;
 mod output;
 mod standin;
 
-use std::{fs, path::Path, process::Command};
+use std::{ops::Deref, path::Path, process::Command};
 
-use tempfile::TempDir;
-
-use crate::commands::{EAGERLINK, Ran};
+use crate::common::{EAGERLINK, Ended, Folder};
 
 const TREE_16: &str = "--dual-down 5 --dual-island 10";
 const TREE_648: &str = "--leaves 36 --spines 18 --hosts 18 --radix 36";
@@ -20,17 +18,16 @@ fn script(name: &str) -> Command {
 }
 
 fn fat_tree(flags: &str) -> String {
-    Ran::new(script("fat-tree.py").args(flags.split_whitespace())).text(0)
+    Ended::of(script("fat-tree.py").args(flags.split_whitespace())).text(0)
 }
 
 /// A running simulator in a folder of its own.
-struct Rig(TempDir);
+struct Rig(Folder);
 
 impl Rig {
     fn start(net: &str) -> Self {
-        let rig = Self(tempfile::tempdir().unwrap());
-        rig.write("net", net);
-        Ran::new(rig.ibsim().args(["start", "net"])).text(0);
+        let rig = Self(Folder::with(&[("net", net)]));
+        Ended::of(rig.ibsim().args(["start", "net"])).text(0);
         rig
     }
 
@@ -48,7 +45,7 @@ impl Rig {
 
     /// Runs OpenSM, which leaves its dumps in `dumps/`.
     fn route(&self, engine: &str, flags: &str) {
-        Ran::new(self.ibsim().args(["route", engine, "dumps"]).args(flags.split_whitespace()))
+        Ended::of(self.ibsim().args(["route", engine, "dumps"]).args(flags.split_whitespace()))
             .text(0);
         let configured = format!("{engine} tables configured on all switches");
         assert!(
@@ -58,7 +55,7 @@ impl Rig {
     }
 
     fn console(&self, line: &str) {
-        Ran::new(self.ibsim().args(["console", line])).text(0);
+        Ended::of(self.ibsim().args(["console", line])).text(0);
     }
 
     fn set_counter(&self, node: &str, port: u8, counter: &str, value: u32) {
@@ -67,7 +64,7 @@ impl Rig {
 
     /// The output of a program on the first host.
     fn tool(&self, line: &str) -> String {
-        Ran::new(self.ibsim().arg("run").args(line.split(' '))).text(0)
+        Ended::of(self.ibsim().arg("run").args(line.split(' '))).text(0)
     }
 
     fn fabric_command(&self, line: &str) -> Command {
@@ -76,16 +73,16 @@ impl Rig {
         command
     }
 
-    fn fabric(&self, line: &str) -> Ran {
-        Ran::new(&mut self.fabric_command(line))
+    fn fabric(&self, line: &str) -> Ended {
+        Ended::of(&mut self.fabric_command(line))
     }
+}
 
-    fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.0.path().join(name)).unwrap()
-    }
+impl Deref for Rig {
+    type Target = Folder;
 
-    fn write(&self, name: &str, content: &str) {
-        fs::write(self.0.path().join(name), content).unwrap();
+    fn deref(&self) -> &Folder {
+        &self.0
     }
 }
 

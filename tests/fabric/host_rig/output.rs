@@ -4,7 +4,7 @@ use std::process::Command;
 
 use super::{Rig, fat_tree};
 use crate::{
-    commands::{EAGERLINK, Files, Ran},
+    common::{EAGERLINK, Ended, Folder},
     fixture,
 };
 
@@ -12,10 +12,10 @@ use crate::{
 #[ignore = "needs Graphviz and rsvg-convert: run scripts/test"]
 fn a_name_full_of_markup_stays_text_in_drawings() {
     let name = r#"<b>&amp;"];\N"#;
-    let files = Files::new(&fixture("ibnetdiscover.txt").replace("leaf001", name), "");
+    let files = Folder::with_subnet(&fixture("ibnetdiscover.txt").replace("leaf001", name), "");
     files.fabric("discover --dot graph --svg picture").text(0);
     let run = |program, arguments: &[&str]| {
-        Ran::new(Command::new(program).args(arguments).current_dir(&files.0)).text(0)
+        Ended::of(Command::new(program).args(arguments).current_dir(&files)).text(0)
     };
     let graph: serde_json::Value = serde_json::from_str(&run("dot", &["-Tjson", "graph"])).unwrap();
     let objects = graph["objects"].as_array().unwrap().iter();
@@ -24,8 +24,7 @@ fn a_name_full_of_markup_stays_text_in_drawings() {
     assert_eq!(graph["edges"].as_array().unwrap().len(), 12);
 
     run("rsvg-convert", &["picture", "-o", "picture.png"]);
-    let picture = std::fs::read_to_string(files.0.path().join("picture")).unwrap();
-    assert!(picture.contains(r#">&lt;b&gt;&amp;amp;"];\N</text>"#));
+    assert!(files.read("picture").contains(r#">&lt;b&gt;&amp;amp;"];\N</text>"#));
 }
 
 #[test]
@@ -46,7 +45,7 @@ fn progress_shows_on_a_terminal_and_nowhere_else() {
     let line = format!("'{}' run '{EAGERLINK}' fabric errors", rig.ibsim().get_program().display());
     let mut terminal = Command::new("script");
     terminal.args(["-qec", &line, "/dev/null"]).current_dir(&rig.0).env("TERM", "xterm");
-    let screen = Ran::new(&mut terminal).text(0);
+    let screen = Ended::of(&mut terminal).text(0);
     let piped = rig.fabric("errors").stderr;
     for stage in ["discovering the subnet [", "reading error counters ["] {
         assert!(screen.contains(stage) && !piped.contains(stage), "{screen}");

@@ -1,30 +1,31 @@
 //! The live commands over the stand-in libibumad in `umad.c`.
 
-use std::{fs, process::Command};
+use std::process::Command;
 
 use serde_json::json;
-use tempfile::TempDir;
 
-use crate::commands::{EAGERLINK, Ran, columns};
+use crate::{
+    commands::columns,
+    common::{EAGERLINK, Ended, Folder},
+};
 
 const VERSIONS: &str = "IBUMAD_1.0 { umad_*; }; IBUMAD_1.4 { umad_get_smi_gsi_pair_by_ca_name; };";
 
-struct Standin(TempDir);
+struct Standin(Folder);
 
 impl Standin {
     fn build() -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("versions"), VERSIONS).unwrap();
+        let folder = Folder::with(&[("versions", VERSIONS)]);
         let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fabric/host_rig/umad.c");
         let flags = ["-shared", "-fPIC", "-Wl,--version-script=versions", "-o", "umad.so", source];
-        Ran::new(Command::new("cc").args(flags).current_dir(&folder)).text(0);
+        Ended::of(Command::new("cc").args(flags).current_dir(&folder)).text(0);
         Self(folder)
     }
 
-    fn fabric(&self, line: &str) -> Ran {
+    fn fabric(&self, line: &str) -> Ended {
         let mut command = Command::new(EAGERLINK);
-        command.env("EAGERLINK_LIBIBUMAD", self.0.path().join("umad.so"));
-        Ran::new(command.arg("fabric").args(line.split(' ')))
+        command.env("EAGERLINK_LIBIBUMAD", self.0.path("umad.so"));
+        Ended::of(command.arg("fabric").args(line.split(' ')))
     }
 }
 
@@ -50,7 +51,6 @@ fn each_refusal_by_the_kernel_gets_its_own_advice() {
         ("discover --device mlx5_3", 1, "use the physical one"),
         ("ports --path 0,2", 2, "must leave by the port that asks"),
     ] {
-        let ran = standin.fabric(line);
-        assert!(ran.status == status && ran.stderr.contains(advice), "{line}: {ran:?}");
+        standin.fabric(line).assert_refusal(status, &[advice]);
     }
 }

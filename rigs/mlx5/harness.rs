@@ -114,7 +114,6 @@ pub struct Controls {
     pub bound_windows: AtomicI64,
     pub live_objects: AtomicI64,
     pub lose_rc: AtomicI64,
-    pub lose_ud: AtomicI64,
     pub misplace_writes: AtomicI64,
     pub fail_destroy_qp: AtomicI64,
     pub was_reset: AtomicI64,

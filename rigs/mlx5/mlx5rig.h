@@ -48,7 +48,6 @@ struct mlx5rig_controls {
     _Atomic int64_t bound_windows;   /* binds that have run */
     _Atomic int64_t live_objects;    /* created and not destroyed, even if their device has been closed */
     _Atomic int64_t lose_rc;         /* this many RC requests exceed their retries, undelivered */
-    _Atomic int64_t lose_ud;         /* this many datagrams vanish */
     _Atomic int64_t misplace_writes; /* this many RDMA writes have their first byte inverted */
     _Atomic int64_t fail_destroy_qp; /* while not 0, destroying a queue pair fails */
     _Atomic int64_t was_reset;       /* while not 0, a destroy releases its object and says EIO */

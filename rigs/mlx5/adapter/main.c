@@ -96,7 +96,6 @@ static void create_controls(void)
         (controls = mmap(NULL, sizeof *controls, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)) == MAP_FAILED)
         err(EXIT_RIG, "cannot create %s", path);
     close(fd);
-    controls->was_reset = getenv("MLX5_RIG_DESTROY_EIO") != NULL;
 }
 
 static void create_devices(void)

@@ -147,8 +147,7 @@ static int execute(struct qp *qp, struct wqe *wqe)
         return NO_ANSWER;
 
     if (qp->type == IBV_QPT_UD) {
-        if (!take_one(&controls->lose_ud))
-            send_datagram(qp, wqe, payload);
+        send_datagram(qp, wqe, payload);
         return 0;
     }
     struct qp *peer = other_end(qp);

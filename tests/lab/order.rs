@@ -1,7 +1,7 @@
 use serde_json::Value;
 
 use crate::{
-    common::{after_pasting, count, free_address},
+    common::{Folder, after_pasting, count, free_address},
     lab,
 };
 
@@ -63,6 +63,18 @@ fn a_clean_run_leaves_a_never_and_a_guarantee_as_they_are() {
     assert_whole("--device sim:vendor=0xffffff --iters 1", 30, "never");
     assert_whole("--device sim --set in_order_placement=never --iters 1", 30, "never");
     assert_whole("--device sim:vendor=0x2c9,part=0x5a44 --iters 1", 30, "guaranteed");
+}
+
+#[test]
+fn a_never_for_one_port_at_the_other_host_is_not_loosened() {
+    let never = "[x]\nvendor_id = 0x73686d\nvendor_part_id = 0\ndevice_name = shm\n\
+                 in_order_placement = never";
+    let (folder, address) = (Folder::with(&[("site.ini", never)]), free_address());
+    let site = folder.path("site.ini");
+    let listener =
+        lab(&format!("order --device shm --listen {address} --params {}", site.display()));
+    assert_whole(&format!("--device shm --connect {address} --iters 1"), 30, "never");
+    listener.wait().expect(0);
 }
 
 mod rxe {

@@ -6,7 +6,7 @@ mod common;
 
 use std::fs;
 
-use common::{EAGERLINK, Ended, Process, free_address, mlx5_rig};
+use common::{EAGERLINK, Ended, Folder, Process, free_address, mlx5_rig};
 use serde_json::Value;
 
 const SOME_CHECKS: [&str; 11] = [
@@ -68,8 +68,8 @@ fn passed(ended: Ended) -> Value {
 
 #[test]
 fn shm_passes_and_the_saved_report_is_the_printed_one() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("report.json");
+    let folder = Folder::with(&[]);
+    let path = folder.path("report.json");
     let report = passed(qualify(&format!("--device shm --out {}", path.display())).wait());
     assert!(detail(&report, "verified stream").contains("eager-rdma"));
     assert_eq!(after_pasting(&report, "in_order_placement"), "query");
@@ -113,10 +113,17 @@ fn an_unknown_device_is_permitted_the_ring_only_if_it_says_yes_and_tears_nothing
 }
 
 #[test]
-fn a_shipped_never_stands_against_a_clean_run_and_a_yes() {
-    let report = passed(qualify("--device sim:vendor=0x626d74").wait());
-    let keys = ["use_eager_rdma", "in_order_placement"].map(|key| after_pasting(&report, key));
-    assert_eq!(keys, ["0", "never"]);
+fn a_never_that_is_shipped_or_for_one_port_stands_against_a_clean_run_and_a_yes() {
+    let never = "[x]\nvendor_id = 0xabc\nvendor_part_id = 5\ndevice_name = sim\n\
+                 in_order_placement = never";
+    let folder = Folder::with(&[("site.ini", never)]);
+    let peer = format!("sim:vendor=0xabc,part=5 --params {}", folder.path("site.ini").display());
+    let report =
+        passed(qualify(&format!("--device sim:vendor=0x626d74 --peer-device {peer}")).wait());
+    for end in ["device", "peer"] {
+        let pasted = |key| common::after_pasting(&report, &report[end], key);
+        assert_eq!(["use_eager_rdma", "in_order_placement"].map(pasted), ["0", "never"], "{end}");
+    }
 }
 
 #[test]

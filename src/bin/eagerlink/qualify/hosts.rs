@@ -11,8 +11,8 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::process::{Process, Ran};
 use crate::common::{
     DeviceArgs, HostArgs,
-    dialogue::{Dialogue, Listener, garbled},
-    warn,
+    dialogue::{Dialogue, Listener},
+    usage, warn,
 };
 
 const COMMAND: &str = "qualify";
@@ -39,8 +39,9 @@ impl Hosts {
         let role = match (&hosts.listen, &hosts.connect) {
             (Some(address), _) => {
                 let mut listener = Listener::bind(address, COMMAND)?;
-                let ((), line) = listener.accept(|version| {
-                    (version == VERSION).then_some(()).ok_or_else(|| garbled("version"))
+                let ((), line) = listener.accept(|version| match version == VERSION {
+                    true => Ok(()),
+                    false => Err(usage(format!("it is not version {VERSION} of eagerlink"))),
                 })?;
                 let host = address.trim().rsplit_once(':').map_or("", |(host, _)| host);
                 Role::Listener(line.open()?, format!("{host}:{}", listener.port()))

@@ -77,7 +77,7 @@ pub fn run(args: Args, out: &Output) -> Result<Outcome> {
     let traffic = usable.then(|| traffic::run(&hosts, &mut sides, &progress));
     drop(bar);
 
-    let report = Report::new(sides, traffic, &devices.params)?;
+    let report = Report::new(sides, traffic);
     if !args.out.as_ref().is_some_and(OutputFile::is_stdout) {
         out.report(&report, &report)?;
     }

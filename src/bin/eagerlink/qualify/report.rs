@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-use eagerlink::{Result, params::Params};
 use serde::Serialize;
 
 use super::{check::Check, side::Side, traffic::Traffic};
@@ -24,7 +23,7 @@ pub struct Report {
 
 impl Report {
     /// `sides` are this end and any other. There is no `traffic` unless both were usable.
-    pub fn new(mut sides: Vec<Side>, traffic: Option<Traffic>, params: &Params) -> Result<Self> {
+    pub fn new(mut sides: Vec<Side>, traffic: Option<Traffic>) -> Self {
         let is_whole = traffic.is_some();
         let Traffic { checks: between, latency_ns, bytes_per_s } = traffic.unwrap_or_default();
         let mut checks = Vec::new();
@@ -42,8 +41,8 @@ impl Report {
         };
         let [device, peer] = [0, 1].map(|at| sides.get(at)?.end.clone());
         let simulated = device.as_ref().is_some_and(|end| end.provider == "sim");
-        let (version, params) = (env!("CARGO_PKG_VERSION"), sections(&sides, ok, params)?);
-        Ok(Self {
+        let (version, params) = (env!("CARGO_PKG_VERSION"), sections(&sides, ok));
+        Self {
             ok,
             verdict,
             version,
@@ -54,19 +53,20 @@ impl Report {
             latency_ns,
             bytes_per_s,
             params,
-        })
+        }
     }
 }
 
 /// One for each kind of device that was watched for torn writes.
-fn sections(sides: &[Side], passed: bool, params: &Params) -> Result<String> {
+fn sections(sides: &[Side], passed: bool) -> String {
     let ids = |side: &Side| side.end.as_ref().map(|end| (end.vendor_id, end.vendor_part_id));
     let mut sections = Vec::new();
     for alike in sides.chunk_by(|a, b| ids(a) == ids(b)) {
         let sum = |count: fn(&Side) -> u64| alike.iter().map(count).fold(0, u64::saturating_add);
         let (torn, writes) = (sum(|side| side.torn), sum(|side| side.writes));
         let Some(end) = alike[0].end.as_ref().filter(|_| writes > 0) else { continue };
-        let mut section = section("qualify", params, end, torn, writes)?;
+        let strictest = alike.iter().find(|side| side.placement == "never").unwrap_or(&alike[0]);
+        let mut section = section("qualify", &strictest.placement, end, torn, writes);
         if end.vendor_id != 0 {
             if passed && torn == 0 && alike.iter().all(|side| side.lacks_only_permission) {
                 section += "use_eager_rdma = 1\n";
@@ -77,7 +77,7 @@ fn sections(sides: &[Side], passed: bool, params: &Params) -> Result<String> {
         }
         sections.push(section);
     }
-    Ok(sections.join("\n"))
+    sections.join("\n")
 }
 
 impl fmt::Display for Report {

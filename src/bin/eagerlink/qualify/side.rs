@@ -18,6 +18,8 @@ pub struct Side {
     pub checks: Vec<Check>,
     /// `None` if the device does not open.
     pub end: Option<End>,
+    /// Its `in_order_placement`.
+    pub placement: String,
     /// Whether there is any use in sending through it.
     pub is_usable: bool,
     /// It says yes, each connection would ask again, and no file has decided on its ring.
@@ -45,7 +47,7 @@ impl Side {
         }
         let name = flags.port.device.as_deref().expect("it has been chosen");
         let opened = device_options(params, flags.port.gid_index).open(name);
-        if let Err(error) = opened.and_then(|device| side.ask(&device, params)) {
+        if let Err(error) = opened.and_then(|device| side.ask(&device)) {
             side.checks.push(Check::fail("device", error));
         }
         side
@@ -76,18 +78,15 @@ impl Side {
         findings.iter().any(|it| it.ok && it.name.ends_with(" transfer"))
     }
 
-    fn ask(&mut self, device: &Device, params: &Params) -> Result<()> {
-        let end = self.end.insert(End::of(device));
+    fn ask(&mut self, device: &Device) -> Result<()> {
+        self.end = Some(End::of(device));
         let (answer, has_ring) = (device.in_order_answer()?, device.eager_gate()?.is_open());
-        let setting = |key| device.settings().get(key).expect("it is a key");
-        let placement = placement(params, end)?;
-        let is_believed = answer == InOrderAnswer::Yes
-            && placement != "never"
-            && setting("in_order_placement").text() != "never";
+        self.placement = placement(device)?;
+        let is_believed = answer == InOrderAnswer::Yes && self.placement != "never";
         self.claims_order = has_ring || is_believed;
-        self.lacks_only_permission = is_believed
-            && placement == "query"
-            && *setting("use_eager_rdma").source() == Source::BuiltIn;
+        let permission = device.settings().get("use_eager_rdma").expect("it is a key");
+        self.lacks_only_permission =
+            is_believed && self.placement == "query" && *permission.source() == Source::BuiltIn;
         let answer = match answer {
             InOrderAnswer::Yes => "the device says yes",
             InOrderAnswer::No => "the device says no",

@@ -30,5 +30,5 @@ pub fn run(args: &Args, out: &Output) -> Result<Outcome> {
         (_, Some(address)) => run::connect(&devices.for_two_processes()?, address, plan)?,
         _ => run::local(&devices.pair()?, plan)?,
     };
-    found.publish(&devices.params, out)
+    found.publish(out)
 }

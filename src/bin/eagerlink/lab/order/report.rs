@@ -1,6 +1,6 @@
 //! What a run found, and the params section that follows from it.
 
-use eagerlink::{Result, params::Params};
+use eagerlink::Result;
 use serde_json::json;
 
 use super::plan::Plan;
@@ -11,6 +11,8 @@ use crate::{
 
 pub struct Findings {
     pub setup: Setup,
+    /// The receiver's `in_order_placement`.
+    pub placement: String,
     pub plan: Plan,
     /// For each case of the plan.
     pub torn: Vec<u64>,
@@ -35,9 +37,9 @@ impl Findings {
         }
     }
 
-    pub fn publish(&self, params: &Params, out: &Output) -> Result<Outcome> {
+    pub fn publish(&self, out: &Output) -> Result<Outcome> {
         let (Self { setup, plan, .. }, torn, conclusion) = (self, self.torn(), self.conclusion());
-        let params = section("lab order", params, &setup.receiver, torn, plan.messages())?;
+        let params = section("lab order", &self.placement, &setup.receiver, torn, plan.messages());
         let results = plan.cases().zip(&self.torn).map(|(case, torn)| {
             json!({ "size": case.size, "offset": case.offset, "messages": plan.iters, "torn": torn })
         });

@@ -22,6 +22,7 @@ use crate::{
         End,
         dialogue::{Dialogue, Listener, PATIENCE, garbled, parse},
         progress,
+        section::placement,
     },
     lab::record::Setup,
 };
@@ -54,7 +55,8 @@ pub fn local((here, there): &(Device, Device), plan: Plan) -> Result<Findings> {
         true => in_turns(&mut writer, &mut reader, &plan)?,
         false => side_by_side(&mut writer, &mut reader, &plan)?,
     };
-    Ok(Findings { setup: Setup::new(End::of(here), End::of(there)), plan, torn })
+    let setup = Setup::new(End::of(here), End::of(there));
+    Ok(Findings { setup, placement: placement(there)?, plan, torn })
 }
 
 /// One thread keeps a simulated run repeatable.
@@ -92,40 +94,37 @@ fn side_by_side(writer: &mut Writer, reader: &mut Reader, plan: &Plan) -> Result
 struct Introduction {
     address: Vec<u8>,
     end: End,
+    placement: String,
 }
 
-impl Introduction {
-    fn new(device: &Device, own: &Unconnected) -> Self {
-        Self { address: own.address().to_bytes().into(), end: End::of(device) }
-    }
+/// This end of a run between two processes.
+type Own = (Unconnected, Introduction);
+
+fn prepare(device: &Device) -> Result<Own> {
+    let own = Unconnected::new(device)?;
+    let address = own.address().to_bytes().into();
+    Ok((own, Introduction { address, end: End::of(device), placement: placement(device)? }))
 }
 
 pub fn connect(device: &Device, address: &str, plan: Plan) -> Result<Findings> {
-    let own = Unconnected::new(device)?;
-    let dialogue = Dialogue::connect(address, COMMAND, &(&plan, Introduction::new(device, &own)))?;
+    let own = prepare(device)?;
+    let dialogue = Dialogue::connect(address, COMMAND, &(&plan, &own.1))?;
     let (other, role) = (dialogue.expect(PATIENCE), if plan.reverse { read } else { write });
-    dialogue.share(other.and_then(|other| role(&dialogue, (own, End::of(device)), other, plan)))
+    dialogue.share(other.and_then(|other| role(&dialogue, own, other, plan)))
 }
 
 pub fn listen(device: &Device, address: &str) -> Result<Findings> {
-    let own = Unconnected::new(device)?;
+    let own = prepare(device)?;
     let ((plan, other), line) = Listener::bind(address, COMMAND)?.accept(|asked| {
         let (plan, other): (Plan, Introduction) = parse(asked)?;
         plan.check().and(QpAddress::from_bytes(&other.address)).map(|_| (plan, other))
     })?;
     let (dialogue, role) = (line.open()?, if plan.reverse { write } else { read });
-    dialogue.say(&Introduction::new(device, &own))?;
-    dialogue.share(role(&dialogue, (own, End::of(device)), other, plan))
+    dialogue.say(&own.1)?;
+    dialogue.share(role(&dialogue, own, other, plan))
 }
 
-type Own = (Unconnected, End);
-
-fn write(
-    dialogue: &Dialogue,
-    (own, end): Own,
-    other: Introduction,
-    plan: Plan,
-) -> Result<Findings> {
+fn write(dialogue: &Dialogue, (own, me): Own, other: Introduction, plan: Plan) -> Result<Findings> {
     let target = Some(RemoteMemory::from_bytes(&dialogue.expect(PATIENCE)?));
     let target = target.filter(|it| it.len() == plan.memory() as u64);
     let reader = QpAddress::from_bytes(&other.address)?;
@@ -136,13 +135,13 @@ fn write(
     if torn.len() != plan.cases().count() || torn.iter().any(|&torn| torn > plan.iters) {
         return Err(garbled("torn"));
     }
-    Ok(Findings { setup: Setup::new(end, other.end), plan, torn })
+    Ok(Findings { setup: Setup::new(me.end, other.end), placement: other.placement, plan, torn })
 }
 
-fn read(dialogue: &Dialogue, (own, end): Own, other: Introduction, plan: Plan) -> Result<Findings> {
+fn read(dialogue: &Dialogue, (own, me): Own, other: Introduction, plan: Plan) -> Result<Findings> {
     let mut reader = own.into_reader(&QpAddress::from_bytes(&other.address)?, plan.memory())?;
     let _ready: String = dialogue.ask(&reader.target().to_bytes())?;
     let torn = read_all(&mut reader, &plan, &|| dialogue.hear_within(Duration::ZERO).map(drop))?;
     dialogue.say(&torn)?;
-    Ok(Findings { setup: Setup::new(other.end, end), plan, torn })
+    Ok(Findings { setup: Setup::new(other.end, me.end), placement: me.placement, plan, torn })
 }

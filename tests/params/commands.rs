@@ -189,6 +189,18 @@ fn a_closed_pipe_is_fine_and_a_full_disk_is_not() {
 }
 
 #[test]
+fn params_from_a_pipe_are_refused_where_another_process_would_miss_them() {
+    let run = |line: &str| Ended::shell(&format!("echo '{}' | {line}", default_section("")));
+    run(&format!("'{EAGERLINK}' {EXPLAIN} --params /dev/stdin")).expect(0);
+    for line in [
+        format!("'{EAGERLINK}' bench latency --device shm --params /dev/stdin"),
+        format!("EAGERLINK_PARAMS=/dev/fd/3 '{EAGERLINK}' soak --messages 1 --device shm 3<&0"),
+    ] {
+        run(&line).assert_refusal(2, &["read only once"]);
+    }
+}
+
+#[test]
 fn completions_know_the_flags() {
     for shell in ["bash", "zsh", "fish"] {
         let script = Folder::with(&[]).run(&format!("completions {shell}")).text(0);

@@ -4,13 +4,15 @@ use std::{
     env,
     ffi::OsStr,
     ops::{Deref, DerefMut},
+    os::unix::{ffi::OsStrExt, fs::FileTypeExt},
+    path::PathBuf,
     process::{self, ChildStdin, ChildStdout, Command, Stdio},
 };
 
-use eagerlink::Result;
+use eagerlink::{Result, params::Params};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use super::dialogue::failed;
+use super::{dialogue::failed, usage};
 
 /// Dropping it kills it, and so does the end of the thread that started it.
 pub struct Child(process::Child);
@@ -18,6 +20,7 @@ pub struct Child(process::Child);
 impl Child {
     /// `streams` are its standard input, output and error. An error calls it `name`.
     pub fn start(name: &str, arguments: &[impl AsRef<OsStr>], streams: [Stdio; 3]) -> Result<Self> {
+        refuse_piped_params(arguments)?;
         let [input, output, errors] = streams;
         let start = |program| {
             let mut command = Command::new(program);
@@ -44,6 +47,19 @@ impl Child {
         // It fails only for a signal that does not exist.
         let _ = set_parent_process_death_signal(Some(Signal::KILL));
     }
+}
+
+/// A child reads the params files again. It would find a pipe empty, and run with other settings.
+fn refuse_piped_params(arguments: &[impl AsRef<OsStr>]) -> Result<()> {
+    let named = arguments.iter().filter_map(|it| it.as_ref().as_bytes().strip_prefix(b"--params="));
+    let named = named.map(|path| PathBuf::from(OsStr::from_bytes(path)));
+    let is_pipe = |path: &PathBuf| {
+        path == "/dev/stdin" || path.metadata().is_ok_and(|file| file.file_type().is_fifo())
+    };
+    named.chain(Params::environment_files()).find(is_pipe).map_or(Ok(()), |path| {
+        let path = path.display();
+        Err(usage(format!("{path} can be read only once, and each process needs it; give a file")))
+    })
 }
 
 impl Deref for Child {

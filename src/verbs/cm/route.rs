@@ -167,8 +167,7 @@ fn rejection(reason: i32) -> String {
 }
 
 /// A failed [`Route::connect`]. `?` turns it into an [`Error`].
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{error}")]
+#[derive(Clone, Debug)]
 pub struct ConnectError {
     error: Error,
     private_data: Vec<u8>,
@@ -185,6 +184,14 @@ impl ConnectError {
         &self.private_data
     }
 }
+
+impl fmt::Display for ConnectError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+impl std::error::Error for ConnectError {}
 
 impl From<Error> for ConnectError {
     fn from(error: Error) -> Self {

@@ -13,6 +13,7 @@ use std::{
 };
 
 use eagerlink::{Error, ErrorKind, Result};
+use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::common::dialogue::failed;
 
@@ -109,12 +110,9 @@ impl Tun {
 
 /// Sleeps until one of `fds` is readable.
 pub fn wait(fds: &[BorrowedFd<'_>], timeout: Duration) {
-    let entry =
-        |fd: &BorrowedFd<'_>| libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-    let mut entries: Vec<_> = fds.iter().map(entry).collect();
-    let millis = timeout.as_micros().div_ceil(1000).try_into().unwrap_or(libc::c_int::MAX);
-    // SAFETY: the pointer is to this many entries. A failure is an early return, which is fine.
-    unsafe { libc::poll(entries.as_mut_ptr(), entries.len() as libc::nfds_t, millis) };
+    let mut entries = Vec::from_iter(fds.iter().map(|fd| PollFd::new(fd, PollFlags::IN)));
+    // A failure is an early return, which is fine.
+    let _ = poll(&mut entries, timeout.try_into().ok().as_ref());
 }
 
 fn check(result: libc::c_int) -> io::Result<()> {

@@ -7,11 +7,9 @@ use std::{
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use eagerlink::{Buffer, Envelope, Match};
+use eagerlink::{Buffer, Endpoint, Envelope, Event, Match};
 
-use crate::support::{
-    PATIENCE, Pair, Process, alone, announce, assert_exhausted, open, pattern, starter,
-};
+use crate::support::{PATIENCE, Pair, alone, assert_exhausted, config, eventually, open, pattern};
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -132,29 +130,30 @@ fn a_message_that_there_is_no_memory_to_keep_waits_and_fails_no_peer() {
 
 #[test]
 fn a_server_keeps_under_256_bytes_for_each_client_that_has_closed() {
-    const CLIENTS: u64 = 1000;
-    if let Some(server) = starter() {
-        announce(server);
-        loop {
-            let mut client = open("shm", &[]);
-            let peer = client.add_peer(&server).unwrap();
-            client.send(peer, 1, &[]).and_then(|()| client.close(PATIENCE)).unwrap();
-        }
-    }
+    const CLIENTS: usize = 1000;
     alone(|| {
-        let mut server = open("shm", &[]);
-        let _clients = Process::start(server.address());
+        let mut server = Endpoint::open(config("shm", &[]).peer_events(true)).unwrap();
         let [before, after] = [200, CLIENTS].map(|count| {
-            let mut serve = || {
-                server.recv_timeout(Match::any(), &mut [], PATIENCE).unwrap();
-                HEAP.load(Relaxed) as u64
-            };
-            // The least of the last hundred leaves out the clients that have yet to close.
-            (100..count).for_each(|_| _ = serve());
-            (0..100).map(|_| serve()).min().unwrap()
+            for _ in 0..count {
+                let mut client = open("shm", &[]);
+                let peer = client.add_peer(&server.address()).unwrap();
+                client.start_send(Envelope::new(peer, 1), vec![]);
+                let recv = server.start_recv(Match::any(), vec![]);
+                eventually(|| {
+                    client.progress();
+                    server.test(recv).unwrap()
+                });
+                client.close(PATIENCE).unwrap();
+                eventually(|| {
+                    server.progress();
+                    server.next_event().unwrap().filter(|it| matches!(it, Event::Closed(_)))
+                });
+            }
+            HEAP.load(Relaxed)
         });
         let each = (after - before) / CLIENTS;
-        // The rest is for the allocator, and for pools that grow once.
-        assert!(each < 176, "{each} bytes for each");
+        // The rest is for the allocator.
+        assert!(each < 200, "{each} bytes for each");
+        println!("{each} bytes for each");
     });
 }

@@ -178,7 +178,9 @@ impl Handshake {
         if theirs.ready && !self.hello.established {
             self.hello.established = true;
             match self.queue.take_if(|end| !matches!(end, End::Target(_))) {
-                Some(End::Access(queue)) => tell(Notice::Access { rail: port.rail, queue }),
+                Some(End::Access(queue)) => {
+                    tell(Notice::Access { rail: port.rail, queue: Ok(queue) })
+                }
                 _ if self.hello.purpose == Purpose::Messages => tell(Notice::Ready {
                     is_connected: theirs.offer.is_some(),
                     share: theirs.share,

@@ -85,14 +85,10 @@ pub(super) enum Notice {
         is_connected: bool,
         share: Share,
     },
+    /// A queue pair to the peer's windows, or why there is none yet. The task then keeps trying.
     Access {
         rail: usize,
-        queue: Box<SendQueue>,
-    },
-    /// Why that queue pair is not there yet. The task keeps trying.
-    AccessDelayed {
-        rail: usize,
-        error: Error,
+        queue: Result<Box<SendQueue>>,
     },
     Windows(Result<WindowWay>),
     Lost(Fault),

@@ -11,7 +11,7 @@ use crate::{
         lane::Lane,
         memory::RemoteWindow,
         op::{Atomic, Batch, Block, Loan, OpId, State},
-        proto::{Access, Ending, LONGEST_COPY, Verb},
+        proto::{Access, Ending, LONGEST_COPY, Verb, WindowRoute},
         wire::{Envelope, PeerId},
     },
     verbs::raw::RdmaTarget,
@@ -138,8 +138,11 @@ impl Worker {
     pub fn take_lost_put(&mut self, window: &RemoteWindow) -> Option<Error> {
         let remote = &mut self.peers.get(window.peer())?.remote;
         let home = remote.peer.rail();
-        let way = remote.window_way.flatten().filter(|_| !self.rails[home].port().is_mapped());
-        remote.rma(way.map_or(home, |way| way.rail)).take_lost_put()
+        let rail = match remote.window_route {
+            WindowRoute::Found(way) if !self.rails[home].port().is_mapped() => way.rail,
+            _ => home,
+        };
+        remote.rma(rail).take_lost_put()
     }
 
     fn check_and_launch(&mut self, access: Access) {
@@ -176,7 +179,7 @@ impl Worker {
     /// Routes the accesses that waited for this answer. After a failure the next one asks again.
     pub(super) fn take_way(&mut self, id: PeerId, way: Result<WindowWay>) {
         let Some(Entry { remote, .. }) = self.peers.get(id) else { return };
-        remote.window_way = way.clone().ok().map(Some);
+        remote.window_route = way.clone().map_or(WindowRoute::Unknown, WindowRoute::Found);
         for access in mem::take(&mut remote.unrouted) {
             match &way {
                 Ok(_) => self.route(access),
@@ -205,14 +208,17 @@ impl Worker {
         } else if is_on_host && !(is_atomic && window.atomics_by_adapter()) {
             return Ok(Some((home, window.target(false).ok_or_else(one_kind)?)));
         }
-        if remote.window_way.is_none() {
+        if let WindowRoute::Unknown = remote.window_route {
             has_adapters().then_some(()).ok_or_else(one_kind)?;
-            let way = remote.window_way.insert(self.control.sole_way(&address));
-            if way.is_none() {
-                self.control.command(id, &address, Command::FindWindows);
-            }
+            remote.window_route = match self.control.sole_way(&address) {
+                Some(way) => WindowRoute::Found(way),
+                None => {
+                    self.control.command(id, &address, Command::FindWindows);
+                    WindowRoute::Sought
+                }
+            };
         }
-        let Some(Some(way)) = remote.window_way else { return Ok(None) };
+        let WindowRoute::Found(way) = remote.window_route else { return Ok(None) };
         let device = self.rails[way.rail].device();
         device.check_rc().map_err(|error| refuse(&format_args!("{error}, which windows need")))?;
         if is_atomic && !(window.atomics_by_adapter() && device.attributes().atomics) {

@@ -151,8 +151,9 @@ impl Worker {
                     peer.open();
                     migration.on_ready(peer, rail, is_connected);
                 }
-                Notice::Access { rail, queue } => remote.rma(rail).connect(queue),
-                Notice::AccessDelayed { rail, error } => remote.rma(rail).delay(error),
+                Notice::Access { rail, queue } => {
+                    remote.rma(rail).connect(&mut self.matching.ops, queue)
+                }
                 Notice::Windows(way) => self.take_way(id, way),
                 Notice::RailFailed { .. } | Notice::Repartitioned { .. } | Notice::Census => {}
                 Notice::Lost(fault) => remote.peer.fail(fault),

@@ -327,7 +327,7 @@ impl Sessions {
         match Handshake::start((port, route), session.id, role, self.process, wants_rc) {
             Ok(handshake) => session.handshakes.push(handshake),
             Err(error) if role.0 == Purpose::Access => {
-                self.control.tell(session.id, Notice::AccessDelayed { rail, error });
+                self.control.tell(session.id, Notice::Access { rail, queue: Err(error) });
             }
             Err(error) => {
                 tracing::warn!(peer = %session.id, %error, "no queue pair for window access")

@@ -6,20 +6,17 @@ use std::time::Duration;
 use crate::{
     Error, ErrorKind,
     transport::{op::OpId, peer::Fault, wire::PeerId},
-    verbs::raw::{NEVER, Time},
 };
 
 /// Long enough for five attempts at that handshake.
-const PATIENCE: Duration = Duration::from_secs(1);
+pub const PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Doubt {
     pub ops: Vec<OpId>,
     /// What they fail with if the peer answers.
     pub error: Error,
     /// What the peer fails with if it does not.
-    fault: Fault,
-    deadline: Option<Time>,
-    has_expired: bool,
+    pub fault: Fault,
 }
 
 impl Doubt {
@@ -29,17 +26,6 @@ impl Doubt {
              link was down, or a refusal was lost. Check that the window is still open"
         );
         let error = Error::new(ErrorKind::TimedOut, message).about_peer(peer);
-        Self { ops: Vec::new(), error, fault, deadline: None, has_expired: false }
-    }
-
-    /// Returns when to call again.
-    pub fn tick(&mut self, peer_timeout: Duration, now: Time) -> Time {
-        let deadline = *self.deadline.get_or_insert(now + PATIENCE.min(peer_timeout));
-        self.has_expired = now >= deadline;
-        if self.has_expired { NEVER } else { deadline }
-    }
-
-    pub fn verdict(&self) -> Result<(), Fault> {
-        if self.has_expired { Err(self.fault.clone()) } else { Ok(()) }
+        Self { ops: Vec::new(), error, fault }
     }
 }

@@ -17,7 +17,7 @@ use crate::{
     transport::{
         memory::{Pinned, Registry, device_out_of_control},
         op::{OpId, Operations},
-        peer::{Counters, Fault},
+        peer::{Counters, Fault, Peer},
         rail::{Rail, SendBuffer, SendQueue, inline, position_of},
         wire::{PeerId, SEGMENT},
     },
@@ -38,7 +38,7 @@ pub struct Rma {
     staged: Staged,
     /// Accesses that are over, and have a notice to send.
     notices: Vec<OpId>,
-    doubt: Option<Doubt>,
+
     /// Why a put that had returned did not arrive, until a flush reports it.
     lost_put: Option<Error>,
     /// Of the queue pairs that are gone.
@@ -51,15 +51,12 @@ enum Link {
     #[default]
     None,
     Connecting {
-        /// When the accesses that wait give up, from the first tick on.
-        deadline: Option<Time>,
+        /// The first tick.
+        since: Option<Time>,
         obstacle: Option<Error>,
+        doubt: Option<Doubt>,
     },
     Open(Box<SendQueue>),
-}
-
-impl Link {
-    const CONNECTING: Self = Self::Connecting { deadline: None, obstacle: None };
 }
 
 #[derive(Default)]
@@ -94,21 +91,21 @@ impl Rma {
         self.waiting.push_back(access);
         let is_first = matches!(self.link, Link::None);
         if is_first {
-            self.link = Link::CONNECTING;
+            self.link = Link::Connecting { since: None, obstacle: None, doubt: None };
         }
         is_first
     }
 
-    pub fn connect(&mut self, queue: Box<SendQueue>) {
-        if let Link::Connecting { .. } = self.link {
-            self.link = Link::Open(queue);
+    /// Takes the outcome of the handshake: a queue pair, or why there is none yet.
+    pub fn connect(&mut self, ops: &mut Operations, outcome: Result<Box<SendQueue>, Error>) {
+        let Link::Connecting { since, obstacle, doubt } = &mut self.link else { return };
+        if let Some(doubt) = doubt.take() {
+            doubt.ops.into_iter().for_each(|op| ops.fail(op, doubt.error.clone()));
+            *since = None;
         }
-    }
-
-    /// Notes why there is no queue pair yet.
-    pub fn delay(&mut self, error: Error) {
-        if let Link::Connecting { obstacle, .. } = &mut self.link {
-            *obstacle = Some(error);
+        match outcome {
+            Ok(queue) => self.link = Link::Open(queue),
+            Err(error) => *obstacle = Some(error),
         }
     }
 
@@ -120,7 +117,7 @@ impl Rma {
         self.waiting.is_empty()
             && self.in_flight.is_empty()
             && self.notices.is_empty()
-            && self.doubt.is_none()
+            && !matches!(self.link, Link::Connecting { doubt: Some(_), .. })
     }
 
     pub fn uses_lent_memory(&self) -> bool {
@@ -176,14 +173,10 @@ impl Rma {
 
     /// Does or posts what waits, as far as there is room. Returns whether it could go on at once.
     pub fn advance(&mut self, rail: &mut Rail, ops: &mut Operations) -> Result<bool, Fault> {
-        let is_cleared = !matches!(self.link, Link::Connecting { obstacle: None, .. });
-        if let Some(doubt) = self.doubt.take_if(|_| is_cleared) {
-            doubt.ops.into_iter().for_each(|op| ops.fail(op, doubt.error.clone()));
-        }
         let Self { link: Link::Open(queue), mappings, waiting, in_flight, staged, notices, .. } =
             self
         else {
-            return self.doubt.as_ref().map_or(Ok(()), Doubt::verdict).map(|()| false);
+            return Ok(false);
         };
         let (is_mapped, mut ended_early) = (rail.port().is_mapped(), Vec::new());
         let mut allowance = if is_mapped { LONGEST_COPY } else { usize::MAX };
@@ -313,7 +306,7 @@ impl Rma {
             status::RETRY_EXCEEDED => {
                 let mut doubt = Doubt::new(peer, completion.into());
                 doubt.ops = self.stop(rail, ops, true, &doubt.error);
-                (self.link, self.doubt) = (Link::CONNECTING, Some(doubt));
+                self.link = Link::Connecting { since: None, obstacle: None, doubt: Some(doubt) };
                 Ok(true)
             }
             _ => Err(completion.into()),
@@ -352,20 +345,22 @@ impl Rma {
     }
 
     /// Fails the accesses for which no queue pair has come. Returns when to call again.
-    pub fn tick(&mut self, peer: PeerId, rail: &Rail, ops: &mut Operations, now: Time) -> Time {
-        let Link::Connecting { deadline, obstacle } = &mut self.link else { return NEVER };
-        let timeout = rail.device().settings().peer_timeout();
-        if let Some(doubt) = &mut self.doubt {
-            return doubt.tick(timeout, now);
+    pub fn tick(&mut self, peer: &mut Peer, rail: &Rail, ops: &mut Operations, now: Time) -> Time {
+        let Link::Connecting { since, obstacle, doubt } = &mut self.link else { return NEVER };
+        let (id, timeout) = (peer.id(), rail.device().settings().peer_timeout());
+        let patience = if doubt.is_some() { timeout.min(doubt::PATIENCE) } else { timeout };
+        let deadline = since.get_or_insert(now).saturating_add(patience);
+        if now < deadline && (doubt.is_some() || !self.waiting.is_empty()) {
+            return deadline;
+        } else if let Some(doubt) = doubt {
+            peer.fail(doubt.fault.clone());
+            return NEVER;
         }
-        if !self.waiting.is_empty() && now < *deadline.get_or_insert(now.saturating_add(timeout)) {
-            return deadline.unwrap_or(NEVER);
-        }
-        let message = format!("{peer} made no connection for window access within {timeout:?}");
+        let message = format!("{id} made no connection for window access within {timeout:?}");
         let error =
-            obstacle.clone().unwrap_or(Error::new(ErrorKind::TimedOut, message).about_peer(peer));
+            obstacle.clone().unwrap_or(Error::new(ErrorKind::TimedOut, message).about_peer(id));
         self.waiting.drain(..).for_each(|access| ops.fail(access.op, error.clone()));
-        *deadline = None;
+        *since = None;
         NEVER
     }
 
@@ -385,16 +380,19 @@ impl Rma {
         if !self.is_confirmed() {
             self.lost_put = Some(lost_put.clone());
         }
-        let mut is_stopped = true;
-        if let Link::Open(queue) = mem::take(&mut self.link) {
-            self.work_requests += queue.work_requests();
-            self.doorbells += queue.doorbells();
-            // One that has failed touches no more memory, whether or not it can be destroyed.
-            let has_failed = has_failed || queue.is_drained();
-            is_stopped = queue.destroy(rail.buffers()) || has_failed;
+        let (mut is_stopped, mut ended) = (true, Vec::new());
+        match mem::take(&mut self.link) {
+            Link::Open(queue) => {
+                self.work_requests += queue.work_requests();
+                self.doorbells += queue.doorbells();
+                // One that has failed touches no more memory, whether or not it can be destroyed.
+                let has_failed = has_failed || queue.is_drained();
+                is_stopped = queue.destroy(rail.buffers()) || has_failed;
+            }
+            Link::Connecting { doubt: Some(doubt), .. } => ended = doubt.ops,
+            _ => {}
         }
         self.mappings = Mappings::default();
-        let mut ended = self.doubt.take().map(|doubt| doubt.ops).unwrap_or_default();
         for Piece { op, bounce, last_of, _pinned, .. } in self.in_flight.drain(..) {
             match (bounce, op) {
                 (Some((buffer, ..)), _) if is_stopped => rail.buffers().give_back(buffer),

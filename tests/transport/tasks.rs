@@ -94,6 +94,29 @@ fn dropped_receives_lose_no_message_and_keep_the_order() {
 }
 
 #[test]
+fn a_dropped_receive_leaves_a_message_that_was_too_long_for_it() {
+    Pair::each(&[], |Pair { mut a, b, to_b, .. }| {
+        let b = AsyncEndpoint::new(b).unwrap();
+        for len in [200, 20_000, 600_000] {
+            let send = a.start_send(Envelope::new(to_b, 1), pattern(1, len));
+            let mut probe = Box::pin(b.probe(Match::any()));
+            eventually(|| (a.progress(), poll(probe.as_mut())).1).unwrap();
+            let mut short = Box::pin(b.recv(Match::any(), vec![0; 100]));
+            if let Some(ended) = poll(short.as_mut()) {
+                assert_eq!(ended.result.unwrap_err().kind(), ErrorKind::Truncated);
+                continue;
+            }
+            eventually(|| (b.with(Endpoint::progress), a.test(send).unwrap()).1).result.unwrap();
+            (0..1000).for_each(|_| _ = (a.progress(), b.with(Endpoint::progress)));
+            drop(short);
+            let mut next = receive(&b, Match::any(), false);
+            let (_, bytes) = poll(next.as_mut()).expect("the message is lost").unwrap();
+            assert!(bytes == pattern(1, len));
+        }
+    });
+}
+
+#[test]
 fn rival_receives_that_are_dropped_get_each_message_once() {
     const COUNT: u64 = 200;
     Pair::each(&[], |Pair { mut a, b, to_b, .. }| {

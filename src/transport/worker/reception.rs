@@ -203,20 +203,21 @@ impl Reception {
         let place = (op.watch == Watch::HoldsPlace).then_some(op.detail() as u32);
         let Completion { result, buffer, .. } = worker.ops().take_own(id);
         self.op = None;
-        let is_listed = || worker.control.directory().get(status.peer).is_ok();
-        match (place, buffer.filter(|_| place.is_some() && result.is_ok() && is_listed())) {
-            (Some(entry), Some(mut buffer)) => {
+        if let Some(entry) = place {
+            if let Some(mut buffer) = buffer.filter(|_| result.is_ok()) {
                 let _ = buffer.set_len(status.len);
                 worker.matching.unexpected.replace(entry, Body::Whole(buffer.into_vec(), None));
+            }
+            let is_listed = worker.control.directory().get(status.peer).is_ok();
+            if is_listed && worker.is_whole(entry) {
                 worker.matching.unexpected.take_back(entry);
                 worker.offer(status);
+            } else {
+                worker.matching.unexpected.remove(entry);
             }
-            (Some(entry), None) => _ = worker.matching.unexpected.remove(entry),
-            (None, _) if is_noticed => worker.offer(status),
-            (None, _) => {}
-        }
-        if place.is_some() {
             worker.resume_matching(status.peer);
+        } else if is_noticed {
+            worker.offer(status);
         }
         true
     }

@@ -79,7 +79,7 @@ impl AsyncEndpoint {
         Pending::new(&self.0.hub, goal)
     }
 
-    /// As [`Endpoint::start_send`] and a wait. Dropping the future [cancels](Endpoint::cancel) the
+    /// As [`Endpoint::start_send`] and a wait. Dropping the future [recalls](Endpoint::recall) the
     /// send, and if that is too late the message is delivered whole.
     #[inline]
     pub fn send(
@@ -93,7 +93,8 @@ impl AsyncEndpoint {
     }
 
     /// As [`Endpoint::start_recv`] and a wait. Dropping the future drops the buffer, and leaves the
-    /// message whole and in its place, unless it was too long for the buffer and had begun to come.
+    /// message whole and in its place, unless it had begun to come, and fits neither the buffer
+    /// nor what is left of `max_unexpected`.
     #[inline]
     pub fn recv(
         &self,

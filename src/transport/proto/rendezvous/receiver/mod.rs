@@ -142,8 +142,13 @@ impl Receiver {
                 matching.unexpected.lend(entry);
                 peer.break_routine();
                 // What does not fit this receive may be wanted by the next.
-                let is_bounded = len <= matching.unexpected.cap() || fetch.may_be_pushed();
-                if room < len && fetch.comes_once() && is_bounded {
+                let (cap, held) = (matching.unexpected.cap(), matching.unexpected.bytes());
+                let is_bounded = match fetch.comes_once() {
+                    true => len <= cap || fetch.may_be_pushed(),
+                    // A receive without room is one that discards on purpose.
+                    false => room != 0 && len <= cap.saturating_sub(held),
+                };
+                if room < len && is_bounded {
                     fetch.keep(matching, serial);
                 }
             }
@@ -232,20 +237,24 @@ impl Receiver {
         }
         match (receive, entry) {
             (Some((id, _)), _) => {
-                if let Some(copy) = copy {
-                    matching.ops[id].fill(&copy);
-                    matching.unexpected.recycle(copy);
-                }
+                copy.iter().for_each(|copy| matching.ops[id].fill(copy));
                 match entry {
                     Some(entry) if matching.ops[id].watch.defers() => {
                         if matching.ops[id].watch != op::Watch::Dropped {
                             matching.unexpected.keep_hidden(entry);
+                        }
+                        // Its buffer cannot give back what did not fit.
+                        if let Some(whole) =
+                            copy.take_if(|_| status.len > matching.ops[id].memory().1)
+                        {
+                            matching.unexpected.replace(entry, Body::Whole(whole, None));
                         }
                         matching.ops[id].hold_place(entry);
                     }
                     Some(entry) => _ = matching.unexpected.remove(entry),
                     None => {}
                 }
+                copy.into_iter().for_each(|copy| matching.unexpected.recycle(copy));
                 matching.ops.finish_receive(id, status);
             }
             (None, Some(entry)) => {

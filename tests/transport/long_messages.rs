@@ -153,3 +153,10 @@ fn a_message_finds_the_registration_that_covers_it_among_others_that_overlap() {
     }
     assert_eq!(pair.b.counters().zero_copy_receives, 3);
 }
+
+#[test]
+fn a_long_message_moves_at_the_least_mtu() {
+    Pair::each(&[("mtu", "256")], |mut pair| {
+        [8192, 20_000, 100_000].into_iter().for_each(|len| pair.transfer(1, len))
+    });
+}

@@ -279,26 +279,28 @@ impl Reliable {
         }
     }
 
-    /// Notes what silence has shown to be lost, and returns whether anything was, and when to call
-    /// again.
-    pub fn tick(&mut self, now: Time) -> (bool, Time) {
+    /// Notes what silence has shown to be lost. Returns when to call again.
+    pub fn tick(&mut self, now: Time) -> Time {
         if self.is_acknowledged() {
-            return (false, NEVER);
+            return NEVER;
         }
-        let expired = self.deadline.is_some_and(|deadline| deadline <= now);
-        if expired {
+        if self.deadline.take_if(|deadline| *deadline <= now).is_some() {
             let last = self.unacknowledged.len().min(self.window().max(self.forced)) - 1;
             for (at, sent) in self.unacknowledged.iter_mut().enumerate() {
-                if matches!(sent.state, SentState::InFlight | SentState::Resent) {
-                    let probe = at == 0 || at == last;
-                    sent.state = if probe { SentState::Lost } else { SentState::InFlight };
-                }
+                sent.state = match sent.state {
+                    // It asks for the cumulative acknowledgement, which may have been lost.
+                    SentState::Arrived if at == 0 => SentState::Lost,
+                    SentState::InFlight | SentState::Resent if at == 0 || at == last => {
+                        SentState::Lost
+                    }
+                    SentState::Resent => SentState::InFlight,
+                    state => state,
+                };
             }
             self.timeout = (self.timeout() * 2).min(LONGEST_TIMEOUT);
-            self.deadline = None;
         }
         let timeout = self.timeout();
-        (expired, *self.deadline.get_or_insert_with(|| now + self.jitter.shorten(timeout)))
+        *self.deadline.get_or_insert_with(|| now + self.jitter.shorten(timeout))
     }
 
     fn timeout(&self) -> Duration {
@@ -341,8 +343,7 @@ impl Reliable {
         }
         let reach = (u32::BITS - header.selective.leading_zeros()) as usize;
         for (at, sent) in self.unacknowledged.iter_mut().take(reach).enumerate() {
-            // The front is only ever acknowledged cumulatively, so that it stays worth a probe.
-            if at > 0 && header.selective & 1 << at != 0 {
+            if header.selective & 1 << at != 0 {
                 sent.state = SentState::Arrived;
             } else if sent.state == SentState::InFlight {
                 sent.state = SentState::Lost;
@@ -387,6 +388,27 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_lost_acknowledgement_is_asked_for_although_every_fragment_is_known_to_have_arrived() {
+        fn pass(from: &mut Reliable, to: &mut Reliable) {
+            from.transmit(|header, fragment| to.receive(header, fragment).is_ok());
+        }
+        let (mut sender, mut receiver) = (Reliable::new(9, 256, 0), Reliable::new(9, 256, 1));
+        assert!(sender.push([b"one", b""]) && sender.push([b"two", b""]));
+        pass(&mut sender, &mut receiver);
+        pass(&mut receiver, &mut sender);
+        assert!(receiver.take_packet(&mut Vec::new()).unwrap());
+        pass(&mut receiver, &mut sender);
+        assert!(receiver.take_packet(&mut Vec::new()).unwrap());
+        receiver.transmit(|_, _| true);
+
+        let due = sender.tick(Time::ZERO);
+        sender.tick(due);
+        pass(&mut sender, &mut receiver);
+        pass(&mut receiver, &mut sender);
+        assert!(sender.is_acknowledged());
+    }
 
     proptest! {
         #[test]

@@ -74,7 +74,8 @@ impl UdLane {
 
     pub(super) fn has_room_for(&mut self, rail: &mut Rail, packets: usize) -> bool {
         let fragments = packets.saturating_mul(self.reliable.fragments(PACKET_ROOM));
-        fragments <= self.reliable.window()
+        // At the least MTU one packet has more fragments than any window.
+        (packets == 1 || fragments <= self.reliable.window())
             && self.reliable.has_room_for(fragments)
             && rail.has_room_for_datagrams(fragments, self.mtu)
     }
@@ -110,7 +111,7 @@ impl UdLane {
 
     /// Notices losses. Returns when to call again.
     pub(super) fn tick(&mut self, now: Time) -> Time {
-        self.reliable.tick(now).1
+        self.reliable.tick(now)
     }
 }
 

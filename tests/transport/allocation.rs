@@ -154,6 +154,5 @@ fn a_server_keeps_under_256_bytes_for_each_client_that_has_closed() {
         let each = (after - before) / CLIENTS;
         // The rest is for the allocator.
         assert!(each < 200, "{each} bytes for each");
-        println!("{each} bytes for each");
     });
 }

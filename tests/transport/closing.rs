@@ -6,8 +6,8 @@ use eagerlink::{Address, Endpoint, Envelope, ErrorKind, Match, PeerId, Transport
 use rustix::process::Resource;
 
 use crate::support::{
-    MOMENT, PATIENCE, Pair, Process, alone, announce, config, open, pattern, set_limit, starter,
-    stop_self,
+    MOMENT, PATIENCE, Pair, Process, STUCK, alone, announce, config, open, pattern, set_limit,
+    starter, stop_self,
 };
 
 /// Long enough for any loaded host.
@@ -297,4 +297,43 @@ mod rxe {
     fn a_process_that_exits_delivers_through_an_adapter() {
         a_process_that_exits_delivers_and_says_goodbye(["rxe0", "rxe1"], Transport::Rc);
     }
+}
+
+#[test]
+fn a_rank_that_was_stopped_learns_of_every_peer_that_removed_it_though_goodbyes_were_dropped() {
+    const OTHERS: usize = 40;
+    let by_ud = || {
+        let config = config("shm", &[("peer_timeout", "300ms")]).transport(Transport::Ud);
+        Endpoint::open(config).unwrap()
+    };
+    if let Some(first) = starter() {
+        let mut slow = by_ud();
+        announce(slow.address());
+        slow.add_peer(&first).unwrap();
+        let peers = [(); OTHERS].map(|()| slow.recv(Match::any(), &mut []).unwrap().peer);
+        stop_self();
+        for peer in peers {
+            let end = slow.recv_timeout(Match::peer(peer), &mut [], STUCK).unwrap_err();
+            assert_ne!(end.kind(), ErrorKind::TimedOut);
+        }
+        return;
+    }
+    let mut others = [(); OTHERS].map(|()| by_ud());
+    let (mut slow, address) = Process::start(others[0].address());
+    let peers = others.each_mut().map(|other| {
+        let peer = other.add_peer(&address).unwrap();
+        other.send(peer, 0, &[]).map(|()| peer).unwrap()
+    });
+    slow.await_stop();
+    // Those of the first half fill its queue.
+    for (others, peers) in others.chunks_mut(OTHERS / 2).zip(peers.chunks(OTHERS / 2)) {
+        thread::scope(|scope| {
+            others
+                .iter_mut()
+                .zip(peers)
+                .for_each(|(it, &peer)| _ = scope.spawn(move || it.remove_peer(peer)));
+        });
+    }
+    slow.resume();
+    assert!(slow.succeeds());
 }

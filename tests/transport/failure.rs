@@ -183,6 +183,25 @@ fn removing_a_peer_tells_of_lost_sends_unless_its_failure_was_told() {
 }
 
 #[test]
+fn a_goodbye_that_comes_after_a_failure_does_not_hide_its_lost_sends() {
+    let fabric = Fabric::new("").unwrap();
+    let mut pair = Pair::on(&fabric.device_name(), &[]);
+    pair.transfer(0, 8);
+    let [own, other] = [&pair.a, &pair.b].map(|it| device_of(it).lid());
+    let queue_pairs = || fabric.resources(own).unwrap().queue_pairs;
+    let before = queue_pairs();
+    fabric.set_link(other, false).unwrap();
+    pair.a.send(pair.to_b, 1, b"lost").unwrap();
+    while queue_pairs() == before {
+        fabric.advance(Duration::from_millis(1));
+        pair.a.progress();
+    }
+    fabric.set_link(other, true).unwrap();
+    pair.b.close(Duration::ZERO).unwrap();
+    pair.a.remove_peer(pair.to_b).unwrap_err();
+}
+
+#[test]
 fn dead_peers_cannot_take_the_send_buffers_that_a_healthy_one_needs() {
     let fabric = Fabric::new("").unwrap();
     let (mut server, mut dead) = (open(&fabric.device_name(), &[]), Vec::new());

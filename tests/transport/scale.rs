@@ -192,3 +192,27 @@ fn a_server_notices_a_dead_client_in_time_however_many_it_has() {
     fabric.advance(Duration::from_secs(32));
     assert!(server.peer_info(*id).unwrap().failure.is_some());
 }
+
+#[test]
+fn a_send_that_waits_for_the_shared_ud_queue_goes_when_those_before_it_are_cancelled() {
+    let fabric = Fabric::new("").unwrap();
+    let open =
+        || Endpoint::open(config(&fabric.device_name(), &[]).transport(Transport::Ud)).unwrap();
+    let (mut hub, mut spokes) = (open(), Vec::from_iter((0..400).map(|_| open())));
+    let peers: Vec<_> = spokes.iter().map(|it| hub.add_peer(&it.address()).unwrap()).collect();
+    for (spoke, &peer) in spokes.iter_mut().zip(&peers) {
+        hub.send(peer, 0, &[]).and_then(|()| spoke.recv(Match::any(), &mut [])).unwrap();
+    }
+    hub.recv_timeout(Match::any(), &mut [], Duration::from_secs(1)).unwrap_err();
+
+    let sends = peers.iter().map(|&peer| hub.start_send(Envelope::new(peer, 1), vec![0; 8000]));
+    let sends: Vec<_> = sends.collect();
+    let (&last, earlier) = sends.split_last().unwrap();
+    let cancelled = earlier.iter().filter(|&&send| hub.cancel(send)).count();
+    assert!(cancelled > 200, "only {cancelled} had to wait");
+    let sent = (0..1000).find_map(|_| {
+        spokes.iter_mut().for_each(|spoke| _ = spoke.progress());
+        hub.wait(last, Some(Duration::from_millis(1))).ok()
+    });
+    sent.expect("it still waits").result.unwrap();
+}

@@ -3,13 +3,13 @@
 use std::{fs::File, iter, time::Duration};
 
 use eagerlink::{
-    Address, Buffer, Endpoint, Envelope, Error, Match, Path, PeerId, Request, Transport,
+    Address, Buffer, Endpoint, Envelope, Error, ErrorKind, Match, Path, PeerId, Request, Transport,
     sim::Fabric,
 };
 use rustix::process::Resource;
 
 use crate::support::{
-    MOMENT, PATIENCE, Pair, Process, Settings, alone, announce, assert_exhausted, config,
+    MOMENT, PATIENCE, Pair, Process, STUCK, Settings, alone, announce, assert_exhausted, config,
     eventually, open, pattern, set_limit, starter,
 };
 
@@ -81,6 +81,27 @@ mod descriptors {
             let request = self.start_fetch(len);
             self.finish_fetch(request).unwrap();
         }
+    }
+
+    #[test]
+    fn the_first_access_to_a_window_ends_at_whichever_step_they_run_out() {
+        alone(|| {
+            for spare in 0..6 {
+                let mut pair = Pair::on("shm", &[("peer_timeout", "100ms")]);
+                pair.transfer(0, 8);
+                let window = pair.b.create_window(8).unwrap();
+                let remote = pair.a.remote_window(&window.key()).unwrap();
+                let files = hoard(spare);
+                let get = pair.a.start_get(&remote, 0, vec![0]);
+                let outcome = pair.a.wait(get, Some(STUCK)).unwrap().result;
+                let kind = outcome.err().map(|error| error.kind());
+                assert!(
+                    matches!(kind, None | Some(ErrorKind::Exhausted | ErrorKind::TimedOut)),
+                    "{kind:?}"
+                );
+                drop(files);
+            }
+        });
     }
 
     #[test]

@@ -393,3 +393,22 @@ fn a_peer_that_is_stopped_in_a_long_send_for_many_timeouts_is_not_failed() {
     );
     assert!(paused.succeeds());
 }
+
+#[test]
+fn the_first_access_to_a_stopped_owners_window_waits_for_many_timeouts() {
+    if starter().is_some() {
+        let hub = PLAIN.open();
+        announce(hub.address());
+        return serve(hub, &AtomicBool::new(false));
+    }
+    let (owner, address) = Process::start(open("shm", &[]).address());
+    let Client { mut endpoint, hub, .. } = Client::new(PLAIN, &address, 1);
+    let mut key = [0; Window::KEY_LEN];
+    endpoint.send(hub, KEY, &[]).and_then(|()| endpoint.recv(Match::any(), &mut key)).unwrap();
+    let window = endpoint.remote_window(&key).unwrap();
+    owner.stop();
+    let get = endpoint.start_get(&window, 0, vec![0; 8]);
+    endpoint.wait(get, Some(50 * MOMENT)).unwrap_err();
+    owner.resume();
+    endpoint.wait(get, Some(PATIENCE)).unwrap().result.unwrap();
+}

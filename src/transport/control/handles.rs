@@ -4,7 +4,7 @@
 //! short-lived threads make them, and the control task goes on answering meanwhile.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     sync::{Arc, OnceLock, Weak},
     thread::JoinHandle,
     time::Duration,
@@ -27,13 +27,17 @@ type Outcome = Result<Arc<dyn AddressHandle>>;
 pub(super) struct Handles {
     device: Device,
     known: HashMap<Path, Weak<dyn AddressHandle>>,
-    pending: HashMap<Path, (JoinHandle<()>, Arc<OnceLock<Outcome>>)>,
+    pending: HashMap<Path, Arc<OnceLock<Outcome>>>,
+    /// Pending ones that have no thread yet. They keep their order, so dead hosts starve nobody.
+    waiting: VecDeque<Path>,
+    threads: HashMap<Path, JoinHandle<()>>,
     recent: HashMap<Path, (Time, Outcome)>,
 }
 
 impl Handles {
     pub fn new(device: Device) -> Self {
-        Self { device, known: HashMap::new(), pending: HashMap::new(), recent: HashMap::new() }
+        let (known, pending, waiting, threads, recent) = Default::default();
+        Self { device, known, pending, waiting, threads, recent }
     }
 
     /// `None` while it is being made. `task` is woken when it is time to ask again.
@@ -46,32 +50,35 @@ impl Handles {
             return Ok(Some(handle));
         } else if let Some((_, outcome)) = self.recent.get(path) {
             return outcome.clone().map(Some);
-        } else if self.pending.contains_key(path) || self.pending.len() == MOST_THREADS {
-            return Ok(None);
+        } else if self.device.link_layer() != LinkLayer::Ethernet {
+            let made = self.device.domain().clone().create_ah(path);
+            return made.inspect(|handle| self.note(*path, handle)).map(Some);
         }
-        let (domain, path) = (self.device.domain().clone(), *path);
-        if self.device.link_layer() == LinkLayer::Ethernet {
-            let outcome = Arc::new(OnceLock::new());
-            let (domain, place, task) = (domain.clone(), outcome.clone(), task.clone());
+        self.pending.entry(*path).or_insert_with(|| {
+            self.waiting.push_back(*path);
+            Arc::default()
+        });
+        while let Some(path) = self.waiting.pop_front_if(|_| self.threads.len() < MOST_THREADS) {
+            let (domain, place, task) =
+                (self.device.domain().clone(), self.pending[&path].clone(), task.clone());
             let make = move || {
                 place.get_or_init(|| domain.create_ah(&path));
                 task.wake();
             };
-            if let Ok(thread) = spawn_without_signals("eagerlink-arp", make) {
-                self.pending.insert(path, (thread, outcome));
-                return Ok(None);
+            match spawn_without_signals("eagerlink-arp", make.clone()) {
+                Ok(thread) => _ = self.threads.insert(path, thread),
+                Err(_) => make(),
             }
         }
-        domain.create_ah(&path).inspect(|handle| self.note(path, handle)).map(Some)
+        Ok(None)
     }
 
     /// Takes in what the threads have made. Call it before asking again.
     pub fn collect(&mut self, now: Time) {
         self.recent.retain(|_, (until, _)| *until > now);
-        let ended: Vec<_> =
-            self.pending.extract_if(|_, (_, outcome)| outcome.get().is_some()).collect();
-        for (path, (thread, outcome)) in ended {
-            let _ = thread.join();
+        let ended: Vec<_> = self.pending.extract_if(|_, outcome| outcome.get().is_some()).collect();
+        for (path, outcome) in ended {
+            self.threads.remove(&path).map(JoinHandle::join);
             let Some(outcome) = outcome.get() else { continue };
             outcome.iter().for_each(|handle| self.note(path, handle));
             self.recent.insert(path, (now + KEPT, outcome.clone()));
@@ -88,8 +95,8 @@ impl Handles {
 
     /// For when a path may no longer mean what it did.
     pub fn clear(&mut self) {
-        self.pending.drain().for_each(|(_, (thread, _))| drop(thread.join()));
-        (self.known, self.recent) = Default::default();
+        self.threads.drain().for_each(|(_, thread)| drop(thread.join()));
+        (self.known, self.pending, self.waiting, self.recent) = Default::default();
     }
 }
 

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::{
-    Notice,
+    News,
     packet::{Hello, Offer, Purpose},
     routes::Route,
 };
@@ -109,7 +109,7 @@ impl Handshake {
     }
 
     /// Whether it is for a connection to a peer that has been using UD.
-    pub fn is_upgrade(&self) -> bool {
+    fn is_upgrade(&self) -> bool {
         self.hello.purpose == Purpose::Messages && self.hello.generation != 0
     }
 
@@ -130,7 +130,9 @@ impl Handshake {
 
     /// Whether the peer has started over, after we had connected to its first queue pair.
     pub fn is_outdated_by(&self, theirs: &Hello) -> bool {
-        self.their_qpn.zip(theirs.offer).is_some_and(|(known, offer)| known != offer.qpn)
+        // Only an upgrade has a lane to fall back on.
+        self.their_qpn
+            .is_some_and(|known| theirs.offer.map_or(!self.is_upgrade(), |it| it.qpn != known))
     }
 
     /// The peer's queue pair that must be resolved before its hello is heard.
@@ -147,7 +149,7 @@ impl Handshake {
         theirs: &Hello,
         remote: &Remote<'_>,
         gates: &mut Vec<Arc<GateDecision>>,
-        mut tell: impl FnMut(Notice),
+        mut tell: impl FnMut(News),
     ) -> Result<()> {
         if !self.hello.ready {
             let lane = match self.connect(port, theirs, remote) {
@@ -168,9 +170,9 @@ impl Handshake {
                 tell(match self.hello.generation {
                     0 => {
                         let lanes = self.first_lanes(port, theirs, remote, lane);
-                        Notice::Linked { lanes, gate, process: theirs.process }
+                        News::Linked { lanes, gate, process: theirs.process }
                     }
-                    generation => Notice::Offered { generation, lane, gate },
+                    generation => News::Offered { generation, lane, gate },
                 });
             }
             self.hello.ready = true;
@@ -179,12 +181,11 @@ impl Handshake {
             self.hello.established = true;
             match self.queue.take_if(|end| !matches!(end, End::Target(_))) {
                 Some(End::Access(queue)) => {
-                    tell(Notice::Access { rail: port.rail, queue: Ok(queue) })
+                    tell(News::Access { rail: port.rail, queue: Ok(queue) })
                 }
-                _ if self.hello.purpose == Purpose::Messages => tell(Notice::Ready {
-                    is_connected: theirs.offer.is_some(),
-                    share: theirs.share,
-                }),
+                _ if self.hello.purpose == Purpose::Messages => {
+                    tell(News::Ready { is_connected: theirs.offer.is_some(), share: theirs.share })
+                }
                 _ => {}
             }
         }

@@ -63,6 +63,20 @@ pub(super) enum Command {
 
 /// From the task to the worker.
 pub(super) enum Notice {
+    Peer(PeerId, News),
+    /// Asks which peers are to be [watched](Command::Watch).
+    Census,
+    RailFailed {
+        rail: usize,
+        error: Error,
+    },
+    /// The P_Key has another index, which the rail's UD queue pair must be given.
+    Repartitioned {
+        rail: usize,
+    },
+}
+
+pub(super) enum News {
     /// Packets may arrive from now on.
     Linked {
         /// The one to use, and the standby.
@@ -74,7 +88,7 @@ pub(super) enum Notice {
     Moved {
         rail: usize,
     },
-    /// As [`Notice::Linked`], of a later handshake. It has no lane unless both ends had one to spare.
+    /// As [`News::Linked`], of a later handshake. It has no lane unless both ends had one to spare.
     Offered {
         generation: u32,
         lane: Option<Box<RcLane>>,
@@ -92,16 +106,6 @@ pub(super) enum Notice {
     },
     Windows(Result<WindowWay>),
     Lost(Fault),
-    /// Asks which peers are to be [watched](Command::Watch). This and the next two are about no peer.
-    Census,
-    RailFailed {
-        rail: usize,
-        error: Error,
-    },
-    /// The P_Key has another index, which the rail's UD queue pair must be given.
-    Repartitioned {
-        rail: usize,
-    },
 }
 
 /// The adapters by which a peer's windows are accessed.
@@ -116,7 +120,7 @@ pub(super) struct WindowWay {
 
 pub(super) struct Control {
     has_notices: AtomicBool,
-    notices: SegQueue<(PeerId, Notice)>,
+    notices: SegQueue<Notice>,
     commands: SegQueue<(PeerId, Address, Command)>,
     directory: Mutex<Directory>,
     /// Only the task writes them.
@@ -234,7 +238,7 @@ impl Control {
         self.has_notices.load(Ordering::Relaxed)
     }
 
-    pub fn next_notice(&self) -> Option<(PeerId, Notice)> {
+    pub fn next_notice(&self) -> Option<Notice> {
         // Cleared before the queue is seen empty, so a notice that comes later sets it again.
         self.notices.pop().or_else(|| {
             self.has_notices.swap(false, Ordering::SeqCst);
@@ -259,8 +263,12 @@ impl Control {
         self.rejected_packets.fetch_add(1, Ordering::Relaxed);
     }
 
-    fn tell(&self, peer: PeerId, notice: Notice) {
-        self.notices.push((peer, notice));
+    fn tell(&self, peer: PeerId, news: News) {
+        self.notify(Notice::Peer(peer, news));
+    }
+
+    fn notify(&self, notice: Notice) {
+        self.notices.push(notice);
         self.has_notices.store(true, Ordering::SeqCst);
         self.owner.wake();
     }

@@ -1,5 +1,5 @@
 //! A peer's two lanes. It sends on one and reads one, which differ only while it
-//! [moves](crate::transport::proto::Migration).
+//! moves between UD and a connection.
 
 use std::mem;
 

@@ -13,9 +13,8 @@ mod ring_grant;
 mod rma;
 
 pub use self::{
-    migration::Migration,
     remote::{Remote, WindowRoute},
     rendezvous::withdrawn,
     ring_grant::{Demand, RingGrant},
-    rma::{Access, Ending, LONGEST_COPY, Rma, Verb},
+    rma::{Access, Ending, LONGEST_COPY, Verb},
 };

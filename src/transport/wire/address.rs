@@ -90,10 +90,10 @@ impl Address {
         self.network().any(|contact| contact.adapter != 0)
     }
 
-    /// An endpoint's address changes with its LIDs and GIDs.
+    /// An endpoint's address changes with its LIDs and GIDs, and its second contact comes and goes.
     pub(in crate::transport) fn is_same_endpoint(&self, other: &Self) -> bool {
-        let numbers = |address: &Self| address.network().map(|contact| contact.qpn);
-        (self.key, self.local) == (other.key, other.local) && numbers(self).eq(numbers(other))
+        let constant = |it: &Self| (it.key, it.local, it.network().next().map(|it| it.qpn));
+        constant(self) == constant(other)
     }
 }
 

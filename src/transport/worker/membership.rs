@@ -6,7 +6,7 @@ use super::{Worker, peers::Entry};
 use crate::{
     Error, ErrorKind, Result,
     transport::{
-        control::{Command, Counts, Notice, WindowWay},
+        control::{Command, Counts, News, Notice},
         lane::Lane,
         peer::{Counters, Departure, Ends, Event, Fault, Listing, Peer},
         proto::{Remote, RingGrant, close, close::Close},
@@ -94,73 +94,71 @@ impl Worker {
     #[cold]
     pub fn take_notices(&mut self) -> bool {
         let mut any = false;
-        while let Some((id, notice)) = self.control.next_notice() {
+        while let Some(notice) = self.control.next_notice() {
             any = true;
-            match &notice {
-                Notice::RailFailed { rail, error } => self.lose_rail(*rail, error),
+            match notice {
+                Notice::RailFailed { rail, error } => self.lose_rail(rail, &error),
                 Notice::Census => self.report_awaited(),
                 Notice::Repartitioned { rail } => {
-                    self.rails[*rail].fail_datagrams();
-                    self.mend_datagrams(*rail);
+                    self.rails[rail].fail_datagrams();
+                    self.mend_datagrams(rail);
                 }
-                Notice::Moved { rail } | Notice::Windows(Ok(WindowWay { rail, .. })) => {
-                    self.polled_rails = self.polled_rails.max(rail + 1);
-                }
-                _ => {}
+                Notice::Peer(id, news) => self.take_news(id, news),
             }
-            let (Ok(()), Some(Entry { remote, .. })) =
-                (self.connect_if_needed(id).map(drop), self.peers.get(id))
-            else {
-                continue;
-            };
-            let rail = &mut self.rails[remote.peer.rail()];
-            match notice {
-                Notice::Linked { lanes, gate, process } => {
-                    let reason = gate.as_ref().map(|gate| gate.reason().to_owned());
-                    remote.peer.connect(lanes, process);
-                    remote.peer.set_gate(gate);
-                    let unrouted = mem::take(&mut remote.unrouted);
-                    unrouted.into_iter().for_each(|access| self.route(access));
-                    self.welcome(id.slot());
-                    self.tell(Event::Joined(id));
-                    tracing::debug!(peer = %id, %process, rc = reason.is_some(), gate = reason, "connected");
-                }
-                Notice::Moved { rail } => {
-                    let threshold = self.rails[rail].device().settings().rendezvous_threshold();
-                    self.peers
-                        .get(id)
-                        .into_iter()
-                        .for_each(|it| it.remote.peer.move_to(rail, threshold));
-                }
-                Notice::Offered { generation, lane, gate } => {
-                    let Remote { peer, migration, limiter, .. } = remote;
-                    match migration.on_offer(peer, rail, generation, lane) {
-                        Ok(()) => {
-                            peer.set_gate(gate);
-                            peer.set_throttle(limiter.throttle());
-                            RingGrant::allow(peer, rail.port());
-                        }
-                        Err(violation) => self.fail(id.slot(), violation.into()),
-                    }
-                }
-                Notice::Ready { is_connected, share } => {
-                    let Remote { peer, migration, .. } = remote;
-                    peer.datagrams_mut()
-                        .into_iter()
-                        .for_each(|it| it.reliable_mut().start_with(share));
-                    peer.open();
-                    migration.on_ready(peer, rail, is_connected);
-                }
-                Notice::Access { rail, queue } => {
-                    remote.rma(rail).connect(&mut self.matching.ops, queue)
-                }
-                Notice::Windows(way) => self.take_way(id, way),
-                Notice::RailFailed { .. } | Notice::Repartitioned { .. } | Notice::Census => {}
-                Notice::Lost(fault) => remote.peer.fail(fault),
-            }
-            self.peers.wake(id.slot());
         }
         any
+    }
+
+    fn take_news(&mut self, id: PeerId, news: News) {
+        // Connecting would count a lost peer's error as reported.
+        let is_listed = self.control.directory().get(id).is_ok_and(|it| it.departure.is_none());
+        let (Some(Ok(())), Some(Entry { remote, .. })) =
+            (is_listed.then(|| self.connect_if_needed(id).map(drop)), self.peers.get(id))
+        else {
+            return;
+        };
+        let rail = &mut self.rails[remote.peer.rail()];
+        match news {
+            News::Linked { lanes, gate, process } => {
+                let reason = gate.as_ref().map(|gate| gate.reason().to_owned());
+                remote.peer.connect(lanes, process);
+                remote.peer.set_gate(gate);
+                RingGrant::allow(&mut remote.peer, rail.port());
+                let unrouted = mem::take(&mut remote.unrouted);
+                unrouted.into_iter().for_each(|access| self.route(access));
+                self.tell(Event::Joined(id));
+                tracing::debug!(peer = %id, %process, rc = reason.is_some(), gate = reason, "connected");
+            }
+            News::Moved { rail } => {
+                let threshold = self.rails[rail].device().settings().rendezvous_threshold();
+                remote.peer.move_to(rail, threshold);
+                self.polled_rails = self.polled_rails.max(rail + 1);
+            }
+            News::Offered { generation, lane, gate } => {
+                let Remote { peer, migration, limiter, .. } = remote;
+                match migration.on_offer(peer, rail, generation, lane) {
+                    Ok(()) => {
+                        peer.set_gate(gate);
+                        peer.set_throttle(limiter.throttle());
+                        RingGrant::allow(peer, rail.port());
+                    }
+                    Err(violation) => self.fail(id.slot(), violation.into()),
+                }
+            }
+            News::Ready { is_connected, share } => {
+                let Remote { peer, migration, .. } = remote;
+                peer.datagrams_mut().into_iter().for_each(|it| it.reliable_mut().start_with(share));
+                peer.open();
+                migration.on_ready(peer, rail, is_connected);
+            }
+            News::Access { rail, queue } => remote.rma(rail).connect(&mut self.matching.ops, queue),
+            News::Windows(way) => {
+                self.polled_rails = self.polled_rails.max(way.as_ref().map_or(0, |it| it.rail + 1));
+                self.take_way(id, way);
+            }
+            News::Lost(fault) => remote.peer.fail(fault),
+        }
+        self.peers.wake(id.slot());
     }
 
     /// Leaves out those about peers that have been removed since.
@@ -180,12 +178,6 @@ impl Worker {
         if let Some(events) = &mut self.events {
             let _ = self.control.directory().get(event.peer()).map(|it| it.is_known = true);
             events.push_back(event);
-        }
-    }
-
-    fn welcome(&mut self, slot: u32) {
-        if let Some(Entry { remote: Remote { peer, .. }, .. }) = self.peers.at(slot) {
-            RingGrant::allow(peer, self.rails[peer.rail()].port());
         }
     }
 

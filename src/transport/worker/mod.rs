@@ -229,6 +229,8 @@ impl Worker {
             rail.buffers().retry_growth();
         }
         (0..self.rails.len()).for_each(|rail| self.mend_datagrams(rail));
+        // The last completions may have gone to peers that no longer needed anything.
+        (0..self.peers.starved()).for_each(|_| self.peers.feed());
         for slot in self.peers.slots() {
             let Some(Entry { remote, .. }) = self.peers.at(slot) else { continue };
             let rail = remote.peer.rail();
@@ -262,7 +264,8 @@ impl Worker {
     /// the latest, or `None` if something happened meanwhile. `naps` says that another thread may
     /// take the wake.
     pub fn prepare_to_sleep(&mut self, naps: bool) -> Option<Time> {
-        let has_ended = self.fire_timers();
+        // In this order, or a timer could give up on an answer that has come.
+        let has_news = self.take_notices() | self.fire_timers();
         self.matching.ops.trim();
         for _ in 0..self.peers.polled() {
             let Some(Entry { remote, .. }) = self.peers.next_polled() else { break };
@@ -278,11 +281,14 @@ impl Worker {
         }
         let is_armed =
             self.rails[..self.polled_rails].iter_mut().fold(true, |all, rail| all & rail.arm());
-        if self.progress() || has_ended {
+        if self.progress() || has_news {
             self.nap = Duration::ZERO;
             return None;
         }
         let mut until = self.peers.next_timer();
+        if self.peers.starved() != 0 {
+            until = until.min(self.next_housekeeping);
+        }
         if self.peers.polled() != 0 || !is_armed || naps {
             self.nap = (self.nap * 2).clamp(FIRST_NAP, LONGEST_NAP);
             until = until.min(self.scheduler.now() + self.nap);

@@ -256,7 +256,11 @@ impl Peers {
         }
     }
 
-    /// Wakes the peer that has waited longest for what a completion has freed.
+    pub fn starved(&self) -> usize {
+        self.starved.len()
+    }
+
+    /// Wakes the peers that have waited longest for what a completion has freed.
     #[inline]
     pub fn feed(&mut self) {
         // Two, so that what one did not need is not left unused.

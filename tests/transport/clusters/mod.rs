@@ -168,6 +168,24 @@ fn a_port_event_after_a_refused_access_costs_no_peer() {
 }
 
 #[test]
+fn a_peer_that_answers_after_an_unanswered_access_is_kept_however_long_the_caller_computes() {
+    let fabric = Fabric::new("").unwrap();
+    let mut pair = Pair::on(&fabric.device_name(), &[("ack_timeout", "8")]);
+    let window = pair.b.create_window(8).unwrap();
+    let (remote, lid) =
+        (pair.a.remote_window(&window.key()).unwrap(), pair.b.devices().next().unwrap().lid());
+    pair.a.get(&remote, 0, &mut [0]).unwrap();
+    fabric.set_link(lid, false).unwrap();
+    let get = pair.a.start_get(&remote, 0, vec![0]);
+    pair.a.wait(get, Some(Duration::from_millis(100))).unwrap_err();
+    fabric.set_link(lid, true).unwrap();
+    fabric.advance(Duration::from_secs(2));
+    pair.a.prepare_to_wait();
+    assert_says(pair.finish_on_a(get).result.unwrap_err(), "is alive");
+    pair.transfer(1, 8);
+}
+
+#[test]
 fn no_packet_loses_its_header_to_a_driver_that_sends_only_the_first_inline_element() {
     for settings in [&[][..], &[("use_eager_rdma", "0")]] {
         let fabric = Fabric::new("vendor=0x8086,inline=first").unwrap();

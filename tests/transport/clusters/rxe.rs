@@ -204,3 +204,16 @@ fn a_handshake_starts_over_when_a_link_flap_fails_its_queue_pair() {
     pair.finish_on_a(send).result.unwrap();
     talk(pair.a, pair.b);
 }
+
+#[test]
+#[ignore = "needs the Soft-RoCE VM: run scripts/test"]
+fn an_endpoint_whose_port_has_gained_an_address_is_still_the_same_peer() {
+    let _cable = Cable::plain();
+    let mut pair = Pair::of(open("left", &[]), open("right", &[]));
+    let before = pair.a.address();
+    sh("ip addr add 10.2.0.1/24 dev west");
+    eventually(|| (pair.a.address() != before).then_some(()));
+    pair.a.send(pair.to_b, 7, b"").unwrap();
+    assert_eq!(pair.b.recv_timeout(Match::any(), &mut [], PATIENCE).unwrap().peer, pair.to_a);
+    talk(pair.a, pair.b);
+}

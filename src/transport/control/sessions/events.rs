@@ -8,11 +8,11 @@ use crate::{
     transport::{
         control::{
             Notice,
-            packet::{Body, Purpose},
+            packet::{Body, Ends, Hello, Purpose},
             routes::Change,
         },
         peer::Fault,
-        wire::{PeerId, Place},
+        wire::Place,
     },
     verbs::raw::Event,
 };
@@ -81,7 +81,7 @@ impl Sessions {
         self.control.task.forget(&socket.channel, Some(socket.port.device.context()));
         self.atomics_rail.take_if(|it| *it == rail);
         self.control.routes.write().fail(rail, error.clone());
-        self.control.tell(PeerId::ANY, Notice::RailFailed { rail, error: error.clone() });
+        self.control.notify(Notice::RailFailed { rail, error: error.clone() });
         self.each(|it| it.uses(rail), |this, it| this.lose(it, Fault::Local(error.clone())));
     }
 
@@ -92,7 +92,7 @@ impl Sessions {
         let Change { stale, is_repartitioned } = change.ok().flatten().unwrap_or_default();
         if is_repartitioned {
             self.sockets[rail].restart();
-            self.control.tell(PeerId::ANY, Notice::Repartitioned { rail });
+            self.control.notify(Notice::Repartitioned { rail });
         }
         if !stale.is_empty() {
             self.sockets[rail].handles.clear();
@@ -111,27 +111,25 @@ impl Sessions {
             let has_failed = || it.hello.purpose != Purpose::Target && it.has_failed();
             it.route.rail == rail && (is_stale(&it.route.local.place) || has_failed())
         });
-        for handshake in broken.collect::<Vec<_>>() {
-            let mut ends = handshake.route.ends();
-            (ends.from, ends.to) = (ends.to, ends.from);
-            let renewed = self.control.routes().reverse(rail, ends);
-            match (handshake.hello.purpose, renewed) {
+        // They are dropped here, so that a new one can have their place under `max_connections`.
+        let broken: Vec<_> = broken.map(|it| (it.route, it.hello, it.is_linked())).collect();
+        for (old, Hello { purpose, generation, ready, .. }, is_linked) in broken {
+            let renewed =
+                self.control.routes().reverse(rail, Ends { from: old.remote, to: old.local });
+            match (purpose, renewed) {
                 _ if !session.is_live() => {}
-                (Purpose::Messages, _)
-                    if handshake.is_upgrade() && !is_stale(&handshake.route.local.place) =>
-                {
-                    let role = (Purpose::Messages, handshake.hello.generation);
-                    self.begin(session, handshake.route, role, false);
+                (Purpose::Messages, _) if generation != 0 && !is_stale(&old.local.place) => {
+                    self.begin(session, old, (purpose, generation), false);
                 }
-                (Purpose::Messages, Some(route)) if !handshake.is_linked() => {
+                (Purpose::Messages, Some(route)) if !is_linked => {
                     self.settle(session, route, "");
-                    self.begin(session, route, (Purpose::Messages, 0), true);
+                    self.begin(session, route, (purpose, 0), true);
                 }
-                (Purpose::Messages, None) if !handshake.is_linked() => {
+                (Purpose::Messages, None) if !is_linked => {
                     self.pick(session);
                     self.connect(session);
                 }
-                (Purpose::Access, Some(route)) if !handshake.hello.ready => {
+                (Purpose::Access, Some(route)) if !ready => {
                     session.windows = Some(route);
                     self.begin_access(session, rail);
                 }
@@ -139,7 +137,7 @@ impl Sessions {
                     renewed
                         .into_iter()
                         .for_each(|route| self.send(session, route, Body::Goodbye(None)));
-                    let what = match is_stale(&handshake.route.local.place) {
+                    let what = match is_stale(&old.local.place) {
                         true => "has another LID, GID or P_Key now",
                         false => "failed its queue pairs when its link went down",
                     };

@@ -4,9 +4,10 @@ use std::mem;
 
 use super::{GOODBYE_TIMEOUT, Session, Sessions, State};
 use crate::{
-    ErrorKind,
+    Error, ErrorKind,
     transport::{
         control::{
+            News,
             handshake::Remote,
             packet::{Body, Counts, Hello, Ids, Packet, Purpose, Quest, UNKNOWN},
             routes::Route,
@@ -46,7 +47,10 @@ impl Sessions {
                 && *self.atomics_rail.get_or_insert(route.rail) == route.rail;
             return self.answer(route, packet, Body::Found(quest, has_atomics));
         }
-        if matches!(body, Body::Hello(Hello { ready: false, .. })) && !self.is_closing {
+        // A hello that names us by an id is of a session that exists, or of one that has ended.
+        let is_first =
+            matches!(body, Body::Hello(Hello { ready: false, .. })) && ids.receiver == UNKNOWN;
+        if is_first && !self.is_closing {
             let listed = self.control.directory().add(&from).map(|(id, _)| id);
             listed.into_iter().for_each(|id| self.open(id, from));
         }
@@ -58,8 +62,9 @@ impl Sessions {
                 (receiver, _) => receiver == session.id.to_bits(),
             };
             if is_live {
-                // On this host no probes are sent.
+                // On this host probes are too rare to be put off.
                 session.crowd = if route.local.is_local() { 0 } else { packet.crowd };
+                session.overflows = this.overflows;
                 this.on_packet(session, route, ids.sender, body);
                 is_answering = session.state == State::Answering;
             }
@@ -121,6 +126,19 @@ impl Sessions {
             Body::Drain => {
                 self.assist.drain(self.now);
                 self.send(session, route, Body::Alive);
+            }
+            Body::Alive
+                if session
+                    .handshake(route.rail, Purpose::Access)
+                    .is_some_and(|it| !it.hello.ready) =>
+            {
+                let message = format!(
+                    "{} answers, but made no connection for window access: it may be short of \
+                     locked memory, queue pairs or descriptors",
+                    session.id
+                );
+                let queue = Err(Error::new(ErrorKind::TimedOut, message).about_peer(session.id));
+                self.control.tell(session.id, News::Access { rail: route.rail, queue });
             }
             Body::Alive | Body::GoodbyeSeen | Body::Seek(_) => {}
         }
@@ -192,12 +210,20 @@ impl Sessions {
                 self.unresolved.insert((id, address.key));
             }
             let shortage = resolved.err().filter(|error| error.kind() != ErrorKind::PeerFailed);
+            // Silence would pass for a pause, and the accesses would wait without end.
+            match (purpose, shortage.clone()) {
+                (Purpose::Access, Some(it)) => {
+                    self.control.tell(id, News::Access { rail, queue: Err(it) })
+                }
+                (Purpose::Target, Some(_)) => self.send(session, route, Body::Alive),
+                _ => {}
+            }
             return session.obstacle = shortage.or(session.obstacle.take());
         };
         let retry = self.control.directory().get(id).ok().and_then(|listing| listing.retry);
         let retry = retry.unwrap_or(socket.port.device.retry());
         let remote = Remote { path, contact: &contact, retry, token, slot };
-        let tell = |notice| self.control.tell(id, notice);
+        let tell = |news| self.control.tell(id, news);
         let heard = handshake.hear(&socket.port, theirs, &remote, &mut self.gates, tell);
         let (mine, can_retry) = (handshake.hello, handshake.can_retry());
         session.obstacle = None;

@@ -13,13 +13,13 @@ use std::{
 };
 
 use super::{
-    Command, Control, Notice,
+    Command, Control, News, Notice,
     assist::Assist,
     handshake::Handshake,
     liveness::{Liveness, crowd},
     packet::{Body, Counts, Ids, Packet, Purpose, Quest, UNKNOWN},
     routes::Route,
-    socket::Socket,
+    socket::{POOL, Socket},
 };
 use crate::{
     Error, ErrorKind,
@@ -56,6 +56,8 @@ pub(super) struct Sessions {
     process: Process,
     gates: Vec<Arc<GateDecision>>,
     is_closing: bool,
+    /// How often a queue was so full that it may have dropped a packet.
+    overflows: u32,
     /// When to ask the worker which peers it waits for, once a probe may have been put off.
     next_census: Time,
     now: Time,
@@ -91,6 +93,8 @@ struct Session {
     liveness: Liveness,
     /// What its last packet said of how many peers it has.
     crowd: u16,
+    /// [`Sessions::overflows`] when it was last heard.
+    overflows: u32,
     /// Why the last packet could not be sent.
     obstacle: Option<Error>,
     state: State,
@@ -123,6 +127,7 @@ impl Sessions {
             process,
             gates,
             is_closing: false,
+            overflows: 0,
             next_census: NEVER,
             now,
         }
@@ -148,7 +153,9 @@ impl Sessions {
             let context = self.sockets[rail].port.device.context();
             let events: Vec<_> = std::iter::from_fn(|| context.next_event()).collect();
             self.sockets[rail].arm();
-            drained &= (0..DATAGRAMS_PER_RUN).any(|_| !self.receive(rail));
+            let taken = (0..DATAGRAMS_PER_RUN).take_while(|_| self.receive(rail)).count();
+            drained &= taken < DATAGRAMS_PER_RUN;
+            self.overflows = self.overflows.wrapping_add(u32::from(taken >= POOL.most));
             events.into_iter().for_each(|event| self.on_event(rail, event));
         }
         for (route, packet) in mem::take(&mut self.answers) {
@@ -189,7 +196,7 @@ impl Sessions {
         }
         // They are not to pile up for an owner that computes.
         if !self.control.has_notices() {
-            self.control.tell(PeerId::ANY, Notice::Census);
+            self.control.notify(Notice::Census);
         }
     }
 
@@ -251,6 +258,7 @@ impl Sessions {
             is_in_use: false,
             liveness: Liveness::new(timeout, seed as u32, self.now),
             crowd: 0,
+            overflows: self.overflows,
             obstacle: None,
             state: State::Live,
         };
@@ -327,7 +335,7 @@ impl Sessions {
         match Handshake::start((port, route), session.id, role, self.process, wants_rc) {
             Ok(handshake) => session.handshakes.push(handshake),
             Err(error) if role.0 == Purpose::Access => {
-                self.control.tell(session.id, Notice::Access { rail, queue: Err(error) });
+                self.control.tell(session.id, News::Access { rail, queue: Err(error) });
             }
             Err(error) => {
                 tracing::warn!(peer = %session.id, %error, "no queue pair for window access")
@@ -353,13 +361,13 @@ impl Sessions {
         }
         let unfinished = session.handshakes.iter().filter(|handshake| !handshake.hello.established);
         let hellos: Vec<_> = unfinished.map(|it| (it.route, Body::Hello(it.hello))).collect();
-        // A peer that has not met us would take a probe for a mistake. On this host none is needed.
-        if let Some(route) =
-            session.route.filter(|_| hellos.is_empty() && session.remote_id != UNKNOWN)
-        {
+        // A peer that has not met us would take these for a mistake.
+        if let Some(route) = session.route.filter(|_| session.remote_id != UNKNOWN) {
+            // On this host a probe serves only to ask for a goodbye that may have been dropped.
+            let needs_probe = !route.local.is_local() || session.overflows != self.overflows;
             if session.state == State::Draining {
                 self.send(session, route, Body::Drain);
-            } else if !route.local.is_local() {
+            } else if needs_probe && hellos.is_empty() {
                 self.send(session, route, Body::Probe);
             }
         }
@@ -397,7 +405,7 @@ impl Sessions {
     }
 
     fn tell_lost(&mut self, session: &Session, fault: Fault) {
-        self.control.tell(session.id, Notice::Lost(fault));
+        self.control.tell(session.id, News::Lost(fault));
         self.assist.check(self.now);
     }
 

@@ -11,7 +11,7 @@ use crate::{
     Error, ErrorKind, Result,
     transport::{
         control::{
-            Notice, WindowWay,
+            News, WindowWay,
             packet::{Body, Purpose, Quest, UNKNOWN},
             routes::Route,
         },
@@ -62,7 +62,7 @@ impl Sessions {
                 .handshakes
                 .retain(|it| (it.route.rail, it.hello.purpose) != (old, Purpose::Messages));
             session.is_in_use = true;
-            self.control.tell(session.id, Notice::Moved { rail: route.rail });
+            self.control.tell(session.id, News::Moved { rail: route.rail });
         }
         session
             .handshake(route.rail, Purpose::Messages)
@@ -129,7 +129,7 @@ impl Sessions {
             session.route.get_or_insert(route);
         }
         let way = WindowWay { rail: route.rail, adapter: route.remote.adapter, has_atomics };
-        self.control.tell(session.id, Notice::Windows(Ok(way)));
+        self.control.tell(session.id, News::Windows(Ok(way)));
     }
 
     /// Best first.
@@ -151,7 +151,7 @@ impl Sessions {
             let message = format!("{} answered on no adapter within {timeout:?}", session.id);
             let error = possible.err().unwrap_or(Error::new(ErrorKind::TimedOut, message));
             session.seeking[quest as usize] = None;
-            return self.control.tell(session.id, Notice::Windows(Err(error)));
+            return self.control.tell(session.id, News::Windows(Err(error)));
         } else if let Err(error) = possible {
             return self.lose(session, Fault::Refused(error));
         }

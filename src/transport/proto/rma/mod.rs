@@ -348,6 +348,10 @@ impl Rma {
     pub fn tick(&mut self, peer: &mut Peer, rail: &Rail, ops: &mut Operations, now: Time) -> Time {
         let Link::Connecting { since, obstacle, doubt } = &mut self.link else { return NEVER };
         let (id, timeout) = (peer.id(), rail.device().settings().peer_timeout());
+        // On this host an owner that says nothing is paused, which it may be for any time.
+        if rail.port().is_mapped() && obstacle.is_none() && doubt.is_none() {
+            return now.saturating_add(timeout);
+        }
         let patience = if doubt.is_some() { timeout.min(doubt::PATIENCE) } else { timeout };
         let deadline = since.get_or_insert(now).saturating_add(patience);
         if now < deadline && (doubt.is_some() || !self.waiting.is_empty()) {

@@ -194,6 +194,7 @@ fn params_from_a_pipe_are_refused_where_another_process_would_miss_them() {
     run(&format!("'{EAGERLINK}' {EXPLAIN} --params /dev/stdin")).expect(0);
     for line in [
         format!("'{EAGERLINK}' bench latency --device shm --params /dev/stdin"),
+        format!("'{EAGERLINK}' qualify --device shm --params /dev/stdin"),
         format!("EAGERLINK_PARAMS=/dev/fd/3 '{EAGERLINK}' soak --messages 1 --device shm 3<&0"),
     ] {
         run(&line).assert_refusal(2, &["read only once"]);

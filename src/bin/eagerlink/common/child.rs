@@ -50,7 +50,7 @@ impl Child {
 }
 
 /// A child reads the params files again. It would find a pipe empty, and run with other settings.
-fn refuse_piped_params(arguments: &[impl AsRef<OsStr>]) -> Result<()> {
+pub fn refuse_piped_params(arguments: &[impl AsRef<OsStr>]) -> Result<()> {
     let named = arguments.iter().filter_map(|it| it.as_ref().as_bytes().strip_prefix(b"--params="));
     let named = named.map(|path| PathBuf::from(OsStr::from_bytes(path)));
     let is_pipe = |path: &PathBuf| {

@@ -50,6 +50,7 @@ pub fn run(args: Args, out: &Output) -> Result<Outcome> {
         return cases::run_here(&args.case, &args.port, &args.files, out);
     }
     args.out.iter().try_for_each(OutputFile::check)?;
+    common::refuse_piped_params(&args.files.to_argv())?;
     let port = PortArgs { device: Some(choose(&devices, &args.hosts)?), ..args.port.clone() };
     let flags = DeviceArgs { port, files: args.files.clone(), ..DeviceArgs::default() };
     let hosts = Hosts::meet(&args.hosts, flags.clone(), &devices.params)?;

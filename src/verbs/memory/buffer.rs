@@ -35,7 +35,8 @@ pub(super) struct Arena {
 #[repr(C)]
 pub(super) struct Descriptor {
     /// The start, the length in use and the local key. The length is 0 if it is more than one
-    /// message, so that the test for an empty buffer takes both off the short path.
+    /// message, so that the test for an empty buffer takes both off the short path. While a read
+    /// or an atomic is to fill the buffer, the length is what that will bring.
     used: Sge,
     /// The same with the capacity, cut to one message.
     whole: Sge,
@@ -210,6 +211,19 @@ impl Buffer {
         let descriptor = self.descriptor_mut();
         descriptor.used.length = len.min(descriptor.whole.length);
         descriptor.len = descriptor.used.length as usize;
+    }
+
+    /// Makes [`Buffer::as_list`] name the first `len` bytes, which fit one message, for the device
+    /// to fill. [`Buffer::accept_awaited`] or [`Buffer::set_end`] follows before a caller sees it.
+    #[inline(always)]
+    pub(in crate::verbs) fn await_bytes(&mut self, len: u32) {
+        debug_assert!(len <= self.whole().length);
+        self.descriptor_mut().used.length = len;
+    }
+
+    #[inline(always)]
+    pub(in crate::verbs) fn accept_awaited(&mut self) {
+        self.descriptor_mut().len = self.used().length as usize;
     }
 
     /// Sets the length, within the capacity, and zeroes nothing.

@@ -109,6 +109,7 @@ impl Queues {
     /// For a queue pair that has reached RTS. `reads` says whether its peer serves any.
     pub fn open_for_sends(&mut self, reads: bool) {
         self.send.limits.reads = reads;
+        self.send.limits.atomics = reads && self.device.attributes().atomics;
         // SAFETY: `self` keeps the queue pair alive for as long as it can post. The ledger holds
         // the ring until it is retired, which happens only after the device has stopped. After a
         // failed reset the queue pair cannot reach RTS.
@@ -197,7 +198,6 @@ impl Hardware {
         let limits = Limits {
             inline: capacity.inline.min(self.raw().capacity().inline),
             message: max_message,
-            atomics: device.attributes().atomics,
             datagrams: kind == QpKind::Ud,
             ..Limits::of(device, capacity.send_sge, "send_segments")
         };

@@ -66,11 +66,33 @@ pub struct CompletionQueue {
     /// Locked only to replace it. Polling has `&mut self`.
     poller: Mutex<Poller>,
     fetched: [Wc; BATCH],
-    /// How many of the unsignalled requests before `fetched[next]` have been dealt with.
-    run_done: u32,
+    run: Run,
     /// Rings whose leftovers are flushed once the device's queue has been seen empty.
     retired: Vec<Retired>,
     ledger: Arc<Ledger>,
+}
+
+/// The unsignalled requests that `fetched[next]` has shown to be over, and are yet to be reported.
+#[derive(Default)]
+struct Run {
+    left: u32,
+    /// The `wr_id` of the oldest.
+    oldest: u64,
+}
+
+impl Run {
+    /// Passes over the oldest, which is in `slot`. Returns what the device would have said of it.
+    #[inline(always)]
+    fn advance(&mut self, slot: &Slot) -> Wc {
+        (self.left, self.oldest) = (self.left - 1, slot.next().wr_id());
+        success_of(slot)
+    }
+}
+
+/// A send queue completes in order, so a request without a completion of its own has succeeded.
+#[inline(always)]
+fn success_of(slot: &Slot) -> Wc {
+    Wc { qp_num: slot.ring().queue_pair, ..Wc::default() }
 }
 
 impl CompletionQueue {
@@ -94,7 +116,7 @@ impl CompletionQueue {
             next: 1,
             poller: Mutex::new(queue.poller()),
             fetched: [Wc::default(); BATCH],
-            run_done: 0,
+            run: Run::default(),
             retired: Vec::new(),
             ledger: Arc::new(Ledger::new(device.clone(), queue, entries, events)),
         })
@@ -136,10 +158,14 @@ impl CompletionQueue {
     #[inline(always)]
     fn poll_up_to<const MOST: usize>(&mut self) -> Result<Option<Completion>> {
         if self.left != 0 {
-            return self.report_fetched(None);
+            return if self.run.left != 0 {
+                self.report_run()
+            } else {
+                self.report_fetched::<MOST>(None)
+            };
         }
         if let Some(count) = self.ask_device::<MOST>()? {
-            return self.report_fetched(Some(count));
+            return self.report_fetched::<MOST>(Some(count));
         }
         if self.ledger.has_chores() { self.poll_in_general() } else { Ok(None) }
     }
@@ -214,12 +240,19 @@ impl CompletionQueue {
         count != 0
     }
 
-    /// Passes over the next entry: the first, if the device has just given `fresh` of them.
+    /// Passes over the next entry: the first, if the device has just given `fresh` of `MOST`.
     #[inline(always)]
-    fn advance(&mut self, fresh: Option<u32>) {
-        self.left = fresh.unwrap_or(self.left) - 1;
-        if fresh.is_none() {
-            self.next = if self.left == 0 { 1 } else { self.next + 1 };
+    fn advance<const MOST: usize>(&mut self, fresh: Option<u32>) {
+        match fresh {
+            Some(_) if MOST == 1 => {}
+            Some(count) => self.left = count - 1,
+            None => {
+                (self.left, self.next) = (self.left - 1, self.next + 1);
+                if self.left == 0 {
+                    hint::cold_path();
+                    self.next = 1;
+                }
+            }
         }
     }
 
@@ -242,7 +275,10 @@ impl CompletionQueue {
 
     /// The short cuts of [`CompletionQueue::poll`], for the entry that [`Self::advance`] passes.
     #[inline(always)]
-    fn report_fetched(&mut self, fresh: Option<u32>) -> Result<Option<Completion>> {
+    fn report_fetched<const MOST: usize>(
+        &mut self,
+        fresh: Option<u32>,
+    ) -> Result<Option<Completion>> {
         let index = if fresh.is_some() { 0 } else { self.next as usize };
         // SAFETY: that entry is one of the at most `BATCH` that were fetched.
         let wc = unsafe { self.fetched.get_unchecked(index) };
@@ -253,7 +289,7 @@ impl CompletionQueue {
             if tag.is_plain_send_or_write() {
                 // SAFETY: this is the completion of the slot's request.
                 let completion = unsafe { take(slot, tag, Wc { byte_len: 0, ..*wc }) };
-                self.advance(fresh);
+                self.advance::<MOST>(fresh);
                 return Ok(Some(completion));
             }
             if tag == Tag::RECEIVE && wc.opcode == wc_opcode::RECV {
@@ -262,38 +298,37 @@ impl CompletionQueue {
                 // SAFETY: a bare `RECEIVE` is into one whole buffer.
                 let buffer = unsafe { completion.buffers.first_mut().unwrap_unchecked() };
                 buffer.set_received(wc.byte_len);
-                self.advance(fresh);
+                self.advance::<MOST>(fresh);
                 return Ok(Some(completion));
             }
-            if tag.is_plain_fetch()
+            if tag.is_plain_fetch() {
                 // SAFETY: as above.
-                && let Some(completion) = unsafe { take_fetched(slot, tag, *wc) }
-            {
-                self.advance(fresh);
+                let completion = unsafe { take_fetched(slot, tag, *wc) };
+                self.advance::<MOST>(fresh);
                 return Ok(Some(completion));
-            }
-            // The step of `resolve` that a stream of unsignalled buffers takes for each.
-            if fresh.is_none() && self.run_done < tag.run() && !tag.has(Tag::UNSIGNALLED) {
-                let success = Wc { qp_num: wc.qp_num, ..Wc::default() };
-                // SAFETY: as in `resolve`.
-                let completion = unsafe {
-                    let earlier = slot.before(tag.run() - self.run_done);
-                    match earlier.tag().out_of_run() {
-                        tag @ (Tag::SEND | Tag::WRITE) => Some(take(earlier, tag, success)),
-                        tag if tag.is_plain_fetch() => take_fetched(earlier, tag, success),
-                        _ => None,
-                    }
-                };
-                if completion.is_some() {
-                    self.run_done += 1;
-                    return Ok(completion);
-                }
             }
         }
         if let Some(count) = fresh {
             self.start_batch(count);
         }
         self.poll_in_general()
+    }
+
+    /// The short cuts for the oldest of a run.
+    #[inline(always)]
+    fn report_run(&mut self) -> Result<Option<Completion>> {
+        // SAFETY: the run's signalled request is yet to be reported, so the ledger keeps its ring.
+        let slot = unsafe { Slot::of(self.run.oldest) };
+        // SAFETY: the requests of a run are over.
+        unsafe {
+            match slot.tag().out_of_run() {
+                tag @ (Tag::SEND | Tag::WRITE) => Ok(Some(take(slot, tag, self.run.advance(slot)))),
+                tag if tag.is_plain_fetch() => {
+                    Ok(Some(take_fetched(slot, tag, self.run.advance(slot))))
+                }
+                _ => self.poll_in_general(),
+            }
+        }
     }
 
     /// What [`CompletionQueue::poll`] does, without its short cuts.
@@ -348,26 +383,38 @@ impl CompletionQueue {
 
     /// Takes one step on `fetched[next]`. The unsignalled requests before it come first.
     fn resolve(&mut self) -> Option<Completion> {
-        let wc = self.fetched[self.next as usize];
-        // SAFETY: as in `poll`.
-        let slot = unsafe { Slot::of(wc.wr_id) };
-        let tag = slot.tag();
-        // An unsignalled request that failed leaves its run in place for the signalled one, which
-        // would otherwise find slots that had been filled again.
-        let after = if tag.has(Tag::UNSIGNALLED) { Tag::REPORTED } else { Tag::FREE };
-        while self.run_done < tag.run() {
-            // SAFETY: a run lies within its ring.
-            let earlier = unsafe { slot.before(tag.run() - self.run_done) };
-            self.run_done += 1;
-            let success = Wc { qp_num: wc.qp_num, ..Wc::default() };
-            // SAFETY: a send queue completes in order, so a request without a completion of its
-            // own has succeeded.
-            if let Some(completion) = unsafe { report(earlier, success, after) } {
-                return Some(completion);
+        while self.run.left != 0 {
+            // SAFETY: as in `report_run`.
+            let completion = unsafe {
+                let slot = Slot::of(self.run.oldest);
+                report(slot, self.run.advance(slot), Tag::FREE)
+            };
+            if completion.is_some() {
+                return completion;
             }
         }
-        self.advance(None);
-        self.run_done = 0;
+        let wc = self.fetched[self.next as usize];
+        // SAFETY: as in `report_fetched`.
+        let slot = unsafe { Slot::of(wc.wr_id) };
+        let tag = slot.tag();
+        // SAFETY: a run lies within its ring.
+        let mut run = (1..=tag.run()).rev().map(|count| unsafe { slot.before(count) });
+        let mut after = Tag::FREE;
+        if tag.has(Tag::UNSIGNALLED) {
+            // It failed, and leaves its run in place for the signalled one, which would otherwise
+            // find slots that had been filled again.
+            after = Tag::REPORTED;
+            // SAFETY: the requests before one that has completed are over.
+            let earlier = run.find_map(|it| unsafe { report(it, success_of(it), after) });
+            if earlier.is_some() {
+                return earlier;
+            }
+        } else if let Some(oldest) = run.next() {
+            self.run = Run { left: tag.run(), oldest: oldest.wr_id() };
+            slot.set_tag(tag.out_of_run());
+            return None;
+        }
+        self.advance::<BATCH>(None);
         // SAFETY: this is the completion of the slot's request.
         unsafe { report(slot, wc, after) }
     }

@@ -151,10 +151,7 @@ impl sealed::Prepare for Atomic {
     ) -> Result<Tag, Fault> {
         const WORD: u64 = size_of::<u64>() as u64;
         if !list.limits.atomics {
-            return Err(Fault::NoAtomics);
-        }
-        if !list.limits.reads {
-            return Err(Fault::NoReads);
+            return Err(if list.limits.reads { Fault::NoAtomics } else { Fault::NoReads });
         }
         list.clip(WORD)?;
         if list.count != 1 || self.word.len() < WORD || !self.word.address().is_multiple_of(WORD) {

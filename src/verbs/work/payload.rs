@@ -1,7 +1,7 @@
 //! The local side of a request: buffers, shared or exposed memory, inline bytes or raw segments.
 
 use super::{
-    Fault,
+    Fault, Limits,
     ring::Holds,
     segments::{Role, SegmentList},
 };
@@ -56,6 +56,12 @@ pub trait Payload: Sized {
         None
     }
 
+    /// Whether it is worth posting by the code that is inlined into the caller.
+    #[inline(always)]
+    fn is_usual(&self, _: Role, _: &Limits) -> bool {
+        true
+    }
+
     /// For a request that was refused.
     #[inline(always)]
     fn into_buffers(self) -> Buffers {
@@ -83,6 +89,11 @@ impl Payload for Buffer {
     #[inline(always)]
     fn as_whole_buffer(&self) -> Option<&Buffer> {
         Some(self)
+    }
+
+    #[inline(always)]
+    fn is_usual(&self, role: Role, limits: &Limits) -> bool {
+        (role == Role::Sink || self.used().length != 0) && self.domain() == limits.domain
     }
 
     #[inline(always)]
@@ -202,6 +213,11 @@ impl Payload for Inline<'_> {
     fn describe(&self, _: Role, list: &mut SegmentList<'_>) -> Result<(), Fault> {
         list.push_inline(self.0);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn is_usual(&self, _: Role, _: &Limits) -> bool {
+        !self.0.is_empty()
     }
 }
 

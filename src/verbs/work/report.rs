@@ -1,7 +1,7 @@
 //! Emptying a slot into a [`Completion`].
 #![allow(unsafe_code)]
 
-use std::{mem::ManuallyDrop, ptr};
+use std::{mem::ManuallyDrop, ptr, slice};
 
 use super::{
     Completion, Header, Operation,
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::verbs::{
     Buffers,
-    raw::{GRH_BYTES, Sge, Wc, status, wc_opcode},
+    raw::{GRH_BYTES, RecvWr, Sge, Wc, status, wc_opcode},
 };
 
 /// Makes up flush completions for the next of a retired ring's requests. Returns their number.
@@ -52,25 +52,21 @@ pub(super) unsafe fn take(slot: &Slot, tag: Tag, wc: Wc) -> Completion {
     }
 }
 
-/// As [`take`], for a [plain](Tag::is_plain_fetch) read or atomic. Gives nothing, and leaves the
-/// slot as it is, unless the request had one segment.
+/// As [`take`], for a [plain](Tag::is_plain_fetch) read or atomic.
 ///
 /// # Safety
 /// As for [`take`].
 #[inline(always)]
-pub(super) unsafe fn take_fetched(slot: &Slot, tag: Tag, wc: Wc) -> Option<Completion> {
-    // SAFETY: the slot is the polling side's, and has room for at least one segment.
-    let (count, Sge { addr, length, .. }) =
-        unsafe { ((*slot.entry()).request.send.num_sge, *(*slot.entry()).segments) };
-    if count != 1 {
-        return None;
-    }
-    // SAFETY: the caller's contract.
-    let mut completion = unsafe { take(slot, tag, Wc { byte_len: length, ..wc }) };
+pub(super) unsafe fn take_fetched(slot: &Slot, tag: Tag, wc: Wc) -> Completion {
+    // SAFETY: the caller's contract. The list has one segment, of the slot's or of its buffer's.
+    let mut completion = unsafe {
+        let byte_len = (*(*slot.entry()).request.send.sg_list).length;
+        take(slot, tag, Wc { byte_len, ..wc })
+    };
     if let Some(buffer) = completion.buffers.first_mut() {
-        buffer.set_end((addr - buffer.used().addr) as usize + length as usize);
+        buffer.accept_awaited();
     }
-    Some(completion)
+    completion
 }
 
 /// Ends any request, and leaves the slot as `after`. Gives nothing for one that was reported
@@ -93,12 +89,19 @@ pub(super) unsafe fn report(slot: &Slot, mut wc: Wc, after: Tag) -> Option<Compl
         wc =
             Wc { status: wc.status, vendor_err: wc.vendor_err, qp_num: wc.qp_num, ..Wc::default() };
     }
+    let only;
     // SAFETY: the slot is the polling side's, and `after` says that it owns nothing more. Both
-    // kinds of request keep their count in the same place.
+    // kinds of request keep their list in the same place.
     let (id, mut buffers, mut segments) = unsafe {
-        let count = (*entry).request.receive.num_sge as usize;
-        let list = ptr::slice_from_raw_parts((*entry).segments, count);
-        ((*entry).id, (&raw const (*entry).buffers).read(), &*list)
+        let RecvWr { sg_list, num_sge, .. } = (*entry).request.receive;
+        let list = if num_sge == 1 {
+            // It may lie in the buffer, which is about to change.
+            only = [sg_list.read()];
+            &only
+        } else {
+            slice::from_raw_parts((*entry).segments, num_sge as usize)
+        };
+        ((*entry).id, (&raw const (*entry).buffers).read(), list)
     };
     let mut header = None;
     if tag.has(Tag::DATAGRAM) {

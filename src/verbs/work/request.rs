@@ -97,7 +97,7 @@ impl<O: op::Any, P> Request<O, P> {
     /// A request without a [`Buffer`](crate::verbs::Buffer) to give back then has no completion unless
     /// it fails. One with buffers gets its completion together with the next signalled request. Only
     /// then is a read's or an atomic's result known to be there. The queue signals a request of its
-    /// own accord at least every 64 slots, so it never fills for good; its completion queue must
+    /// own accord after half its depth, or 64, so it never fills for good; its completion queue must
     /// still be polled.
     #[inline(always)]
     #[doc(alias = "unsignaled")]

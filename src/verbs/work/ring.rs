@@ -27,11 +27,8 @@ use crate::{
     },
 };
 
-/// The longest run of unsignalled requests.
-const MAX_RUN: u32 = 64;
-
 /// What a slot holds. The common cases are bare operations, which one comparison finds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
 pub struct Tag(u32);
 
 impl Tag {
@@ -53,7 +50,7 @@ impl Tag {
     pub const UNSIGNALLED: Self = Self(1 << 4);
     /// The caller hears of it only if it fails.
     pub const SILENT: Self = Self(1 << 5);
-    /// It may hold several buffers, or is a receive into anything but one whole buffer.
+    /// It may hold several buffers, or how much it brought to each takes working out.
     pub const SCATTERED: Self = Self(1 << 6);
     /// A receive whose first segment takes the datagram's header.
     pub const DATAGRAM: Self = Self(1 << 7);
@@ -74,13 +71,13 @@ impl Tag {
         self.0 <= Self::WRITE.0
     }
 
-    /// Whether it is a read or an atomic into at most one buffer, with nothing else to do.
+    /// Whether it is a read or an atomic into one segment, with nothing else to do.
     #[inline(always)]
     pub fn is_plain_fetch(self) -> bool {
         (Self::READ.0..=Self::FETCH_ADD.0).contains(&self.0)
     }
 
-    /// Of an unsignalled request: what it would be if it were signalled, and followed no run.
+    /// What it would be if it were signalled, and followed no run.
     #[inline(always)]
     pub fn out_of_run(self) -> Self {
         Self(self.0 & ((1 << Self::RUN_SHIFT) - 1) & !Self::UNSIGNALLED.0)
@@ -111,10 +108,10 @@ impl Tag {
         self.0 >> Self::RUN_SHIFT
     }
 
-    /// What the next request's tag takes from this one.
+    /// The least carry of a request that follows a run of `count`.
     #[inline(always)]
-    pub fn carry(self, unsignalled: bool) -> Self {
-        if unsignalled { Self((self.run() + 1) << Self::RUN_SHIFT) } else { Self::NONE }
+    pub fn after_run(count: u32) -> Self {
+        Self(count << Self::RUN_SHIFT)
     }
 
     /// What this tag took from the one before.
@@ -187,8 +184,6 @@ pub(super) struct Slot {
     /// First, so that the slot's address is its request's.
     entry: UnsafeCell<Entry>,
     tag: AtomicU32,
-    /// A request here is signalled whatever it asks, so that a full queue always drains.
-    pub must_signal: bool,
     next: *const Slot,
     ring: *const Ring,
 }
@@ -202,6 +197,7 @@ impl Slot {
         unsafe { &*ptr::with_exposed_provenance(wr_id as usize) }
     }
 
+    #[inline(always)]
     pub fn wr_id(&self) -> u64 {
         ptr::from_ref(self).expose_provenance() as u64
     }
@@ -239,7 +235,6 @@ impl Slot {
     ///
     /// # Safety
     /// `count` is at most the ring's depth, as the length of any run is.
-    #[inline(always)]
     pub unsafe fn before(&self, count: u32) -> &Self {
         let slots = self.ring().slots();
         debug_assert!(count as usize <= slots.len());
@@ -380,7 +375,6 @@ impl Ring {
 
 fn link_slots(ring: &Weak<Ring>, depth: u32, lists: *mut Sge, stride: usize) -> NonNull<[Slot]> {
     let first = Box::into_raw(Box::<[Slot]>::new_uninit_slice(depth as usize)).cast::<Slot>();
-    let signal_every = (depth / 2).clamp(1, MAX_RUN);
     for index in 0..depth {
         let place = first.wrapping_add(index as usize);
         let wr_id = place.expose_provenance() as u64;
@@ -391,7 +385,6 @@ fn link_slots(ring: &Weak<Ring>, depth: u32, lists: *mut Sge, stride: usize) -> 
         };
         let slot = Slot {
             tag: AtomicU32::new(Tag::FREE.0),
-            must_signal: (index + 1) % signal_every == 0 || index + 1 == depth,
             next: first.wrapping_add(((index + 1) % depth) as usize),
             entry: UnsafeCell::new(Entry {
                 id: 0,

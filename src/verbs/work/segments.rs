@@ -8,6 +8,7 @@ use crate::verbs::{Buffer, Device, device::DomainId, raw::Sge};
 
 /// What one work queue accepts.
 #[derive(Clone, Copy)]
+#[expect(missing_debug_implementations, reason = "it is not exported")]
 pub struct Limits {
     pub(in crate::verbs) domain: DomainId,
     /// At least 1.
@@ -15,9 +16,10 @@ pub struct Limits {
     pub(in crate::verbs) inline: u32,
     pub(in crate::verbs) gathers_inline: bool,
     pub(in crate::verbs) message: u32,
-    pub(in crate::verbs) atomics: bool,
     /// Whether the peer serves reads and atomics.
     pub(in crate::verbs) reads: bool,
+    /// Whether it does, and the device has atomics.
+    pub(in crate::verbs) atomics: bool,
     pub(in crate::verbs) datagrams: bool,
     /// The builder's call that sets `segments`.
     pub(in crate::verbs) segments_setting: &'static str,
@@ -56,6 +58,10 @@ pub struct SegmentList<'a> {
     /// The sum of the lengths, in 64 bits so that it cannot wrap.
     pub(super) bytes: u64,
     inline_bytes: u64,
+    /// Noted at the push, since the limit would have to be loaded again after the push's stores.
+    is_inline_too_long: bool,
+    /// A buffer is the list, and nothing was pushed.
+    is_buffer: bool,
     /// Where inline bytes are copied, if the request also has others.
     staging: Option<Sge>,
     pub(super) limits: &'a Limits,
@@ -67,7 +73,17 @@ impl<'a> SegmentList<'a> {
     /// bytes, that nothing else uses.
     #[inline(always)]
     pub(super) unsafe fn new(first: *mut Sge, staging: Option<Sge>, limits: &'a Limits) -> Self {
-        Self { first, count: 0, bytes: 0, inline_bytes: 0, staging, limits }
+        let (is_inline_too_long, is_buffer) = (false, false);
+        Self {
+            first,
+            count: 0,
+            bytes: 0,
+            inline_bytes: 0,
+            is_inline_too_long,
+            is_buffer,
+            staging,
+            limits,
+        }
     }
 
     #[inline(always)]
@@ -96,20 +112,21 @@ impl<'a> SegmentList<'a> {
         let before = self.inline_bytes;
         self.inline_bytes = before.saturating_add(bytes.len() as u64);
         match self.staging {
-            Some(Sge { addr, lkey, .. }) if self.inline_bytes <= self.limits.inline.into() => {
+            _ if self.inline_bytes > self.limits.inline.into() => self.is_inline_too_long = true,
+            Some(Sge { addr, lkey, .. }) => {
                 let place = ptr::with_exposed_provenance_mut((addr + before) as usize);
                 // SAFETY: the staging bytes are this list's, and the sum is within them.
                 unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), place, bytes.len()) };
                 self.push_range(addr + before, bytes.len(), lkey);
             }
-            _ => self.push_range(bytes.as_ptr().expose_provenance() as u64, bytes.len(), 0),
+            None => self.push_range(bytes.as_ptr().expose_provenance() as u64, bytes.len(), 0),
         }
     }
 
     /// To be called once all is pushed, and before anything else is done with the list.
     #[inline(always)]
     pub(super) fn check_limits(&self) -> Result<(), Fault> {
-        if self.inline_bytes > self.limits.inline.into() {
+        if self.is_inline_too_long {
             return Err(Fault::InlineTooLong { bytes: self.inline_bytes });
         }
         if self.count > 1 && self.count > self.limits.segments {
@@ -123,16 +140,23 @@ impl<'a> SegmentList<'a> {
         if domain == self.limits.domain { Ok(()) } else { Err(Fault::ForeignBuffer) }
     }
 
-    /// Counts the bytes in use of `buffer`, which is its own list of one, and returns that list.
+    /// Counts the bytes of `buffer`, which is its own list of one, and returns that list. A sink is
+    /// yet to be [told its length](Buffer::await_bytes).
     #[inline(always)]
-    pub(super) fn stand_for(&mut self, buffer: &Buffer) -> Result<*mut Sge, Fault> {
+    pub(super) fn stand_for(&mut self, buffer: &Buffer, role: Role) -> Result<*mut Sge, Fault> {
         self.check_domain(buffer.domain())?;
-        (self.count, self.bytes) = (1, buffer.used().length.into());
+        let segment = if role == Role::Sink { buffer.whole() } else { buffer.used() };
+        (self.count, self.bytes, self.is_buffer) = (1, segment.length.into(), true);
         Ok(buffer.as_list())
     }
 
     /// Shortens the list to exactly `bytes`.
+    #[inline(always)]
     pub(super) fn clip(&mut self, bytes: u64) -> Result<(), Fault> {
+        if self.is_buffer && bytes <= self.bytes {
+            (self.count, self.bytes) = ((bytes != 0).into(), bytes);
+            return Ok(());
+        }
         self.check_limits()?;
         if bytes > self.limits.message.into() {
             return Err(Fault::MessageTooLong { bytes });
@@ -140,7 +164,7 @@ impl<'a> SegmentList<'a> {
         if self.bytes < bytes {
             return Err(Fault::SinkTooSmall { wanted: bytes });
         }
-        // SAFETY: these entries have been pushed, and are within the limit.
+        // SAFETY: a buffer's list has returned by now, so these were pushed, within the limit.
         let segments = unsafe { std::slice::from_raw_parts_mut(self.first, self.count as usize) };
         (self.count, self.bytes) = (0, bytes);
         let mut left = bytes;

@@ -12,7 +12,7 @@ use super::{
     ring::{Slot, Tag},
 };
 use crate::verbs::{
-    BufferPool, Device, Rc,
+    BufferPool, Device, Rc, RemoteMemory,
     raw::{SendPoster, SendWr},
 };
 
@@ -44,7 +44,7 @@ unsafe extern "C" fn driver(
 
 fn queue_and_pool() -> (SendQueue, BufferPool) {
     let device = Device::open("sim").unwrap();
-    let limits = Limits { message: 64, ..Limits::of(&device, 1, "send_segments") };
+    let limits = Limits { message: 64, reads: true, ..Limits::of(&device, 1, "send_segments") };
     let start = Position::start_of(Ring::new(1, 16, 1, None));
     let mut queue = SendQueue::closed(start, limits, device.domain().clone());
     // SAFETY: the driver touches no buffer, and nothing polls.
@@ -72,6 +72,33 @@ fn a_refused_post_returns_its_buffer_and_leaves_no_trace() {
     ROOM.set(1);
     queue.post(Request::send(())).unwrap();
     assert_eq!(runs(&queue), [0, 1]);
+}
+
+#[test]
+fn the_buffer_of_a_refused_read_is_as_long_as_before() {
+    let (mut queue, pool) = queue_and_pool();
+    // The first request of a queue takes another path than the rest.
+    for _ in 0..2 {
+        let mut buffer = pool.take().unwrap();
+        buffer.set_len(3).unwrap();
+        let refused = queue.post(Request::read(buffer, RemoteMemory::new(64, 7, 1))).unwrap_err();
+        let buffer = refused.into_buffer().unwrap();
+        assert_eq!((buffer.len(), buffer.used().length), (3, 3));
+        ROOM.set(1);
+        queue.post(Request::send(())).unwrap();
+    }
+    assert_eq!(runs(&queue), [0, 0]);
+}
+
+#[test]
+fn the_queue_signals_of_its_own_accord_only_after_half_its_depth_without() {
+    let (mut queue, _) = queue_and_pool();
+    ROOM.set(16);
+    for nth in 0..15 {
+        let request = Request::send(());
+        queue.post(if nth == 4 { request } else { request.unsignalled() }).unwrap();
+    }
+    assert_eq!(runs(&queue), [0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 5, 6, 7, 0, 1]);
 }
 
 #[test]

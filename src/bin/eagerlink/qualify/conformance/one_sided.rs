@@ -81,6 +81,9 @@ pub fn more_reads_than_the_device_has_under_way_all_complete(rig: &Rig) {
 }
 
 pub fn unsignalled_reads_come_back_filled_with_the_next_signal(rig: &Rig) {
+    fn signal_last<P>(read: Request<op::Read, P>, id: u64) -> Request<op::Read, P> {
+        if id < 4 { read.id(id).unsignalled() } else { read.id(id) }
+    }
     let mut pair = rig.pair::<Rc>();
     let (memory, bytes) = (rig.b.expose(13, RemoteAccess::READ).unwrap(), pattern(3, 13));
     memory.write(0, &bytes).unwrap();
@@ -88,8 +91,12 @@ pub fn unsignalled_reads_come_back_filled_with_the_next_signal(rig: &Rig) {
     for round in 0..2 {
         for id in 0..5 {
             let from = memory.remote().slice(id..13).unwrap();
-            let read = Request::read(filled(&rig.a, &[7; 20]).slice(2 * round..20), from).id(id);
-            pair.a.qp.post(if id < 4 { read.unsignalled() } else { read }).unwrap();
+            let (qp, into) = (&mut pair.a.qp, filled(&rig.a, &[7; 20]));
+            match round {
+                0 => qp.post(signal_last(Request::read(into, from), id)),
+                _ => qp.post(signal_last(Request::read(into.slice(2..20), from), id)),
+            }
+            .unwrap();
         }
         for id in 0..5 {
             let (read, expected) = (pair.success_at_a(), &bytes[id..]);

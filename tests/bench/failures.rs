@@ -41,6 +41,7 @@ fn bad_usage_is_refused_with_its_cause() {
         ("rate --layer verbs --device sim --transport ud --sizes 8,8K", 2, "MTU"),
         ("rate --layer verbs --device sim --window 2 --signal-every 3", 2, "--window 2"),
         ("rate --layer verbs --device sim --window 65536", 2, "lower --window"),
+        ("rate --layer verbs --device sim --inline 1M", 2, "lower --inline to 512"),
         ("latency --baseline missing.json", 2, "missing.json"),
         ("alltoall --ranks 1", 2, "--ranks"),
         ("rate --csv --json", 2, "not both"),

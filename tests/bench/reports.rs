@@ -57,7 +57,8 @@ fn a_baseline_stands_beside_each_figure() {
         assert_eq!(results[1].get("baseline_ratio"), Some(&Value::Null));
         assert_mentions(run.read("err"), &["lacks some of these sizes"]);
 
-        let run = Run::start(&format!("{line} --plot p.svg")).exits(0);
+        let run = Run::start(&format!("{line} --plot p.svg --inline 4")).exits(0);
+        assert_mentions(run.read("out"), &["That run had inline_bytes"]);
         assert_mentions(run.read("out"), &["baseline", &format!(" {ratio:.2} "), "(simulated)"]);
         assert_mentions(run.read("p.svg"), &["of the baseline", &format!("{ratio:.2}×")]);
     }

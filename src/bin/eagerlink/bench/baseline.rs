@@ -19,7 +19,7 @@ use crate::common::usage;
 const LONGEST_FILE: u64 = 16 << 20;
 
 /// What two runs should have in common, if the ratio is to show a change of something else.
-const WORK: [&str; 11] = [
+const WORK: [&str; 13] = [
     "layer",
     "op",
     "calls",
@@ -28,6 +28,8 @@ const WORK: [&str; 11] = [
     "touch",
     "bidirectional",
     "qps",
+    "inline_bytes",
+    "signal_every",
     "post_list",
     "device",
     "mtu",

@@ -1,24 +1,26 @@
 //! The time of each iteration.
 
-use std::hint::{self, black_box};
+use std::{hint::black_box, mem};
 
 use eagerlink::{Result, verbs::Device};
 use hdrhistogram::Histogram;
 
 use super::host;
 
-/// The times between ticks. They are kept in the clock's own unit, so that a tick costs little.
+/// The times between ticks. A tick only stores the clock's reading, so that it costs little.
 pub struct Laps {
     /// The processor's counter, where that is steady. The system's clock costs more than an access
     /// on `shm`.
     counter: quanta::Clock,
     /// Its clock is used instead.
     simulated: Option<Device>,
-    last: u64,
+    started: u64,
     histogram: Histogram<u64>,
-    /// Those of this round, after all that are kept.
+    /// The laps that are kept, up to `sorted_in`; this round's readings, up to `used`; and room for
+    /// more. A simulated clock gets no room, so that a tick has one thing to test.
     laps: Vec<u64>,
     sorted_in: usize,
+    used: usize,
     keeps_samples: bool,
 }
 
@@ -27,60 +29,68 @@ impl Laps {
         Self {
             counter: quanta::Clock::new(),
             simulated: device.is_simulated().then(|| device.clone()),
-            last: 0,
+            started: 0,
             histogram: Histogram::new_with_max(1 << 44, 3).expect("the bounds are valid"),
             laps: Vec::new(),
             sorted_in: 0,
+            used: 0,
             keeps_samples,
         }
     }
 
     /// Writes the memory for `count` more laps now, so that no page faults in the timed loop.
     pub fn make_room(&mut self, count: u64) -> Result<()> {
-        if count > (self.laps.capacity() - self.laps.len()) as u64 {
-            host::check_memory(count.saturating_mul(size_of::<u64>() as u64))?;
-            host::extend(&mut self.laps, count as usize, 1)?;
-            self.laps.truncate(self.sorted_in);
+        let more = count.saturating_sub((self.laps.len() - self.used) as u64);
+        host::check_memory(more.saturating_mul(size_of::<u64>() as u64))?;
+        host::extend(&mut self.laps, more as usize, 1)?;
+        if self.simulated.is_some() {
+            self.laps.truncate(self.used);
         }
         Ok(())
     }
 
     #[inline(always)]
     fn now(&self) -> u64 {
-        if let Some(device) = &self.simulated {
-            hint::cold_path();
-            return device.now().as_nanos() as u64;
+        match &self.simulated {
+            Some(device) => device.now().as_nanos() as u64,
+            None => self.counter.raw(),
         }
-        self.counter.raw()
     }
 
     pub fn start(&mut self) {
-        self.last = self.now();
+        self.started = self.now();
     }
 
     #[inline(always)]
     pub fn tick(&mut self) {
-        let now = self.now();
-        self.laps.push(now.saturating_sub(self.last));
-        self.last = now;
+        let (now, used) = (self.counter.raw(), self.used);
+        let Some(place) = self.laps.get_mut(used) else { return self.tick_for(1) };
+        (*place, self.used) = (now, used + 1);
     }
 
     /// For `count` iterations that were under way together. Each gets its share of the time.
+    #[cold]
     pub fn tick_for(&mut self, count: u64) {
-        if count > 0 {
-            let now = self.now();
-            self.laps.extend((0..count).map(|_| now.saturating_sub(self.last) / count));
-            self.last = now;
+        let last = *self.laps[self.sorted_in..self.used].last().unwrap_or(&self.started);
+        let (time, end) = (self.now().saturating_sub(last), self.used + count as usize);
+        self.laps.resize(self.laps.len().max(end), 0);
+        for (nth, place) in (1..).zip(&mut self.laps[self.used..end]) {
+            *place = last + time * nth / count;
         }
+        self.used = end;
     }
 
     /// Ends a round.
     pub fn sort_in(&mut self) {
-        self.laps[self.sorted_in..].iter().for_each(|&lap| self.histogram.saturating_record(lap));
-        if !self.keeps_samples {
-            self.laps = Vec::new();
+        let mut last = self.started;
+        for lap in &mut self.laps[self.sorted_in..self.used] {
+            *lap = lap.saturating_sub(mem::replace(&mut last, *lap));
+            self.histogram.saturating_record(*lap);
         }
-        self.sorted_in = self.laps.len();
+        if !self.keeps_samples {
+            (self.laps, self.used) = (Vec::new(), 0);
+        }
+        self.sorted_in = self.used;
     }
 
     fn nanoseconds(&self, lap: u64) -> f64 {
@@ -96,7 +106,7 @@ impl Laps {
     }
 
     pub fn samples_ns(&self) -> impl Iterator<Item = f64> {
-        self.laps.iter().map(|&lap| self.nanoseconds(lap))
+        self.laps[..self.sorted_in].iter().map(|&lap| self.nanoseconds(lap))
     }
 
     /// Of reading the clock; `None` for a virtual one.

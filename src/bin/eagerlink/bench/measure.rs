@@ -64,7 +64,7 @@ fn choose_counts(crew: &mut Crew, flags: &Flags, round: &mut Round) -> Result<u6
         (1, 10)
     } else if crew.device().is_simulated() {
         // Not by time, so that a seed repeats a run.
-        let iterations = ((2 << 20) / round.size.max(1)).clamp(4, 1000);
+        let iterations = (((2 << 20) / round.size.max(1)).min(1000) / round.qps).max(4);
         (iterations.div_ceil(4), iterations)
     } else if let (Some(warmup), Some(iterations)) = (flags.warmup, flags.iters) {
         (warmup, iterations)

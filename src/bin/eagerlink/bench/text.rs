@@ -87,8 +87,12 @@ fn notes(report: &Value, pattern: Pattern) -> Vec<String> {
         lines.push(format!(
             "The ratio is of this run's {figure} to that in {file}{label}: {better} 1 is better."
         ));
+        let setting = |(key, value): (&String, &Value)| match value {
+            Value::Null => format!("no {key}"),
+            _ => format!("{key} {}", plain(value)),
+        };
         let settings = baseline["differences"].as_object().into_iter().flatten();
-        let settings: Vec<_> = settings.map(|(key, it)| format!("{key} {}", plain(it))).collect();
+        let settings: Vec<_> = settings.map(setting).collect();
         lines.extend(
             (!settings.is_empty()).then(|| format!("That run had {}.", settings.join(", "))),
         );

@@ -2,14 +2,14 @@
 
 use eagerlink::{
     Result,
-    verbs::{Buffer, Completion, Inline, RemoteMemory},
+    verbs::{Completion, Inline, RemoteMemory},
 };
 use smallvec::SmallVec;
 
 use super::{
     memory::{CONTROLS, Memory},
     mode::{Any, Mode},
-    queue::{How, Queue},
+    queue::{How, Queue, fetch},
 };
 use crate::bench::flags::{MAX_QPS, Op};
 
@@ -18,7 +18,7 @@ const NOTICE: u32 = 1 << 31;
 const BARRIER: u32 = 1 << 30;
 const COUNT: u32 = BARRIER - 1;
 
-/// A request's id is its lane's index, plus this times the count that its completion makes.
+/// An id is the lane's index, plus in a stream this times the count that its completion makes.
 const ONE_REQUEST: u64 = MAX_QPS;
 
 /// The usual lists need no allocation.
@@ -33,10 +33,10 @@ pub enum Notice {
 }
 
 pub struct Lane {
-    queue: Queue,
+    pub queue: Queue,
     index: u64,
     /// The first of the places in the other rank's memory, one for each request under way.
-    remote: RemoteMemory,
+    pub remote: RemoteMemory,
     /// The next request's place, the end of the last one, and how often each was used before.
     place: u64,
     end: u64,
@@ -56,9 +56,24 @@ pub struct Lane {
     pub doorbells_spared: u64,
 }
 
+/// Accounts for a completion of the send queue.
 #[inline(always)]
-pub fn lane_of(completion: &Completion) -> usize {
-    (completion.id() % ONE_REQUEST) as usize
+pub fn sent<M: Mode>(
+    lanes: &mut [Lane],
+    completion: Completion,
+    memory: &mut Memory,
+) -> Result<()> {
+    completion.result()?;
+    let (id, buffer) = (completion.id(), completion.into_buffer());
+    let (index, count) = (id % ONE_REQUEST, id / ONE_REQUEST);
+    if let Some(buffer) = buffer {
+        memory.give_back::<M>(buffer, index, count - 1);
+    }
+    match count {
+        0 => lanes[index as usize].notices -= 1,
+        _ => lanes[index as usize].completed = count,
+    }
+    Ok(())
 }
 
 impl Lane {
@@ -97,24 +112,18 @@ impl Lane {
         })
     }
 
-    /// Counts the one request of a latency test.
+    /// Counts the one request of a ping-pong.
     #[inline(always)]
     pub fn next_alone<M: Mode>(&mut self, memory: &Memory) -> How {
         let number = self.posted;
         self.posted += 1;
-        How {
-            op: M::op(&memory.round),
-            id: self.posted * ONE_REQUEST,
-            remote: self.remote,
-            old: number,
-            immediate: (!M::IS_PLAIN && memory.has_immediates).then_some(number as u32 & COUNT),
-            is_signalled: true,
-        }
+        let immediate = (!M::IS_PLAIN && memory.has_immediates).then_some(number as u32 & COUNT);
+        How { immediate, ..How::alone(M::op(&memory.round), self.remote, number) }
     }
 
     /// Counts a request of a stream.
     #[inline(always)]
-    pub fn next<M: Mode>(&mut self, memory: &Memory, is_last: bool) -> How {
+    fn next<M: Mode>(&mut self, memory: &Memory, is_signalled: bool) -> How {
         let (place, old) = (self.place, self.uses);
         let how = self.next_alone::<M>(memory);
         if how.op != Op::Send {
@@ -123,13 +132,32 @@ impl Lane {
                 (self.place, self.uses) = (self.remote.address(), old + 1);
             }
         }
+        let remote = RemoteMemory::new(place, self.remote.len(), self.remote.rkey());
+        How { id: self.posted * ONE_REQUEST + self.index, remote, old, is_signalled, ..how }
+    }
+
+    /// Whether the next request of a stream asks for a completion.
+    #[inline(always)]
+    fn signals(&mut self, memory: &Memory, is_last: bool) -> bool {
         self.until_signal -= 1;
-        let is_signalled = self.until_signal == 0 || is_last;
-        if is_signalled {
+        let signals = self.until_signal == 0 || is_last;
+        if signals {
             self.until_signal = memory.round.signal_every;
         }
-        let remote = RemoteMemory::new(place, self.remote.len(), self.remote.rkey());
-        How { id: how.id + self.index, remote, old, is_signalled, ..how }
+        signals
+    }
+
+    /// Posts a request of a stream that is not its last.
+    #[inline(always)]
+    pub fn post_next<M: Mode>(&mut self, memory: &mut Memory) -> Result<()> {
+        // Each branch gets the code for its own kind of request.
+        if self.signals(memory, false) {
+            let how = self.next::<M>(memory, true);
+            self.post::<M>(memory, how, false)
+        } else {
+            let how = self.next::<M>(memory, false);
+            self.post::<M>(memory, how, false)
+        }
     }
 
     /// Posts the request that was counted last. With `flags`, a write's last byte is its flag.
@@ -137,7 +165,7 @@ impl Lane {
     pub fn post<M: Mode>(&mut self, memory: &mut Memory, how: How, flags: bool) -> Result<()> {
         let (index, number) = (self.index, self.posted - 1);
         if how.op.fetches() {
-            self.queue.fetch(memory.sink::<M>(), how)?;
+            fetch(self.queue.reliable(), memory.sink::<M>(), how)?;
         } else if M::is_inline(&memory.round) {
             self.queue.post(Inline(memory.inline_payload::<M>(index, number, flags)), how)?;
         } else {
@@ -146,18 +174,16 @@ impl Lane {
         Ok(())
     }
 
-    /// Posts a read or an atomic that was counted last.
-    #[inline(always)]
-    pub fn fetch(&mut self, into: Buffer, how: How) -> Result<()> {
-        Ok(self.queue.fetch(into, how)?)
-    }
-
     /// The last request is signalled, or the next list might never find room.
     #[inline(never)]
     pub fn post_list(&mut self, memory: &mut Memory, count: u64) -> Result<()> {
         let (index, numbers) = (self.index, self.posted..self.posted + count);
         self.doorbells_spared += count - 1;
-        let hows: List<_> = (1..=count).map(|nth| self.next::<Any>(memory, nth == count)).collect();
+        let how = |nth| {
+            let is_signalled = self.signals(memory, nth == count);
+            self.next::<Any>(memory, is_signalled)
+        };
+        let hows: List<_> = (1..=count).map(how).collect();
         if memory.round.op.fetches() {
             self.queue.fetch_list(numbers.map(|_| memory.sink::<Any>()).zip(hows))?;
         } else if Any::is_inline(&memory.round) {
@@ -183,23 +209,8 @@ impl Lane {
             }
         };
         self.notices += 1;
-        let (id, remote, immediate) = (self.index, self.remote, Some(NOTICE | word));
-        let how = How { op: Op::Send, id, remote, old: 0, immediate, is_signalled: true };
-        Ok(self.queue.post((), how)?)
-    }
-
-    /// Accounts for a completion of the send queue.
-    #[inline(always)]
-    pub fn sent<M: Mode>(&mut self, completion: Completion, memory: &mut Memory) -> Result<()> {
-        completion.result()?;
-        match completion.id() / ONE_REQUEST {
-            0 => self.notices -= 1,
-            count => self.completed = count,
-        }
-        if let Some(buffer) = completion.into_buffer() {
-            memory.give_back::<M>(buffer, self.index, self.completed - 1);
-        }
-        Ok(())
+        let (id, immediate) = (self.index, Some(NOTICE | word));
+        self.queue.post((), How { id, immediate, ..How::alone(Op::Send, self.remote, 0) })
     }
 
     /// Accounts for a completion of the receive queue, and replaces the receive.

@@ -38,6 +38,8 @@ pub struct Memory {
     /// Whether each request carries its number.
     pub has_immediates: bool,
     pub corrupt: u64,
+    /// Of a write to the first place: the offset of its word, and the bits of that before it.
+    last_byte: (u32, u8),
     /// Those for the send queues that no request holds.
     buffers: Vec<Buffer>,
     receives: Option<BufferPool>,
@@ -59,7 +61,8 @@ impl Memory {
         let takes_sends = is_target && round.op == Op::Send;
         let window = round.window as u32;
         let depths = Depths {
-            send: CONTROLS + if initiates { window } else { 0 },
+            // A queue that is half full of unsignalled requests would signal of its own accord.
+            send: CONTROLS + if initiates { window.max(2 * round.signal_every as u32) } else { 0 },
             receive: CONTROLS + if takes_sends { 2 * window } else { 0 },
         };
         check_limits(device, round, depths)?;
@@ -94,6 +97,7 @@ impl Memory {
             _ => RemoteAccess::NONE,
         };
         let exposed = if is_target && round.op != Op::Send { places * round.stride() } else { 1 };
+        let last = size.saturating_sub(1);
         let mut memory = Self {
             round: *round,
             rank: rank as u64,
@@ -106,6 +110,7 @@ impl Memory {
             stride: round.stride() as u64,
             has_immediates: false,
             corrupt: 0,
+            last_byte: (last as u32 / 8 * 8, (last % 8 * 8) as u8),
             buffers,
             receives: receives.transpose()?,
             list: Vec::new(),
@@ -211,7 +216,9 @@ impl Memory {
     /// Whether the last byte of a ping-pong's write `number` is here.
     #[inline(always)]
     pub fn has_landed<M: Mode>(&mut self, number: u64) -> Result<bool> {
-        let has_landed = self.exposed.load_u8(self.round.size as usize - 1)? == flag(number);
+        let (word, shift) = self.last_byte;
+        let has_landed =
+            (self.exposed.load_u64(word as usize)?.to_le() >> shift) as u8 == flag(number);
         if !M::IS_PLAIN && has_landed && self.round.touches() {
             self.read_write(0, number)?;
         }

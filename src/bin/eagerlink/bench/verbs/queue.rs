@@ -48,6 +48,10 @@ impl Unconnected {
                 .into_iter()
                 .fold(builder, |it, bytes| it.max_inline_data(bytes as usize))
                 .build_split(cqs[0], cqs[1])
+                .map_err(|error| match error.to_string().split_once("set `max_inline_data`") {
+                    Some((cause, rest)) => usage(format!("{cause}lower --inline{rest}")),
+                    None => error,
+                })
         }
         match round.transport {
             _ if round.op.fetches() => build(device, round.inline, depths, cqs).map(Self::Rc),
@@ -103,6 +107,12 @@ pub struct How {
 }
 
 impl How {
+    /// For request `number`, if it is the only one under way.
+    #[inline(always)]
+    pub fn alone(op: Op, remote: RemoteMemory, number: u64) -> Self {
+        Self { op, id: 0, remote, old: number, immediate: None, is_signalled: true }
+    }
+
     #[inline(always)]
     fn mark<O: op::Any, P>(self, request: Request<O, P>) -> Request<O, P> {
         if self.is_signalled { request.id(self.id) } else { request.id(self.id).unsignalled() }
@@ -140,6 +150,11 @@ macro_rules! post_fetch {
     }};
 }
 
+#[inline(always)]
+pub fn fetch(qp: &mut QueuePair<Rc>, into: Buffer, how: How) -> Result<(), PostError> {
+    post_fetch!(qp, into, how)
+}
+
 impl Queue {
     pub fn max_inline_data(&self) -> u64 {
         (match self {
@@ -168,12 +183,13 @@ impl Queue {
     }
 
     #[inline(always)]
-    pub fn post(&mut self, payload: impl Source, how: How) -> Result<(), PostError> {
+    pub fn post(&mut self, payload: impl Source, how: How) -> Result<()> {
         match self {
-            Self::Rc(qp) => post_connected!(qp, payload, how),
-            Self::Uc(qp) => post_connected!(qp, payload, how),
-            Self::Ud(peer, qp) => qp.post(how.dress(Request::send_to(payload, peer))),
+            Self::Rc(qp) => post_connected!(qp, payload, how)?,
+            Self::Uc(qp) => post_connected!(qp, payload, how)?,
+            Self::Ud(peer, qp) => qp.post(how.dress(Request::send_to(payload, peer)))?,
         }
+        Ok(())
     }
 
     pub fn post_list(
@@ -200,14 +216,9 @@ impl Queue {
     }
 
     #[inline(always)]
-    fn reliable(&mut self) -> &mut QueuePair<Rc> {
+    pub fn reliable(&mut self) -> &mut QueuePair<Rc> {
         let Self::Rc(qp) = self else { unreachable!("only RC is built for a round that fetches") };
         qp
-    }
-
-    #[inline(always)]
-    pub fn fetch(&mut self, into: Buffer, how: How) -> Result<(), PostError> {
-        post_fetch!(self.reliable(), into, how)
     }
 
     pub fn fetch_list(

@@ -6,10 +6,10 @@
 use eagerlink::{Result, verbs::RemoteMemory};
 
 use super::{
-    lane::{Lane, Notice, lane_of},
+    lane::{Lane, Notice, sent},
     memory::{CONTROLS, Memory},
     mode::{Any, COMPARE_SWAP, FETCH_ADD, Mode, Plain, READ, SEND, WRITE},
-    queue::Queue,
+    queue::{self, How, Queue},
 };
 use crate::bench::{
     flags::Op,
@@ -170,17 +170,18 @@ impl Traffic {
         let (goal, lead) = (self.goal, u64::from(memory.rank == 0));
         let polls =
             if M::IS_PLAIN { M::op(&memory.round) == Op::Write } else { memory.round.polls };
-        loop {
-            if lane.completed != lane.posted {
+        macro_rules! complete {
+            () => {
                 let completion = until!(wait, memory.send_cq.poll_one()?);
-                lane.completed = lane.posted;
                 completion.result()?;
-                if !M::is_inline(&memory.round) {
-                    let buffer = completion.into_buffer().expect("it had one");
-                    memory.give_back::<M>(buffer, 0, lane.posted - 1);
+                if let Some(buffer) = completion.into_buffer() {
+                    memory.give_back::<M>(buffer, 0, lane.completed);
                 }
-            }
-            if lane.received + lead == lane.posted && lane.received != goal {
+                lane.completed += 1;
+            };
+        }
+        macro_rules! hear {
+            () => {
                 if polls {
                     until!(wait, memory.has_landed::<M>(lane.received)?.then_some(()));
                     lane.received += 1;
@@ -191,13 +192,23 @@ impl Traffic {
                     lane.arrived::<M>(completion, memory)?;
                 }
                 tick(&mut laps);
-            }
-            if lane.posted == goal {
-                return Ok(true);
-            }
+            };
+        }
+        if lane.completed != lane.posted {
+            complete!();
+        }
+        if lane.received + lead == lane.posted && lane.received != goal {
+            hear!();
+        }
+        while lane.posted != goal {
             let how = lane.next_alone::<M>(memory);
             lane.post::<M>(memory, how, polls)?;
+            complete!();
+            if lane.received != goal {
+                hear!();
+            }
         }
+        Ok(true)
     }
 
     fn fetch<M: Mode>(&mut self, wait: &mut Wait, mut laps: Option<&mut Laps>) -> Result<bool> {
@@ -205,14 +216,15 @@ impl Traffic {
         if !memory.initiates {
             return Ok(true);
         }
+        let (op, remote, qp) = (M::op(&memory.round), lane.remote, lane.queue.reliable());
         if lane.completed == lane.posted {
-            let how = lane.next_alone::<M>(memory);
-            lane.fetch(memory.sink::<M>(), how)?;
+            queue::fetch(qp, memory.sink::<M>(), How::alone(op, remote, lane.posted))?;
         }
+        let mut completed = lane.completed;
         loop {
             let Some(completion) = memory.send_cq.poll_one()? else {
                 if wait.is_due() {
-                    lane.completed = lane.posted - 1;
+                    (lane.completed, lane.posted) = (completed, completed + 1);
                     return Ok(false);
                 }
                 continue;
@@ -220,16 +232,16 @@ impl Traffic {
             completion.result()?;
             let mut buffer = completion.into_buffer().expect("it had one");
             tick(&mut laps);
-            if !M::IS_PLAIN || lane.posted == goal {
-                memory.give_back::<M>(buffer, 0, lane.posted - 1);
-                if lane.posted == goal {
-                    lane.completed = goal;
+            completed += 1;
+            if !M::IS_PLAIN || completed == goal {
+                memory.give_back::<M>(buffer, 0, completed - 1);
+                if completed == goal {
+                    (lane.completed, lane.posted) = (goal, goal);
                     return Ok(true);
                 }
                 buffer = memory.sink::<M>();
             }
-            let how = lane.next_alone::<M>(memory);
-            lane.fetch(buffer, how)?;
+            queue::fetch(qp, buffer, How::alone(op, remote, completed))?;
         }
     }
 
@@ -246,19 +258,18 @@ impl Traffic {
                 let credit = if sends { lane.credited + 2 * window } else { u64::MAX };
                 let (first, limit) =
                     (lane.posted, to_post.min(lane.completed + window).min(credit));
-                while post_list > 1
-                    && let count @ 1.. = post_list.min(to_post - lane.posted)
+                if post_list == 1 {
+                    // The last one is a list of its own, and so is signalled.
+                    for _ in first..limit.min(to_post.saturating_sub(1)) {
+                        lane.post_next::<M>(memory)?;
+                    }
+                }
+                while let count @ 1.. = post_list.min(to_post - lane.posted)
                     && lane.posted + count <= limit
                 {
                     lane.post_list(memory, count)?;
                 }
-                if post_list == 1 {
-                    for number in first..limit {
-                        let how = lane.next::<M>(memory, number + 1 == to_post);
-                        lane.post::<M>(memory, how, false)?;
-                    }
-                }
-                if let Some(laps) = &mut laps {
+                if let Some(laps) = laps.as_mut().filter(|_| lane.posted != first) {
                     laps.tick_for(lane.posted - first);
                 }
                 if lane.received - lane.granted >= window.div_ceil(2) && lane.notices < CONTROLS {
@@ -272,12 +283,12 @@ impl Traffic {
             let mut is_idle = true;
             for _ in 0..BURST {
                 let Some(completion) = memory.send_cq.poll()? else { break };
-                lanes[lane_of(&completion)].sent::<M>(completion, memory)?;
+                sent::<M>(lanes, completion, memory)?;
                 is_idle = false;
             }
             for _ in 0..if sends { BURST } else { 0 } {
                 let Some(completion) = memory.receive_cq.poll()? else { break };
-                lanes[lane_of(&completion)].arrived::<M>(completion, memory)?;
+                lanes[completion.id() as usize].arrived::<M>(completion, memory)?;
                 is_idle = false;
             }
             if is_idle && wait.is_due() {
@@ -309,11 +320,12 @@ impl Traffic {
                 return Ok(true);
             }
             if let Some(completion) = self.memory.send_cq.poll()? {
-                self.lanes[lane_of(&completion)].sent::<Any>(completion, &mut self.memory)?;
+                sent::<Any>(&mut self.lanes, completion, &mut self.memory)?;
             } else if self.lanes.iter().any(|lane| lane.barriers_heard < self.barriers)
                 && let Some(completion) = self.memory.receive_cq.poll()?
             {
-                self.lanes[lane_of(&completion)].arrived::<Any>(completion, &mut self.memory)?;
+                self.lanes[completion.id() as usize]
+                    .arrived::<Any>(completion, &mut self.memory)?;
             } else if wait.is_due() {
                 return Ok(false);
             }

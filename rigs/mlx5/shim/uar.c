@@ -25,7 +25,7 @@ struct blueflame {
 static struct page {
     void *_Atomic address;
     int fd;
-    uint32_t number;
+    uint32_t number, pause_us;
     bool takes_copies, checks_copies;
     struct blueflame registers[REGISTERS];
 } pages[MOST_PAGES];
@@ -70,6 +70,7 @@ void uar_add(void *address, int fd, const struct reply *mapped)
     page = page ?: &pages[pages_used++];
     page->fd = fd, page->number = mapped->uar, page->takes_copies = mapped->blueflame;
     page->checks_copies = strcmp(getenv("MLX5_RIG_CHECK_BLUEFLAME") ?: "", "0");
+    page->pause_us = strtoul(getenv("MLX5_RIG_PAUSE_US") ?: "", NULL, 10);
     memset(page->registers, 0, sizeof page->registers);
     page->address = address;
     pthread_mutex_unlock(&table);
@@ -124,6 +125,8 @@ static void ring(const struct page *page, struct blueflame *last, size_t offset,
     memcpy(&request.value, bytes, sizeof request.value);
     step_saw_doorbell();
     ask(page, &request, &reply);
+    if (page->pause_us)
+        usleep(page->pause_us);
     last->repeats_half = last->start == offset && !reply.first_doorbell;
     last->previous_qp = last->qp, last->qp = be64toh(request.value) >> 8 & 0xffffff;
     last->changes_thread = last->thread != gettid(), last->thread = gettid();

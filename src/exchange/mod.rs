@@ -56,6 +56,8 @@ pub use listener::{Caller, Listener};
 pub const MAX_LEN: usize = 16_000;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// Between two looks at whether an answer is still wanted.
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
 /// One silent address of a host must not use up the time of its others.
 const LONGEST_TRY: Duration = Duration::from_secs(3);
 /// With these, a connection fails a minute after the other host has fallen silent.
@@ -75,11 +77,22 @@ pub fn connect(
     greeting: &[u8],
     timeout: Duration,
 ) -> Result<(Vec<u8>, TcpStream)> {
+    connect_while(host_and_port, greeting, timeout, || true)
+}
+
+/// As [`connect`], and the time is up once it is no longer wanted.
+pub(crate) fn connect_while(
+    host_and_port: &str,
+    greeting: &[u8],
+    timeout: Duration,
+    is_wanted: impl Fn() -> bool,
+) -> Result<(Vec<u8>, TcpStream)> {
     use io::ErrorKind::{InvalidData, UnexpectedEof};
 
     let (candidates, greeting) = (host::to_call(host_and_port)?, frame::encode(greeting)?);
     let started = Instant::now();
-    let left = || timeout.saturating_sub(started.elapsed());
+    let left =
+        || if is_wanted() { timeout.saturating_sub(started.elapsed()) } else { Duration::ZERO };
     let mut last = io::Error::from(io::ErrorKind::TimedOut);
     for peer in candidates.iter().cycle().take_while(|_| !left().is_zero()) {
         match call(peer, &greeting, left) {
@@ -113,7 +126,7 @@ fn call(
     io::Write::write_all(&mut stream, greeting)?;
     let mut frame = Frame::default();
     loop {
-        wait_readable([stream.as_fd()], left())?;
+        wait_readable([stream.as_fd()], left().min(LONGEST_WAIT))?;
         match frame.read(&stream)? {
             Some(answer) => return Ok((answer, hand_over(stream)?)),
             None if left().is_zero() => return Err(io::Error::other("it did not answer")),

@@ -53,21 +53,31 @@ fn a_short_send_that_was_announced_in_a_flood_completes_once_that_is_over() {
 
 #[test]
 fn receives_with_timeouts_get_what_is_held_back_without_blaming_its_sender() {
-    const HELD: usize = 4000;
+    const HELD: usize = 8000;
     let Pair { mut a, mut b, to_b, .. } = Pair::on("shm", &[("max_unexpected", "256K")]);
     for tag in [1, 2] {
         (0..HELD).for_each(|_| _ = a.start_send(Envelope::new(to_b, tag), vec![0; 8]));
     }
     thread::scope(|scope| {
         let receiver = scope.spawn(|| {
-            for _ in 0..HELD {
+            for _ in 0..HELD / 2 {
                 b.recv_timeout(Match::any().tag(2), &mut [0; 8], PATIENCE).unwrap();
+                b.recv_vec(Match::any().tag(2), 8, Some(PATIENCE)).unwrap();
             }
         });
         while !receiver.is_finished() {
             a.wait_any(Some(MOMENT));
         }
     });
+}
+
+#[test]
+fn the_largest_ring_full_of_messages_is_no_offence_under_the_least_cap() {
+    let mut pair = Pair::on("shm", &[("eager_rdma_num", "128"), ("max_unexpected", "4096")]).warm();
+    (0..6000).for_each(|_| _ = pair.a.start_send(Envelope::new(pair.to_b, 1), vec![0; 624]));
+    pair.until(|pair| pair.a.holds_back_for(pair.to_b).then_some(()));
+    (0..200).for_each(|_| _ = pair.b.progress());
+    pair.transfer(2, 8);
 }
 
 /// Has `a` hold back messages with tag 0.

@@ -1,12 +1,20 @@
 //! Listeners, events, and the calls of a program that does not know what will come.
 
-use std::{io::Write, net::TcpStream, thread, time::Duration};
+use std::{
+    io::Write,
+    net::TcpStream,
+    pin::pin,
+    task::{Context, Waker},
+    thread,
+    time::Duration,
+};
 
 use eagerlink::{AsyncEndpoint, Endpoint, Envelope, ErrorKind, Event, Listener, Match};
 use tokio::time::timeout;
 
 use crate::support::{
-    MOMENT, PATIENCE, Pair, Process, announce, config, eventually, open, pattern, starter,
+    MOMENT, PATIENCE, Pair, Process, STUCK, alone, announce, config, eventually, open, pattern,
+    starter,
 };
 
 const CLIENTS: u64 = 8;
@@ -74,6 +82,52 @@ fn an_endpoint_serves_its_peers_while_it_waits_for_a_client() {
             client.connect_with_secret(&port, "swordfish", PATIENCE).unwrap();
         });
         server.accept(&mut listener, PATIENCE).unwrap();
+    });
+}
+
+#[test]
+fn an_endpoint_serves_its_peers_while_it_connects() {
+    let ((mut listener, port), mut pair) = (listener(), Pair::on("shm", &[]));
+    pair.b.start_recv(Match::any(), vec![]);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let envelope = Envelope::new(pair.to_b, 1).synchronous();
+            pair.a
+                .send(pair.to_b, 1, b"")
+                .and_then(|()| pair.a.send_with(envelope, b"", Some(STUCK)))
+                .unwrap();
+            pair.a.accept(&mut listener, PATIENCE).unwrap();
+        });
+        pair.b.start_recv(Match::any(), vec![]);
+        pair.b.connect_with_secret(&port, "swordfish", STUCK).unwrap();
+    });
+}
+
+#[test]
+fn a_client_that_leaves_without_a_message_is_an_event_too() {
+    let (mut listener, port) = listener();
+    let mut server = Endpoint::open(config("shm", &[]).peer_events(true)).unwrap();
+    let client =
+        thread::spawn(move || open("shm", &[]).connect_with_secret(&port, "swordfish", PATIENCE));
+    let peer = server.accept(&mut listener, PATIENCE).unwrap();
+    client.join().unwrap().unwrap();
+    let end =
+        eventually(|| server.next_event().unwrap().filter(|it| !matches!(it, Event::Joined(_))));
+    assert_eq!(end.peer(), peer);
+}
+
+#[test]
+fn a_connect_that_is_dropped_stops_calling() {
+    alone(|| {
+        let client = AsyncEndpoint::new(open("shm", &[])).unwrap();
+        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+        // One never answers, and nothing listens at the other.
+        let (before, (_silent, first), (_, second)) = (threads(), listener(), listener());
+        for port in [first, second] {
+            let connecting = pin!(client.connect(&port, Duration::MAX));
+            assert!(connecting.poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        }
+        eventually(|| (threads() == before).then_some(()));
     });
 }
 

@@ -117,6 +117,40 @@ fn a_dropped_receive_leaves_a_message_that_was_too_long_for_it() {
 }
 
 #[test]
+fn receives_match_in_the_order_of_their_first_polls_whichever_is_polled_next() {
+    Pair::each(&[], |Pair { mut a, b, to_b, .. }| {
+        let b = AsyncEndpoint::new(b).unwrap();
+        for (round, len) in [8, 8, 20_000, 20_000, LONGEST, LONGEST].into_iter().enumerate() {
+            let mut receives = [(); 3].map(|()| receive(&b, Match::any(), round % 2 == 0));
+            assert!(receives.iter_mut().all(|future| poll(future.as_mut()).is_none()));
+            (0..3).for_each(|tag| _ = a.start_send(Envelope::new(to_b, tag), pattern(tag, len)));
+            for (tag, future) in receives.iter_mut().enumerate().rev() {
+                let (status, _) = eventually(|| {
+                    (a.progress(), b.with(Endpoint::progress), poll(future.as_mut())).2
+                })
+                .unwrap();
+                assert_eq!(status.tag, tag as u64);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_task_whose_messages_are_always_there_lets_other_tasks_run() {
+    const COUNT: u64 = 1000;
+    let mut pair = Pair::on("shm", &[]);
+    (0..COUNT).for_each(|tag| _ = pair.deliver(tag, &[]));
+    let b = AsyncEndpoint::new(pair.b).unwrap();
+    runtime().block_on(async {
+        let other = tokio::spawn(async {});
+        for tag in 0..COUNT {
+            assert_eq!(receive(&b, Match::any(), tag % 3 == 0).await.unwrap().0.tag, tag);
+        }
+        assert!(other.is_finished());
+    });
+}
+
+#[test]
 fn rival_receives_that_are_dropped_get_each_message_once() {
     const COUNT: u64 = 200;
     Pair::each(&[], |Pair { mut a, b, to_b, .. }| {
@@ -196,6 +230,25 @@ fn futures_reach_what_a_flood_holds_back() {
         assert!(bytes == pattern(tag, len));
     }
     assert!(a.holds_back_for(to_b));
+}
+
+#[test]
+fn a_receive_that_was_about_to_discard_a_held_back_message_takes_a_short_one_in_its_place() {
+    for polls in 1..12 {
+        let Pair { mut a, b, to_b, .. } = Pair::on("shm", &[("max_unexpected", "32K")]);
+        let b = AsyncEndpoint::new(b).unwrap();
+        (0..2000).for_each(|_| _ = a.start_send(Envelope::new(to_b, 0), vec![0; 8]));
+        eventually(|| {
+            (a.progress(), b.with(Endpoint::progress), a.holds_back_for(to_b)).2.then_some(())
+        });
+        let long = a.start_send(Envelope::new(to_b, 1), vec![0; 5000]);
+        let mut future = Box::pin(b.recv_vec(Match::any().tag(1), 1000));
+        let has_ended = (0..polls).any(|_| (a.progress(), poll(future.as_mut())).1.is_some());
+        if !has_ended && a.cancel(long) {
+            a.start_send(Envelope::new(to_b, 1), vec![7; 10]);
+            assert_eq!(eventually(|| (a.progress(), poll(future.as_mut())).1).unwrap().1, [7; 10]);
+        }
+    }
 }
 
 #[test]

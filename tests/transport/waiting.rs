@@ -4,7 +4,7 @@ use std::{fs, os::fd::AsRawFd, sync::mpsc, thread, time::Duration};
 
 use eagerlink::{Endpoint, Envelope, Match, Path, SharedEndpoint};
 
-use crate::support::{MOMENT, PATIENCE, Pair, config, eventually, pattern};
+use crate::support::{MOMENT, PATIENCE, Pair, config, eventually, open, pattern};
 
 #[allow(unsafe_code)]
 fn is_readable(endpoint: &Endpoint, within: Duration) -> bool {
@@ -71,6 +71,28 @@ fn the_descriptor_wakes_an_event_loop_for_a_ring_message() {
     pair.a.send(pair.to_b, 1, b"x").unwrap();
     assert!(is_readable(&pair.b, PATIENCE));
     assert_eq!(pair.b.test(recv).unwrap().unwrap().result.unwrap().tag, 1);
+}
+
+#[test]
+fn an_event_loop_does_not_sleep_on_what_another_call_has_taken_in() {
+    let config = config("shm", &[]).sleep_after(Duration::ZERO).peer_events(true);
+    let mut pair = Pair::of(open("shm", &[]), Endpoint::open(config).unwrap());
+    pair.transfer(0, 8);
+    let (Pair { mut a, mut b, to_b, to_a }, settle) = (pair, |b: &mut Endpoint| {
+        eventually(|| (b.prepare_to_wait() && !is_readable(b, MOMENT)).then_some(()));
+    });
+    settle(&mut b);
+    a.send(to_b, 1, &[]).unwrap();
+    eventually(|| (b.progress(), (b.unexpected_bytes() != 0).then_some(())).1);
+    while b.progress() {}
+    assert!(!b.prepare_to_wait());
+
+    settle(&mut b);
+    a.close(PATIENCE).unwrap();
+    eventually(|| (b.progress(), b.peer_info(to_a).unwrap().failure).1);
+    thread::sleep(10 * MOMENT);
+    while b.progress() {}
+    assert!(!b.prepare_to_wait());
 }
 
 #[test]

@@ -70,6 +70,8 @@ pub struct Endpoint {
     pub(super) is_closed: bool,
     /// When an event loop was last let wait.
     pub(super) last_wait: Time,
+    /// What the program knew when it last made ready to sleep.
+    pub(super) last_news: u64,
     /// Calls by `&self` use the worker too.
     _one_thread: PhantomData<Cell<()>>,
 }
@@ -140,6 +142,7 @@ impl Endpoint {
             process: process::id(),
             is_closed: false,
             last_wait: Time::ZERO,
+            last_news: 0,
             _one_thread: PhantomData,
         };
         // A simulated fabric ends with its process.

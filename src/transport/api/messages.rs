@@ -56,8 +56,8 @@ impl Endpoint {
         worker.send::<true>(envelope, bytes)
     }
 
-    /// Sends up to [`Endpoint::EAGER_LIMIT`] bytes if they can go right now, and otherwise makes
-    /// progress and returns false.
+    /// Sends a message if it can go right now, and otherwise makes progress and returns false. One that
+    /// is synchronous, or longer than [`Endpoint::EAGER_LIMIT`] or `rendezvous_threshold`, never can.
     ///
     /// A peer that is flooded takes little or nothing this way until it has received some of its messages.
     #[inline(always)]

@@ -4,10 +4,18 @@ use std::{
     fmt, hint,
     net::SocketAddr,
     os::fd::{AsFd, BorrowedFd},
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll},
+    thread,
     time::{Duration, Instant},
 };
 
-use super::{Endpoint, sharing::Job};
+use super::{
+    Endpoint,
+    sharing::{Job, thread_waker},
+    wait::Waits,
+};
 use crate::{
     Error, Result, exchange,
     transport::{
@@ -85,7 +93,10 @@ impl Listener {
     pub(super) fn try_accept(&mut self, endpoint: &mut Endpoint) -> Result<Option<PeerId>> {
         while let Some(added) = self.answer(endpoint)? {
             match added {
-                Ok(peer) => return Ok(Some(peer)),
+                Ok(peer) => {
+                    endpoint.enter()?.watch_for_events(peer);
+                    return Ok(Some(peer));
+                }
                 Err(error) => tracing::warn!(%error, "cannot add a client"),
             }
         }
@@ -130,6 +141,11 @@ impl Endpoint {
         self.wait_at(&mut Listener::bind(host_and_port)?, timeout, Listener::answer)?
     }
 
+    /// Whether it may sleep on its devices. Virtual time would race ahead while TCP takes real time.
+    fn is_real(&self) -> bool {
+        !self.all_devices()[0].is_simulated()
+    }
+
     fn wait_at<T>(
         &mut self,
         listener: &mut Listener,
@@ -147,8 +163,7 @@ impl Endpoint {
             if left.is_zero() {
                 return Err(listener.port.timed_out(timeout));
             }
-            // Virtual time would race ahead while a real client takes its own.
-            let is_real = !self.all_devices()[0].is_simulated();
+            let is_real = self.is_real();
             if !is_real || self.prepare_to_wait() {
                 let fd = is_real.then(|| self.event_fd().ok()).flatten();
                 listener.port.wait(fd, if fd.is_some() { left } else { left.min(BLIND_WAIT) })?;
@@ -157,7 +172,7 @@ impl Endpoint {
     }
 
     /// Swaps addresses with the [`Listener`] or the [`Endpoint::listen`] at `host:port`, which may
-    /// start later, and adds that peer.
+    /// start later, and adds that peer. It makes progress meanwhile.
     pub fn connect(&mut self, host_and_port: &str, timeout: Duration) -> Result<PeerId> {
         self.connect_with_secret(host_and_port, "", timeout)
     }
@@ -173,7 +188,21 @@ impl Endpoint {
         timeout: Duration,
     ) -> Result<PeerId> {
         self.check()?;
-        self.add_peer(&call(host_and_port, &self.address(), secret.as_ref(), timeout)?)
+        let mut calling = pin!(call(host_and_port, self.address(), secret.as_ref(), timeout));
+        let is_real = self.is_real();
+        let waker = thread_waker(is_real.then(|| self.control().owner().clone()));
+        let mut answer = || match calling.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(address) => Some(address),
+            Poll::Pending => None,
+        };
+        loop {
+            let patience = (!is_real).then_some(Duration::ZERO);
+            let address = self.enter()?.wait_for(patience, |_| answer());
+            match address {
+                Some(address) => return self.add_peer(&address?),
+                None => thread::park_timeout(BLIND_WAIT),
+            }
+        }
     }
 
     /// The oldest event that has not been taken. Makes progress if there is none.
@@ -189,11 +218,17 @@ impl Endpoint {
     }
 }
 
-pub(super) fn call(
+/// Greets a listener from a thread, which gives up if this is dropped.
+pub(super) async fn call(
     place: &str,
-    own: &Address,
+    own: Address,
     secret: &[u8],
     timeout: Duration,
 ) -> Result<Address> {
-    Address::from_bytes(&exchange::connect(place, &[&own.to_bytes(), secret].concat(), timeout)?.0)
+    let (place, greeting) = (place.to_owned(), [&own.to_bytes(), secret].concat());
+    let caller = Arc::new(());
+    let watch = Arc::downgrade(&caller);
+    let greet =
+        move || exchange::connect_while(&place, &greeting, timeout, || watch.strong_count() != 0);
+    Address::from_bytes(&Job::start(greet)?.await?.0)
 }

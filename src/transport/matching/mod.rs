@@ -19,7 +19,7 @@ pub use self::{
     unexpected::{ANNOUNCEMENT_COST, Arrival, Body, Unexpected},
 };
 use super::{
-    op::{Operations, Watch},
+    op::{OpId, Operations, Sighting, Watch},
     wire::{Match, PeerId, Status},
 };
 use crate::Error;
@@ -34,18 +34,28 @@ pub struct Matching {
 impl Matching {
     /// Tells the probes, and the receive that has left it there, of a message that is now among the unexpected ones.
     #[inline]
-    pub fn notice(&mut self, status: Status) {
-        let Self { ops, posted, .. } = self;
-        while ops.has_deferred()
-            && let Some(id) =
-                posted.find(ops, status.peer, status.tag).filter(|&id| ops[id].watch.defers())
+    pub fn notice(&mut self, entry: u32) {
+        let Status { peer, tag, .. } = self.unexpected[entry].status;
+        while self.ops.has_deferred()
+            && let Some(id) = self.posted.find(&mut self.ops, peer, tag)
+            && self.ops[id].watch.defers()
         {
-            posted.remove(ops, id);
-            ops.notice(id, status, false);
-            if ops[id].watch != Watch::Peeks {
+            self.posted.remove(&mut self.ops, id);
+            self.tell(id, entry);
+            if self.ops[id].watch != Watch::Peeks {
                 return;
             }
         }
+    }
+
+    /// Tells an operation that defers of a message. A receive gets it reserved, so that receives match
+    /// in the order of their posting, and not of their next steps.
+    pub fn tell(&mut self, id: OpId, entry: u32) {
+        let sighting = match self.ops[id].watch {
+            Watch::Peeks => Sighting::Listed,
+            _ => Sighting::Reserved(self.unexpected.set_aside(entry)),
+        };
+        self.ops.notice(id, self.unexpected[entry].status, sighting);
     }
 
     /// Whether a message may be matched now, or must wait for one that is lent. Without an `entry`
@@ -136,7 +146,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::transport::op::{Loan, OpId};
+    use crate::transport::op::Loan;
 
     fn any_match() -> impl Strategy<Value = Match> {
         // Sixteen masks, directed or not, are more classes than there are tables.

@@ -112,7 +112,16 @@ impl<T> MessageQueue<T> {
             self.tables.iter_mut().for_each(|table| table.remove(peer, tag, entry));
             self.listed -= 1;
         }
+        self.id_of(entry)
+    }
+
+    /// Unlike the entry, it goes stale with the message.
+    pub fn id_of(&self, entry: u32) -> u64 {
         self.entries.id_of(entry)
+    }
+
+    pub fn by_id(&self, id: u64) -> Option<u32> {
+        self.entries.find(id)
     }
 
     pub fn is_claimed(&self, entry: u32) -> bool {
@@ -121,7 +130,7 @@ impl<T> MessageQueue<T> {
 
     /// The claimed message with this id.
     pub fn claimed(&self, id: u64) -> Option<u32> {
-        self.entries.find(id).filter(|&entry| self.is_claimed(entry))
+        self.by_id(id).filter(|&entry| self.is_claimed(entry))
     }
 
     pub fn remove(&mut self, entry: u32) -> T {

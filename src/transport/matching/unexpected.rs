@@ -77,6 +77,11 @@ impl Unexpected {
         self.bytes
     }
 
+    /// How many have come so far.
+    pub fn arrivals(&self) -> u64 {
+        self.arrivals
+    }
+
     pub fn bytes_of(&self, peer: PeerId) -> usize {
         self.bytes_of_peers.get(peer.index()).copied().unwrap_or(0)
     }
@@ -170,6 +175,17 @@ impl Unexpected {
     pub fn find_awaited(&mut self, wanted: &Match, serial: u64) -> Option<u32> {
         self.queue
             .find_where(wanted, |it| matches!(it.body, Body::Whole(_, it) if it == Some(serial)))
+    }
+
+    /// Hides a message, and returns the id by which to [restore](Unexpected::restore) it.
+    pub fn set_aside(&mut self, entry: u32) -> u64 {
+        self.queue.hide(entry, true);
+        self.queue.id_of(entry)
+    }
+
+    /// Shows it again, unless its sender has taken it back.
+    pub fn restore(&mut self, id: u64) -> Option<u32> {
+        self.queue.by_id(id).inspect(|&entry| self.queue.hide(entry, false))
     }
 
     /// Hides a message that a receive with a timeout has matched.

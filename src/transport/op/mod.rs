@@ -35,10 +35,24 @@ pub enum State {
     /// An access to a window.
     Accessing,
     /// A receive that [defers](Watch::Defers), for which a message has come. Its status describes that, and
-    /// `detail` is 1 if its sender holds it back.
+    /// [`Op::sighting`] says where it is.
     Noticed,
     Free,
 }
+
+/// Where the message is that an operation has [noticed](State::Noticed).
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sighting {
+    /// Among the unexpected ones, for anybody.
+    Listed,
+    /// There, and hidden from others under this id.
+    Reserved(u64),
+    HeldBack,
+}
+
+/// No message has these ids, since no queue has that many entries.
+const LISTED: u64 = u64::MAX;
+const HELD_BACK: u64 = u64::MAX - 1;
 
 /// Who is told when an operation ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +75,8 @@ pub enum Watch {
     /// the unexpected ones, and it is only [noticed](State::Noticed). If it must take a long one, that
     /// keeps its place there.
     Defers,
-    /// As [`Watch::Defers`], and it never takes a message that does not fit.
+    /// As [`Watch::Defers`], and it takes a message that does not fit only if that is longer than the
+    /// `len` of its status, to discard it.
     Probes,
     /// A probe. It is told of a message that no receive takes, and stands in no receive's way.
     Peeks,
@@ -202,6 +217,25 @@ impl Op {
         let is_listed = |state| matches!(state, State::Done | State::Posted | State::Free);
         assert!(!is_listed(self.state) && !is_listed(state));
         (self.state, self.detail) = (state, detail);
+    }
+
+    fn note(&mut self, status: Status, sighting: Sighting) {
+        let detail = match sighting {
+            Sighting::Listed => LISTED,
+            Sighting::Reserved(id) => id,
+            Sighting::HeldBack => HELD_BACK,
+        };
+        self.enter(State::Noticed, detail);
+        self.status = status;
+    }
+
+    /// `None` unless it has noticed a message.
+    pub fn sighting(&self) -> Option<Sighting> {
+        (self.state == State::Noticed).then_some(match self.detail {
+            LISTED => Sighting::Listed,
+            HELD_BACK => Sighting::HeldBack,
+            id => Sighting::Reserved(id),
+        })
     }
 
     /// Lets a receive that defers keep its message's place among the unexpected ones.

@@ -10,7 +10,7 @@ use std::{
     ptr::NonNull,
 };
 
-use super::{Completion, Loan, Op, Owner, Request, State, Watch, words};
+use super::{Completion, Loan, Op, Owner, Request, Sighting, State, Watch, words};
 use crate::{
     Error, ErrorKind,
     transport::wire::{Envelope, Match, Mode, PeerId, Status},
@@ -232,7 +232,7 @@ impl Operations {
     pub fn rewind(&mut self, id: OpId, wanted: &Match) {
         let op = &mut self[id];
         op.enter(State::Indexed, wanted.mask);
-        (op.status.peer, op.status.tag) = (wanted.peer, wanted.tag);
+        (op.status.peer, op.status.tag, op.status.len) = (wanted.peer, wanted.tag, usize::MAX);
     }
 
     /// Ends an operation that is in no list, and whose memory no device can reach any more.
@@ -264,9 +264,9 @@ impl Operations {
     }
 
     /// Tells a receive that defers, and is in no list, of a message.
-    pub fn notice(&mut self, id: OpId, status: Status, is_held_back: bool) {
-        self[id].enter(State::Noticed, is_held_back.into());
-        (self[id].status, self.ended) = (status, self.ended + 1);
+    pub fn notice(&mut self, id: OpId, status: Status, sighting: Sighting) {
+        self[id].note(status, sighting);
+        self.ended += 1;
         self.wake(id);
     }
 

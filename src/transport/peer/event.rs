@@ -9,7 +9,7 @@ use crate::{Error, transport::wire::PeerId};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Event {
-    /// It is connected, at its first message or ours.
+    /// It is connected: when it is accepted, or at its first message or ours.
     Joined(PeerId),
     /// It left in good order, and all that it sent has come.
     Closed(PeerId),

@@ -270,8 +270,8 @@ pub fn keep(
         matching.unexpected.copy(packet).ok_or_else(|| Fault::out_of_memory(packet.len()))?;
     let status = arrived(peer.id(), &mut peer.counters, packet, path);
     let status = Status { data: packet.data(), ..status };
-    matching.unexpected.push(status, Body::Whole(bytes, None));
-    matching.notice(status);
+    let entry = matching.unexpected.push(status, Body::Whole(bytes, None));
+    matching.notice(entry);
     Ok(())
 }
 

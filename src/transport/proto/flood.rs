@@ -11,7 +11,7 @@ use std::collections::{HashSet, VecDeque};
 
 use crate::transport::{
     matching::{ANNOUNCEMENT_COST, Matching, Unexpected},
-    op::{OpId, Owner, Watch},
+    op::{OpId, Owner, Sighting, Watch},
     peer::Peer,
     wire::{Announcement, Match, PeerId, Signal, Status, Terms, Throttle, Violation},
 };
@@ -135,8 +135,10 @@ impl Limiter {
         };
         let throttle = Throttle::from_bits(u64::from(limits) + u64::from(limits && holds));
         if throttle != self.throttle {
+            // Each level has its own packets in flight.
+            self.excess = 0;
             if throttle < self.throttle {
-                (self.excess, self.tiny) = (0, 0);
+                self.tiny = 0;
                 peer.signal(Signal::Nudge);
             }
             (self.throttle, self.questions, self.beyond) = (throttle, Questions::default(), None);
@@ -158,6 +160,10 @@ impl Limiter {
     /// Whether a message that `wanted` takes is held back, where no probe can see it.
     pub fn hides(&mut self, peer: &Peer, wanted: &Match) -> bool {
         self.beyond.take_if(|tag| wanted.accepts(peer.id(), *tag)).is_some()
+    }
+
+    pub fn awaits_answer(&self) -> bool {
+        self.asked.is_some()
     }
 
     pub fn on_not_found(&mut self) -> Result<(), Violation> {
@@ -211,10 +217,12 @@ impl Limiter {
         let taker = earliest.filter(|_| its_question == Some(asked));
         taker.inspect(|&id| posted.remove(ops, id));
         let only_looks = |&id: &OpId| {
-            matches!(ops[id].watch, Watch::Probes | Watch::Peeks) && ops[id].memory().1 < len.max(1)
+            matches!(ops[id].watch, Watch::Probes | Watch::Peeks)
+                && ops[id].memory().1 < len.max(1)
+                && len <= ops[id].status.len
         };
         let (looker, taker) = (taker.filter(only_looks), taker.filter(|id| !only_looks(id)));
-        looker.inspect(|&id| ops.notice(id, status, true));
+        looker.inspect(|&id| ops.notice(id, status, Sighting::HeldBack));
         let may_go_back = !terms.has(Terms::PUSHED) && !terms.has(Terms::COMMITS);
         match taker {
             Some(id) if may_go_back && ops[id].owner() == Owner::TimedCall => {

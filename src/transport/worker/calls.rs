@@ -158,7 +158,7 @@ impl Worker {
         let Some(entry) = unexpected.find(&ops[id].wanted()) else { return false };
         posted.remove(ops, id);
         match ops[id].watch.defers() {
-            true => ops.notice(id, unexpected[entry].status, false),
+            true => self.matching.tell(id, entry),
             false => self.take_unexpected(id, entry, false),
         }
         true

@@ -74,6 +74,13 @@ impl Worker {
         Ok(self.peers.get(id).expect("a peer in use"))
     }
 
+    /// The same for no call of the program, so a lost peer's error does not count as reported.
+    fn connect_quietly(&mut self, id: PeerId) {
+        if self.control.directory().get(id).is_ok_and(|listing| listing.departure.is_none()) {
+            let _ = self.connect_if_needed(id);
+        }
+    }
+
     /// Why a listed peer is lost, if it is.
     pub fn failure(&self, id: PeerId, listing: &Listing) -> Option<Error> {
         let departure = listing.departure.as_ref()?;
@@ -110,13 +117,8 @@ impl Worker {
     }
 
     fn take_news(&mut self, id: PeerId, news: News) {
-        // Connecting would count a lost peer's error as reported.
-        let is_listed = self.control.directory().get(id).is_ok_and(|it| it.departure.is_none());
-        let (Some(Ok(())), Some(Entry { remote, .. })) =
-            (is_listed.then(|| self.connect_if_needed(id).map(drop)), self.peers.get(id))
-        else {
-            return;
-        };
+        self.connect_quietly(id);
+        let Some(Entry { remote, .. }) = self.peers.get(id) else { return };
         let rail = &mut self.rails[remote.peer.rail()];
         match news {
             News::Linked { lanes, gate, process } => {
@@ -174,10 +176,18 @@ impl Worker {
         Ok(event)
     }
 
+    /// Connects at once, since only then is there an event for a peer that leaves without a word.
+    pub fn watch_for_events(&mut self, id: PeerId) {
+        if self.events.is_some() {
+            self.connect_quietly(id);
+        }
+    }
+
     fn tell(&mut self, event: Event) {
         if let Some(events) = &mut self.events {
             let _ = self.control.directory().get(event.peer()).map(|it| it.is_known = true);
             events.push_back(event);
+            self.events_told += 1;
         }
     }
 

@@ -80,6 +80,7 @@ pub struct Worker {
     batch: Batch,
     /// `None` unless the program has asked for them.
     pub events: Option<VecDeque<Event>>,
+    events_told: u64,
     /// How many operations had ended when it was last seen to be busy, and when that was.
     last_busy: (u64, Option<Time>),
     /// The counts of lost peers.
@@ -117,6 +118,7 @@ impl Worker {
             nap: Duration::ZERO,
             batch: Batch::default(),
             events: None,
+            events_told: 0,
             last_busy: (0, None),
             departed: Counters::default(),
             no_adapter,
@@ -243,6 +245,11 @@ impl Worker {
         self.ration();
         self.matching.ops.trim();
         self.matching.posted.trim();
+    }
+
+    /// Changes with whatever a program could find by looking.
+    pub fn news(&self) -> u64 {
+        self.matching.ops.ended() + self.matching.unexpected.arrivals() + self.events_told
     }
 
     /// Counts it as busy, although no operation may have ended.

@@ -9,7 +9,7 @@ use crate::{
     transport::{
         matching::Body,
         memory::Buffer,
-        op::{Completion, Loan, OpId, Owner, Request, State, Watch, cancelled},
+        op::{Completion, Loan, OpId, Owner, Request, Sighting, State, Watch, cancelled},
         wire::{Match, Status},
     },
 };
@@ -69,6 +69,7 @@ impl Reception {
     pub fn step(&mut self, worker: &mut Worker) -> Option<Completion> {
         loop {
             let Some(id) = self.id(worker) else {
+                worker.count_call();
                 if let Some(ended) = self.start(worker, None) {
                     return Some(ended);
                 }
@@ -122,30 +123,30 @@ impl Reception {
 
     #[cold]
     fn restart(&mut self, worker: &mut Worker, id: OpId) -> Option<Completion> {
-        let (noticed, is_held_back) = (worker.ops()[id].status, worker.ops()[id].detail() != 0);
+        let (noticed, sighting) = (worker.ops()[id].status, worker.ops()[id].sighting());
         (self.buffer, self.op) = (worker.ops().take_own(id).buffer, None);
-        let ended = self.start(worker, is_held_back.then_some(noticed));
-        let has_matched = |id| {
-            let op = &worker.matching.ops[id];
-            matches!(op.state(), State::Fetching | State::Done)
-                && (op.status.peer, op.status.tag) == (noticed.peer, noticed.tag)
-        };
-        if !self.op.and_then(|op| worker.matching.ops.find_own(op)).is_some_and(has_matched) {
-            worker.offer(noticed);
-        }
+        worker.release(noticed, sighting);
+        let ended =
+            self.start(worker, Some(noticed).filter(|_| sighting == Some(Sighting::HeldBack)));
+        // It may have taken an earlier message that was given back meanwhile.
+        worker.offer(noticed);
         ended
     }
 
     /// Starts an operation, unless the outcome is known without one.
     #[inline]
     fn start(&mut self, worker: &mut Worker, held_back: Option<Status>) -> Option<Completion> {
-        worker.count_call();
         if self.goal != Goal::Fill {
             return self.look(worker, held_back);
         }
         let id = worker.start_receive(&{ self.wanted }, self.loan());
         self.op = Some(worker.ops()[id].request());
         None
+    }
+
+    /// In place of the first step: takes its place among the receives, and no message yet.
+    pub fn defer(&mut self, worker: &mut Worker) {
+        self.post(worker, None);
     }
 
     #[inline]
@@ -158,22 +159,31 @@ impl Reception {
         let ended = |result| Some(Completion { request: Request(0), result, buffer: None });
         let entry = worker.matching.unexpected.find(&self.wanted);
         let found = entry.map(|entry| worker.matching.unexpected[entry].status).or(held_back);
-        let mut watch = if self.goal == Goal::Probe { Watch::Peeks } else { Watch::Probes };
 
         match (self.goal, found) {
             (Goal::Probe, Some(status)) => return ended(Ok(status)),
-            (Goal::Allocate(limit), Some(status)) if status.len > limit => {
-                (self.buffer, watch) = (None, Watch::Defers);
-            }
+            (Goal::Allocate(limit), Some(status)) if status.len > limit => self.buffer = None,
             (Goal::Allocate(_), Some(status)) => match allocate(status) {
                 Ok(buffer) => self.buffer = Some(buffer),
                 Err(error) => return ended(Err(error)),
             },
             _ => {}
         }
+        self.post(worker, entry);
+        None
+    }
+
+    /// With an `entry`, it takes that message.
+    fn post(&mut self, worker: &mut Worker, entry: Option<u32>) {
+        let (watch, limit) = match self.goal {
+            Goal::Fill => (Watch::Defers, usize::MAX),
+            Goal::Allocate(limit) => (Watch::Probes, limit),
+            Goal::Probe => (Watch::Peeks, usize::MAX),
+        };
         worker.ops().make_room();
         let id = worker.ops().post(&{ self.wanted }, self.loan());
         worker.ops().watch(id, watch);
+        worker.ops()[id].status.len = limit;
         self.op = Some(worker.ops()[id].request());
         match entry {
             Some(entry) => {
@@ -185,7 +195,6 @@ impl Reception {
         if worker.peers.runnable() != 0 {
             worker.run();
         }
-        None
     }
 
     /// Ends it, and leaves its message for the next receive. Returns false if that cannot be done yet.
@@ -199,7 +208,7 @@ impl Reception {
             return false;
         }
         let op = &worker.ops()[id];
-        let (status, is_noticed) = (op.status, op.state() == State::Noticed);
+        let (status, sighting) = (op.status, op.sighting());
         let place = (op.watch == Watch::HoldsPlace).then_some(op.detail() as u32);
         let Completion { result, buffer, .. } = worker.ops().take_own(id);
         self.op = None;
@@ -216,7 +225,8 @@ impl Reception {
                 worker.matching.unexpected.remove(entry);
             }
             worker.resume_matching(status.peer);
-        } else if is_noticed {
+        } else if sighting.is_some() {
+            worker.release(status, sighting);
             worker.offer(status);
         }
         true
@@ -229,6 +239,17 @@ impl Reception {
 }
 
 impl Worker {
+    /// Ends a reservation. The messages of a peer that was removed go with it.
+    fn release(&mut self, Status { peer, .. }: Status, sighting: Option<Sighting>) {
+        if let Some(Sighting::Reserved(id)) = sighting
+            && let Some(entry) = self.matching.unexpected.restore(id)
+            && !self.peers.has(peer)
+            && self.control.directory().get(peer).is_err()
+        {
+            self.matching.unexpected.remove(entry);
+        }
+    }
+
     /// Shows the unexpected messages like this one to the posted receives, after the one that was told
     /// of it has left it there.
     fn offer(&mut self, Status { peer, tag, .. }: Status) {
@@ -238,7 +259,7 @@ impl Worker {
             }
             match self.matching.posted.take(&mut self.matching.ops, peer, tag) {
                 Some(id) => self.take_unexpected(id, entry, false),
-                None => return self.matching.notice(self.matching.unexpected[entry].status),
+                None => return self.matching.notice(entry),
             }
         }
     }

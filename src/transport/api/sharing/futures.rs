@@ -20,6 +20,9 @@ use crate::{
 /// The turns that the leading future takes in one poll, which is about a round trip on one host.
 const TURNS: usize = 24;
 
+/// After this many futures in a row that never had to wait, one does, so that other tasks and timers run.
+const LONGEST_STREAK: u32 = 128;
+
 /// What a future waits for.
 pub trait Goal: Unpin {
     type Output;
@@ -29,6 +32,9 @@ pub trait Goal: Unpin {
 
     /// Goes as far as it can without a turn.
     fn step(&mut self, worker: &mut Worker) -> Option<Self::Output>;
+
+    /// In place of the first step: takes its place in any order, and does not end.
+    fn defer(&mut self, _worker: &mut Worker) {}
 
     /// Makes ready to be woken, and says by what.
     fn rest(&mut self, worker: &mut Worker) -> Cause;
@@ -99,11 +105,16 @@ impl<G: Goal> Future for Pending<'_, G> {
             Some(waiter) => waiter.leave(state),
             None => goal.start(state.endpoint()),
         }
-        let leads = state.leader.is_none();
+        state.streak = state.streak.saturating_add(1);
+        let (leads, yields) =
+            (state.leader.is_none(), waiter.is_none() && state.streak > LONGEST_STREAK);
         let endpoint = state.endpoint.as_mut().expect("a handle keeps it");
         let mut worker = endpoint.try_enter().expect("the process that made the call");
         let mut turns = if leads { TURNS } else { 1 };
         loop {
+            if yields {
+                break goal.defer(&mut worker);
+            }
             if let Some(output) = goal.step(&mut worker) {
                 worker.note_work();
                 drop(worker);
@@ -131,10 +142,14 @@ impl<G: Goal> Future for Pending<'_, G> {
             goal.abandon(state);
             return Poll::Ready(goal.refuse(closed()));
         }
+        state.streak = 0;
         let id = waiter.map_or_else(|| state.new_id(), |waiter| waiter.id);
         *waiter = Some(Waiter { id, cause, epoch: state.epoch });
         state.add_task(cause, id, context.waker().clone());
-        if leads && idle >= patience {
+        if yields {
+            drop(locked);
+            context.waker().wake_by_ref();
+        } else if leads && idle >= patience {
             state.hand_over();
         } else if leads {
             state.leader = Some(id);
@@ -232,6 +247,10 @@ impl Goal for Reception {
     #[inline]
     fn step(&mut self, worker: &mut Worker) -> Option<Completion> {
         Reception::step(self, worker)
+    }
+
+    fn defer(&mut self, worker: &mut Worker) {
+        Reception::defer(self, worker);
     }
 
     fn rest(&mut self, worker: &mut Worker) -> Cause {

@@ -59,6 +59,8 @@ pub struct State {
     pub abandoned: Vec<Reception>,
     /// The future that keeps itself polled.
     pub leader: Option<Id>,
+    /// Polls since one left its future pending.
+    pub streak: u32,
     pub watcher: Option<(Id, Waker)>,
     /// Ends the watcher's sleep on the devices.
     pub alarm: Option<Waker>,

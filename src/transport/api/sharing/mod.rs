@@ -14,5 +14,5 @@ mod on_tokio;
 mod tasks;
 mod threads;
 
-pub(super) use self::job::Job;
+pub(super) use self::{hub::thread_waker, job::Job};
 pub use self::{tasks::AsyncEndpoint, threads::SharedEndpoint};

@@ -170,7 +170,7 @@ impl AsyncEndpoint {
         self.pending(NextEvent).await
     }
 
-    /// As [`Endpoint::connect`].
+    /// As [`Endpoint::connect`]. Dropping the future stops the attempts.
     pub async fn connect(&self, host_and_port: &str, timeout: Duration) -> Result<PeerId> {
         self.connect_with_secret(host_and_port, "", timeout).await
     }
@@ -183,8 +183,7 @@ impl AsyncEndpoint {
         timeout: Duration,
     ) -> Result<PeerId> {
         let own = self.0.hub.enter()?.endpoint().address();
-        let (place, secret) = (host_and_port.to_owned(), secret.as_ref().to_vec());
-        let address = Job::start(move || server::call(&place, &own, &secret, timeout))?.await?;
+        let address = server::call(host_and_port, own, secret.as_ref(), timeout).await?;
         self.0.hub.enter()?.endpoint().add_peer(&address)
     }
 

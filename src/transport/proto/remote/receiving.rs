@@ -48,7 +48,7 @@ impl Remote {
         keeps: bool,
     ) -> Result<bool, Fault> {
         let (peer, held) = (&mut self.peer, matching.unexpected.bytes());
-        let matched = self.receiver.matched();
+        let (matched, has_asked) = (self.receiver.matched(), self.limiter.awaits_answer());
         match packet.word.kind() {
             Kind::Eager if !matching.admits(peer.id(), packet.tag, None) => {
                 eager::keep(peer, matching, &packet, path)?
@@ -67,7 +67,7 @@ impl Remote {
                 }
             }
         }
-        if self.receiver.matched() > matched {
+        if self.receiver.matched() > matched || has_asked && !self.limiter.awaits_answer() {
             // The place that it keeps for a receive that may time out is not its sender's doing.
             return Ok(true);
         }

@@ -96,8 +96,8 @@ impl Receiver {
             is_recalled: false,
         };
         self.fetches.insert(serial, fetch);
-        if receive.is_none() {
-            matching.notice(status);
+        if let (None, Some(entry)) = (receive, entry) {
+            matching.notice(entry);
         }
         match receive {
             Some(id) => self.attach(peer, matching, serial, id, false),

@@ -23,8 +23,9 @@ impl Receiver {
         matching: &mut Matching,
         serial: u64,
     ) -> Result<Option<(OpId, Match)>, Fault> {
-        if self.fetches.get(&serial).is_some_and(|fetch| fetch.source.is_some()) {
-            return Err("the withdrawal of a message that it let us read".into());
+        let is_being_read = |it: &Fetch| it.source.is_some() && it.requested > it.moved;
+        if self.fetches.get(&serial).is_some_and(is_being_read) {
+            return Err("the withdrawal of a message that we are reading".into());
         }
         let Some(Fetch { status, entry, receive, moved, .. }) = self.remove(serial) else {
             return Ok(None);
@@ -100,8 +101,7 @@ impl Receiver {
         fetch.receive = None;
         self.matched -= 1;
         matching.unexpected.take_back(entry);
-        let (status @ Status { peer: from, tag, .. }, has_copy) =
-            (fetch.status, fetch.copy.is_some());
+        let (Status { peer: from, tag, .. }, has_copy) = (fetch.status, fetch.copy.is_some());
         if fetch.is_recalled && self.on_recall(matching, &Match::any(), serial) {
             peer.signal(Signal::Recalled { serial });
             return true;
@@ -115,7 +115,7 @@ impl Receiver {
         if has_copy {
             self.begin(peer, serial);
         }
-        matching.notice(status);
+        matching.notice(entry);
         true
     }
 

@@ -233,8 +233,8 @@ fn futures_reach_what_a_flood_holds_back() {
 }
 
 #[test]
-fn a_receive_that_was_about_to_discard_a_held_back_message_takes_a_short_one_in_its_place() {
-    for polls in 1..12 {
+fn only_a_held_back_message_over_the_limit_is_discarded_even_if_that_one_is_cancelled() {
+    for rounds in 0..5 {
         let Pair { mut a, b, to_b, .. } = Pair::on("shm", &[("max_unexpected", "32K")]);
         let b = AsyncEndpoint::new(b).unwrap();
         (0..2000).for_each(|_| _ = a.start_send(Envelope::new(to_b, 0), vec![0; 8]));
@@ -243,10 +243,13 @@ fn a_receive_that_was_about_to_discard_a_held_back_message_takes_a_short_one_in_
         });
         let long = a.start_send(Envelope::new(to_b, 1), vec![0; 5000]);
         let mut future = Box::pin(b.recv_vec(Match::any().tag(1), 1000));
-        let has_ended = (0..polls).any(|_| (a.progress(), poll(future.as_mut())).1.is_some());
-        if !has_ended && a.cancel(long) {
-            a.start_send(Envelope::new(to_b, 1), vec![7; 10]);
-            assert_eq!(eventually(|| (a.progress(), poll(future.as_mut())).1).unwrap().1, [7; 10]);
+        assert!(poll(future.as_mut()).is_none());
+        (0..rounds).for_each(|_| _ = (a.progress(), b.with(Endpoint::progress)));
+        let is_cancelled = a.cancel(long);
+        a.start_send(Envelope::new(to_b, 1), vec![7; 10]);
+        match eventually(|| (a.progress(), poll(future.as_mut())).1) {
+            Ok((_, bytes)) => assert!(is_cancelled && bytes == [7; 10]),
+            Err(error) => assert_eq!(error.status().unwrap().len, 5000, "{error}"),
         }
     }
 }

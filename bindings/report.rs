@@ -14,10 +14,17 @@ use eagerlink::{Endpoint, Path, PeerInfo, Traffic, Transport, verbs::Device};
 /// Where launchers put the rank.
 const RANK_VARIABLES: [&str; 4] = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
 
+/// Each names a peer, and a server has ever new ones.
+const MOST_REMEMBERED: usize = 1024;
+
 /// A lost peer ends many operations with the same words, which are worth one line.
 pub fn once(problem: impl Display) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if SAID.lock().unwrap_or_else(PoisonError::into_inner).insert(problem.to_string()) {
+    let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
+    if said.len() == MOST_REMEMBERED {
+        said.clear();
+    }
+    if said.insert(problem.to_string()) {
         line(problem);
     }
 }

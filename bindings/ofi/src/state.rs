@@ -129,8 +129,10 @@ impl State {
 
     pub fn remove_address(&mut self, vector: usize, address: u64) -> Result {
         self.resources.vectors[vector].remove(address)?;
-        let all = self.endpoints.iter_mut().map(|endpoint| &mut endpoint.port.peers);
-        all.filter(|peers| peers.vector == Some(vector)).for_each(|peers| peers.forget(address));
+        let ports = self.endpoints.iter_mut().map(|endpoint| &mut endpoint.port);
+        for port in ports.filter(|port| port.peers.vector == Some(vector)) {
+            port.peers.forget(address, &mut port.transport);
+        }
         Ok(())
     }
 

@@ -23,10 +23,13 @@ pub struct MultiReceives {
     pub least_room: usize,
     filling: Slab<(Request, Receive)>,
     waiting: VecDeque<Receive>,
+    posted: u64,
 }
 
 #[derive(Clone, Copy)]
 struct Receive {
+    /// Its place in the order of posting.
+    number: u64,
     /// Its buffer is what is left.
     transfer: Transfer,
     source: Option<PeerId>,
@@ -37,7 +40,12 @@ struct Receive {
 
 impl MultiReceives {
     pub fn new() -> Self {
-        Self { least_room: MIN_MULTI_RECV, filling: Slab::new(), waiting: VecDeque::new() }
+        Self {
+            least_room: MIN_MULTI_RECV,
+            filling: Slab::new(),
+            waiting: VecDeque::new(),
+            posted: 0,
+        }
     }
 
     /// # Safety
@@ -52,7 +60,9 @@ impl MultiReceives {
     ) -> Result {
         require(within(flags, RECV_FLAGS | FI_MULTI_RECV), Errno(FI_EBADFLAGS))?;
         port.admit(FI_MSG | FI_RECV, transfer.buffer, transfer.len)?;
+        self.posted += 1;
         let receive = Receive {
+            number: self.posted,
             transfer,
             source: transfer.source(port, resources)?,
             receipt: port.outputs.receipt(transfer.context, FI_MSG | FI_RECV, flags),
@@ -63,9 +73,10 @@ impl MultiReceives {
     }
 
     fn start_or_hold(&mut self, port: &mut Port, receive: Receive) {
-        let covers =
-            |earlier: &Receive| earlier.source.is_none() || earlier.source == receive.source;
-        if self.filling.iter().any(|(_, (_, earlier))| covers(earlier)) {
+        let covers = |it: &Receive| {
+            it.number < receive.number && (it.source.is_none() || it.source == receive.source)
+        };
+        if self.filling.iter().any(|(_, (_, buffer))| covers(buffer)) {
             self.waiting.push_back(receive);
         } else {
             self.start(port, receive);
@@ -73,7 +84,7 @@ impl MultiReceives {
     }
 
     fn start(&mut self, port: &mut Port, receive: Receive) {
-        let Receive { transfer, source, receipt, least_room } = receive;
+        let Receive { transfer, source, receipt, least_room, .. } = receive;
         let wanted = transfer.wanted(port, source);
         // SAFETY: the contract of `post`, and this part of the buffer has not been reported.
         let request =

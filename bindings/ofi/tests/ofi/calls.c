@@ -245,6 +245,40 @@ static void multi_receive_buffers_fill_in_the_order_posted_and_say_when_they_are
     CHECK(error.err == FI_ETRUNC && error.flags & FI_MULTI_RECV && error.len == 4 && error.olen == 5);
 }
 
+static void a_receive_never_waits_for_a_multi_receive_buffer_that_was_posted_after_it(void)
+{
+    static char buffers[2][30000];
+    struct iovec iov = {buffers[0], 1};
+    struct fi_msg directed = {&iov, NULL, 1, a.address, &first, 0};
+    CHECK(fi_recvmsg(b.ep, &directed, FI_MULTI_RECV | FI_COMPLETION) == 0);
+    CHECK(fi_recv(b.ep, text, sizeof text, NULL, a.address, text) == 0);
+    CHECK(post_for_many(buffers[1], 30000, &second) == 0);
+    void *takers[] = {&first, &second, text};
+    for (size_t at = 0; at < COUNT_OF(takers); at++) {
+        RETRY(fi_inject(a.ep, "", 1, b.address));
+        CHECK(next(b).op_context == takers[at]);
+    }
+    CHECK(fi_cancel(&b.ep->fid, &second) == 0 && next(b).err == FI_ECANCELED);
+}
+
+static void a_lost_peer_is_forgotten_with_its_address_but_its_messages_are_not(void)
+{
+    struct end c = open_end(FI_MSG | FI_TAGGED, 0);
+    char name[FI_NAME_MAX];
+    size_t len = sizeof name;
+    RETRY(fi_tinject(c.ep, "left", 5, b.address, 21));
+    CHECK(fi_trecv(b.ep, NULL, 0, NULL, c.address, 22, 0, &first) == 0);
+    close_end(c);
+    CHECK(next(b).err && fi_av_lookup(av, c.address, name, &len) == 0);
+    for (int is_drained = 0; is_drained < 2; is_drained++) {
+        CHECK(fi_av_remove(av, &c.address, 1, 0) == 0 && fi_av_insert(av, name, 1, &c.address, 0, NULL) == 1);
+        CHECK(fi_trecv(b.ep, text, sizeof text, NULL, c.address, 21, 0, &first) == 0);
+        /* A peer that is met anew is found to be gone, where the old one had closed. */
+        struct fi_cq_err_entry entry = next(b);
+        CHECK(is_drained ? entry.err == FI_EHOSTUNREACH : !entry.err && entry.len == 5);
+    }
+}
+
 static void a_counter_counts_what_has_no_entry_and_an_error_ends_its_wait(void)
 {
     struct fid_cntr *counter = open_counter();
@@ -395,6 +429,8 @@ int main(int argc, char **argv)
     truncation_and_cancellation_come_by_the_error_queue();
     a_peek_that_finds_nothing_writes_through_no_pointer_of_the_error_entry();
     multi_receive_buffers_fill_in_the_order_posted_and_say_when_they_are_released();
+    a_receive_never_waits_for_a_multi_receive_buffer_that_was_posted_after_it();
+    a_lost_peer_is_forgotten_with_its_address_but_its_messages_are_not();
     a_counter_counts_what_has_no_entry_and_an_error_ends_its_wait();
     a_completion_names_its_source_while_the_address_vector_has_it();
     a_node_and_a_service_lead_to_the_endpoint_that_was_opened_with_them(argv[1]);

@@ -80,7 +80,10 @@ impl Bell {
     }
 
     fn tick_if_stalled(&self) {
-        if let Some(sleeper) = self.sleeper.as_ref().filter(|_| self.needs_tick()) {
+        // Whoever has fired it may be stopped before its wake.
+        let is_due =
+            self.needs_tick() || self.stalls.load(SeqCst) > 0 && self.doorbell().has_fired();
+        if let Some(sleeper) = self.sleeper.as_ref().filter(|_| is_due) {
             let mut state = sleeper.state.lock();
             state.tick.get_or_insert_with(|| Instant::now() + STALL_TICK);
             sleeper.set_timer(&state);

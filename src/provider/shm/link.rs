@@ -190,20 +190,25 @@ impl Link {
 
     /// Patience runs from when the peer fell silent, so a stopped peer is waited for only once.
     fn wait_for<T>(&self, find: impl Fn(&mut State) -> Result<Option<T>>) -> Result<T> {
-        let mut state = self.state.lock();
+        let (mut state, mut has_slept) = (self.state.lock(), false);
         loop {
             if let Some(found) = find(&mut state).inspect_err(|_| state.client.forget_failures())? {
                 return Ok(found);
             }
             let silence = state.client.silent_since().map_or(PATIENCE, |since| since.elapsed());
-            if silence >= PATIENCE {
+            if silence < PATIENCE {
+                self.answered.wait_for(&mut state, PATIENCE - silence);
+                has_slept = true;
+            } else if std::mem::take(&mut has_slept) {
+                // It may be this process that was stopped, with the answer waiting for its service thread.
+                self.answered.wait_for(&mut state, PATIENCE / 10);
+            } else {
                 let message = format!(
                     "cannot reach {} on shm: its process lives, but has not answered for {PATIENCE:?}",
                     self.gid
                 );
                 return Err(Error::new(ErrorKind::TimedOut, message));
             }
-            self.answered.wait_for(&mut state, PATIENCE - silence);
         }
     }
 

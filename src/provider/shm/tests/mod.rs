@@ -192,6 +192,17 @@ fn a_stalled_sender_is_woken_to_poll_again() {
 }
 
 #[test]
+fn a_stalled_sender_is_woken_although_another_waker_has_stopped_after_firing() {
+    let (a, b) = (End::new(), End::new());
+    let (qp, _peer) = pair(&a, &b, None);
+    a.cq.arm(false).unwrap();
+    a.device.hub.directory.doorbells[0].trip(true, || {
+        send(&qp, 1, b"x");
+        eventually(|| is_readable(a.channel.fd().unwrap()).then_some(()));
+    });
+}
+
+#[test]
 fn private_memory_is_read_directly_or_through_the_service_thread() {
     let (a, b) = (End::new(), End::new());
     let (qp, _peer) = pair(&a, &b, None);

@@ -16,8 +16,8 @@ use eagerlink::{
 };
 
 use crate::support::{
-    MOMENT, PATIENCE, Process, Random, Settings, announce, config, eventually, open, pattern,
-    scale, starter, stop_self,
+    MOMENT, PATIENCE, Process, Random, STUCK, Settings, announce, config, eventually, open,
+    pattern, scale, starter, stop_self,
 };
 
 const LONGEST: usize = 300_000;
@@ -274,9 +274,9 @@ impl Drop for Ending<'_> {
     fn drop(&mut self) {
         self.0.store(true, Relaxed);
         // It wakes the hub, and may have to connect first.
-        self.1.iter_mut().for_each(|it| {
-            _ = it.endpoint.send_with(Envelope::new(it.hub, KEY), &[], Some(500 * MOMENT))
-        });
+        self.1
+            .iter_mut()
+            .for_each(|it| _ = it.endpoint.send_with(Envelope::new(it.hub, KEY), &[], Some(STUCK)));
     }
 }
 

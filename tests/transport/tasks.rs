@@ -136,6 +136,27 @@ fn receives_match_in_the_order_of_their_first_polls_whichever_is_polled_next() {
 }
 
 #[test]
+fn a_receive_that_must_wait_for_an_earlier_long_message_keeps_its_place() {
+    Pair::each(&[("register_threshold", "never")], |mut pair| {
+        pair.transfer(0, 8);
+        let (Pair { mut a, b, to_b, .. }, lengths) = (pair, [LONGEST, 8, 9]);
+        let b = AsyncEndpoint::new(b).unwrap();
+        let mut receives = lengths.map(|_| receive(&b, Match::any(), false));
+        assert!(receives.iter_mut().all(|future| poll(future.as_mut()).is_none()));
+        lengths[..2].iter().for_each(|&len| _ = a.start_send(Envelope::new(to_b, 1), vec![0; len]));
+        eventually(|| {
+            b.with(|b| (a.progress(), b.progress(), b.unexpected_bytes() > 512).2).then_some(())
+        });
+        // The sender makes no calls meanwhile, so the long one cannot end.
+        assert!(receives.iter_mut().all(|future| poll(future.as_mut()).is_none()));
+        a.start_send(Envelope::new(to_b, 1), vec![0; 9]);
+        for (future, len) in receives.iter_mut().zip(lengths) {
+            assert_eq!(eventually(|| (a.progress(), poll(future.as_mut())).1).unwrap().0.len, len);
+        }
+    });
+}
+
+#[test]
 fn a_task_whose_messages_are_always_there_lets_other_tasks_run() {
     const COUNT: u64 = 1000;
     let mut pair = Pair::on("shm", &[]);

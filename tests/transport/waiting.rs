@@ -2,7 +2,7 @@
 
 use std::{fs, os::fd::AsRawFd, sync::mpsc, thread, time::Duration};
 
-use eagerlink::{Endpoint, Envelope, Match, Path, SharedEndpoint};
+use eagerlink::{Endpoint, Envelope, Listener, Match, Path, SharedEndpoint};
 
 use crate::support::{MOMENT, PATIENCE, Pair, config, eventually, open, pattern};
 
@@ -75,7 +75,7 @@ fn the_descriptor_wakes_an_event_loop_for_a_ring_message() {
 
 #[test]
 fn an_event_loop_does_not_sleep_on_what_another_call_has_taken_in() {
-    let config = config("shm", &[]).sleep_after(Duration::ZERO).peer_events(true);
+    let config = config("shm", &[]).sleep_after(Duration::ZERO);
     let mut pair = Pair::of(open("shm", &[]), Endpoint::open(config).unwrap());
     pair.transfer(0, 8);
     let (Pair { mut a, mut b, to_b, to_a }, settle) = (pair, |b: &mut Endpoint| {
@@ -83,7 +83,8 @@ fn an_event_loop_does_not_sleep_on_what_another_call_has_taken_in() {
     });
     settle(&mut b);
     a.send(to_b, 1, &[]).unwrap();
-    eventually(|| (b.progress(), (b.unexpected_bytes() != 0).then_some(())).1);
+    let mut listener = Listener::bind("127.0.0.1:0").unwrap();
+    eventually(|| (b.accept(&mut listener, MOMENT), (b.unexpected_bytes() != 0).then_some(())).1);
     while b.progress() {}
     assert!(!b.prepare_to_wait());
 
@@ -100,7 +101,8 @@ fn threads_that_share_endpoints_each_get_their_own_messages() {
     for sleep_after in [Duration::ZERO, Duration::from_millis(2)] {
         let open = || Endpoint::open(config("shm", &[]).sleep_after(sleep_after)).unwrap();
         let Pair { a, b, to_b, to_a } = Pair::of(open(), open());
-        let (a, b) = (&SharedEndpoint::new(a), &SharedEndpoint::new(b));
+        let shared = [a, b].map(SharedEndpoint::new);
+        let [a, b] = &shared;
         let length = |round| [8, 3000, 50_000][round as usize % 3];
         thread::scope(|scope| {
             for tag in 0..4 {
@@ -125,6 +127,8 @@ fn threads_that_share_endpoints_each_get_their_own_messages() {
                 });
             }
         });
+        let [a, b] = shared.map(SharedEndpoint::into_inner);
+        Pair { a, b, to_b, to_a }.transfer(9, 50_000);
     }
 }
 

@@ -23,17 +23,23 @@ impl Endpoint {
     /// [`sleep_after`](crate::Config::sleep_after), this polls for up to 50 µs and then leaves the
     /// descriptor readable.
     pub fn prepare_to_wait(&mut self) -> bool {
-        let (last_wait, last_news) = (self.last_wait, self.last_news);
+        let mut news = self.last_news;
+        let may_wait = self.prepare_to_wait_knowing(&mut news);
+        self.last_news = news;
+        may_wait
+    }
+
+    /// For a waiter that has looked at the [news](Worker::news) up to `known`.
+    pub(super) fn prepare_to_wait_knowing(&mut self, known: &mut u64) -> bool {
+        let last_wait = self.last_wait;
         let Some(mut worker) = self.try_enter() else { return false };
         let (pace, clock) = (worker.habits.pace, worker.scheduler());
         let (is_virtual, mut now) = (clock.is_virtual(), clock.now());
         let idle = worker.idle_for();
         if is_virtual || idle >= pace.sleep_after {
             // Another call, or the control thread, may have taken in what the program has not looked for since.
-            let may_wait = worker.news() == last_news && arm(&mut worker);
-            let news = worker.news();
-            drop(worker);
-            self.last_news = news;
+            let may_wait = worker.news() == *known && arm(&mut worker);
+            *known = worker.news();
             return may_wait;
         }
         if idle >= pace.yield_after {

@@ -153,7 +153,7 @@ impl Endpoint {
         accept: impl Fn(&mut Listener, &mut Self) -> Result<Option<T>>,
     ) -> Result<T> {
         self.check()?;
-        let started = Instant::now();
+        let (started, mut news) = (Instant::now(), self.last_news);
         loop {
             self.progress();
             if let Some(accepted) = accept(listener, self)? {
@@ -164,7 +164,7 @@ impl Endpoint {
                 return Err(listener.port.timed_out(timeout));
             }
             let is_real = self.is_real();
-            if !is_real || self.prepare_to_wait() {
+            if !is_real || self.prepare_to_wait_knowing(&mut news) {
                 let fd = is_real.then(|| self.event_fd().ok()).flatten();
                 listener.port.wait(fd, if fd.is_some() { left } else { left.min(BLIND_WAIT) })?;
             }

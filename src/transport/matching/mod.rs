@@ -36,8 +36,11 @@ impl Matching {
     #[inline]
     pub fn notice(&mut self, entry: u32) {
         let Status { peer, tag, .. } = self.unexpected[entry].status;
-        while self.ops.has_deferred()
-            && let Some(id) = self.posted.find(&mut self.ops, peer, tag)
+        // One that must wait for an earlier message is told of when that wait ends.
+        if !self.ops.has_deferred() || !self.admits(peer, tag, Some(entry)) {
+            return;
+        }
+        while let Some(id) = self.posted.find(&mut self.ops, peer, tag)
             && self.ops[id].watch.defers()
         {
             self.posted.remove(&mut self.ops, id);

@@ -72,8 +72,22 @@ impl<T> MessageQueue<T> {
         wanted: &Match,
         mut admitted: impl FnMut(&T) -> bool,
     ) -> Option<u32> {
+        self.search(wanted, |it| it.standing == Standing::Listed && admitted(&it.value))
+    }
+
+    /// The same, and it may be hidden.
+    pub fn find_even_hidden(&mut self, wanted: &Match, is_it: impl Fn(&T) -> bool) -> Option<u32> {
+        self.search(wanted, |it| is_it(&it.value))
+    }
+
+    fn search(
+        &mut self,
+        wanted: &Match,
+        mut admitted: impl FnMut(&Entry<T>) -> bool,
+    ) -> Option<u32> {
+        let mut fits = |it: &Entry<T>| wanted.accepts(it.peer, it.tag) && admitted(it);
         let first = self.order.iter(0).next()?;
-        if self.entries[first].fits(wanted) && admitted(&self.entries[first].value) {
+        if fits(&self.entries[first]) {
             return Some(first);
         }
         let class = Class::of(wanted);
@@ -82,7 +96,7 @@ impl<T> MessageQueue<T> {
             table = Some(self.tables.len());
             self.tables.push(self.table_for(class));
         }
-        let fits = |&at: &u32| self.entries[at].fits(wanted) && admitted(&self.entries[at].value);
+        let fits = |&at: &u32| fits(&self.entries[at]);
         match table {
             Some(at) => self.tables[at].candidates(wanted.peer, wanted.tag).find(fits),
             None => self.order.iter(0).find(fits),
@@ -145,12 +159,6 @@ impl<T> MessageQueue<T> {
 
     pub fn len(&self) -> usize {
         self.listed
-    }
-}
-
-impl<T> Entry<T> {
-    fn fits(&self, wanted: &Match) -> bool {
-        self.standing == Standing::Listed && wanted.accepts(self.peer, self.tag)
     }
 }
 

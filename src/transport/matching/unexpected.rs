@@ -173,8 +173,10 @@ impl Unexpected {
 
     /// The message that has come whole, and whose sender waits for the match of this serial.
     pub fn find_awaited(&mut self, wanted: &Match, serial: u64) -> Option<u32> {
-        self.queue
-            .find_where(wanted, |it| matches!(it.body, Body::Whole(_, it) if it == Some(serial)))
+        self.queue.find_even_hidden(
+            wanted,
+            |it| matches!(it.body, Body::Whole(_, it) if it == Some(serial)),
+        )
     }
 
     /// Hides a message, and returns the id by which to [restore](Unexpected::restore) it.

@@ -208,6 +208,11 @@ impl Op {
         self.serial
     }
 
+    /// For a receive that is in no list.
+    pub fn backdate(&mut self, serial: u64) {
+        self.serial = serial;
+    }
+
     pub fn detail(&self) -> u64 {
         self.detail
     }

@@ -232,7 +232,7 @@ impl Operations {
     pub fn rewind(&mut self, id: OpId, wanted: &Match) {
         let op = &mut self[id];
         op.enter(State::Indexed, wanted.mask);
-        (op.status.peer, op.status.tag, op.status.len) = (wanted.peer, wanted.tag, usize::MAX);
+        (op.status.peer, op.status.tag) = (wanted.peer, wanted.tag);
     }
 
     /// Ends an operation that is in no list, and whose memory no device can reach any more.

@@ -187,7 +187,7 @@ impl Worker {
         if let Some(events) = &mut self.events {
             let _ = self.control.directory().get(event.peer()).map(|it| it.is_known = true);
             events.push_back(event);
-            self.events_told += 1;
+            self.changes += 1;
         }
     }
 

@@ -80,7 +80,8 @@ pub struct Worker {
     batch: Batch,
     /// `None` unless the program has asked for them.
     pub events: Option<VecDeque<Event>>,
-    events_told: u64,
+    /// Counts events, and runs of a peer, which may have opened it, lost it or given it room.
+    changes: u64,
     /// How many operations had ended when it was last seen to be busy, and when that was.
     last_busy: (u64, Option<Time>),
     /// The counts of lost peers.
@@ -118,7 +119,7 @@ impl Worker {
             nap: Duration::ZERO,
             batch: Batch::default(),
             events: None,
-            events_told: 0,
+            changes: 0,
             last_busy: (0, None),
             departed: Counters::default(),
             no_adapter,
@@ -182,6 +183,7 @@ impl Worker {
     /// its timer may have been set before it began to wait for that. Returns whether it is gone.
     fn advance(&mut self, slot: u32, has_news: bool) -> bool {
         let Some(Entry { remote, is_assisted, .. }) = self.peers.at(slot) else { return false };
+        self.changes += 1;
         let was_throttled = remote.is_throttled();
         if remote.peer.fault().is_none() {
             // SAFETY: packets are in use only within `drain`.
@@ -249,7 +251,7 @@ impl Worker {
 
     /// Changes with whatever a program could find by looking.
     pub fn news(&self) -> u64 {
-        self.matching.ops.ended() + self.matching.unexpected.arrivals() + self.events_told
+        self.matching.ops.ended() + self.matching.unexpected.arrivals() + self.changes
     }
 
     /// Counts it as busy, although no operation may have ended.

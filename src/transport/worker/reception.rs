@@ -7,7 +7,7 @@ use super::Worker;
 use crate::{
     Error, ErrorKind, Result,
     transport::{
-        matching::Body,
+        matching::{Body, Matching},
         memory::Buffer,
         op::{Completion, Loan, OpId, Owner, Request, Sighting, State, Watch, cancelled},
         wire::{Match, Status},
@@ -123,11 +123,13 @@ impl Reception {
 
     #[cold]
     fn restart(&mut self, worker: &mut Worker, id: OpId) -> Option<Completion> {
-        let (noticed, sighting) = (worker.ops()[id].status, worker.ops()[id].sighting());
+        let op = &worker.ops()[id];
+        let (noticed, sighting, serial) = (op.status, op.sighting(), op.serial());
         (self.buffer, self.op) = (worker.ops().take_own(id).buffer, None);
         worker.release(noticed, sighting);
         let ended =
             self.start(worker, Some(noticed).filter(|_| sighting == Some(Sighting::HeldBack)));
+        self.id(worker).into_iter().for_each(|id| worker.backdate(id, serial));
         // It may have taken an earlier message that was given back meanwhile.
         worker.offer(noticed);
         ended
@@ -239,6 +241,16 @@ impl Reception {
 }
 
 impl Worker {
+    /// Gives a receive that was posted anew its old place among the others.
+    fn backdate(&mut self, id: OpId, serial: u64) {
+        let Matching { ops, posted, .. } = &mut self.matching;
+        let wanted =
+            matches!(ops[id].state(), State::Posted | State::Indexed).then(|| ops[id].wanted());
+        wanted.inspect(|_| posted.remove(ops, id));
+        ops[id].backdate(serial);
+        wanted.inspect(|wanted| posted.put_back(ops, id, wanted));
+    }
+
     /// Ends a reservation. The messages of a peer that was removed go with it.
     fn release(&mut self, Status { peer, .. }: Status, sighting: Option<Sighting>) {
         if let Some(Sighting::Reserved(id)) = sighting

@@ -282,6 +282,8 @@ impl Worker {
             self.peers.stop_polling(slot);
         }
         if let Some((id, wanted)) = unmatched {
+            // One that probes is not to take the withdrawn length for its limit.
+            self.matching.ops[id].status.len = usize::MAX;
             self.matching.posted.put_back(&mut self.matching.ops, id, &wanted);
             self.match_posted(id);
         }

@@ -44,6 +44,13 @@ impl SharedEndpoint {
         Self { hub: Arc::new(Hub::new(endpoint)) }
     }
 
+    /// The endpoint, for one thread again.
+    pub fn into_inner(self) -> Endpoint {
+        let mut endpoint = self.hub.lock().endpoint.take().expect("a handle keeps it");
+        endpoint.try_enter().into_iter().for_each(|mut worker| worker.ops().lists_woken = false);
+        endpoint
+    }
+
     /// Makes any other call under the lock. A call that blocks in there blocks every thread, and
     /// one on this `SharedEndpoint` never returns.
     ///

@@ -43,7 +43,7 @@ pub(super) struct Inbox {
     file: Mutex<Option<OwnedFd>>,
     pub connects_once: AtomicBool,
     /// Its lock also guards `head` and `accepting`, so no buffer is written after [`Inbox::stop`].
-    queue: Arc<RecvQueue>,
+    pub queue: Arc<RecvQueue>,
     /// The position of the next record.
     head: AtomicU64,
     /// The epoch whose records are delivered, or 0.

@@ -322,10 +322,16 @@ impl Link {
     pub fn claim(&self, remote: &RemoteInbox, epoch: u32) -> Option<Claim> {
         let offers = &remote.offers;
         let claim = offers.claim(epoch)?;
-        if offers.crossed_limit(claim) {
-            self.tell(topic::LIMIT_REACHED, offers.id());
+        if offers.is_below_limit(claim) {
+            self.tell_of_limit(offers.id(), claim);
         }
         Some(claim)
+    }
+
+    #[cold]
+    fn tell_of_limit(&self, queue: u32, claim: Claim) {
+        let note = Message { address: claim.ticket, ..Message::new(topic::LIMIT_REACHED, queue) };
+        self.state.lock().client.tell(note);
     }
 
     /// Makes the owner of `remote` look at what was just staged.

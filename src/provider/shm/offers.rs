@@ -46,6 +46,8 @@ struct Settings {
     id: AtomicU32,
     limit: AtomicU32,
     orphans: AtomicU32,
+    /// The cursor when the limit was armed.
+    armed_at: AtomicU64,
 }
 
 /// A receive that one sender has the right to fill.
@@ -140,16 +142,22 @@ impl Offers {
     }
 
     pub fn arm_limit(&self, limit: u32) {
+        self.counters.settings.armed_at.store(self.counters.cursor.load(Acquire), SeqCst);
         self.counters.settings.limit.store(limit, SeqCst);
     }
 
-    /// Whether `claim` left fewer offers than the armed limit. That disarms it.
+    /// Whether `claim` left fewer offers than the armed limit.
     #[inline]
-    pub fn crossed_limit(&self, claim: Claim) -> bool {
+    pub fn is_below_limit(&self, claim: Claim) -> bool {
         let limit = self.counters.settings.limit.load(Relaxed);
-        limit != 0
-            && self.entry(claim.ticket.wrapping_add(limit.into())).is_none()
-            && self.counters.settings.limit.swap(0, SeqCst) != 0
+        limit != 0 && self.entry(claim.ticket.wrapping_add(limit.into())).is_none()
+    }
+
+    /// For the owner, on word of such a claim, since a sender could be stopped between this and its
+    /// word. Returns whether the limit was armed for that claim.
+    pub fn disarm_limit(&self, ticket: u64) -> bool {
+        let Settings { limit, armed_at, .. } = &*self.counters.settings;
+        ticket >= armed_at.load(SeqCst) && limit.swap(0, SeqCst) != 0
     }
 
     /// Tells the owner of a claim for a queue pair that stopped meanwhile.

@@ -175,7 +175,7 @@ impl Receives<'_> {
     pub fn claim(&mut self, epoch: u32) -> Option<u16> {
         let RecvQueue { offers, hub, id, .. } = self.queue;
         let claim = offers.claim(epoch)?;
-        if offers.crossed_limit(claim) {
+        if offers.is_below_limit(claim) && offers.disarm_limit(claim.ticket) {
             hub.raise(Event::SrqLimitReached((*id).into()));
         }
         Some(claim.slot)

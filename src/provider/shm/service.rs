@@ -222,7 +222,7 @@ impl Server {
         }
     }
 
-    fn take_note(&self, Message { topic, id, .. }: Message) {
+    fn take_note(&self, Message { topic, id, address, .. }: Message) {
         let hub = &self.hub;
         match topic {
             topic::ACCESS_VIOLATION | topic::INVALID_REQUEST | topic::FAILED_RECEIVE => {
@@ -244,7 +244,13 @@ impl Server {
                 }
             }
             topic::ESTABLISHED => hub.raise(Event::CommunicationEstablished(id)),
-            topic::LIMIT_REACHED => hub.raise(Event::SrqLimitReached(id.into())),
+            topic::LIMIT_REACHED => {
+                let inboxes = self.registry.inboxes.lock();
+                let queue = inboxes.values().map(|inbox| &inbox.queue).find(|queue| queue.id == id);
+                if queue.is_some_and(|queue| queue.offers.disarm_limit(address)) {
+                    hub.raise(Event::SrqLimitReached(id.into()));
+                }
+            }
             topic::WAKE => self.wake_sleepers(),
             _ => {}
         }

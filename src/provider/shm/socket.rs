@@ -58,7 +58,7 @@ pub(super) mod topic {
     pub const CONNECTED: u16 = 11;
     /// The client has mapped the region of key `id`.
     pub const MAPPED: u16 = 12;
-    /// Shared receive queue `id` fell below its limit.
+    /// Shared receive queue `id` fell below its limit, by the claim whose ticket is `address`.
     pub const LIMIT_REACHED: u16 = 13;
     /// A doorbell fired, and its channel could not be told directly.
     pub const WAKE: u16 = 14;

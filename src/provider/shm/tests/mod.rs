@@ -108,6 +108,19 @@ fn shared_receives_go_to_senders_in_the_order_that_they_sent() {
 }
 
 #[test]
+fn a_sender_that_stops_before_it_tells_of_the_limit_leaves_that_to_the_next() {
+    let (a, b) = (End::new(), End::new());
+    let srq = b.domain.clone().create_srq(4, 1).unwrap();
+    let ((qp, peer), mut buffer) = (pair(&a, &b, Some(&srq)), [0; 2]);
+    (0..2).for_each(|at| receive(srq.poster(), 0, &mut buffer[at..=at]));
+    srq.arm_limit(2).unwrap();
+    let offers = b.device.registry.inboxes.lock()[&peer.number()].queue.offers.clone();
+    assert!(offers.is_below_limit(offers.claim(u32::MAX).unwrap()));
+    send(&qp, 0, b"x");
+    b.await_event(Event::SrqLimitReached(srq.id()));
+}
+
+#[test]
 fn a_short_receive_fails_both_ends_and_flushes_the_rest() {
     let (a, b) = (End::new(), End::new());
     let ((qp, peer), mut buffer) = (pair(&a, &b, None), [0; 2]);

@@ -157,6 +157,21 @@ fn a_receive_that_must_wait_for_an_earlier_long_message_keeps_its_place() {
 }
 
 #[test]
+fn a_long_message_under_way_holds_up_no_receive_for_another_tag() {
+    let mut pair = Pair::on("shm", &[("register_threshold", "never")]);
+    pair.transfer(0, 8);
+    let (Pair { mut a, b, to_b, .. }, lengths) = (pair, [LONGEST, 8]);
+    let b = AsyncEndpoint::new(b).unwrap();
+    let [mut long, mut other] = [1, 2].map(|tag| receive(&b, Match::any().tag(tag), false));
+    assert!(poll(long.as_mut()).is_none() && poll(other.as_mut()).is_none());
+    lengths.iter().for_each(|&len| _ = a.start_send(Envelope::new(to_b, 1), vec![0; len]));
+    eventually(|| b.with(|b| (b.progress(), b.unexpected_bytes() > 512).1).then_some(()));
+    assert!(poll(long.as_mut()).is_none());
+    assert!(a.try_send(Envelope::new(to_b, 2), b"x").unwrap());
+    assert_eq!(eventually(|| poll(other.as_mut())).unwrap().1, b"x");
+}
+
+#[test]
 fn a_task_whose_messages_are_always_there_lets_other_tasks_run() {
     const COUNT: u64 = 1000;
     let mut pair = Pair::on("shm", &[]);

@@ -171,6 +171,11 @@ impl Unexpected {
         (wanted.source().is_none() && self.holders > 1).then(|| queue.find_where(wanted, admits))?
     }
 
+    /// The earliest message with this peer and tag, whether or not it may be taken now.
+    pub fn first_like(&mut self, peer: PeerId, tag: u64) -> Option<u32> {
+        self.queue.find(&Match::peer(peer).tag(tag))
+    }
+
     /// The message that has come whole, and whose sender waits for the match of this serial.
     pub fn find_awaited(&mut self, wanted: &Match, serial: u64) -> Option<u32> {
         self.queue.find_even_hidden(

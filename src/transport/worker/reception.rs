@@ -70,7 +70,7 @@ impl Reception {
         loop {
             let Some(id) = self.id(worker) else {
                 worker.count_call();
-                if let Some(ended) = self.start(worker, None) {
+                if let Some(ended) = self.start(worker) {
                     return Some(ended);
                 }
                 continue;
@@ -106,6 +106,8 @@ impl Reception {
             let entry = worker.ops()[id].detail() as u32;
             worker.matching.unexpected.remove(entry);
             worker.review_throttles(None);
+            let peer = worker.ops()[id].status.peer;
+            worker.resume_matching(peer);
         }
         self.op = None;
         let mut ended = worker.ops().take_own(id);
@@ -127,9 +129,8 @@ impl Reception {
         let (noticed, sighting, serial) = (op.status, op.sighting(), op.serial());
         (self.buffer, self.op) = (worker.ops().take_own(id).buffer, None);
         worker.release(noticed, sighting);
-        let ended =
-            self.start(worker, Some(noticed).filter(|_| sighting == Some(Sighting::HeldBack)));
-        self.id(worker).into_iter().for_each(|id| worker.backdate(id, serial));
+        let held_back = Some(noticed).filter(|_| sighting == Some(Sighting::HeldBack));
+        let ended = self.look(worker, held_back, Some(serial));
         // It may have taken an earlier message that was given back meanwhile.
         worker.offer(noticed);
         ended
@@ -137,9 +138,9 @@ impl Reception {
 
     /// Starts an operation, unless the outcome is known without one.
     #[inline]
-    fn start(&mut self, worker: &mut Worker, held_back: Option<Status>) -> Option<Completion> {
+    fn start(&mut self, worker: &mut Worker) -> Option<Completion> {
         if self.goal != Goal::Fill {
-            return self.look(worker, held_back);
+            return self.look(worker, None, None);
         }
         let id = worker.start_receive(&{ self.wanted }, self.loan());
         self.op = Some(worker.ops()[id].request());
@@ -148,7 +149,8 @@ impl Reception {
 
     /// In place of the first step: takes its place among the receives, and no message yet.
     pub fn defer(&mut self, worker: &mut Worker) {
-        self.post(worker, None);
+        let id = self.post(worker, Watch::Defers);
+        worker.match_posted(id);
     }
 
     #[inline]
@@ -157,7 +159,13 @@ impl Reception {
             .for_owner(Owner::TimedCall)
     }
 
-    fn look(&mut self, worker: &mut Worker, held_back: Option<Status>) -> Option<Completion> {
+    /// With a `serial`, a new operation gets the place of the one that had that.
+    fn look(
+        &mut self,
+        worker: &mut Worker,
+        held_back: Option<Status>,
+        serial: Option<u64>,
+    ) -> Option<Completion> {
         let ended = |result| Some(Completion { request: Request(0), result, buffer: None });
         let entry = worker.matching.unexpected.find(&self.wanted);
         let found = entry.map(|entry| worker.matching.unexpected[entry].status).or(held_back);
@@ -171,22 +179,8 @@ impl Reception {
             },
             _ => {}
         }
-        self.post(worker, entry);
-        None
-    }
-
-    /// With an `entry`, it takes that message.
-    fn post(&mut self, worker: &mut Worker, entry: Option<u32>) {
-        let (watch, limit) = match self.goal {
-            Goal::Fill => (Watch::Defers, usize::MAX),
-            Goal::Allocate(limit) => (Watch::Probes, limit),
-            Goal::Probe => (Watch::Peeks, usize::MAX),
-        };
-        worker.ops().make_room();
-        let id = worker.ops().post(&{ self.wanted }, self.loan());
-        worker.ops().watch(id, watch);
-        worker.ops()[id].status.len = limit;
-        self.op = Some(worker.ops()[id].request());
+        let id = self.post(worker, Watch::None);
+        serial.into_iter().for_each(|serial| worker.backdate(id, serial));
         match entry {
             Some(entry) => {
                 worker.matching.posted.remove(&mut worker.matching.ops, id);
@@ -197,6 +191,22 @@ impl Reception {
         if worker.peers.runnable() != 0 {
             worker.run();
         }
+        None
+    }
+
+    /// `watch` is for one that fills a buffer. The others never take a message unseen.
+    fn post(&mut self, worker: &mut Worker, watch: Watch) -> OpId {
+        let (watch, limit) = match self.goal {
+            Goal::Fill => (watch, usize::MAX),
+            Goal::Allocate(limit) => (Watch::Probes, limit),
+            Goal::Probe => (Watch::Peeks, usize::MAX),
+        };
+        worker.ops().make_room();
+        let id = worker.ops().post(&{ self.wanted }, self.loan());
+        worker.ops().watch(id, watch);
+        worker.ops()[id].status.len = limit;
+        self.op = Some(worker.ops()[id].request());
+        id
     }
 
     /// Ends it, and leaves its message for the next receive. Returns false if that cannot be done yet.
@@ -265,7 +275,7 @@ impl Worker {
     /// Shows the unexpected messages like this one to the posted receives, after the one that was told
     /// of it has left it there.
     fn offer(&mut self, Status { peer, tag, .. }: Status) {
-        while let Some(entry) = self.matching.unexpected.find(&Match::peer(peer).tag(tag)) {
+        while let Some(entry) = self.matching.unexpected.first_like(peer, tag) {
             if !self.matching.admits(peer, tag, Some(entry)) {
                 return;
             }

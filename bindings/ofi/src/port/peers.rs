@@ -93,8 +93,8 @@ impl Peers {
 
     /// Frees its record, and lets its address connect anew. One with messages to receive stays.
     fn remove_if_lost(&mut self, peer: PeerId, endpoint: &mut Endpoint) {
-        let is_lost = endpoint.peer_info(peer).is_ok_and(|info| info.failure.is_some());
-        if is_lost && endpoint.probe(Match::peer(peer)).is_err() {
+        let is_in_use = endpoint.peer_info(peer).is_ok_and(|info| info.failure.is_none());
+        if !is_in_use && endpoint.probe(Match::peer(peer)).is_err() {
             self.forgotten.remove(&peer);
             let _ = endpoint.remove_peer(peer);
         }

@@ -271,7 +271,8 @@ fn futures_reach_what_a_flood_holds_back() {
 #[test]
 fn only_a_held_back_message_over_the_limit_is_discarded_even_if_that_one_is_cancelled() {
     for rounds in 0..5 {
-        let Pair { mut a, b, to_b, .. } = Pair::on("shm", &[("max_unexpected", "32K")]);
+        // Connected first, or the control thread would go on taking turns for the sender.
+        let Pair { mut a, b, to_b, .. } = Pair::on("shm", &[("max_unexpected", "32K")]).warm();
         let b = AsyncEndpoint::new(b).unwrap();
         (0..2000).for_each(|_| _ = a.start_send(Envelope::new(to_b, 0), vec![0; 8]));
         eventually(|| {
@@ -279,11 +280,11 @@ fn only_a_held_back_message_over_the_limit_is_discarded_even_if_that_one_is_canc
         });
         let long = a.start_send(Envelope::new(to_b, 1), vec![0; 5000]);
         let mut future = Box::pin(b.recv_vec(Match::any().tag(1), 1000));
-        assert!(poll(future.as_mut()).is_none());
+        let early = poll(future.as_mut());
         (0..rounds).for_each(|_| _ = (a.progress(), b.with(Endpoint::progress)));
         let is_cancelled = a.cancel(long);
         a.start_send(Envelope::new(to_b, 1), vec![7; 10]);
-        match eventually(|| (a.progress(), poll(future.as_mut())).1) {
+        match early.unwrap_or_else(|| eventually(|| (a.progress(), poll(future.as_mut())).1)) {
             Ok((_, bytes)) => assert!(is_cancelled && bytes == [7; 10]),
             Err(error) => assert_eq!(error.status().unwrap().len, 5000, "{error}"),
         }

@@ -98,7 +98,7 @@ pub(crate) fn connect_while(
         match call(peer, &greeting, left) {
             Ok(answered) => return Ok(answered),
             Err(cause) if matches!(cause.kind(), InvalidData | UnexpectedEof) => {
-                let advice = "check that both ends run the same program and version, and have the same secret";
+                let advice = "check that both ends run the same program and version, and have the same secret if they use one";
                 let message = format!("cannot greet {peer}: {cause}; {advice}");
                 return Err(Error::new(ErrorKind::Rejected, message));
             }

@@ -117,3 +117,40 @@ fn two_ends_on_one_cpu_cause_both_warnings() {
         assert_eq!(run.json()["warnings"].as_array().unwrap().len(), 2);
     }
 }
+
+#[test]
+fn a_baseline_of_other_work_says_how_it_differs() {
+    let line = "--device sim --sizes 8 --iters 20 --json";
+    let saved =
+        Run::start(&format!("alltoall --ranks 3 --window 2 --memory registered --no-eager {line}"));
+    let saved = saved.exits(0);
+    let report =
+        Run::start(&format!("rate {line} --baseline {}", saved.path("out").display())).report();
+    let differences = report["baseline"]["differences"].as_object().unwrap();
+    assert!(
+        differences.keys().eq(["memory", "ranks", "eager_rdma", "benchmark", "window"]),
+        "{differences:?}"
+    );
+}
+
+#[test]
+fn a_report_has_the_mtu_that_both_ends_had_and_another_transport_is_refused() {
+    let line = "rate --device shm --sizes 8 --iters 20 --warmup 2 --json";
+    let listener = Run::start(&format!("{line} --set mtu=512 --listen 127.0.0.1:0"));
+    let report = Run::start(&format!("{line} --connect {}", listener.address())).report();
+    assert_eq!(report["setup"]["mtu"], 512);
+    let listener = Run::start(&format!("{line} --transport ud --listen 127.0.0.1:0"));
+    let refused = Run::start(&format!("{line} --connect {}", listener.address())).exits(2);
+    assert_mentions(refused.read("err"), &["--transport ud"]);
+}
+
+#[test]
+fn the_samples_of_a_verbs_stream_add_up_to_its_time() {
+    let line = "bandwidth --device sim --layer verbs --op write --sizes 64K --iters 32";
+    let run = Run::start(&format!("{line} --samples s.csv --json")).exits(0);
+    let samples = run.read("s.csv");
+    let times =
+        samples.lines().skip(1).map(|line| line.split_once(',').unwrap().1.parse::<f64>().unwrap());
+    let share = times.sum::<f64>() / figure(&run.json()["results"][0], "elapsed_ns");
+    assert!((0.99..1.01).contains(&share), "{share}");
+}

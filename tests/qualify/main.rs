@@ -146,9 +146,13 @@ fn a_missing_device_is_a_finding_at_both_ends_and_bad_usage_is_not() {
     assert!(caller["latency_ns"].is_null() && caller["params"] == "");
     assert_eq!(failed(&report_of(listener.wait(), 1)), ["doctor"]);
 
-    for flags in
-        ["--device sim:what", "--device sim --listen 127.0.0.1:0", "--case none", "--out -"]
-    {
+    for flags in [
+        "--device sim:what",
+        "--device sim --listen 127.0.0.1:0",
+        "--case none",
+        "--out -",
+        "--out /proc/none/q",
+    ] {
         assert_eq!(qualify(flags).wait().text(2), "", "{flags}");
     }
 }

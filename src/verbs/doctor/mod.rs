@@ -208,9 +208,10 @@ impl Doctor {
         if known.is_empty() {
             let advice = "Load the adapter's kernel driver, or make a software adapter with \
                           `rdma link add rxe0 type rxe netdev INTERFACE`";
+            let asked = only.iter().map(|(name, _)| format!(", so there is no {name}")).next();
             return self.fail(
                 "adapters",
-                "the kernel has none",
+                format_args!("the kernel has none{}", asked.unwrap_or_default()),
                 format_args!("{advice}. {WITHOUT_RDMA}"),
             );
         }

@@ -19,7 +19,7 @@ use crate::common::usage;
 const LONGEST_FILE: u64 = 16 << 20;
 
 /// What two runs should have in common, if the ratio is to show a change of something else.
-const WORK: [&str; 13] = [
+const WORK: [&str; 14] = [
     "layer",
     "op",
     "calls",
@@ -31,6 +31,7 @@ const WORK: [&str; 13] = [
     "inline_bytes",
     "signal_every",
     "post_list",
+    "sleep_after_ns",
     "device",
     "mtu",
 ];
@@ -50,6 +51,10 @@ struct Saved {
     #[serde(default)]
     simulated: bool,
     setup: Option<Map<String, Value>>,
+    memory: Option<Value>,
+    ranks: Option<Value>,
+    eager_rdma: Option<Value>,
+    verified: Option<Value>,
     results: Vec<Row>,
 }
 
@@ -116,15 +121,38 @@ impl Baseline {
         figures.chain([("baseline_ratio".into(), ratio)]).collect()
     }
 
-    /// The file, and those of its settings in which it differs from `setup`.
-    pub fn describe(&self, setup: &Value) -> Value {
-        let Saved { benchmark, device, simulated, .. } = &self.saved;
-        let saved = self.saved.setup.clone().map_or_else(
+    /// The file, and those of its settings in which it differs from `report`.
+    pub fn describe(&self, report: &Value) -> Value {
+        let Saved { benchmark, device, simulated, memory, ranks, eager_rdma, verified, .. } =
+            &self.saved;
+        let setup = self.saved.setup.clone().map_or_else(
             || json!({ "layer": "endpoint", "op": "tag", "calls": "blocking", "device": device }),
             Value::Object,
         );
-        let differs = |key: &&str| saved.get(key).is_some_and(|value| *value != setup[key]);
-        let differences = WORK.into_iter().filter(differs).map(|key| (key, saved[key].clone()));
+        let of_setup = WORK.map(|key| (key, setup.get(key), &report["setup"][key]));
+        let others = [
+            ("memory", memory),
+            ("ranks", ranks),
+            ("eager_rdma", eager_rdma),
+            ("verified", verified),
+        ]
+        .map(|(key, saved)| (key, saved.as_ref(), &report[key]));
+        // The other tests differ only in their default sizes.
+        let name = json!(benchmark);
+        let is_alltoall = [&name, &report["benchmark"]].contains(&&json!("alltoall"));
+        let test = ("benchmark", Some(&name).filter(|_| is_alltoall), &report["benchmark"]);
+        let windows = report["results"].as_array().into_iter().flatten().filter_map(|now| {
+            let then = self.saved.results.iter().find(|row| now["size"] == row.size)?;
+            Some(("window", then.figures.get("window"), now.get("window")?))
+        });
+        // A tool that has rewritten the file may have made 2.0 of 2.
+        let is_same = |then: &Value, now: &Value| {
+            then == now || then.is_number() && then.as_f64() == now.as_f64()
+        };
+        let differences = (of_setup.into_iter().chain(others).chain([test]).chain(windows))
+            .filter_map(|(key, then, now)| {
+                Some((key, then.filter(|then| !is_same(then, now))?.clone()))
+            });
         json!({
             "file": self.file.to_string_lossy(), "benchmark": benchmark, "simulated": simulated,
             "differences": Value::from_iter(differences),

@@ -6,15 +6,16 @@ use serde_json::{Value, json};
 use super::{
     crowding::{Seat, Warnings},
     endpoint::EndpointRank,
-    flags::{Flags, Layer},
+    flags::{Flags, Layer, word},
     host,
     laps::Laps,
     partner::Partner,
     rank::{Rank, take_turns},
     round::{Round, Tally},
+    text::plain,
     verbs::VerbsRank,
 };
-use crate::common::dialogue::parse;
+use crate::common::{dialogue::parse, printable, usage};
 
 /// About what an idle rank's process takes.
 const BYTES_PER_PROCESS: u64 = 4 << 20;
@@ -26,6 +27,7 @@ pub struct Crew {
     across_hosts: bool,
     /// Rank 1's.
     pub peer_device: String,
+    pub peer_mtu: u32,
     /// Either side of a run between hosts can ask for it.
     pub verifies: bool,
     pub warnings: Warnings,
@@ -59,6 +61,7 @@ impl Crew {
             partners,
             across_hosts,
             peer_device: String::new(),
+            peer_mtu: 0,
             verifies,
             warnings: Warnings::default(),
         };
@@ -85,10 +88,19 @@ impl Crew {
             rank.join(number, &roster)?;
         }
         let answers = self.hear_all()?;
-        self.peer_device = match self.own.get(1) {
-            Some(rank) => rank.device().name().into(),
-            None => parse(&answers[0]["device"])?,
+        (self.peer_device, self.peer_mtu) = match self.own.get(1) {
+            Some(rank) => (rank.device().name().into(), rank.device().mtu().bytes()),
+            None => (parse(&answers[0]["device"])?, parse(&answers[0]["mtu"])?),
         };
+        // An endpoint's transport is fixed when it opens, so the other host cannot follow.
+        let theirs = answers.first().map(|answer| plain(&answer["transport"]));
+        let differs = |it: &String| flags.layer == Layer::Endpoint && *it != word(flags.transport);
+        if let Some(theirs) = theirs.filter(differs) {
+            let theirs = printable(theirs);
+            return Err(usage(format!(
+                "the other end has --transport {theirs}; give both the same"
+            )));
+        }
         // Pinned last, so that neither the children nor the endpoint's threads inherit it.
         flags.cpus.first().map_or(Ok(()), |&cpu| host::pin(cpu))?;
         let seats = answers.iter().map(|answer| parse(&answer["seat"]));

@@ -9,7 +9,7 @@ use super::{
     crew::{one_process_only, open_rank},
     crowding::Seat,
     endpoint,
-    flags::{Flags, Layer},
+    flags::{Flags, Layer, word},
     host,
     measurement::verdict,
     partner::{Partner, nonsense},
@@ -73,7 +73,10 @@ fn follow(flags: &Flags, rank: &mut Box<dyn Rank>, leader: &mut Partner) -> Resu
     }
     rank.join(own, &roster)?;
     flags.cpus.last().map_or(Ok(()), |&cpu| host::pin(cpu))?;
-    leader.say(json!({ "device": rank.device().name(), "seat": Seat::fixed() }));
+    let (device, transport) = (rank.device(), word(flags.transport));
+    leader.say(json!({
+        "device": device.name(), "mtu": device.mtu().bytes(), "transport": transport, "seat": Seat::fixed(),
+    }));
 
     let (mut delivered, mut corrupt) = (0, 0);
     loop {

@@ -44,10 +44,10 @@ impl Report {
             let beside = baseline.as_ref().map(|baseline| baseline.beside(&result));
             merged([result].into_iter().chain(beside))
         };
-        let setup = setup::describe(last, flags, device);
+
         let mut json = json!({
             "benchmark": name,
-            "setup": setup,
+            "setup": setup::describe(last, flags, crew),
             "device": device.name(),
             "peer_device": crew.peer_device,
             "simulated": device.is_simulated(),
@@ -64,7 +64,7 @@ impl Report {
             "results": Value::from_iter(measurements.iter().map(result)),
         });
         if let Some(baseline) = &baseline {
-            json["baseline"] = baseline.describe(&setup);
+            json["baseline"] = baseline.describe(&json);
         }
         Self { pattern: last.round.pattern, json, measurements, baseline }
     }

@@ -1,5 +1,7 @@
 //! A report, for people.
 
+use std::time::Duration;
+
 use serde_json::Value;
 
 use super::round::Pattern;
@@ -50,12 +52,15 @@ fn heading(report: &Value, pattern: Pattern) -> Vec<String> {
             any if any == true => ", any source",
             _ => ", named source",
         };
-        format!("{} calls{source}", plain(&setup["calls"]))
+        let transport = if setup["transport"] == "ud" { " over UD" } else { "" };
+        format!("{} calls{transport}{source}", plain(&setup["calls"]))
     };
     let payloads = if setup["touch"] == true { "written and read" } else { "untouched" };
+    let sleeps = setup["sleep_after_ns"].as_u64().map(Duration::from_nanos);
+    let sleeps = sleeps.map_or(String::new(), |after| format!(", sleeping after {after:?}"));
     let mut lines = vec![
         format!("{}: {what}, {} memory", title(report, pattern), plain(&report["memory"])),
-        format!("{calls}, payloads {payloads}"),
+        format!("{calls}, payloads {payloads}{sleeps}"),
     ];
 
     let [there, back] = [("eager_rdma", "reason"), ("return_eager_rdma", "return_reason")]
@@ -108,6 +113,16 @@ fn notes(report: &Value, pattern: Pattern) -> Vec<String> {
         lines.push(format!(
             "Delivered {delivered} messages; the largest process took {peak:.1} MiB."
         ));
+    }
+    let setup = &report["setup"];
+    if pattern == Pattern::Stream
+        && setup["transport"] == "uc"
+        && setup["op"] == "write"
+        && report["verified"] != true
+    {
+        lines.push(
+            "These are the writes sent. UC does not tell of a loss; --verify finds one.".into(),
+        );
     }
     if report["verified"] == true {
         lines

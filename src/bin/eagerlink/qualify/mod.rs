@@ -49,7 +49,7 @@ pub fn run(args: Args, out: &Output) -> Result<Outcome> {
     if !args.case.is_empty() {
         return cases::run_here(&args.case, &args.port, &args.files, out);
     }
-    args.out.iter().try_for_each(OutputFile::check)?;
+    args.out.iter().try_for_each(OutputFile::check).map_err(|it| common::usage(it.to_string()))?;
     common::refuse_piped_params(&args.files.to_argv())?;
     let port = PortArgs { device: Some(choose(&devices, &args.hosts)?), ..args.port.clone() };
     let flags = DeviceArgs { port, files: args.files.clone(), ..DeviceArgs::default() };

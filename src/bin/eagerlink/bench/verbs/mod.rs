@@ -85,8 +85,8 @@ impl VerbsRank {
         self.repeat(&round, round.iterations, &mut laps).await?;
         let (mut end, counts) = (self.device.now(), self.traffic().counts());
         self.barrier(&round).await?;
-        // A stream is over when the other end has it all.
-        if round.pattern == Pattern::Stream {
+        // A stream is over when the other end has it all, which only RC's completions say.
+        if round.pattern == Pattern::Stream && round.transport != Transport::Rc {
             end = self.device.now();
         }
         Ok(Tally {

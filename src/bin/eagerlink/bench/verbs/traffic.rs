@@ -269,9 +269,6 @@ impl Traffic {
                 {
                     lane.post_list(memory, count)?;
                 }
-                if let Some(laps) = laps.as_mut().filter(|_| lane.posted != first) {
-                    laps.tick_for(lane.posted - first);
-                }
                 if lane.received - lane.granted >= window.div_ceil(2) && lane.notices < CONTROLS {
                     lane.notify(Notice::Credit)?;
                 }
@@ -280,11 +277,15 @@ impl Traffic {
             if is_over {
                 return Ok(true);
             }
-            let mut is_idle = true;
+            let completed = |lanes: &[Lane]| lanes.iter().map(|lane| lane.completed).sum::<u64>();
+            let (mut is_idle, before) = (true, if laps.is_some() { completed(lanes) } else { 0 });
             for _ in 0..BURST {
                 let Some(completion) = memory.send_cq.poll()? else { break };
                 sent::<M>(lanes, completion, memory)?;
                 is_idle = false;
+            }
+            if let Some(laps) = laps.as_mut().filter(|_| !is_idle) {
+                laps.tick_for(completed(lanes) - before);
             }
             for _ in 0..if sends { BURST } else { 0 } {
                 let Some(completion) = memory.receive_cq.poll()? else { break };

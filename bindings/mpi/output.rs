@@ -13,6 +13,14 @@ pub fn assert_netpipe_passed(output: &str, largest: usize) {
     assert_eq!(output.matches("Integrity check passed").count(), sizes.len(), "{output}");
 }
 
+/// What a rank says need not begin a line: the launcher mixes in its own text, which can end in a
+/// stray byte.
+#[track_caller]
+pub fn assert_first_rank_says(output: &str, words: &str) {
+    let mut said = output.lines().filter_map(|line| line.split_once("eagerlink: rank 0: "));
+    assert!(said.any(|(_, text)| text.contains(words)), "{output}");
+}
+
 /// How many messages each of `ranks` says that its endpoints sent by `path`. They must have said
 /// nothing else.
 #[track_caller]

@@ -5,7 +5,7 @@ use std::fs;
 use crate::{
     adapters::{REGISTRATIONS, assert_registered_once, run_between},
     jobs::Jobs,
-    output::{assert_netpipe_passed, netpipe, sent_by},
+    output::{assert_first_rank_says, assert_netpipe_passed, netpipe, sent_by},
     support::{command, release_folder, run, run_to_failure},
 };
 
@@ -128,7 +128,7 @@ fn a_killed_rank_ends_the_job_and_is_named() {
     // A shell outlives the rank, so that the launcher does not notice first.
     let script = "\"$0\" killed || test $OMPI_COMM_WORLD_RANK = 0 || exec sleep 200; exit 1";
     let output = run_to_failure(jobs.mpirun(2).args(["sh", "-c", script]).arg(program));
-    assert!(output.contains("eagerlink: rank 0: rank 1 failed: its process"), "{output}");
+    assert_first_rank_says(&output, "rank 1 failed: its process");
 }
 
 #[test]
@@ -136,8 +136,7 @@ fn a_killed_rank_ends_the_job_and_is_named() {
 fn a_bad_setting_stops_the_job_and_is_named() {
     let jobs = Jobs::new();
     let output = run_to_failure(jobs.mpirun(1).env("EAGERLINK_DEVICE", "absent0").args(netpipe(8)));
-    let is_ours = |line: &str| line.starts_with("eagerlink: rank 0: ") && line.contains("absent0");
-    assert!(output.lines().any(is_ours), "{output}");
+    assert_first_rank_says(&output, "absent0");
 }
 
 #[test]

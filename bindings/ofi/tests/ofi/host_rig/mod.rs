@@ -10,6 +10,7 @@ use std::{
 
 use crate::{
     jobs::{Jobs, Mpi, assert_checks_passed, assert_netpipe_passed, netpipe, sent_by},
+    output::assert_first_rank_says,
     support::{run, run_to_failure},
 };
 
@@ -169,8 +170,7 @@ fn a_bad_setting_stops_the_job_and_is_named() {
         let output = run_to_failure(
             jobs.mpirun(Mpi::OpenMpi4).env(variable, value).args(["-np", "1"]).args(netpipe(8)),
         );
-        let ours = output.lines().find(|line| line.starts_with("eagerlink: rank 0: "));
-        assert!(ours.is_some_and(|line| line.contains(value)), "{output}");
+        assert_first_rank_says(&output, value);
     }
 }
 
@@ -183,8 +183,6 @@ fn a_killed_rank_ends_the_job_and_is_named_by_the_rank_that_waits_for_it() {
         let outlive = r#""$0" killed || { [ $? = 137 ] && sleep 60; exit 1; }"#;
         let mut mpirun = jobs.mpirun(mpi);
         mpirun.args(["-np", "2", "sh", "-c", outlive]).arg(jobs.compile_for(mpi, "lives"));
-        let output = run_to_failure(&mut mpirun);
-        let ours = output.lines().find(|line| line.starts_with("eagerlink: rank 0: peer"));
-        assert!(ours.is_some_and(|line| line.contains("(rank 1, process ")), "{mpi:?}: {output}");
+        assert_first_rank_says(&run_to_failure(&mut mpirun), "(rank 1, process ");
     }
 }

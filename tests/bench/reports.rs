@@ -110,8 +110,9 @@ fn two_ends_on_one_cpu_cause_both_warnings() {
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let allowed = status.split_once("Cpus_allowed_list:").unwrap().1.trim_start();
     let cpu = allowed.split(|c: char| !c.is_ascii_digit()).next().unwrap();
-    for layer in ["endpoint", "verbs"] {
-        let line = format!("latency --layer {layer} --device shm --sizes 8 --iters 20 --warmup 0");
+    // An endpoint yields soon, so its waits for the CPU are short.
+    for layer in ["endpoint --iters 400", "verbs --iters 20"] {
+        let line = format!("latency --layer {layer} --device shm --sizes 8 --warmup 0");
         let run = Run::start(&format!("{line} --cpus {cpu},{cpu} --json")).exits(0);
         assert_mentions(run.read("err"), &["warning: both ends share a core", "overloaded"]);
         assert_eq!(run.json()["warnings"].as_array().unwrap().len(), 2);

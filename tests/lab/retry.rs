@@ -260,18 +260,20 @@ mod rxe {
     use crate::common::Undo;
 
     const DEVICES: &str = "--device rxe0 --peer-device rxe1";
+    /// A stall of the VM is not to use up a retry.
+    const PATIENT: &str = "--ack-timeout 22";
 
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
     fn a_slow_application_is_cured_by_rnr_retry_alone_with_one_packet_in_flight() {
         let load = "--receiver-delay 100ms --receiver-depth 1 --messages 8 --size 2K --window 1";
-        assert_slow_application(&sweep(&format!("{DEVICES} {load}")));
+        assert_slow_application(&sweep(&format!("{DEVICES} {PATIENT} {load}")));
     }
 
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
     fn with_more_in_flight_it_needs_one_retry_as_well() {
-        let report = sweep(&format!("{DEVICES} --retry-cnt 0,1 {SLOW_APPLICATION}"));
+        let report = sweep(&format!("{DEVICES} {PATIENT} --retry-cnt 0,1 {SLOW_APPLICATION}"));
         assert_sequence_nak_after_rnr(&report);
         assert!(report["conclusion"].as_str().unwrap().contains("sequence NAK"));
     }

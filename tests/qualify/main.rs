@@ -215,7 +215,9 @@ mod two_vms {
             );
             fs::write(&script, commands).unwrap();
             let vm = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/softroce-vm");
-            Process::start(vm, &format!("--timeout 900 --bare --wire {wire},{far} -- sh {script}"))
+            // With two CPUs a guest now and then dies as it patches its own code.
+            let options = format!("--timeout 900 --smp 1 --bare --wire {wire},{far}");
+            Process::start(vm, &format!("{options} -- sh {script}"))
         };
         let qualify = format!("{EAGERLINK} qualify --json");
         let listener = host(1, 2, &format!("{qualify} --listen 10.79.0.1:18515"));

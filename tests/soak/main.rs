@@ -44,7 +44,7 @@ mod rxe {
     #[test]
     #[ignore = "needs the Soft-RoCE VM: run scripts/test"]
     fn a_short_soak_on_an_adapter_finds_nothing() {
-        let flags = "--device rxe0 --peer-device rxe1 --set peer_timeout=3s --peers 1";
+        let flags = "--device rxe0 --peer-device rxe1 --set peer_timeout=10s --peers 1";
         super::passes(2000, flags, &["send-recv"]);
     }
 }

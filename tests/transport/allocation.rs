@@ -63,7 +63,9 @@ fn steady_allocations(mut round: impl FnMut()) -> u64 {
 fn small_messages_allocate_nothing_by_ring_or_by_channel() {
     assert_eq!(steady_allocations(|| drop(std::hint::black_box(Box::new(0)))), 5000);
     for settings in [&[][..], &[("use_eager_rdma", "0")]] {
-        let Pair { mut a, mut b, to_b, to_a } = Pair::on("shm", settings);
+        let pair = Pair::on("shm", settings);
+        let Pair { mut a, mut b, to_b, to_a } =
+            if settings.is_empty() { pair.warm() } else { pair };
         let mut spare = Some(Buffer::from(vec![0; 64]));
         let allocations = steady_allocations(|| {
             a.progress();

@@ -6,8 +6,8 @@ use eagerlink::{Address, Endpoint, Envelope, ErrorKind, Match, PeerId, Transport
 use rustix::process::Resource;
 
 use crate::support::{
-    MOMENT, PATIENCE, Pair, Process, STUCK, alone, announce, config, open, pattern, set_limit,
-    starter, stop_self,
+    MOMENT, PATIENCE, Pair, Process, STUCK, alone, announce, config, eventually, open, pattern,
+    set_limit, starter, stop_self,
 };
 
 /// Long enough for any loaded host.
@@ -217,6 +217,7 @@ fn closing_reports_a_message_that_nobody_took() {
         let error = pair.a.close(MOMENT).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::TimedOut);
         assert!(error.to_string().contains(&pair.to_b.to_string()), "{error}");
+        eventually(|| (pair.b.progress(), pair.b.peer_info(pair.to_a).unwrap().failure).1);
         let error = pair.b.recv(Match::any(), &mut vec![0; 100_000]).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::PeerClosed, "{error}");
     });

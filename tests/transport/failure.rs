@@ -141,7 +141,7 @@ fn both_ends_may_connect_at_once_while_packets_are_lost_and_doubled() {
 
 #[test]
 fn two_ends_that_removed_each_other_can_meet_again() {
-    Pair::each(&[], |mut pair| {
+    Pair::each(&[("linger", "120s")], |mut pair| {
         pair.deliver(1, b"never received");
         let recv = pair.a.start_recv(Match::peer(pair.to_b), vec![]);
         pair.a.remove_peer(pair.to_b).unwrap();

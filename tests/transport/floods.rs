@@ -90,6 +90,11 @@ fn flood(pair: &mut Pair) {
 fn a_receive_that_has_passed_held_messages_keeps_its_timeout_and_their_order() {
     const LEN: usize = 700_000;
     Pair::each(&[("max_unexpected", "32K"), ("register_threshold", "never")], |mut pair| {
+        // The control thread would take turns for a sender whose lane is still being made.
+        pair.transfer(0, 8);
+        if pair.a.peer_info(pair.to_b).unwrap().gate.is_some_and(|gate| gate.is_open()) {
+            pair = pair.warm();
+        }
         flood(&mut pair);
         pair.a.start_send(Envelope::new(pair.to_b, 1), pattern(1, LEN));
         pair.a.start_send(Envelope::new(pair.to_b, 2), pattern(2, 100));

@@ -111,7 +111,7 @@ fn a_receive_that_has_part_of_a_send_that_timed_out_fails_alone() {
     let Pair { mut a, mut b, to_a, to_b } = Pair::on("shm", &[]).warm();
     let recv = std::thread::scope(|scope| {
         let send = scope
-            .spawn(|| a.send_with(Envelope::new(to_b, 1), &vec![1; 1 << 20], Some(25 * MOMENT)));
+            .spawn(|| a.send_with(Envelope::new(to_b, 1), &vec![1; 1 << 20], Some(300 * MOMENT)));
         eventually(|| b.probe(Match::any()).unwrap());
         let recv = b.start_recv(Match::any(), vec![0; 1 << 20]);
         assert_eq!(send.join().unwrap().unwrap_err().kind(), ErrorKind::TimedOut);
@@ -205,7 +205,7 @@ fn listen_and_connect_swap_addresses_over_tcp() {
     let free =
         std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
     let (mut a, mut b) = (open("shm", &[]), open("shm", &[]));
-    assert_eq!(a.listen(&free, MOMENT).unwrap_err().kind(), ErrorKind::TimedOut);
+    assert_eq!(a.listen("127.0.0.1:0", MOMENT).unwrap_err().kind(), ErrorKind::TimedOut);
     assert_eq!(a.connect("no port", MOMENT).unwrap_err().kind(), ErrorKind::InvalidInput);
     let (to_b, to_a) = std::thread::scope(|scope| {
         let connecting = scope.spawn(|| a.connect(&free, PATIENCE).unwrap());

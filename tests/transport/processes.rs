@@ -80,7 +80,9 @@ fn outlive_many() {
     eventually(|| {
         bystander.a.progress();
         assert!(start.elapsed() < PATIENCE / 4, "held {before:?} before, and now {:?}", holdings());
-        (holdings() == before).then_some(())
+        // `before` can count what the bystanders' handshake was about to close.
+        let now = holdings();
+        (now.0 <= before.0 && now.1 <= before.1).then_some(())
     });
     bystander.transfer(1, LONGEST);
 }

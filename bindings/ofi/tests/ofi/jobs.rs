@@ -84,6 +84,8 @@ impl Jobs {
     pub fn program(&self, program: impl Into<PathBuf>) -> Command {
         let mut program = command(program.into());
         program.current_dir(&self.0).env("FI_PROVIDER_PATH", release_folder("libeagerlink-fi.so"));
+        // Launchers that share a folder can remove it under each other.
+        program.env("TMPDIR", self.0.path());
         program.envs([("FI_PROVIDER", "eagerlink"), ("EAGERLINK_DEVICE", "shm")]);
         program
     }

@@ -54,6 +54,8 @@ impl Jobs {
         let words = [rig, &["mpirun"]].concat();
         let mut mpirun = command(words[0]);
         mpirun.args(&words[1..]).args(LOCAL.split_whitespace()).current_dir(&self.scratch);
+        // Launchers that share a folder can remove it under each other.
+        mpirun.env("TMPDIR", self.scratch.path());
         mpirun.envs([("EAGERLINK_STATS", "1"), ("OMPI_MCA_mpi_yield_when_idle", "1")]);
         mpirun
     }

@@ -75,7 +75,8 @@ fn running_out_of_descriptors_is_recoverable_and_does_not_spin() {
             let before = cpu_time();
             thread::sleep(Duration::from_millis(300));
             assert!(cpu_time() - before < Duration::from_millis(60));
-            hoard.clear();
+            // All at once, or accepting could take the one that connecting needs next.
+            limit(Resource::Nofile, Some(128));
             assert!(connecting.join().unwrap());
         });
     });

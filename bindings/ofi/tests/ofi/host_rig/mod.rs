@@ -179,10 +179,13 @@ fn a_bad_setting_stops_the_job_and_is_named() {
 fn a_killed_rank_ends_the_job_and_is_named_by_the_rank_that_waits_for_it() {
     for mpi in Mpi::ALL {
         let jobs = Jobs::new();
-        // A launcher that saw the death first would end the other rank before it could speak.
-        let outlive = r#""$0" killed || { [ $? = 137 ] && sleep 60; exit 1; }"#;
+        // A launcher that saw the death first would end the other rank before it could speak, and
+        // one that ends a job can drop its last lines.
+        let outlive = r#""$0" killed 2>>said || { [ $? = 137 ] && sleep 60; exit 1; }"#;
         let mut mpirun = jobs.mpirun(mpi);
         mpirun.args(["-np", "2", "sh", "-c", outlive]).arg(jobs.compile_for(mpi, "lives"));
-        assert_first_rank_says(&run_to_failure(&mut mpirun), "(rank 1, process ");
+        run_to_failure(&mut mpirun);
+        let said = fs::read_to_string(jobs.path("said")).unwrap();
+        assert_first_rank_says(&said, "(rank 1, process ");
     }
 }

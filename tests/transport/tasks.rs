@@ -11,7 +11,9 @@ use std::{
     thread,
 };
 
-use eagerlink::{AsyncEndpoint, Endpoint, Envelope, ErrorKind, Match, Path, Result, Status};
+use eagerlink::{
+    AsyncEndpoint, Endpoint, Envelope, ErrorKind, Match, Path, Result, Status, sim::Fabric,
+};
 use tokio::{
     runtime::{Builder, Runtime},
     time::timeout,
@@ -357,6 +359,38 @@ fn a_message_wakes_its_own_future_although_the_one_that_polled_for_all_is_forgot
     }
     assert_eq!(waiting.iter().map(|(_, wakes)| wakes.0.load(SeqCst)).sum::<usize>(), 3);
     assert_eq!(poll(waiting[7].0.as_mut()).unwrap().unwrap().1, b"x");
+}
+
+#[test]
+fn futures_that_wait_for_long_messages_of_one_peer_are_not_all_woken_for_each() {
+    const COUNT: usize = 40;
+    for allocates in [false, true] {
+        let fabric = Fabric::new("").unwrap();
+        let Pair { mut a, b, to_b, .. } = Pair::on(&fabric.device_name(), &[]).warm();
+        let b = AsyncEndpoint::new(b).unwrap();
+        let mut waiting: Vec<_> = (0..COUNT as u64)
+            .map(|seed| (seed, receive(&b, Match::any().tag(2), allocates), Wakes(1.into()).into()))
+            .collect::<Vec<(_, _, Arc<Wakes>)>>();
+        let (mut unsent, mut polls) = (0..COUNT as u64, 0);
+        eventually(|| {
+            let before = polls;
+            waiting.retain_mut(|(seed, future, wakes)| {
+                wakes.0.swap(0, SeqCst) == 0 || {
+                    polls += 1;
+                    let waker = wakes.clone().into();
+                    let polled = future.as_mut().poll(&mut Context::from_waker(&waker));
+                    polled.map(|it| assert!(it.unwrap().1 == pattern(*seed, LONGEST))).is_pending()
+                }
+            });
+            // The one that leads wakes itself in every round.
+            polls -= usize::from(polls > before);
+            for seed in unsent.by_ref() {
+                a.start_send(Envelope::new(to_b, 2), pattern(seed, LONGEST));
+            }
+            (a.progress(), b.with(Endpoint::progress), waiting.is_empty()).2.then_some(())
+        });
+        assert!(polls <= 4 * COUNT, "{polls} polls, allocating: {allocates}");
+    }
 }
 
 #[test]

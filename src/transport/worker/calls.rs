@@ -6,7 +6,7 @@ use crate::{
     transport::{
         lane::{Doorbell, Path},
         matching::{Arrival, Body, Matching},
-        op::{Claim, Loan, OpId, Owner, State, cancelled},
+        op::{Claim, Loan, OpId, Owner, State, Watch, cancelled},
         peer::Fault,
         proto::{eager, withdrawn},
         wire::{Envelope, Match, PeerId, SEGMENT, Signal, Status},
@@ -157,11 +157,21 @@ impl Worker {
         let Matching { ops, posted, unexpected } = &mut self.matching;
         let Some(entry) = unexpected.find(&ops[id].wanted()) else { return false };
         posted.remove(ops, id);
-        match ops[id].watch.defers() {
+        match ops[id].watch.defers() && !self.can_borrow(id, entry) {
             true => self.matching.tell(id, entry),
             false => self.take_unexpected(id, entry, false),
         }
         true
+    }
+
+    /// Whether a receive that defers can begin to fetch a message with no step of its own. The
+    /// receives behind it then go on waiting, and are not woken to find that they must.
+    fn can_borrow(&self, id: OpId, entry: u32) -> bool {
+        let (op, arrival) = (&self.matching.ops[id], &self.matching.unexpected[entry]);
+        let Body::Announced { serial, .. } = arrival.body else { return false };
+        matches!(op.watch, Watch::Defers | Watch::Probes)
+            && (1..=op.memory().1).contains(&arrival.status.len)
+            && self.remote(arrival.status.peer).is_some_and(|it| it.receiver.knows(serial))
     }
 
     /// Matches the messages of `peer` that had to wait for one that was lent, if they no longer do.

@@ -129,8 +129,7 @@ impl Reception {
         let (noticed, sighting, serial) = (op.status, op.sighting(), op.serial());
         (self.buffer, self.op) = (worker.ops().take_own(id).buffer, None);
         worker.release(noticed, sighting);
-        let held_back = Some(noticed).filter(|_| sighting == Some(Sighting::HeldBack));
-        let ended = self.look(worker, held_back, Some(serial));
+        let ended = self.look(worker, sighting.map(|it| (noticed, it)), Some(serial));
         // It may have taken an earlier message that was given back meanwhile.
         worker.offer(noticed);
         ended
@@ -163,11 +162,12 @@ impl Reception {
     fn look(
         &mut self,
         worker: &mut Worker,
-        held_back: Option<Status>,
+        noticed: Option<(Status, Sighting)>,
         serial: Option<u64>,
     ) -> Option<Completion> {
         let ended = |result| Some(Completion { request: Request(0), result, buffer: None });
         let entry = worker.matching.unexpected.find(&self.wanted);
+        let held_back = noticed.filter(|it| it.1 == Sighting::HeldBack).map(|it| it.0);
         let found = entry.map(|entry| worker.matching.unexpected[entry].status).or(held_back);
 
         match (self.goal, found) {
@@ -177,6 +177,11 @@ impl Reception {
                 Ok(buffer) => self.buffer = Some(buffer),
                 Err(error) => return ended(Err(error)),
             },
+            // It must wait for an earlier message. With a buffer, it can begin as soon as that ends.
+            (Goal::Allocate(limit), None) => {
+                let expected = noticed.map(|it| it.0).filter(|status| status.len <= limit);
+                self.buffer = expected.and_then(|status| allocate(status).ok());
+            }
             _ => {}
         }
         let id = self.post(worker, Watch::None);

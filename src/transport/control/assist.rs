@@ -10,26 +10,36 @@ use crate::verbs::raw::{NEVER, Time};
 /// An owner that is making calls has done the work by then.
 const DELAY: Duration = Duration::from_micros(500);
 const IDLE_PAUSE: Duration = Duration::from_millis(2);
-/// Turns go on for this long after the last that did something.
-const PATIENCE: Duration = Duration::from_millis(20);
+/// Turns that go on after the last that did something. A time could pass while the task has no CPU.
+const IDLE_TURNS: u32 = 10;
+/// For a peer that may be paused.
+const LONG_PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::transport) enum Assisted {
+    Worked,
+    /// Messages wait for a ring that is still being mapped.
+    Blocked,
+    Idle,
+}
 
 /// The worker, as the control task sees it.
 pub(in crate::transport) trait Assistant: Send + Sync {
     /// Takes the turns that are needed, unless the owner is in a call. `drains` says that a peer is
-    /// leaving. Returns whether there may be more to do.
-    fn assist(&self, drains: bool) -> bool;
+    /// leaving.
+    fn assist(&self, drains: bool) -> Assisted;
 }
 
 pub(super) struct Assist {
     pub due: Time,
-    /// Turns are taken until then, whether or not notices wait.
-    until: Time,
+    /// So many more are taken, whether or not notices wait.
+    turns: u32,
     drains: bool,
 }
 
 impl Assist {
     pub fn new() -> Self {
-        Self { due: NEVER, until: Time::ZERO, drains: false }
+        Self { due: NEVER, turns: 0, drains: false }
     }
 
     /// For a notice that the worker must act on soon.
@@ -39,7 +49,7 @@ impl Assist {
 
     pub fn insist(&mut self, now: Time) {
         self.check(now);
-        self.until = now + PATIENCE;
+        self.turns = IDLE_TURNS;
     }
 
     pub fn drain(&mut self, now: Time) {
@@ -50,12 +60,41 @@ impl Assist {
     /// Call when due.
     pub fn run(&mut self, now: Time, has_notices: bool, assistant: &dyn Assistant) {
         self.due = NEVER;
-        if (has_notices || now < self.until) && assistant.assist(self.drains) {
-            self.insist(now);
-        } else if has_notices || now < self.until {
-            self.due = now + IDLE_PAUSE;
-        } else {
-            self.drains = false;
+        if !has_notices && self.turns == 0 {
+            return self.drains = false;
         }
+        match assistant.assist(self.drains) {
+            Assisted::Worked => self.insist(now),
+            Assisted::Blocked if self.turns == 1 => self.due = now + LONG_PAUSE,
+            _ => (self.turns, self.due) = (self.turns.saturating_sub(1), now + IDLE_PAUSE),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Assistant for Assisted {
+        fn assist(&self, _: bool) -> Assisted {
+            *self
+        }
+    }
+
+    /// How many of 100 runs ask for another, if each comes a second late.
+    fn runs(assistant: Assisted) -> usize {
+        let mut assist = Assist::new();
+        assist.insist(Time::ZERO);
+        let run = |_: &u32| {
+            assist.run(assist.due + Duration::from_secs(1), false, &assistant);
+            assist.due != NEVER
+        };
+        (0..100).take_while(run).count()
+    }
+
+    #[test]
+    fn a_late_task_takes_its_turns_and_stops_unless_messages_wait_for_a_ring() {
+        assert_eq!(runs(Assisted::Idle), IDLE_TURNS as usize);
+        assert_eq!([Assisted::Blocked, Assisted::Worked].map(runs), [100; 2]);
     }
 }

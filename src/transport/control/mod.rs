@@ -25,7 +25,11 @@ use std::{
 use crossbeam_queue::SegQueue;
 use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
-pub(super) use self::{assist::Assistant, packet::Counts, socket::POOL as SOCKET_POOL};
+pub(super) use self::{
+    assist::{Assistant, Assisted},
+    packet::Counts,
+    socket::POOL as SOCKET_POOL,
+};
 use self::{routes::Routes, sessions::Sessions, socket::Socket};
 use super::{
     lane::{Lane, RcLane, Share},

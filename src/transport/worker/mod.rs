@@ -23,7 +23,7 @@ pub use self::{
     reception::Reception,
 };
 use super::{
-    control::{Assistant, Command, Control},
+    control::{Assistant, Assisted, Command, Control},
     matching::{Matching, Posted, Unexpected},
     memory::{MAX_RAILS, Registry},
     op::Operations,
@@ -307,7 +307,7 @@ impl Worker {
 }
 
 impl Assistant for Handoff<Worker> {
-    fn assist(&self, drains: bool) -> bool {
+    fn assist(&self, drains: bool) -> Assisted {
         let assisted = self.borrow(|worker| {
             // An owner that has taken turns since the last time drains its peers by itself.
             let drains = drains && worker.turns == worker.assisted_turn;
@@ -320,9 +320,10 @@ impl Assistant for Handoff<Worker> {
             if has_worked {
                 // An event loop may be waiting for what has now happened.
                 worker.control.owner().wake();
+                return Assisted::Worked;
             }
-            has_worked
+            if worker.peers.await_mapping() { Assisted::Blocked } else { Assisted::Idle }
         });
-        assisted.unwrap_or(false)
+        assisted.unwrap_or(Assisted::Idle)
     }
 }

@@ -126,6 +126,12 @@ impl Peers {
         self.entries.iter().flatten().any(|entry| is_needy(entry))
     }
 
+    /// Whether messages wait for a ring that is still being mapped.
+    pub fn await_mapping(&self) -> bool {
+        let mut assisted = self.entries.iter().flatten().filter(|it| it.is_assisted);
+        assisted.any(|it| it.remote.peer.lane.as_rc().is_some_and(|lane| lane.awaits_mapping()))
+    }
+
     /// Every slot that may be in use.
     pub fn slots(&self) -> Range<u32> {
         0..self.entries.len() as u32

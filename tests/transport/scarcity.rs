@@ -152,6 +152,29 @@ mod descriptors {
     }
 
     #[test]
+    fn a_shortage_that_is_over_does_not_fail_a_peer_that_is_paused_at_first_contact() {
+        if starter().is_some() {
+            let mut paused = open("shm", &[]);
+            announce(paused.address());
+            paused.recv(Match::any(), &mut []).unwrap();
+            return;
+        }
+        alone(|| {
+            let mut endpoint = open("shm", &[("peer_timeout", "2s")]);
+            let (mut paused, address) = Process::start(endpoint.address());
+            paused.stop();
+            let (peer, files) = (endpoint.add_peer(&address).unwrap(), hoard(0));
+            let send = endpoint.start_send(Envelope::new(peer, 0), vec![]);
+            endpoint.wait(send, Some(5 * MOMENT)).unwrap_err();
+            drop(files);
+            endpoint.wait(send, Some(Duration::from_secs(3))).unwrap_err();
+            paused.resume();
+            endpoint.wait(send, Some(PATIENCE)).unwrap().result.unwrap();
+            assert!(paused.succeeds());
+        });
+    }
+
+    #[test]
     fn a_receiver_without_any_grants_its_ring_later() {
         Starved::run(&[], |this| {
             this.fetch(8);

@@ -154,6 +154,33 @@ fn an_outage_at_first_contact_costs_only_time_unless_it_outlasts_peer_timeout() 
 }
 
 #[test]
+fn no_outage_costs_an_endpoint_its_messages_to_itself_or_its_own_windows() {
+    for (is_used_before, is_used_meanwhile) in [(true, false), (true, true), (false, true)] {
+        println!("before: {is_used_before}; meanwhile: {is_used_meanwhile}");
+        let fabric = Fabric::new("").unwrap();
+        let mut endpoint = open(&fabric.device_name(), &[]);
+        let own = endpoint.add_peer(&endpoint.address()).unwrap();
+        let window = endpoint.create_window(8).unwrap();
+        let (remote, lid) = (
+            endpoint.remote_window(&window.key()).unwrap(),
+            endpoint.devices().next().unwrap().lid(),
+        );
+        if is_used_before {
+            endpoint.get(&remote, 0, &mut [0]).unwrap();
+        }
+        fabric.set_link(lid, false).unwrap();
+        if is_used_meanwhile {
+            endpoint.get(&remote, 0, &mut [0]).unwrap_err();
+        }
+        fabric.advance(Duration::from_secs(100));
+        fabric.set_link(lid, true).unwrap();
+        endpoint.send(own, 1, b"x").unwrap();
+        assert_eq!(endpoint.recv(Match::peer(own), &mut [0]).unwrap().len, 1);
+        assert_eq!(endpoint.fetch_add(&remote, 0, 1).unwrap(), 0);
+    }
+}
+
+#[test]
 fn a_port_event_after_a_refused_access_costs_no_peer() {
     let fabric = Fabric::new("").unwrap();
     let mut pair = Pair::on(&fabric.device_name(), &[]);

@@ -434,6 +434,12 @@ impl Sessions {
         } else if let Some(error) = self.despair(session) {
             return self.lose(session, Fault::Refused(error));
         }
+        // On this host the peer may only be paused, so an obstacle counts if it lasts to the end.
+        if session.route.is_some_and(|route| route.local.is_local())
+            && session.liveness.silence() < session.liveness.timeout() / 4 * 3
+        {
+            session.obstacle = None;
+        }
         for rail in 0..MAX_RAILS {
             if session.wants_access[rail] && session.is_live() {
                 self.begin_access(session, rail);
@@ -444,6 +450,10 @@ impl Sessions {
 
     /// What it means that the peer has been silent for too long.
     fn verdict(&self, session: &mut Session) -> Option<Fault> {
+        // An outage fails the accesses to its own windows, and never the endpoint as its own peer.
+        if session.is_live() && session.address.key == self.control.address().key {
+            return None;
+        }
         let (routes, timeout) = (self.control.routes(), session.liveness.timeout());
         let on_host = session.route.filter(|route| route.local.is_local() && session.is_live());
         match (routes.outage(session.rail).or(session.obstacle.take()), on_host) {

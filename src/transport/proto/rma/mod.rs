@@ -15,6 +15,7 @@ use self::{doubt::Doubt, mappings::Mappings};
 use crate::{
     Error, ErrorKind,
     transport::{
+        lane::Lane,
         memory::{Pinned, Registry, device_out_of_control},
         op::{OpId, Operations},
         peer::{Counters, Fault, Peer},
@@ -356,6 +357,10 @@ impl Rma {
         let deadline = since.get_or_insert(now).saturating_add(patience);
         if now < deadline && (doubt.is_some() || !self.waiting.is_empty()) {
             return deadline;
+        } else if let Some(doubt) = doubt.take_if(|_| matches!(peer.lane, Lane::Loopback(_))) {
+            doubt.ops.into_iter().for_each(|op| ops.fail(op, doubt.error.clone()));
+            *since = None;
+            return now;
         } else if let Some(doubt) = doubt {
             peer.fail(doubt.fault.clone());
             return NEVER;

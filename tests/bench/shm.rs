@@ -126,13 +126,16 @@ fn csv_has_a_heading_and_a_row_for_each_size() {
 
 #[test]
 fn a_listening_side_takes_its_orders_from_the_connecting_side() {
-    let listener =
-        Run::start("latency --device shm --json --verify --no-eager --listen 127.0.0.1:0");
+    let listener = Run::start(
+        "latency --device shm --json --verify --no-eager --sizes 1M --listen 127.0.0.1:0",
+    );
     let line = format!("latency --device shm --json --sizes 8 --connect {}", listener.address());
     let report = Run::start(&line).report();
     assert_eq!((&report["verified"], &report["eager_rdma"]), (&true.into(), &false.into()));
     assert_eq!(column(&report, "path"), ["send-recv"]);
-    assert_eq!(listener.report()["corrupt"], 0);
+    let listener = listener.exits(0);
+    assert_eq!(listener.json()["corrupt"], 0);
+    assert_mentions(listener.read("err"), &["only the host that connects chooses --sizes\n"]);
 }
 
 #[test]

@@ -57,6 +57,19 @@ fn times_come_from_the_virtual_clock_and_repeat_with_the_seed() {
 }
 
 #[test]
+fn a_window_that_outruns_the_credits_does_not_slow_a_stream() {
+    for flags in ["--no-eager", "--bidirectional"] {
+        let [short, long] = [64, 4096].map(|window| {
+            let line =
+                format!("rate --json --device sim --sizes 8 --iters 4096 --warmup 64 {flags}");
+            let report = Run::start(&format!("{line} --window {window}")).report();
+            report["results"][0]["msgs_per_s"].as_f64().unwrap()
+        });
+        assert!(long > short / 2.0, "{flags}: {long} against {short} in simulated time");
+    }
+}
+
+#[test]
 fn a_slow_receiving_adapter_bounds_the_bandwidth() {
     let line =
         "bandwidth --json --sizes 256K --iters 8 --device sim --peer-device sim:rx_rate=100M";

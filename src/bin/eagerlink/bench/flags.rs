@@ -17,7 +17,7 @@ pub const MAX_QPS: u64 = 1 << 12;
 
 /// Two endpoints poll, as those of other benchmarks do. If one slept whenever the other lost its
 /// CPU for a moment, the path would depend on the host's load.
-pub const POLL_FOR: Duration = Duration::from_secs(10);
+const POLL_FOR: Duration = Duration::from_secs(10);
 
 const VERBS: &str = "With --layer verbs";
 

@@ -96,9 +96,9 @@ pub fn run(args: Args, out: &Output) -> Result<Outcome> {
     };
     plan::check(&flags, pattern)?;
     if let Some(address) = &hosts.listen {
+        plan::warn_listener(&flags);
         return follower::follow_host(flags, address, out);
     }
-    let flags = if pattern == Pattern::AllToAll { flags } else { flags.of_pair() };
     if flags.csv && out.is_json() {
         return Err(usage("give --csv or --json, not both"));
     }
@@ -111,7 +111,9 @@ pub fn run(args: Args, out: &Output) -> Result<Outcome> {
     }
     report::check_files(&flags)?;
 
-    let mut crew = Crew::assemble(&flags, hosts.connect.as_deref(), ranks)?;
+    let of_ranks =
+        if pattern == Pattern::AllToAll { flags.clone() } else { flags.clone().of_pair() };
+    let mut crew = Crew::assemble(&of_ranks, hosts.connect.as_deref(), ranks)?;
     let report = measure_all(&mut crew, &flags, name, pattern, &sizes)
         .map(|measurements| Report::new(name, &flags, &crew, measurements, baseline));
     crew.dismiss(report.as_ref().err());

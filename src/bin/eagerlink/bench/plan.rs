@@ -65,6 +65,31 @@ pub fn check(flags: &Flags, pattern: Pattern) -> Result<()> {
     Err(usage(refusal))
 }
 
+/// Users of perftest give both ends the same flags, so those that a listener ignores are no error.
+pub fn warn_listener(flags: &Flags) {
+    let ignored = [
+        ("--op", flags.op() != Op::Tag.on(flags.layer)),
+        ("--sizes", !flags.sizes().is_empty()),
+        ("--iters", flags.iters.is_some()),
+        ("--duration", flags.duration.is_some()),
+        ("--warmup", flags.warmup.is_some()),
+        ("--calls", flags.calls != Calls::Posted),
+        ("--any-source", flags.any_source),
+        ("--touch", flags.touch),
+        ("--window", flags.window.is_some()),
+        ("--bidirectional", flags.bidirectional),
+        ("--memory", flags.memory.is_some()),
+        ("--qps", flags.qps.is_some()),
+        ("--inline", flags.inline.is_some()),
+        ("--signal-every", flags.signal_every.is_some()),
+        ("--post-list", flags.post_list.is_some()),
+    ];
+    let given: Vec<_> = ignored.iter().filter(|it| it.1).map(|it| it.0).collect();
+    if !given.is_empty() {
+        warn(format!("only the host that connects chooses {}", given.join(", ")));
+    }
+}
+
 /// A round for each size. Their counts are yet to be chosen.
 pub fn rounds(
     flags: &Flags,

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::{
     crew::Crew,
-    flags::{Flags, Layer, POLL_FOR, word},
+    flags::{Flags, Layer, word},
     host,
     measurement::Measurement,
 };
@@ -20,7 +20,7 @@ pub fn describe(measurement: &Measurement, flags: &Flags, crew: &Crew) -> Value 
         "inline_bytes": of_verbs(measurement.tallies[0].inline), "signal_every": flags.signal_every,
         "post_list": of_verbs(round.post_list),
         "duration_ns": flags.duration.map(|duration| duration.as_nanos() as u64),
-        "sleep_after_ns": flags.sleep_after.filter(|&it| it != POLL_FOR).map(|after| after.as_nanos() as u64),
+        "sleep_after_ns": flags.sleep_after.map(|after| after.as_nanos() as u64),
         "host": host::name(), "processor": host::processor(),
         "device": device.name(), "firmware": device.firmware(),
         "transport": word(flags.transport), "mtu": device.mtu().bytes().min(crew.peer_mtu),

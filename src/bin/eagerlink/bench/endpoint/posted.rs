@@ -1,9 +1,12 @@
 //! The timed loops of `--calls posted`. Each does `count` iterations.
 
-use eagerlink::Result;
+use eagerlink::{Request, Result};
 
 use super::{DATA, EndpointRank};
-use crate::bench::laps::{Laps, tick};
+use crate::bench::{
+    laps::{Laps, tick},
+    rank::yield_now,
+};
 
 impl EndpointRank {
     /// Each receive is started before the message that causes the peer to send. The clock is read
@@ -34,6 +37,22 @@ impl EndpointRank {
         Ok(())
     }
 
+    /// On `sim` the receiver gets its turns meanwhile. Without them the fabric would fall idle, and
+    /// its clock would race ahead.
+    #[inline(always)]
+    async fn start_sends(&mut self, count: u64, sends: &mut Vec<Request>) {
+        let peer = self.next();
+        let run = if self.takes_turns { 16 } else { count };
+        for started in (0..count).step_by(run as usize) {
+            if started != 0 {
+                yield_now().await;
+            }
+            for _ in 0..run.min(count - started) {
+                sends.push(self.start_send(peer, DATA));
+            }
+        }
+    }
+
     /// Starts a window of sends whenever the last has completed and, if `paced`, been replied to.
     pub(super) async fn posted_source(
         &mut self,
@@ -41,16 +60,14 @@ impl EndpointRank {
         paced: bool,
         mut laps: Option<&mut Laps>,
     ) -> Result<()> {
-        let (peer, window) = (self.next(), self.buffers.len());
+        let window = self.buffers.len();
         let mut sends = Vec::with_capacity(window);
         while count > 0 {
             if paced {
                 self.reply().await?;
             }
             sends.clear();
-            for _ in 0..count.min(window as u64) {
-                sends.push(self.start_send(peer, DATA));
-            }
+            self.start_sends(count.min(window as u64), &mut sends).await;
             for &send in &sends {
                 self.finish_send(send).await?;
                 tick(&mut laps);
@@ -85,14 +102,13 @@ impl EndpointRank {
         mut count: u64,
         mut laps: Option<&mut Laps>,
     ) -> Result<()> {
-        let (peer, window) = (self.next(), self.buffers.len() / 2);
-        let wanted = self.wanted(peer, DATA);
+        let (wanted, window) = (self.wanted(self.next(), DATA), self.buffers.len() / 2);
         let (mut recvs, mut sends) = (Vec::with_capacity(window), Vec::with_capacity(window));
         while count > 0 {
             let run = count.min(window as u64);
             recvs.extend((0..run).map(|_| self.start_recv(wanted)));
             self.barrier().await?;
-            sends.extend((0..run).map(|_| self.start_send(peer, DATA)));
+            self.start_sends(run, &mut sends).await;
             for (send, recv) in sends.drain(..).zip(recvs.drain(..)) {
                 self.finish_send(send).await?;
                 self.finish_recv(recv).await?;

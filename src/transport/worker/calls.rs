@@ -169,9 +169,13 @@ impl Worker {
     fn can_borrow(&self, id: OpId, entry: u32) -> bool {
         let (op, arrival) = (&self.matching.ops[id], &self.matching.unexpected[entry]);
         let Body::Announced { serial, .. } = arrival.body else { return false };
-        matches!(op.watch, Watch::Defers | Watch::Probes)
-            && (1..=op.memory().1).contains(&arrival.status.len)
-            && self.remote(arrival.status.peer).is_some_and(|it| it.receiver.knows(serial))
+        let (len, room) = (arrival.status.len, op.memory().1);
+        let fits = match op.watch {
+            Watch::Defers => len <= room,
+            Watch::Probes => len == room && room != 0,
+            _ => false,
+        };
+        fits && self.remote(arrival.status.peer).is_some_and(|it| it.receiver.knows(serial))
     }
 
     /// Matches the messages of `peer` that had to wait for one that was lent, if they no longer do.

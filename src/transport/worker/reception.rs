@@ -127,7 +127,8 @@ impl Reception {
     fn restart(&mut self, worker: &mut Worker, id: OpId) -> Option<Completion> {
         let op = &worker.ops()[id];
         let (noticed, sighting, serial) = (op.status, op.sighting(), op.serial());
-        (self.buffer, self.op) = (worker.ops().take_own(id).buffer, None);
+        let buffer = worker.ops().take_own(id).buffer.filter(|_| self.goal == Goal::Fill);
+        (self.buffer, self.op) = (buffer, None);
         worker.release(noticed, sighting);
         let ended = self.look(worker, sighting.map(|it| (noticed, it)), Some(serial));
         // It may have taken an earlier message that was given back meanwhile.
@@ -179,7 +180,7 @@ impl Reception {
             },
             // It must wait for an earlier message. With a buffer, it can begin as soon as that ends.
             (Goal::Allocate(limit), None) => {
-                let expected = noticed.map(|it| it.0).filter(|status| status.len <= limit);
+                let expected = noticed.map(|it| it.0).filter(|it| (1..=limit).contains(&it.len));
                 self.buffer = expected.and_then(|status| allocate(status).ok());
             }
             _ => {}

@@ -86,11 +86,14 @@ mod descriptors {
     #[test]
     fn the_first_access_to_a_window_ends_at_whichever_step_they_run_out() {
         alone(|| {
-            for spare in 0..6 {
+            for (spare, is_own) in (0..6).flat_map(|spare| [(spare, false), (spare, true)]) {
                 let mut pair = Pair::on("shm", &[("peer_timeout", "100ms")]);
                 pair.transfer(0, 8);
-                let window = pair.b.create_window(8).unwrap();
+                pair.a.add_peer(&pair.a.address()).unwrap();
+                let owner = if is_own { &mut pair.a } else { &mut pair.b };
+                let window = owner.create_window(8).unwrap();
                 let remote = pair.a.remote_window(&window.key()).unwrap();
+                println!("with {spare} to spare; its own window: {is_own}");
                 let files = hoard(spare);
                 let get = pair.a.start_get(&remote, 0, vec![0]);
                 let outcome = pair.a.wait(get, Some(STUCK)).unwrap().result;

@@ -452,6 +452,13 @@ impl Sessions {
     fn verdict(&self, session: &mut Session) -> Option<Fault> {
         // An outage fails the accesses to its own windows, and never the endpoint as its own peer.
         if session.is_live() && session.address.key == self.control.address().key {
+            let (rail, obstacle) = (session.rail, session.obstacle.take());
+            if session.is_asking() {
+                let message = "this endpoint made no connection to its own windows: its link may \
+                               be down, or its process short of descriptors";
+                let error = obstacle.unwrap_or(Error::new(ErrorKind::TimedOut, message));
+                self.control.tell(session.id, News::Access { rail, queue: Err(error) });
+            }
             return None;
         }
         let (routes, timeout) = (self.control.routes(), session.liveness.timeout());

@@ -294,7 +294,8 @@ int channel_create(struct command *command);
 struct channel *channel_of(const struct context *context, int fd);
 void event_completion(struct cq *cq);
 void event_async(struct object *object, enum ibv_event_type type);
-uint32_t events_withdraw(struct channel *channel, uint64_t user_handle, size_t event_bytes);
+void events_withdraw_async(struct object *object);
+void events_withdraw_completions(struct cq *cq);
 int destroy_with_events(struct object *object, uint32_t *async_events);
 
 /* cq.c */

@@ -18,10 +18,19 @@ static void raise_event(enum ibv_event_type type)
 static void remove_device(void)
 {
     struct object *object;
+    /* An event that was left in a closed pipe would count as read, and its object's destroy would hang. */
+    for (enum kind kind = QP; kind <= CQ; kind++) {
+        LIST_FOREACH(object, &objects[kind], link) {
+            if (object->context->device != 0)
+                continue;
+            if (kind == QP)
+                qp_fail((struct qp *)object);
+            if (kind == CQ)
+                events_withdraw_completions((struct cq *)object);
+            events_withdraw_async(object);
+        }
+    }
     raise_event(IBV_EVENT_DEVICE_FATAL);
-    LIST_FOREACH(object, &objects[QP], link)
-        if (object->context->device == 0)
-            qp_fail((struct qp *)object);
     LIST_FOREACH(object, &objects[CHANNEL], link) {
         struct channel *channel = (struct channel *)object;
         if (object->context->device == 0)

@@ -46,9 +46,10 @@ int cq_destroy(struct command *command)
     const struct ib_uverbs_destroy_cq *in = command->in;
     struct ib_uverbs_destroy_cq_resp *out = command->out;
     struct cq *cq = object_of(command->context, CQ, in->cq_handle);
-    if (cq && !cq->object.users && cq->events)
-        out->comp_events_reported = cq->events - events_withdraw(cq->channel, cq->object.user_handle,
-                                                                 sizeof(struct ib_uverbs_comp_event_desc));
+    if (cq && !cq->object.users) {
+        events_withdraw_completions(cq);
+        out->comp_events_reported = cq->events;
+    }
     return destroy_with_events((struct object *)cq, &out->async_events_reported);
 }
 

@@ -77,7 +77,7 @@ void event_async(struct object *object, enum ibv_event_type type)
 }
 
 /* Takes an object's unread events back, as the kernel does when it is destroyed, and counts them. */
-uint32_t events_withdraw(struct channel *channel, uint64_t user_handle, size_t event_bytes)
+static uint32_t withdraw(struct channel *channel, uint64_t user_handle, size_t event_bytes)
 {
     static uint8_t unread[1 << 16];
     uint32_t withdrawn = 0;
@@ -93,11 +93,25 @@ uint32_t events_withdraw(struct channel *channel, uint64_t user_handle, size_t e
     return withdrawn;
 }
 
+void events_withdraw_async(struct object *object)
+{
+    if (object->async_events)
+        object->async_events -=
+            withdraw(object->context->async, object->user_handle, sizeof(struct ib_uverbs_async_event_desc));
+}
+
+void events_withdraw_completions(struct cq *cq)
+{
+    if (cq->events)
+        cq->events -= withdraw(cq->channel, cq->object.user_handle, sizeof(struct ib_uverbs_comp_event_desc));
+}
+
 /* Tells how many of the object's events were read: libibverbs waits until those are acknowledged. */
 int destroy_with_events(struct object *object, uint32_t *async_events)
 {
-    if (object && !object->users && object->async_events)
-        *async_events = object->async_events - events_withdraw(object->context->async, object->user_handle,
-                                                               sizeof(struct ib_uverbs_async_event_desc));
+    if (object && !object->users) {
+        events_withdraw_async(object);
+        *async_events = object->async_events;
+    }
     return object_withdraw(object);
 }

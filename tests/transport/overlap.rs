@@ -6,7 +6,10 @@ use eagerlink::{Endpoint, Envelope, Match};
 
 use crate::{
     links::Link,
-    support::{Pair, STUCK, Settings, pattern, succeeds},
+    support::{
+        MOMENT, Pair, Process, STUCK, Settings, announce, open, pattern, starter, stop_self,
+        succeeds,
+    },
 };
 
 /// Starts sends of these lengths, and receives them all before the sender makes another call.
@@ -55,6 +58,35 @@ fn a_row_of_128_small_messages_arrives_while_their_sender_computes() {
             arrive_while_the_sender_computes(&mut pair, Match::any(), &[len; 128]);
         }
     }
+}
+
+#[test]
+fn the_row_arrives_if_its_receiver_was_paused_before_the_ring_could_be_mapped() {
+    let mut endpoint = open("shm", &[("eager_rdma_threshold", "2")]);
+    if starter().is_some() {
+        announce(endpoint.address());
+        for tag in 0..130 {
+            assert_eq!(endpoint.recv_timeout(Match::any(), &mut [], STUCK).unwrap().tag, tag);
+            if tag == 1 {
+                // It has offered the ring by the end of this.
+                endpoint.recv_timeout(Match::any(), &mut [], MOMENT).unwrap_err();
+                stop_self();
+            }
+        }
+        return;
+    }
+    let (mut receiver, address) = Process::start(endpoint.address());
+    let peer = endpoint.add_peer(&address).unwrap();
+    endpoint.send_with(Envelope::new(peer, 0).synchronous(), &[], None).unwrap();
+    // The control thread stops assisting, or it would map the ring in time.
+    thread::sleep(10 * MOMENT);
+    endpoint.send(peer, 1, &[]).unwrap();
+    receiver.await_stop();
+    (2..130).for_each(|tag| _ = endpoint.start_send(Envelope::new(peer, tag), vec![]));
+    // Meanwhile the control thread cannot borrow the worker.
+    endpoint.recv_timeout(Match::any(), &mut [], 20 * MOMENT).unwrap_err();
+    receiver.resume();
+    assert!(receiver.succeeds());
 }
 
 #[test]

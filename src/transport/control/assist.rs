@@ -3,7 +3,7 @@
 //! It does so only for what cannot wait for the owner's next call: the first messages to a new peer,
 //! the last ones of a peer that is leaving, and freeing what a lost peer held.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use crate::verbs::raw::{NEVER, Time};
 
@@ -15,19 +15,15 @@ const IDLE_TURNS: u32 = 10;
 /// For a peer that may be paused.
 const LONG_PAUSE: Duration = Duration::from_millis(50);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::transport) enum Assisted {
-    Worked,
-    /// Messages wait for a ring that is still being mapped.
-    Blocked,
-    Idle,
-}
+/// While any clone but the task's own lives, assistance slows down but does not stop. The task can
+/// count them while the owner is in a call.
+pub(in crate::transport) type Hold = Arc<()>;
 
 /// The worker, as the control task sees it.
 pub(in crate::transport) trait Assistant: Send + Sync {
     /// Takes the turns that are needed, unless the owner is in a call. `drains` says that a peer is
-    /// leaving.
-    fn assist(&self, drains: bool) -> Assisted;
+    /// leaving. Returns whether there may be more to do.
+    fn assist(&self, drains: bool) -> bool;
 }
 
 pub(super) struct Assist {
@@ -58,15 +54,17 @@ impl Assist {
     }
 
     /// Call when due.
-    pub fn run(&mut self, now: Time, has_notices: bool, assistant: &dyn Assistant) {
+    pub fn run(&mut self, now: Time, has_notices: bool, hold: &Hold, assistant: &dyn Assistant) {
         self.due = NEVER;
         if !has_notices && self.turns == 0 {
             return self.drains = false;
         }
-        match assistant.assist(self.drains) {
-            Assisted::Worked => self.insist(now),
-            Assisted::Blocked if self.turns == 1 => self.due = now + LONG_PAUSE,
-            _ => (self.turns, self.due) = (self.turns.saturating_sub(1), now + IDLE_PAUSE),
+        if assistant.assist(self.drains) {
+            self.insist(now);
+        } else if self.turns == 1 && Arc::strong_count(hold) > 1 {
+            self.due = now + LONG_PAUSE;
+        } else {
+            (self.turns, self.due) = (self.turns.saturating_sub(1), now + IDLE_PAUSE);
         }
     }
 }
@@ -75,26 +73,27 @@ impl Assist {
 mod tests {
     use super::*;
 
-    impl Assistant for Assisted {
-        fn assist(&self, _: bool) -> Assisted {
+    impl Assistant for bool {
+        fn assist(&self, _: bool) -> bool {
             *self
         }
     }
 
     /// How many of 100 runs ask for another, if each comes a second late.
-    fn runs(assistant: Assisted) -> usize {
+    fn runs(hold: &Hold, works: bool) -> usize {
         let mut assist = Assist::new();
         assist.insist(Time::ZERO);
         let run = |_: &u32| {
-            assist.run(assist.due + Duration::from_secs(1), false, &assistant);
+            assist.run(assist.due + Duration::from_secs(1), false, hold, &works);
             assist.due != NEVER
         };
         (0..100).take_while(run).count()
     }
 
     #[test]
-    fn a_late_task_takes_its_turns_and_stops_unless_messages_wait_for_a_ring() {
-        assert_eq!(runs(Assisted::Idle), IDLE_TURNS as usize);
-        assert_eq!([Assisted::Blocked, Assisted::Worked].map(runs), [100; 2]);
+    fn a_late_task_takes_its_turns_and_stops_unless_it_works_or_is_held() {
+        let hold = Hold::default();
+        assert_eq!(runs(&hold, false), IDLE_TURNS as usize);
+        assert_eq!([runs(&hold, true), runs(&hold.clone(), false)], [100; 2]);
     }
 }

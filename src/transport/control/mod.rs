@@ -26,7 +26,7 @@ use crossbeam_queue::SegQueue;
 use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
 pub(super) use self::{
-    assist::{Assistant, Assisted},
+    assist::{Assistant, Hold},
     packet::Counts,
     socket::POOL as SOCKET_POOL,
 };
@@ -139,6 +139,7 @@ pub(super) struct Control {
     owner: Arc<dyn Waiter>,
     task: Arc<dyn Waiter>,
     assistant: OnceLock<Weak<dyn Assistant>>,
+    hold: Hold,
 }
 
 /// Dropping it stops the task.
@@ -172,6 +173,7 @@ impl Control {
             owner: scheduler.waiter(&owner_channels, &[])?,
             task: scheduler.waiter(&channels, &devices)?,
             assistant: OnceLock::new(),
+            hold: Hold::default(),
         });
         let sessions = Arc::new(Mutex::new(Sessions::new(sockets, control.clone())));
         let running = scheduler.spawn(control.task.clone(), sessions)?;
@@ -180,6 +182,11 @@ impl Control {
 
     pub fn set_assistant(&self, assistant: Weak<dyn Assistant>) {
         self.assistant.get_or_init(|| assistant);
+    }
+
+    /// Keeps the next [`Command::Assist`] in force.
+    pub fn hold_assistance(&self) -> Hold {
+        self.hold.clone()
     }
 
     pub fn address(&self) -> Address {

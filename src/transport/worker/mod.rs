@@ -23,7 +23,7 @@ pub use self::{
     reception::Reception,
 };
 use super::{
-    control::{Assistant, Assisted, Command, Control},
+    control::{Assistant, Command, Control},
     matching::{Matching, Posted, Unexpected},
     memory::{MAX_RAILS, Registry},
     op::Operations,
@@ -182,7 +182,9 @@ impl Worker {
     /// Lets a peer do what it can, and files it under what it then waits for. `has_news` says that
     /// its timer may have been set before it began to wait for that. Returns whether it is gone.
     fn advance(&mut self, slot: u32, has_news: bool) -> bool {
-        let Some(Entry { remote, is_assisted, .. }) = self.peers.at(slot) else { return false };
+        let Some(Entry { remote, is_assisted, hold, .. }) = self.peers.at(slot) else {
+            return false;
+        };
         self.changes += 1;
         let was_throttled = remote.is_throttled();
         if remote.peer.fault().is_none() {
@@ -190,10 +192,12 @@ impl Worker {
             let advanced =
                 unsafe { remote.advance(&mut self.rails, &mut self.matching, &self.registry) };
             let (id, peer, is_timed) = (remote.peer.id(), &remote.peer, remote.is_timed());
-            let lacks_lane =
-                !peer.is_open() || peer.lane.as_rc().is_some_and(|it| it.awaits_mapping());
-            let needs_help = (lacks_lane || *is_assisted) && !peer.backlog().is_empty();
-            if needs_help && !*is_assisted {
+            let has_backlog = !peer.backlog().is_empty();
+            let lacks_ring = has_backlog && peer.lane.as_rc().is_some_and(|it| it.awaits_mapping());
+            let needs_help = lacks_ring || has_backlog && (!peer.is_open() || *is_assisted);
+            let is_new = needs_help && !*is_assisted || lacks_ring && hold.is_none();
+            *hold = lacks_ring.then(|| self.control.hold_assistance());
+            if is_new {
                 self.control.command(peer.id(), peer.address(), Command::Assist);
             }
             *is_assisted = needs_help;
@@ -307,7 +311,7 @@ impl Worker {
 }
 
 impl Assistant for Handoff<Worker> {
-    fn assist(&self, drains: bool) -> Assisted {
+    fn assist(&self, drains: bool) -> bool {
         let assisted = self.borrow(|worker| {
             // An owner that has taken turns since the last time drains its peers by itself.
             let drains = drains && worker.turns == worker.assisted_turn;
@@ -320,10 +324,9 @@ impl Assistant for Handoff<Worker> {
             if has_worked {
                 // An event loop may be waiting for what has now happened.
                 worker.control.owner().wake();
-                return Assisted::Worked;
             }
-            if worker.peers.await_mapping() { Assisted::Blocked } else { Assisted::Idle }
+            has_worked
         });
-        assisted.unwrap_or(Assisted::Idle)
+        assisted.unwrap_or(false)
     }
 }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use crate::{
-    transport::{peer::Fault, proto::Remote, wire::PeerId},
+    transport::{control::Hold, peer::Fault, proto::Remote, wire::PeerId},
     verbs::raw::{NEVER, Time},
 };
 
@@ -27,6 +27,8 @@ pub struct Entry {
     pub stopped_at: Option<Time>,
     /// The control task was asked to assist, and has had no reason to stop.
     pub is_assisted: bool,
+    /// Its backlog waits for a ring to be mapped, which takes as long as the peer is paused.
+    pub hold: Option<Hold>,
     /// Since the last census, a call has asked it for something in vain and left no operation.
     pub is_awaited: bool,
     is_runnable: bool,
@@ -126,12 +128,6 @@ impl Peers {
         self.entries.iter().flatten().any(|entry| is_needy(entry))
     }
 
-    /// Whether messages wait for a ring that is still being mapped.
-    pub fn await_mapping(&self) -> bool {
-        let mut assisted = self.entries.iter().flatten().filter(|it| it.is_assisted);
-        assisted.any(|it| it.remote.peer.lane.as_rc().is_some_and(|lane| lane.awaits_mapping()))
-    }
-
     /// Every slot that may be in use.
     pub fn slots(&self) -> Range<u32> {
         0..self.entries.len() as u32
@@ -148,6 +144,7 @@ impl Peers {
             passed_over: 0,
             stopped_at: None,
             is_assisted: false,
+            hold: None,
             is_awaited: false,
             is_runnable: false,
             neighbours: [NOWHERE; 2],

@@ -166,7 +166,12 @@ impl Sessions {
         }
         if self.assist.due <= now {
             match self.control.assistant.get().and_then(Weak::upgrade) {
-                Some(assistant) => self.assist.run(now, self.control.has_notices(), &*assistant),
+                Some(assistant) => self.assist.run(
+                    now,
+                    self.control.has_notices(),
+                    &self.control.hold,
+                    &*assistant,
+                ),
                 None => self.assist = Assist::new(),
             }
         }
